@@ -1,0 +1,33 @@
+PYTHON ?= python3
+SOURCES := $(shell find src -name '*.py')
+
+.PHONY: demo test lint bounds bench
+
+demo: .venv/installed
+	.venv/bin/tallylm demo
+
+test: .venv-dev/installed
+	.venv-dev/bin/pytest
+
+# The tests again, with every array access of the kernels checked.
+bounds: .venv-dev/installed
+	NUMBA_BOUNDSCHECK=1 .venv-dev/bin/pytest
+
+lint: .venv-dev/installed
+	.venv-dev/bin/ruff check .
+	.venv-dev/bin/ruff format --check .
+	.venv-dev/bin/mypy
+	.venv-dev/bin/lint-imports
+
+bench: .venv/installed
+	.venv/bin/python -m benchmarks
+
+.venv/installed: pyproject.toml $(SOURCES)
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet .
+	touch $@
+
+.venv-dev/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-dev
+	.venv-dev/bin/pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,38 @@
+"""Language models that fit on a CPU in seconds.
+
+model = tallylm.fit(["to be or not to be", "that is the question"])
+model.score(["to be"]).bits_per_byte
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tallylm.errors import InputError, ModelFileError, OptionError, TallyError
+
+if TYPE_CHECKING:
+    from tallylm.api import Evaluation, Model, Scores, demo, fit, load
+
+__version__ = "0.1.0"
+__all__ = [
+    "Evaluation",
+    "InputError",
+    "Model",
+    "ModelFileError",
+    "OptionError",
+    "Scores",
+    "TallyError",
+    "demo",
+    "fit",
+    "load",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `tallylm --help` does not wait for Numba.
+    if name in __all__:
+        return getattr(import_module("tallylm.api"), name)
+    raise AttributeError(f"module 'tallylm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

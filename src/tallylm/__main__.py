@@ -1,0 +1,3 @@
+from tallylm.cli import main
+
+main()

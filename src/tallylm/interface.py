@@ -1,0 +1,142 @@
+"""The one interface of every model, the optional protocols beside it, and the kinds by name."""
+
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pkgutil import resolve_name
+from typing import Any, ClassVar, Protocol, Self, cast, runtime_checkable
+
+from tallylm.arrays import Array
+from tallylm.errors import OptionError
+from tallylm.text.documents import Documents
+from tallylm.text.tokenizers import Tokenizer
+
+ENTRY_POINT_GROUP = "tallylm.models"
+BUILT_IN_KINDS = {
+    "ram": "tallylm.models.ram:RamModel",
+    "beam": "tallylm.models.beam:BeamModel",
+}
+
+
+class State(Protocol):
+    """The step path: one document, read a token at a time."""
+
+    def next_log_probs(self) -> Array:
+        """Natural logs over the whole vocabulary."""
+
+    def push(self, token: int) -> None: ...
+
+    def rewind(self, count: int) -> None:
+        """Forget the last `count` tokens."""
+
+
+class LanguageModel(Protocol):
+    tokenizer: Tokenizer
+
+    def log_probs(self, docs: Documents) -> Array:
+        """The batch path: the natural log of each token's probability, as float64."""
+
+    def start(self) -> State:
+        """A state with no context."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A model as a file holds it: JSON values and arrays."""
+
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    arrays: Mapping[str, Array] = field(default_factory=dict)
+
+
+class ModelKind(LanguageModel, Protocol):
+    """A model class that `fit` and `load` can build."""
+
+    default_tokens: ClassVar[str]
+    default_docs: ClassVar[str]
+
+    @classmethod
+    def fit(cls, docs: Documents, tokenizer: Tokenizer, *, seed: int) -> Self:
+        """Any further keyword-only parameters are the kind's own options."""
+
+    @classmethod
+    def restore(cls, stored: Stored, tokenizer: Tokenizer) -> Self:
+        """Raise `ValueError` or `KeyError` for anything that `stored` did not produce."""
+
+    def stored(self) -> Stored: ...
+
+
+@runtime_checkable
+class Adjustable(Protocol):
+    """A model with run-time settings."""
+
+    @property
+    def options(self) -> Mapping[str, Any]: ...
+
+    def with_options(self, **options: Any) -> Self:
+        """The same model under other settings. Names that it does not have are ignored."""
+
+
+@runtime_checkable
+class Describable(Protocol):
+    def describe(self) -> Mapping[str, Any]:
+        """Facts for `info`."""
+
+
+@runtime_checkable
+class RanksTokens(Protocol):
+    def log_probs_and_hits(self, docs: Documents) -> tuple[Array, Array]:
+        """`log_probs`, and whether each token was the likeliest, without whole distributions."""
+
+
+ALL_TOKENS = -1
+
+
+@runtime_checkable
+class Groups(Protocol):
+    """A state that can leave unlikely tokens in groups, which makes sampling cheap."""
+
+    def outcomes(self, group: int, floor: float) -> tuple[Array, Array]:
+        """Split `group`, first `ALL_TOKENS`, until no group left has probability `floor`.
+
+        Return int64 ids, negative for groups, and their float64 probabilities within `group`.
+        Both arrays may be reused by the next call.
+        """
+
+
+def adjusted(model: LanguageModel, **options: Any) -> LanguageModel:
+    """`model` under those of the run-time settings that it has."""
+    if isinstance(model, Adjustable):
+        return cast(LanguageModel, model.with_options(**options))
+    return model
+
+
+def find_kind(name: str, may_import: bool = True) -> type[ModelKind]:
+    """The class behind a built-in name, an entry point or `module:Class`.
+
+    A name read from a file must not run code of its own choosing. So without `may_import`, the
+    module must be one that is imported already or that `$TALLYLM_PLUGINS` lists.
+    """
+    module, colon, _ = name.partition(":")
+    trusted = module in sys.modules or module in os.environ.get("TALLYLM_PLUGINS", "").split(",")
+    if colon and not (may_import or trusted):
+        raise OptionError(
+            f"its kind {name!r} is a plug-in; if you trust it, import {module} first "
+            f"or set TALLYLM_PLUGINS={module}"
+        )
+    target = BUILT_IN_KINDS.get(name, name)
+    if ":" not in target:
+        from importlib import metadata
+
+        installed = metadata.entry_points(group=ENTRY_POINT_GROUP)
+        if name not in installed.names:
+            known = ", ".join([*BUILT_IN_KINDS, *sorted(installed.names)])
+            raise OptionError(f"there is no model kind {name!r}; choose {known} or module:Class")
+        target = installed[name].value
+    try:
+        kind = resolve_name(target)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise OptionError(f"cannot import the model kind {name!r}: {error}") from None
+    if not (isinstance(kind, type) and all(hasattr(kind, verb) for verb in ("fit", "restore"))):
+        raise OptionError(f"{name!r} is not a model kind: it needs `fit` and `restore`")
+    return cast(type[ModelKind], kind)

@@ -1,0 +1,60 @@
+"""The decorators that turn a function into a cached, GIL-free kernel."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numba.core import event
+
+from tallylm import progress
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Widens a number in a kernel, and keeps a constant from compiling a callee once more for its value.
+int64 = cast(Callable[[Any], int], np.int64)
+
+# Without the runtime a kernel cannot allocate, and pays for no reference counts.
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
+_NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that Python calls. The caller allocates every array."""
+    return cast(Function, numba.njit(cache=True, no_cfunc_wrapper=True, **_OPTIONS)(function))
+
+
+def subroutine(function: Function) -> Function:
+    """Compile a function that only kernels call."""
+    return cast(Function, numba.njit(**_OPTIONS, **_NO_WRAPPERS)(function))
+
+
+def inlined(function: Function) -> Function:
+    """A subroutine that is always expanded where it is called."""
+    return cast(Function, numba.njit(forceinline=True, **_OPTIONS, **_NO_WRAPPERS)(function))
+
+
+def specialised(function: Function, *arguments: Any) -> Function:
+    """The kernel's compiled form for arguments of these very types, which it does not check.
+
+    A kernel with many arrays spends longer choosing its form than running, if it is called for
+    every token.
+    """
+    if numba.config.DISABLE_JIT:
+        return function
+    return cast(Function, cast(Any, function).compile(tuple(map(numba.typeof, arguments))))
+
+
+class _CompileNotice(event.Listener):  # type: ignore[misc]
+    given = False
+
+    def on_start(self, started: Any) -> None:
+        if not self.given and started.data["dispatcher"].py_func.__module__.startswith("tallylm"):
+            self.given = True
+            progress.notice("Compiling kernels for this machine. Later runs start at once.")
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _CompileNotice())

@@ -1,0 +1,117 @@
+"""Machine operations that Numba lacks: unaligned words, prefetch and bit scans."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils, config
+from numba.extending import intrinsic
+
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+
+
+def element_pointer(context: Any, builder: Any, signature: Any, args: Any, count: int) -> Any:
+    """The address of `array.flat[index]`, for the first two arguments of an intrinsic.
+
+    Under `NUMBA_BOUNDSCHECK=1`, `count` elements from there must lie inside the array.
+    """
+    array = context.make_array(signature.args[0])(context, builder, args[0])
+    index = context.cast(builder, args[1], signature.args[1], types.int64)
+    if config.BOUNDSCHECK and count:
+        for checked in (index, builder.add(index, _I64(count - 1))):
+            cgutils.do_boundscheck(context, builder, checked, array.nitems)
+    return builder.gep(array.data, [index])
+
+
+def call_llvm(builder: Any, name: str, result: Any, args: list[Any]) -> Any:
+    function_type = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), args)
+
+
+@intrinsic
+def load_word(typing: Any, octets: Any, index: Any) -> Any:
+    """The eight bytes from `octets[index]`, as a little-endian uint64."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = element_pointer(context, builder, signature, args, 8)
+        return builder.load(builder.bitcast(pointer, _I64.as_pointer()), align=1)
+
+    return types.uint64(octets, index), generate
+
+
+@intrinsic
+def store_word(typing: Any, octets: Any, index: Any, word: Any) -> Any:
+    """Write a uint64 over the eight bytes from `octets[index]`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = element_pointer(context, builder, signature, args, 8)
+        builder.store(args[2], builder.bitcast(pointer, _I64.as_pointer()), align=1)
+
+    return types.void(octets, index, types.uint64), generate
+
+
+@intrinsic
+def read(typing: Any, array: Any, index: Any) -> Any:
+    """`array.flat[index]` without the test for a negative index, which stops vectorisation."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(element_pointer(context, builder, signature, args, 1))
+
+    return array.dtype(array, index), generate
+
+
+@intrinsic
+def write(typing: Any, array: Any, index: Any, value: Any) -> Any:
+    """The counterpart of `read`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.store(args[2], element_pointer(context, builder, signature, args, 1))
+
+    return types.void(array, index, array.dtype), generate
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, index: Any) -> Any:
+    """Start fetching `array.flat[index]` into the cache. Any index is safe."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = element_pointer(context, builder, signature, args, 0)
+        address = builder.bitcast(pointer, cgutils.voidptr_t)
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), [address, _I32(0), _I32(3), _I32(1)])
+
+    return types.void(array, index), generate
+
+
+@intrinsic
+def choose(typing: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
+    """A conditional move between integers, for conditions that a branch would mispredict."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        chosen = builder.select(*args)
+        chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return chosen
+
+    return types.int64(types.boolean, types.int64, types.int64), generate
+
+
+@intrinsic
+def keep_rolled(typing: Any) -> Any:
+    """Stop LLVM from unrolling the loop that this stands in.
+
+    A short loop of changing length mispredicts its exit once; unrolled, it does so two or three
+    times, and takes longer to compile.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        nothing = ir.InlineAsm(ir.FunctionType(ir.VoidType(), []), "", "", side_effect=True)
+        builder.call(nothing, [], attrs=("convergent", "nounwind"))
+
+    return types.void(), generate
+
+
+@intrinsic
+def trailing_zeros(typing: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return call_llvm(builder, "llvm.cttz.i64", _I64, [args[0], cgutils.false_bit])
+
+    return types.int64(types.uint64), generate

@@ -1,0 +1,114 @@
+"""The `.tally` file: JSON and arrays in the safetensors layout, with a version and a checksum."""
+
+import json
+import math
+import mmap
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from tallylm.arrays import Array
+from tallylm.errors import ModelFileError
+from tallylm.files import replacing
+
+FORMAT_VERSION = 1
+KENLM_MAGIC = b"mmap lm http://kheafield.com/code"
+_OPENING = b'{"__metadata__":{"format":"tallylm","checksum":"'
+_CHECKSUM = slice(8 + len(_OPENING), 8 + len(_OPENING) + 16)
+_MAX_HEADER = 100_000_000
+_DTYPES = {
+    "BOOL": np.dtype("?"),
+    **{
+        f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")
+        for kind in "ui"
+        for size in (1, 2, 4, 8)
+    },
+    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+class Contents(NamedTuple):
+    settings: dict[str, Any]
+    arrays: dict[str, Array]
+    checksum: str
+
+
+def is_model_file(head: bytes) -> bool:
+    """Whether a file that starts with these bytes is a `.tally` file."""
+    return head[8:].startswith(_OPENING)
+
+
+def write(path: Path, settings: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+    metadata = {
+        "format": "tallylm",
+        "checksum": "0" * 16,
+        "version": str(FORMAT_VERSION),
+        "settings": json.dumps(settings),
+    }
+    header: dict[str, Any] = {"__metadata__": metadata}
+    blocks, offset = [], 0
+    # The layout allows no gaps, so the widest types go first to keep every array aligned.
+    for name, array in sorted(arrays.items(), key=lambda named: -named[1].itemsize):
+        header[name] = {
+            "dtype": _DTYPE_NAMES[array.dtype],
+            "shape": array.shape,
+            "data_offsets": [offset, offset + array.nbytes],
+        }
+        blocks.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        offset += array.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(len(text) + 8) % 64)
+    head = bytearray(len(text).to_bytes(8, "little") + text)
+    head[_CHECKSUM] = _checksum(memoryview(head), *blocks)
+    with replacing(path) as file:
+        file.write(head)
+        file.writelines(blocks)
+
+
+def read(path: Path) -> Contents:
+    """Map the file, and check every byte of it."""
+    with path.open("rb") as file:
+        head = file.read(_CHECKSUM.stop)
+        if head.startswith(KENLM_MAGIC):
+            raise ModelFileError(f"{path} is a KenLM binary file, which only KenLM can read")
+        if not is_model_file(head):
+            raise ModelFileError(f"{path} is not a tallylm model")
+        mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    try:
+        start = 8 + min(int.from_bytes(head[:8], "little"), _MAX_HEADER)
+        header = json.loads(bytes(mapped[8:start]))
+        metadata = header.pop("__metadata__")
+        version = int(metadata["version"])
+        if version <= FORMAT_VERSION:
+            if _checksum(mapped) != head[_CHECKSUM]:
+                raise ValueError("its checksum does not match")
+            arrays = {name: _view(mapped[start:], entry) for name, entry in header.items()}
+            return Contents(json.loads(metadata["settings"]), arrays, metadata["checksum"])
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise damaged(path, error) from None
+    raise ModelFileError(
+        f"{path} has format version {version} and this tallylm reads up to {FORMAT_VERSION}; "
+        "upgrade tallylm"
+    )
+
+
+def damaged(path: Path, error: Exception) -> ModelFileError:
+    return ModelFileError(f"{path} is cut short or altered ({error})")
+
+
+def _view(data: memoryview, entry: Mapping[str, Any]) -> Array:
+    start, _ = entry["data_offsets"]
+    shape = entry["shape"]
+    return np.frombuffer(data, _DTYPES[entry["dtype"]], math.prod(shape), start).reshape(shape)
+
+
+def _checksum(first: memoryview, *rest: memoryview) -> bytes:
+    """Of every byte of the file but the checksum's own."""
+    digest = xxhash.xxh3_64()
+    for block in (first[: _CHECKSUM.start], first[_CHECKSUM.stop :], *rest):
+        digest.update(block)
+    return digest.hexdigest().encode()
