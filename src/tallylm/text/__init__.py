@@ -1,0 +1,1 @@
+"""Reading text, and turning it into tokens."""

@@ -1,0 +1,137 @@
+"""Reading CSV and TSV, as programs and spreadsheets write them."""
+
+import csv
+from collections.abc import Iterator
+from functools import partial
+from itertools import count
+
+import numpy as np
+
+from tallylm import progress
+from tallylm.errors import InputError
+from tallylm.text.batches import BadRecord, Batch, Header, Reading
+from tallylm.text.documents import Texts
+from tallylm.text.lines import normalised, without_line_ends
+from tallylm.text.records import match_name, missing_field
+from tallylm.text.sources import Source, read_chunks
+
+_MAX_CELL = 1 << 26
+_MAX_TITLE_ROWS = 20
+_SEPARATORS = {"csv": ",;\t|", "tsv": "\t,;|"}
+
+
+class _Lines:
+    """The lines of a file, held from the first one that is not yet part of a batch."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
+        self.held: list[bytes] = []
+        self.first_number = 1
+
+    def has(self, index: int) -> bool:
+        while index >= len(self.held) and (chunk := next(self._chunks, None)) is not None:
+            self.held += chunk.splitlines(keepends=True)
+        return index < len(self.held)
+
+    def drop(self, lines: int) -> None:
+        del self.held[:lines]
+        self.first_number += lines
+
+    def parse(self, index: int, separator: str) -> tuple[list[str], int]:
+        """The cells of the row that starts on this line, and the number of lines that it takes."""
+        line = self.held[index].decode().removeprefix("\ufeff")
+        if '"' not in line:
+            return line.rstrip("\r\n").split(separator), 1
+
+        def from_here() -> Iterator[str]:
+            yield line
+            following = count(index + 1)
+            while self.has(later := next(following)):
+                yield self.held[later].decode()
+
+        reader = csv.reader(from_here(), delimiter=separator, strict=True)
+        return next(reader), reader.line_num
+
+
+def read_delimited(source: Source, reading: Reading) -> Iterator[Batch]:
+    """A row with nothing in any cell is no record."""
+    csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL))
+    lines = _Lines(read_chunks(source, reading.encoding, keep_mark=True))
+    header, column = _find_header(lines, source, reading.field)
+    empty_rows = 0
+    while True:
+        rows, raw, numbers = [], [], []
+        index, stop = 0, len(lines.held)
+        while index < stop:
+            cells, taken, fault = _read_row(lines, index, header)
+            record = b"".join(lines.held[index : index + taken])
+            if not fault or not "".join(cells).strip():
+                empty = not fault and len(cells) == 1 and record.strip()  # a quoted empty text
+                if empty or "".join(cells).strip():
+                    rows.append(cells)
+                    raw.append(record)
+                    numbers.append(lines.first_number + index)
+                else:
+                    empty_rows += 1
+            else:
+                reading.on_bad_record(BadRecord(source, lines.first_number + index, fault, record))
+            index += taken
+        lines.drop(index)
+        texts = without_line_ends(normalised(Texts.of(row[column] for row in rows)))
+        records = partial(_as_records, header.names, rows)
+        starts = np.array(numbers, np.int64)
+        yield Batch(texts, True, source, starts, Texts.of_bytes(raw), False, records, header)
+        if not lines.has(0):
+            break
+    if empty_rows:
+        progress.notice(f"Passed over {empty_rows:,} empty rows in {source.name}.")
+
+
+def _as_records(names: tuple[str, ...], rows: list[list[str]]) -> list[dict[str, str]]:
+    return [dict(zip(names, row, strict=True)) for row in rows]
+
+
+def _read_row(lines: _Lines, index: int, header: Header) -> tuple[list[str], int, str]:
+    """Cells, lines taken, and what is wrong with the row, if anything."""
+    width = len(header.names)
+    try:
+        cells, taken = lines.parse(index, header.separator)
+        fault = "" if len(cells) == width else f"{len(cells)} cells under a header of {width}"
+    except csv.Error as error:
+        cells, taken, fault = ['"'], 1, f"a quotation mark is out of place ({error})"
+    if header.separator == "\t" and (fault or (taken > 1 and width > 1)):
+        # Many TSV files use no quoting. Lines that are each a whole row are read so.
+        spanned = lines.held[index : index + (1 if fault else taken)]
+        if all(line.count(b"\t") == width - 1 for line in spanned):
+            return spanned[0].decode().rstrip("\r\n").split("\t"), 1, ""
+    return cells, taken, fault
+
+
+def _find_header(lines: _Lines, source: Source, field: str) -> tuple[Header, int]:
+    """The first row that names the field, under whichever separator shows it."""
+    widest: list[str] = []
+    for index in range(_MAX_TITLE_ROWS):
+        if not lines.has(index):
+            break
+        for separator in _SEPARATORS[source.format]:
+            try:
+                names, taken = lines.parse(index, separator)
+            except csv.Error:
+                continue
+            widest = max(widest, names, key=len)
+            if (name := match_name(names, field)) is not None:
+                if names.count(name) > 1:
+                    raise InputError(f"{source.name} has several columns named {name!r}")
+                raw = b"".join(lines.held[: index + taken])
+                lines.drop(index + taken)
+                return Header(raw, _distinct(names), separator), names.index(name)
+    raise InputError(f"{source.name}, line 1: {missing_field(widest, field)}; see --field")
+
+
+def _distinct(names: list[str]) -> tuple[str, ...]:
+    """Number the repeats of a name, so that no column hides another."""
+    distinct: list[str] = []
+    for name in names:
+        choices = (f"{name}.{repeat}" if repeat else name for repeat in count())
+        distinct.append(next(choice for choice in choices if choice not in distinct))
+    return tuple(distinct)

@@ -1,0 +1,122 @@
+"""Many documents as one flat array plus offsets: `Texts` of bytes, `Documents` of tokens."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from tallylm.arrays import Array, frozen, offsets_of, ranges
+from tallylm.errors import InputError
+
+
+@dataclass(frozen=True)
+class Texts:
+    """UTF-8 texts. Text `i` is `data[starts[i]:stops[i]]`; bytes between texts mean nothing."""
+
+    data: bytes
+    starts: Array
+    stops: Array
+
+    @classmethod
+    def of(cls, strings: Iterable[str]) -> "Texts":
+        try:
+            return cls.of_bytes([string.encode() for string in strings])
+        except UnicodeEncodeError as error:
+            lone = error.object[error.start]
+            raise InputError(f"the text holds {lone!a}, half of a surrogate pair") from None
+
+    @classmethod
+    def of_bytes(cls, pieces: Sequence[bytes]) -> "Texts":
+        offsets = offsets_of(np.fromiter(map(len, pieces), np.int64, len(pieces)))
+        return cls(b"".join(pieces), offsets[:-1], offsets[1:])
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __iter__(self) -> Iterator[bytes]:
+        data = self.data
+        return (data[a:b] for a, b in zip(self.starts.tolist(), self.stops.tolist(), strict=True))
+
+    def __getitem__(self, chosen: Array | slice) -> "Texts":
+        return Texts(self.data, self.starts[chosen], self.stops[chosen])
+
+    @property
+    def octets(self) -> Array:
+        return np.frombuffer(self.data, np.uint8)
+
+    @property
+    def sizes(self) -> Array:
+        sizes: Array = self.stops - self.starts
+        return sizes
+
+    @property
+    def arrays(self) -> tuple[Array, Array, Array]:
+        """The texts as kernels take them."""
+        return self.octets, frozen(self.starts, np.int64), frozen(self.stops, np.int64)
+
+    def strings(self) -> list[str]:
+        return [text.decode() for text in self]
+
+
+@dataclass(frozen=True)
+class Documents:
+    """Token ids. Document `i` is `tokens[offsets[i]:offsets[i + 1]]`.
+
+    The first `given[i]` tokens of a document are context alone. Fitting does not count them as
+    outcomes and evaluation ignores their scores, so a model may skip them.
+    """
+
+    tokens: Array
+    offsets: Array
+    given: Array
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tokens", frozen(self.tokens, np.int32))
+        object.__setattr__(self, "offsets", frozen(self.offsets, np.int64))
+        object.__setattr__(self, "given", frozen(self.given, np.int64))
+
+    @classmethod
+    def of(cls, documents: Sequence[Sequence[int] | Array]) -> "Documents":
+        tokens = np.concatenate([np.zeros(0, np.int32), *documents])
+        return cls(tokens, offsets_of(list(map(len, documents))), np.zeros(len(documents)))
+
+    @classmethod
+    def join(cls, parts: Sequence["Documents"]) -> "Documents":
+        if len(parts) <= 1:
+            return parts[0] if parts else cls.of([])
+        return cls(
+            np.concatenate([part.tokens for part in parts]),
+            offsets_of(np.concatenate([part.lengths for part in parts])),
+            np.concatenate([part.given for part in parts]),
+        )
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __iter__(self) -> Iterator[Array]:
+        return (self.tokens[start:stop] for start, stop in pairwise(self.offsets.tolist()))
+
+    @property
+    def lengths(self) -> Array:
+        return np.diff(self.offsets)
+
+    def predicted(self) -> Array:
+        """A mask of the tokens that are not given."""
+        mask = np.ones(len(self.tokens), np.bool_)
+        mask[ranges(self.offsets[:-1], self.given)] = False
+        return mask
+
+    def history(self) -> Array:
+        """For each token, how many precede it in its document."""
+        starts = np.repeat(self.offsets[:-1].astype(np.int32), self.lengths)
+        return frozen(np.arange(len(self.tokens), dtype=np.int32) - starts, np.int32)
+
+    def section(self, start: int, stop: int, context: int = 0) -> "Documents":
+        """The tokens `start:stop`, after up to `context` given ones from the same document."""
+        first = int(np.searchsorted(self.offsets, start, "right")) - 1
+        last = int(np.searchsorted(self.offsets, stop, "left"))
+        begin = max(start - context, int(self.offsets[first]))
+        offsets = np.clip(self.offsets[first : last + 1], begin, stop)
+        predicted_from = np.clip(self.offsets[first:last] + self.given[first:last], start, stop)
+        return Documents(self.tokens[begin:stop], offsets - begin, predicted_from - offsets[:-1])

@@ -1,0 +1,47 @@
+"""Fitting documents to a model: where its end markers go, whatever it was fitted on."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tallylm.arrays import Array
+from tallylm.text.batches import Batch
+from tallylm.text.documents import Texts
+from tallylm.text.lines import normalised, split_lines, without_line_ends
+from tallylm.text.tokenizers import Framed, Tokenizer, Unit
+
+
+class Framing(NamedTuple):
+    framed: Framed
+    offsets: Array | None  # if documents were cut into lines, which lines each became
+
+    @property
+    def sizes(self) -> Array:
+        """Bytes, and one more for an end marker."""
+        sizes: Array = self.framed.texts.sizes + self.framed.closed
+        return sizes
+
+
+def frame(batch: Batch, unit: Unit) -> Framing:
+    texts = batch.texts
+    if unit != "line":
+        return Framing(Framed(texts, batch.closed or unit == "record", batch.closed), None)
+    if batch.one_line_each and batch.closed:
+        return Framing(Framed(texts, True, True), None)
+    lines, offsets = split_lines(texts if batch.closed else without_line_ends(texts))
+    if not batch.closed:  # an empty file has no lines
+        empty = texts.sizes == 0
+        lines = lines[np.repeat(~empty, np.diff(offsets))]
+        offsets[1:] -= np.cumsum(empty)
+    return Framing(Framed(lines, True, True), offsets)
+
+
+def prompt_tokens(tokenizer: Tokenizer, prompt: str) -> list[int]:
+    """The context in which a model continues `prompt`."""
+    texts = normalised(Texts.of([prompt]))
+    if tokenizer.unit == "line":
+        texts = split_lines(texts)[0][-1:]
+    tokens: list[int] = tokenizer.encode(
+        Framed(texts, tokenizer.unit != "stream")
+    ).documents.tokens.tolist()
+    return tokens

@@ -1,0 +1,62 @@
+"""Reading plain text by file, line or paragraph."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from tallylm.text.batches import Batch, Reading
+from tallylm.text.documents import Texts
+from tallylm.text.lines import count_newlines, normalised, whole_lines, without_line_ends
+from tallylm.text.sources import Source, read_chunks
+
+_PARAGRAPH = re.compile(rb"((?:^[^\S\n]*\S[^\n]*\n?)+)(?:^[^\S\n]*(?:\n|\Z))*", re.MULTILINE)
+
+
+def read_plain(source: Source, reading: Reading) -> Iterator[Batch]:
+    chunks = read_chunks(source, reading.encoding)
+    if reading.docs == "line":
+        return _by_line(source, chunks)
+    if reading.docs == "paragraph":
+        return _by_paragraph(source, chunks)
+    raw = Texts.of_bytes([b"".join(chunks)])
+    return iter([Batch(normalised(raw), False, source, np.ones(1, np.int64), raw)])
+
+
+def numbered_lines(chunks: Iterator[bytes]) -> Iterator[tuple[Texts, int]]:
+    """The lines of each chunk, with the number of the first."""
+    number = 1
+    for raw in map(whole_lines, chunks):
+        yield raw, number
+        number += len(raw)
+
+
+def _by_line(source: Source, chunks: Iterator[bytes]) -> Iterator[Batch]:
+    for raw, first in numbered_lines(chunks):
+        numbers = np.arange(first, first + len(raw))
+        yield Batch(without_line_ends(raw), True, source, numbers, raw, one_line_each=True)
+
+
+def _by_paragraph(source: Source, chunks: Iterator[bytes]) -> Iterator[Batch]:
+    """A paragraph's raw form includes the blank lines after it."""
+    held: list[bytes] = []
+    line = 1
+
+    def batch(data: bytes, matches: list[re.Match[bytes]]) -> Batch:
+        starts, text_stops, stops = np.array([(m.start(), m.end(1), m.end()) for m in matches]).T
+        texts = without_line_ends(normalised(Texts(data, starts, text_stops)))
+        numbers = line + np.searchsorted(whole_lines(data).starts, np.asarray(starts))
+        return Batch(texts, True, source, numbers, Texts(data, starts, stops))
+
+    for chunk in chunks:
+        held.append(chunk)
+        if re.search(rb"^[^\S\n]*\n", chunk, re.MULTILINE):
+            data = b"".join(held)
+            matches = list(_PARAGRAPH.finditer(data))
+            if len(matches) > 1:  # the last may go on in the next chunk
+                yield batch(data, matches[:-1])
+                line += count_newlines(data[: matches[-1].start()])
+                held = [data[matches[-1].start() :]]
+    data = b"".join(held)
+    if matches := list(_PARAGRAPH.finditer(data)):
+        yield batch(data, matches)

@@ -1,0 +1,74 @@
+"""A small sample of a text's passages, to tell later how much of another text repeats it."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from tallylm.arrays import Array
+from tallylm.kernels.hashing import GOLDEN
+from tallylm.kernels.jit import kernel
+from tallylm.kernels.memory import read, write
+from tallylm.text.documents import Texts
+
+_PASSAGE_BYTES = 32
+_SAMPLE = 1 << 14
+_ALL = 2**64 - 1
+
+
+class Sketch(NamedTuple):
+    """The distinct passage hashes up to `limit`, in order, from `size` bytes of text."""
+
+    hashes: Array
+    size: int
+
+    @property
+    def limit(self) -> int:
+        return _limit(self.size)
+
+    @classmethod
+    def of(cls, texts: Texts, size: int) -> "Sketch":
+        """One part's share of the sketch of `size` bytes."""
+        return cls(_sample(texts, _limit(size)), size)
+
+    @classmethod
+    def merge(cls, parts: Iterable["Sketch"], size: int) -> "Sketch":
+        hashes = np.concatenate([np.zeros(0, np.uint64), *(part.hashes for part in parts)])
+        return cls(np.unique(hashes[hashes <= np.uint64(_limit(size))]), size)
+
+    def overlap(self, texts: Texts) -> tuple[int, int]:
+        """How many sampled passages of `texts` the sketched text has, and how many there are."""
+        hashes = _sample(texts, self.limit)
+        return int(np.isin(hashes, self.hashes).sum()), len(hashes)
+
+
+def _limit(size: int) -> int:
+    return min(_ALL, _ALL * _SAMPLE // max(size, 1))
+
+
+def _sample(texts: Texts, limit: int) -> Array:
+    hashes = np.empty(int(texts.sizes.sum()) + len(texts) + 1, np.uint64)
+    return hashes[: _hash_passages(*texts.arrays, np.uint64(limit), hashes)].copy()
+
+
+@kernel
+def _hash_passages(
+    octets: Array, starts: Array, stops: Array, limit: np.uint64, hashes: Array
+) -> int:
+    """Hash every run of 32 bytes. Line ends are passed over, so `--docs` makes no difference."""
+    rolling = np.uint64(0)
+    size = length = 0
+    for text in range(len(starts)):
+        for index in range(starts[text], stops[text]):
+            octet = np.uint64(read(octets, index))
+            if octet != 10:
+                # Each shift pushes the oldest byte's last two bits out.
+                rolling = (rolling << np.uint64(2)) + octet * GOLDEN
+                length += 1
+                if rolling * GOLDEN <= limit and length >= _PASSAGE_BYTES:
+                    write(hashes, size, rolling * GOLDEN)
+                    size += 1
+    if 0 < length < _PASSAGE_BYTES and rolling * GOLDEN <= limit:
+        write(hashes, size, rolling * GOLDEN)
+        size += 1
+    return size

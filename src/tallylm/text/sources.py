@@ -1,0 +1,197 @@
+"""Which files to read, in what format, and their bytes as valid UTF-8."""
+
+import codecs
+import lzma
+import mimetypes
+import os
+import re
+import sys
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import BinaryIO
+
+from xopen import xopen
+
+from tallylm import progress, store
+from tallylm.errors import InputError, require
+from tallylm.text.lines import count_newlines
+
+if sys.version_info >= (3, 14):
+    from compression.zstd import ZstdError
+else:
+    from backports.zstd import ZstdError
+
+STANDARD_INPUT = Path("-")
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
+FORMATS = {
+    ".txt": "text",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+}
+CHUNK_BYTES = 1 << 19
+
+_HEAD_BYTES = 1 << 13
+_BROKEN_ARCHIVE = (EOFError, OSError, lzma.LZMAError, zlib.error, ZstdError)
+_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_ARPA_HEADER = re.compile(rb"^(\xef\xbb\xbf)?\\data\\\s*\n\s*ngram\s+1\s*=\s*\d", re.MULTILINE)
+_CONTROL = bytes(set(range(32)) - set(b"\t\n\v\f\r\x1b\b"))
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    format: str
+    relative: Path  # its place in an output folder
+    copy: Path | None = None  # where a stream that must be read twice was saved
+
+    @property
+    def name(self) -> str:
+        # A file name need not be valid Unicode, and this one goes into messages and output.
+        return os.fsencode(self.path).decode(errors="replace")
+
+    @property
+    def is_plain_file(self) -> bool:
+        return self.path.is_file() and self.path.suffix.lower() not in COMPRESSIONS
+
+
+def format_of(path: Path) -> str | None:
+    """The format that a name's suffix gives, under any compression."""
+    if path.suffix.lower() in COMPRESSIONS:
+        path = path.with_suffix("")
+    return FORMATS.get(path.suffix.lower())
+
+
+def is_arpa(head: bytes) -> bool:
+    return bool(_ARPA_HEADER.search(head))
+
+
+def find_sources(
+    path: Path, include: Sequence[str], forced_format: str | None, encoding: str
+) -> list[Source]:
+    """The file itself, or the text files under a folder in sorted order."""
+
+    def source(file: Path, relative: Path) -> Source:
+        return Source(file, forced_format or format_of(file) or "text", relative)
+
+    if path == STANDARD_INPUT or not path.is_dir():
+        if path != STANDARD_INPUT and not path.exists():
+            raise InputError(f"there is no file {path}")
+        return [source(path, Path(path.name))]
+    found, skipped = [], Counter[str]()
+    for file in _walk(path, skipped):
+        relative = file.relative_to(path)
+        names = (relative.as_posix().lower(), file.name.lower())
+        if include and not any(fnmatch(name, glob.lower()) for glob in include for name in names):
+            continue
+        if reason := _reason_to_skip(file, encoding):
+            skipped[reason] += 1
+        else:
+            found.append(source(file, relative))
+    if skipped:
+        reasons = ", ".join(f"{count} {reason}" for reason, count in sorted(skipped.items()))
+        progress.notice(f"Skipped {skipped.total()} in {path}: {reasons}.")
+    if not found:
+        raise InputError(f"{path} holds no text files" + " that match --include" * bool(include))
+    return found
+
+
+def _walk(folder: Path, skipped: Counter[str], above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    if folder.resolve() in above:  # a link back up the tree
+        return
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+        if entry.name.startswith("."):
+            skipped["hidden"] += 1
+        elif entry.is_dir():
+            yield from _walk(entry, skipped, (*above, folder.resolve()))
+        else:
+            yield entry
+
+
+def _reason_to_skip(file: Path, encoding: str) -> str | None:
+    if not file.is_file():
+        return "not text"
+    with open_bytes(file) as stream:
+        head = stream.read(_HEAD_BYTES)
+    if _is_model(head):
+        return "model"
+    if format_of(file) or head.startswith(_WIDE_MARKS) or "\n".encode(encoding).count(0):
+        return None
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(head)
+        suspect = False
+    except UnicodeDecodeError:
+        suspect = True
+    controls = len(head) - len(head.translate(None, _CONTROL))
+    media = mimetypes.guess_type(file.name)[0] or ""
+    known = media.startswith(("image/", "audio/", "video/", "font/"))
+    binary = controls > len(head) / 10 or (suspect and (known or b"\0" in head))
+    return "not text" if binary or head.startswith(b"%PDF-") or media == "image/svg+xml" else None
+
+
+def _is_model(head: bytes) -> bool:
+    return store.is_model_file(head) or head.startswith(store.KENLM_MAGIC) or is_arpa(head)
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[BinaryIO]:
+    """The file or standard input, decompressed."""
+    try:
+        if path == STANDARD_INPUT:
+            yield xopen(sys.stdin.buffer, "rb", threads=0)
+        else:
+            with path.open("rb") as file, xopen(file, "rb", threads=0) as stream:
+                yield stream
+    except _BROKEN_ARCHIVE as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', '') or error}") from None
+
+
+def check_encoding(encoding: str) -> None:
+    try:
+        "".encode(encoding)
+    except LookupError:
+        require(False, f"--encoding does not know {encoding!r}")
+
+
+def read_chunks(source: Source, encoding: str, keep_mark: bool = False) -> Iterator[bytes]:
+    """The file in UTF-8, in chunks that end at line ends. Even an empty file gives one."""
+    decoder = codecs.getincrementaldecoder(encoding)()
+    held: list[bytes] = []
+    lines = 0
+    with open_bytes(source.copy or source.path) as stream:
+        block = stream.read(CHUNK_BYTES)
+        if _is_model(block[:_HEAD_BYTES]):
+            raise InputError(f"{source.name} is a model file, not text")
+        if not block:
+            yield block
+        first = not keep_mark
+        while block:
+            following = stream.read(CHUNK_BYTES)
+            try:
+                text = decoder.decode(block, final=not following)
+            except UnicodeError as error:
+                raise _undecodable(source, encoding, error, lines) from None
+            data = (text.removeprefix("\ufeff") if first else text).encode()
+            lines += count_newlines(data)
+            cut = data.rfind(b"\n") + 1 if following else len(data)
+            if cut or not following:
+                yield b"".join([*held, data[:cut]])
+                held.clear()
+            held.append(data[cut:])
+            block, first = following, False
+
+
+def _undecodable(source: Source, encoding: str, error: UnicodeError, lines: int) -> InputError:
+    if isinstance(error, UnicodeDecodeError):
+        lines += error.object[: error.start].count(b"\n")
+    return InputError(
+        f"{source.name}, line {lines + 1}: the bytes are not {encoding}; "
+        "name the file's encoding with --encoding"
+    )

@@ -1,0 +1,258 @@
+"""The `word` tokenizer: runs of bytes between ASCII white space. A newline is a token too."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from tallylm.arrays import Array, offsets_of, ranges, spans
+from tallylm.kernels.hashing import (
+    GOLDEN,
+    find_slot,
+    finish,
+    mix,
+    new_map,
+    prefetch_slot,
+    slots_for,
+)
+from tallylm.kernels.jit import inlined, kernel
+from tallylm.kernels.memory import load_word, read, trailing_zeros, write
+from tallylm.parallel import map_shards
+from tallylm.text.documents import Documents, Texts
+from tallylm.text.tokenizers.base import (
+    SPELLING_STOP,
+    UNKNOWN_PIECE,
+    Encoded,
+    Framed,
+    TokenBuffers,
+    Tokenizer,
+    Unit,
+    end_piece,
+)
+
+_UNKNOWN, _END = 0, 1
+_END_KEY = np.uint64(2)  # even, so that no word has it
+_NEWLINE = ord("\n")
+_EACH_BYTE = np.uint64(0x0101010101010101)
+_INTERN_AT_ONCE = 1 << 16
+
+
+class _Scan(NamedTuple):
+    """Each token of some texts as a key, with where it starts."""
+
+    keys: Array
+    starts: Array
+    offsets: Array
+
+
+class WordTokenizer(Tokenizer):
+    """Ids follow first appearance. A word is known by a 63-bit hash of its bytes."""
+
+    spec = "word"
+    unknown, end = _UNKNOWN, _END
+
+    def __init__(self, unit: Unit, pieces: Texts | None = None) -> None:
+        self.unit = unit
+        first = [UNKNOWN_PIECE, end_piece(unit)]
+        self.pieces = Texts.of_bytes(first) if pieces is None else pieces
+        if list(self.pieces[:2]) != first:
+            raise ValueError("the vocabulary lacks its fixed tokens")
+
+    @cached_property
+    def slots(self) -> Array:
+        """The map from word keys to ids."""
+        return _map_of(self._keys(), len(self))
+
+    def _keys(self) -> Array:
+        keys = np.empty(len(self), np.uint64)
+        _key_pieces(*self.pieces.arrays, keys)
+        keys[_END] = _END_KEY
+        return keys
+
+    def _scan(self, framed: Framed) -> _Scan:
+        texts = framed.texts
+        room = int(texts.sizes.sum()) + 2 * len(texts) + 1
+        scan = _Scan(
+            np.empty(room, np.uint64), np.empty(room, np.int64), np.zeros(len(texts) + 1, np.int64)
+        )
+        _scan_words(*texts.arrays, framed.opened, framed.closed, self.unit != "record", scan)
+        return _Scan(scan.keys[: scan.offsets[-1]], scan.starts, scan.offsets)
+
+    def encode(self, framed: Framed) -> Encoded:
+        scan = self._scan(framed)
+        buffers = TokenBuffers.allocate(len(scan.keys), len(framed.texts))
+        buffers = buffers._replace(offsets=scan.offsets)
+        octets, _, stops = framed.texts.arrays
+        _look_up(scan, octets, stops, self.slots, self._spelling_costs, buffers)
+        return buffers.encoded(framed)
+
+    def grown(self, batches: Sequence[Framed]) -> Self:
+        return self.learn(batches)[0]
+
+    def learn(self, batches: Iterable[Framed]) -> tuple[Self, Documents]:
+        """Threads split and hash the text, and this one hands out ids in a single pass."""
+        keys, spellings, sizes = [self._keys()], [self._piece_octets()], [self.pieces.sizes]
+        known = len(self)
+        slots = _map_of(keys[0], known)
+        parts = []
+        for framed, scan in map_shards(lambda framed: (framed, self._scan(framed)), batches):
+            tokens = np.empty(len(scan.keys), np.int32)
+            for start, stop in spans(len(tokens), _INTERN_AT_ONCE):
+                if slots_for(known + stop - start) > len(slots):
+                    slots = _map_of(np.concatenate(keys), known + stop - start)
+                firsts = np.empty(stop - start, np.int64)
+                added = _intern(scan.keys[start:stop], slots, known, tokens[start:stop], firsts)
+                firsts = firsts[:added] + start
+                known += added
+                keys.append(scan.keys[firsts])
+                octets, _, stops = framed.texts.arrays
+                limits = stops[np.searchsorted(scan.offsets, firsts, "right") - 1]
+                sizes.append(np.empty(added, np.int64))
+                _measure_words(octets, scan.starts[firsts], limits, sizes[-1])
+                spellings.append(octets[ranges(scan.starts[firsts], sizes[-1])])
+            given = np.full(len(framed.texts), framed.opened, np.int64)
+            parts.append(Documents(tokens, scan.offsets, given))
+        offsets = offsets_of(np.concatenate(sizes))
+        pieces = Texts(np.concatenate(spellings).tobytes(), offsets[:-1], offsets[1:])
+        return type(self)(self.unit, pieces), Documents.join(parts)
+
+    def printer(self, prompt: str) -> Callable[[int], str]:
+        spell = super().printer(prompt)
+        after_word = bool(prompt) and not prompt[-1].isspace()
+
+        def print_word(token: int) -> str:
+            nonlocal after_word
+            text = spell(token)
+            spaced, after_word = after_word, not text.startswith("\n")
+            return " " + text if spaced and after_word else text
+
+        return print_word
+
+
+def _map_of(keys: Array, room: int) -> Array:
+    slots = new_map(room)
+    _intern(keys, slots, 0, np.empty(len(keys), np.int32), np.empty(len(keys), np.int64))
+    return slots
+
+
+@inlined
+def is_space(octet: int) -> bool:
+    return (octet == 32) | ((octet >= 9) & (octet <= 13))
+
+
+@inlined
+def _eight_bytes(octets: Array, index: int) -> np.uint64:
+    """Like `load_word`, with zeros past the end of the array."""
+    word = np.uint64(0)
+    if index + 8 <= len(octets):
+        word = load_word(octets, index)
+    else:
+        for place in range(len(octets) - index):
+            word |= np.uint64(read(octets, index + place)) << np.uint64(8 * place)
+    return word
+
+
+@inlined
+def word_stop(octets: Array, index: int, limit: int) -> int:
+    """The first white space from `index` on, or `limit`."""
+    while index < limit:
+        word = _eight_bytes(octets, index)
+        # Marks the first of the eight bytes that is a space or a control character.
+        low = (word - _EACH_BYTE * np.uint64(33)) & ~word & _EACH_BYTE * np.uint64(128)
+        index += trailing_zeros(low) >> 3
+        if low != 0 and index < limit:
+            if is_space(read(octets, index)):
+                break
+            index += 1
+    return min(index, limit)
+
+
+@inlined
+def word_key(octets: Array, start: int, stop: int) -> np.uint64:
+    state = GOLDEN
+    while stop - start >= 8:
+        state = mix(mix(state, load_word(octets, start)), GOLDEN)
+        start += 8
+    marker = np.uint64(1) << np.uint64(8 * (stop - start))
+    return finish(mix(state, _eight_bytes(octets, start) & (marker - np.uint64(1)) | marker))
+
+
+@kernel
+def _key_pieces(octets: Array, starts: Array, stops: Array, keys: Array) -> None:
+    for piece in range(len(starts)):
+        keys[piece] = word_key(octets, starts[piece], stops[piece])
+
+
+@kernel
+def _measure_words(octets: Array, starts: Array, limits: Array, sizes: Array) -> None:
+    for word in range(len(starts)):
+        sizes[word] = max(1, word_stop(octets, starts[word], limits[word]) - starts[word])
+
+
+@kernel
+def _scan_words(
+    octets: Array,
+    starts: Array,
+    stops: Array,
+    opened: bool,
+    closed: bool,
+    newline_ends: bool,
+    scan: _Scan,
+) -> None:
+    size = 0
+    for text in range(len(starts)):
+        write(scan.keys, size, _END_KEY)
+        size += opened
+        index, limit = starts[text], stops[text]
+        while index < limit:
+            octet = read(octets, index)
+            stop = index + 1
+            if octet == _NEWLINE:
+                write(scan.keys, size, _END_KEY if newline_ends else word_key(octets, index, stop))
+                write(scan.starts, size, index)
+                size += 1
+            elif not is_space(octet):
+                stop = word_stop(octets, index, limit)
+                write(scan.keys, size, word_key(octets, index, stop))
+                write(scan.starts, size, index)
+                size += 1
+                stop += read(octets, min(stop, limit - 1)) == 32
+            index = stop
+        write(scan.keys, size, _END_KEY)
+        size += closed
+        scan.offsets[text + 1] = size
+
+
+@kernel
+def _intern(keys: Array, slots: Array, known: int, tokens: Array, firsts: Array) -> int:
+    """Give each new key the next id. Return how many were new; `firsts` says where they stood."""
+    added = 0
+    for i in range(len(keys)):
+        prefetch_slot(slots, keys, i)
+        slot = find_slot(slots, keys[i])
+        if read(slots, slot) == 0:
+            write(slots, slot, keys[i])
+            write(slots, slot + 1, known + added)
+            write(firsts, added, i)
+            added += 1
+        tokens[i] = read(slots, slot + 1)
+    return added
+
+
+@kernel
+def _look_up(
+    scan: _Scan, octets: Array, stops: Array, slots: Array, costs: Array, out: TokenBuffers
+) -> None:
+    for text in range(len(stops)):
+        for i in range(scan.offsets[text], scan.offsets[text + 1]):
+            prefetch_slot(slots, scan.keys, i)
+            slot = find_slot(slots, read(scan.keys, i))
+            write(out.tokens, i, read(slots, slot + 1))  # a free slot holds 0, which is <unk>
+            if read(slots, slot) == 0:
+                start = read(scan.starts, i)
+                cost = costs[SPELLING_STOP]
+                for index in range(start, word_stop(octets, start, stops[text])):
+                    cost += read(costs, read(octets, index))
+                out.oov[text] += 1
+                out.spelling[text] += cost
