@@ -1,0 +1,5 @@
+"""`ram`: RAM neurons and recency neurons, whose tallies a small gate turns into a prediction."""
+
+from tallylm.models.ram.model import RamModel
+
+__all__ = ["RamModel"]

@@ -1,0 +1,92 @@
+"""Held-out text for the gate: folds of long blocks, read in every way that the model will be."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tallylm.arrays import Array, ranges
+from tallylm.text.documents import Documents
+
+FOLDS = 6
+# Blocks are long, so that the tables know as little of their subject as of a new document's.
+_BLOCKS = 12
+_MOST_HELD_OUT = 600_000
+_TEST_SHARE = 0.04
+_SHORTEST_PIECE, _LONGEST_PIECE = 16, 512
+_WITHOUT_RECENCY, _IN_PIECES = 0.2, 0.45
+_RUN = 8  # neighbouring tokens are drawn together, which spares the cache
+
+
+class Split(NamedTuple):
+    """Positions of the counted tokens: in each fold's blocks, and in no fold."""
+
+    folds: list[list[Array]]
+    rest: Array
+
+
+class Lessons(NamedTuple):
+    """A fold's text, and runs of it as (start, stop, whether recency is on)."""
+
+    docs: Documents
+    training: Array
+    test: Array
+
+
+def split_text(counted: Array) -> Split:
+    edges = np.arange(_BLOCKS + 1) * len(counted) // _BLOCKS
+    sizes = np.minimum(np.diff(edges), _MOST_HELD_OUT // _BLOCKS)
+    blocks = [
+        counted[start : start + size] for start, size in zip(edges, sizes, strict=False) if size
+    ]
+    folds = [blocks[fold::FOLDS] for fold in range(min(FOLDS, len(blocks)))]
+    return Split(folds, counted[ranges(edges[:-1] + sizes, np.diff(edges) - sizes)])
+
+
+def plan_lessons(
+    docs: Documents, blocks: list[Array], newline: int, tokens: int, rng: np.random.Generator
+) -> Lessons:
+    """Draw about `tokens` tokens of the blocks, and keep the end of each block for a test.
+
+    The text stands twice: whole, and cut into pieces as windows and single lines cut it.
+    """
+    sections, training, test, size = [], [], [], 0
+    for block in blocks:
+        # Long stretches of copied text between two counted tokens are left out.
+        for part in np.split(np.arange(len(block)), np.flatnonzero(np.diff(block) > 4096) + 1):
+            start, stop = int(block[part[0]]), int(block[part[-1]]) + 1
+            sections.append(docs.section(start, stop, 1))
+            size += len(sections[-1].tokens)
+            places, tested = block[part] + size - stop, part >= (1 - _TEST_SHARE) * len(block)
+            training.append(places[~tested])
+            test.append(places[tested])
+    whole = Documents.join(sections)
+
+    runs = _runs_of(np.concatenate(training), _RUN if size > 5_000 else 1)
+    passes = tokens / (runs[:, 1] - runs[:, 0]).sum()
+    order = np.concatenate([rng.permutation(len(runs)) for _ in range(int(passes) + 1)])
+    runs = runs[order[: max(1, round(passes * len(runs)))]]
+    runs += size * (rng.random((len(runs), 1)) < _IN_PIECES)
+    test_runs = _runs_of(np.concatenate(test), size)
+    return Lessons(
+        Documents.join([whole, _in_pieces(whole, newline, rng)]),
+        np.column_stack([runs, rng.random(len(runs)) >= _WITHOUT_RECENCY]),
+        np.column_stack([test_runs, np.ones(len(test_runs), np.int64)]),
+    )
+
+
+def _runs_of(places: Array, longest: int) -> Array:
+    """Rising places as (start, stop) runs."""
+    if not len(places):
+        return np.zeros((0, 2), np.int64)
+    first = np.flatnonzero((np.diff(places, prepend=-2) > 1) | (places % longest == 0))
+    return np.column_stack([places[first], np.append(places[first[1:] - 1], places[-1]) + 1])
+
+
+def _in_pieces(docs: Documents, newline: int, rng: np.random.Generator) -> Documents:
+    size = len(docs.tokens)
+    bounds = np.log(_SHORTEST_PIECE), np.log(_LONGEST_PIECE)
+    cuts = np.cumsum(np.exp(rng.uniform(*bounds, size // _SHORTEST_PIECE + 1)).astype(np.int64))
+    newlines = np.flatnonzero(docs.tokens == newline)
+    line_starts = newlines[rng.random(len(newlines)) < 0.15]
+    offsets = np.union1d(docs.offsets, np.append(cuts[cuts < size], line_starts))
+    return Documents(docs.tokens, offsets, np.zeros(len(offsets) - 1))

@@ -1,0 +1,75 @@
+"""The step path of `ram`."""
+
+import numpy as np
+
+from tallylm.arrays import Array
+from tallylm.interface import ALL_TOKENS
+from tallylm.kernels.hashing import slots_for
+from tallylm.kernels.jit import specialised
+from tallylm.models.ram.frontier import Frontier, next_outcomes
+from tallylm.models.ram.neurons import Bench, Network
+from tallylm.models.ram.paths import floored_log
+from tallylm.models.ram.tape import Tape, unlink_addresses
+from tallylm.models.states import check_rewind, check_token
+from tallylm.tables.addresses import fill_addresses
+
+_FIRST_CAPACITY = 1024
+_MANY_CALLS = 50
+
+
+class RamState:
+    """Pushing only notes the token. The kernel catches up when it is next asked to predict."""
+
+    def __init__(self, network: Network, traits: Array, recency: bool) -> None:
+        self._network, self._traits = network, traits
+        self._bench, self._frontier = Bench.for_network(network), Frontier.for_network(network)
+        self._run = np.array([[0, 1, recency]], np.int64)
+        self._recent = len(network.recall) * recency
+        self._length = self._calls = 0
+        self._kernel = next_outcomes
+        self._allocate(_FIRST_CAPACITY)
+
+    def _allocate(self, capacity: int) -> None:
+        self._tape = Tape.allocate(capacity, self._recent)
+        self._last_seen = np.zeros((self._recent, slots_for(capacity)), np.uint64)
+        self._prepared = 0  # places whose fields and links are known
+
+    def push(self, token: int) -> None:
+        leaves, old = self._network.tree.leaves, self._tape
+        check_token(token, len(leaves))
+        if self._length + 1 == len(old.tokens):
+            self._allocate(4 * len(old.tokens))
+            self._tape.tokens[: len(old.tokens)] = old.tokens
+            self._tape.leaves[: len(old.tokens)] = old.leaves
+        self._tape.tokens[self._length] = token
+        self._tape.leaves[self._length] = leaves[token]
+        self._length += 1
+
+    def rewind(self, count: int) -> None:
+        check_rewind(count, self._length)
+        self._length -= count
+        if self._prepared > self._length:
+            tape, tables = self._tape, len(self._bench.addresses)
+            addresses = np.empty(self._prepared - self._length, np.uint64)
+            for neuron, links in enumerate(tape.links):
+                taps, start = self._network.taps, self._length
+                fill_addresses(taps, tables + neuron, tape.fields, tape.history, start, addresses)
+                unlink_addresses(addresses, start, self._last_seen[neuron], links)
+            self._prepared = self._length
+
+    def outcomes(self, group: int, floor: float) -> tuple[Array, Array]:
+        run, frontier = self._run, self._frontier
+        run[0, 0], run[0, 1] = self._length, self._length + 1
+        arguments = (self._network, self._traits, self._tape, self._last_seen, run, self._bench)
+        self._calls += 1
+        if self._calls == _MANY_CALLS:
+            self._kernel = specialised(next_outcomes, *arguments, frontier, 0, 0, 0.0)
+        size = self._kernel(*arguments, frontier, self._prepared, ~group, floor)
+        self._prepared = self._length + 1
+        return frontier.ids[:size], frontier.probs[:size]
+
+    def next_log_probs(self) -> Array:
+        tokens, probs = self.outcomes(ALL_TOKENS, 0.0)
+        log_probs = np.empty(len(tokens))
+        log_probs[tokens] = floored_log(probs)
+        return log_probs

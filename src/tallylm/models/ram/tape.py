@@ -1,0 +1,84 @@
+"""A text as the neurons read it: its fields, and links to earlier places with the same address."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tallylm.arrays import Array
+from tallylm.kernels.hashing import find_slot, new_map, prefetch_slot
+from tallylm.kernels.jit import int64, kernel
+from tallylm.kernels.memory import read, write
+from tallylm.models.ram.fields import Field, fill_fields
+from tallylm.models.ram.tree import Tree
+from tallylm.models.ram.wiring import Wiring
+from tallylm.parallel import map_shards
+from tallylm.tables.addresses import NO_ADDRESS, addresses_of
+from tallylm.text.documents import Documents
+
+HORIZON = 1 << 17  # recency neurons recall nothing older than this many tokens
+NO_LINK = -1
+
+
+class Tape(NamedTuple):
+    """`links[r, i]` is the last place before `i` where recency neuron `r` read the same address.
+
+    A recency neuron needs no table of its own: it follows these links back. So any position can
+    be scored by itself, in any order and on any thread.
+    """
+
+    tokens: Array
+    leaves: Array
+    history: Array
+    fields: Array
+    links: Array
+
+    @classmethod
+    def allocate(cls, size: int, recent: int) -> "Tape":
+        return cls(
+            np.zeros(size, np.int32),
+            np.zeros(size, np.float32),
+            np.arange(size, dtype=np.int32),
+            np.empty((len(Field), size), np.uint32),
+            np.empty((recent, size), np.int32),
+        )
+
+
+def read_tape(docs: Documents, wiring: Wiring, traits: Array, tree: Tree, recency: bool) -> Tape:
+    size = len(docs.tokens)
+    tape = Tape.allocate(size, len(wiring.recent) * recency)
+    tape.tokens[:], tape.history[:] = docs.tokens, docs.history()
+    tape.leaves[:] = tree.leaves[docs.tokens]
+    fill_fields(traits, tape.tokens, tape.history, 0, size, tape.fields)
+
+    def link(neuron: int) -> None:
+        table = len(wiring.counted) + neuron
+        addresses = addresses_of(wiring.taps, table, tape.fields, tape.history)
+        link_addresses(addresses, 0, new_map(size), tape.links[neuron])
+
+    list(map_shards(link, range(len(tape.links))))
+    return tape
+
+
+@kernel
+def link_addresses(addresses: Array, start: int, last_seen: Array, links: Array) -> None:
+    """Link the places from `start` on, whose addresses these are, and enter them in the map."""
+    for i in range(len(addresses)):
+        prefetch_slot(last_seen, addresses, i)
+        if addresses[i] == NO_ADDRESS:
+            links[start + i] = NO_LINK
+            continue
+        slot = find_slot(last_seen, addresses[i])
+        links[start + i] = int64(read(last_seen, slot + 1)) - 1
+        write(last_seen, slot, addresses[i])
+        write(last_seen, slot + 1, start + i + 1)
+
+
+@kernel
+def unlink_addresses(addresses: Array, start: int, last_seen: Array, links: Array) -> None:
+    """Undo the latest `link_addresses`. Freeing slots in reverse order breaks no probe chain."""
+    for i in range(len(addresses) - 1, -1, -1):
+        if addresses[i] != NO_ADDRESS:
+            slot = find_slot(last_seen, addresses[i])
+            write(last_seen, slot + 1, links[start + i] + 1)
+            if links[start + i] == NO_LINK:
+                write(last_seen, slot, 0)

@@ -1,0 +1,86 @@
+"""Training the gate by Adam, each fold against tables that never saw it."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from tallylm import progress
+from tallylm.arrays import Array
+from tallylm.models.ram.gate import Gate, Learner, aligned_zeros
+from tallylm.models.ram.neurons import Bench, Network
+from tallylm.models.ram.paths import floored_log, walk_paths
+from tallylm.models.ram.tape import Tape
+from tallylm.parallel import map_shards
+from tallylm.tables.packed import Tables
+
+_RATE = 0.001
+_TILES_PER_STEP = 2
+# Copies of the gate learn side by side and are averaged after each round. Their number is fixed,
+# so that the model does not depend on the number of threads.
+_REPLICAS = 2
+_TOKENS_PER_ROUND = 6_000
+_FEWEST_ROUNDS = 8
+
+
+class Course(NamedTuple):
+    """One fold, ready to learn from."""
+
+    tables: Tables
+    tape: Tape
+    training: Array
+    test: Array
+
+
+class _Replica(NamedTuple):
+    gate: Gate
+    learner: Learner
+    bench: Bench
+    courses: Sequence[Course]
+
+
+def train_gate(network: Network, courses: Sequence[Course]) -> None:
+    """Change the weights of `network.gate` in place."""
+    gate = network.gate
+    replicas = [
+        _Replica(
+            gate._replace(weights=aligned_zeros(len(gate.weights))),
+            Learner.for_gate(gate),
+            Bench.for_network(network),
+            courses[first::_REPLICAS],
+        )
+        for first in range(min(_REPLICAS, len(courses)))
+    ]
+    tokens = sum(int(np.diff(course.training[:, :2]).sum()) for course in courses)
+    rounds = max(_FEWEST_ROUNDS, tokens // _TOKENS_PER_ROUND)
+    ignored = np.zeros(max(len(course.tape.tokens) for course in courses))
+
+    def learn(done: int, replica: _Replica) -> Array:
+        replica.gate.weights[:] = gate.weights
+        rate = _RATE * min(1, 1.5 * (1 - done / rounds))
+        for tables, tape, runs, _ in replica.courses:
+            part = runs[len(runs) * done // rounds : len(runs) * (done + 1) // rounds]
+            own = network._replace(tables=tables, gate=replica.gate)
+            walk_paths(
+                own, tape, part, replica.bench, ignored, replica.learner, rate, _TILES_PER_STEP
+            )
+        return replica.gate.weights
+
+    for done in progress.track(range(rounds), "Training the gate", rounds):
+        gate.weights[:] = np.mean(list(map_shards(partial(learn, done), replicas)), axis=0)
+
+
+def held_out_loss(network: Network, courses: Sequence[Course]) -> dict[str, float] | None:
+    """The loss on tokens that neither the tables nor the gate learned from."""
+
+    def log_probs(course: Course) -> Array:
+        probs, own = np.ones(len(course.tape.tokens)), network._replace(tables=course.tables)
+        walk_paths(
+            own, course.tape, course.test, Bench.for_network(own), probs, Learner.idle(), 0.0, 1
+        )
+        return floored_log(probs)
+
+    tokens = sum(int(np.diff(course.test[:, :2]).sum()) for course in courses)
+    nats = -sum(float(logs.sum()) for logs in map_shards(log_probs, courses))
+    return {"cross_entropy": nats / tokens, "tokens": tokens} if tokens else None

@@ -1,0 +1,180 @@
+"""Token codes: a binary tree over the vocabulary, with similar tokens close together."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from tallylm.arrays import Array, frozen, offsets_of, ranges
+from tallylm.kernels.jit import kernel
+from tallylm.kernels.lanes import WIDTH, load, store
+
+CODE_BITS = 32
+_NEIGHBOURS = 2048  # a token is described by how often the commonest tokens stand beside it
+_DIMENSIONS = 64
+_REFINEMENTS = 5
+_LIGHTEST_SIDE = 0.15
+_UNSEEN_MASS = 0.02
+
+
+class Tree(NamedTuple):
+    """Nodes are in preorder, and node `n` splits the leaves `low:high` at `middle`.
+
+    Its left child is node `n + 1` and its right child node `n + middle - low`, unless that side
+    is a single leaf.
+    """
+
+    nodes: Array  # (low, middle, high, depth) for each node
+    masses: Array  # the training tokens under each node
+    tokens: Array  # the token at each leaf
+    leaves: Array  # the leaf of each token
+
+    @classmethod
+    def of(cls, nodes: Array, masses: Array, tokens: Array) -> "Tree":
+        leaves = np.argsort(tokens)
+        return cls(
+            frozen(nodes, np.int32),
+            frozen(masses, np.float32),
+            frozen(tokens, np.int32),
+            frozen(leaves, np.int32),
+        )
+
+    @classmethod
+    def restore(cls, arrays: Mapping[str, Array], size: int) -> "Tree":
+        """Take a stored tree, once it is sure that every walk ends at a token."""
+        tree = cls.of(
+            arrays["nodes"].reshape(size - 1, 4),
+            arrays["masses"].reshape(size - 1),
+            arrays["tokens"].reshape(size),
+        )
+        low, middle, high = tree.nodes[:, :3].astype(np.int64).T
+        left, right = np.flatnonzero(middle - low > 1), np.flatnonzero(high - middle > 1)
+        children = np.concatenate([[0], left + 1, right + (middle - low)[right]])
+        if not (
+            ((low < middle) & (middle < high)).all()
+            and np.array_equal(np.sort(children), np.arange(size - 1))
+            and np.array_equal(low[children], np.concatenate([[0], low[left], middle[right]]))
+            and np.array_equal(high[children], np.concatenate([[size], middle[left], high[right]]))
+            and np.array_equal(tree.tokens[tree.leaves], np.arange(size))
+        ):
+            raise ValueError("the token tree is not a tree")
+        return tree
+
+    def codes(self) -> Array:
+        """Each token's first turns, from the highest bit down. A prefix names a token class."""
+        _, middle, high, depth = self.nodes[self.nodes[:, 3] < CODE_BITS].astype(np.int64).T
+        steps = np.zeros(len(self.tokens) + 1, np.int64)
+        np.add.at(steps, middle, 1 << (CODE_BITS - 1 - depth))
+        np.subtract.at(steps, high, 1 << (CODE_BITS - 1 - depth))
+        codes: Array = np.cumsum(steps)[self.leaves].astype(np.uint32)
+        return codes
+
+
+def grow_tree(left: Array, right: Array, counts: Array, rng: np.random.Generator) -> Tree:
+    """Cluster tokens by the neighbours in the pairs `left[i], right[i]`, balancing `counts`.
+
+    Every cluster of one depth is split at once, so the work is a few array passes a level.
+    """
+    vectors = _embed(left, right, counts, rng)
+    mass = counts + _UNSEEN_MASS
+    tokens = np.arange(len(counts))
+    nodes = np.empty((len(counts) - 1, 4), np.int64)
+    node, low, high = np.array([0]), np.array([0]), np.array([len(counts)])
+    depth = 0
+    while len(node):
+        places = ranges(low, high - low)
+        members = tokens[places]
+        order, left_sizes = _bisect(vectors[members], mass[members], high - low, rng)
+        tokens[places] = members[order]
+        middle = low + left_sizes
+        nodes[node] = np.column_stack([low, middle, high, np.full(len(node), depth)])
+        node = np.concatenate([node + 1, node + left_sizes])
+        low, high = np.concatenate([low, middle]), np.concatenate([middle, high])
+        inner = high - low > 1
+        node, low, high = node[inner], low[inner], high[inner]
+        depth += 1
+    running = np.append(0, np.cumsum(mass[tokens]))
+    return Tree.of(nodes, running[nodes[:, 2]] - running[nodes[:, 0]], tokens)
+
+
+def _embed(left: Array, right: Array, counts: Array, rng: np.random.Generator) -> Array:
+    """Square-rooted neighbour frequencies, cut to their main directions and to unit length."""
+    size, common = len(counts), min(len(counts), _NEIGHBOURS)
+    rank = np.argsort(np.argsort(-counts, kind="stable"))
+    keys, tallies = np.unique(left.astype(np.int64) * size + right, return_counts=True)
+    before, after = np.divmod(keys, size)
+    rows = np.concatenate([before, after])
+    columns = np.concatenate([2 * rank[after], 2 * rank[before] + 1])
+    kept = columns < 2 * common
+    rows, columns, tallies = rows[kept], columns[kept], np.tile(tallies, 2)[kept]
+    totals = np.bincount(rows, tallies, size)[rows]
+    profile = np.sqrt(tallies / totals)
+    basis = rng.standard_normal((2 * common, _DIMENSIONS), np.float32)
+    for _ in range(3):
+        vectors = _sparse_product(rows, columns, profile, basis, size)
+        turned = _sparse_product(columns, rows, profile * np.sqrt(totals), vectors, 2 * common)
+        axes = np.linalg.qr(turned)[0]
+        basis[:] = 0
+        basis[:, : axes.shape[1]] = axes
+    vectors = _sparse_product(rows, columns, profile, basis, size)
+    unit: Array = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-9)
+    return unit
+
+
+def _bisect(
+    vectors: Array, mass: Array, sizes: Array, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """Split each run of `sizes` by 2-means. Return the new order, and each left side's size."""
+    offsets = offsets_of(sizes)
+    starts = offsets[:-1]
+    cluster = np.repeat(np.arange(len(sizes)), sizes)
+    weights = np.sqrt(mass).astype(np.float32)
+
+    def total(factors: Array) -> Array:
+        return _sparse_product(cluster, np.arange(len(mass)), factors, vectors, len(sizes))
+
+    def mean(factors: Array) -> Array:
+        means: Array = total(factors) / np.maximum(np.add.reduceat(factors, starts), 1e-9)[:, None]
+        return means
+
+    def along(directions: Array) -> Array:
+        projected: Array = np.einsum("ij,ij->i", vectors, directions[cluster])
+        return projected
+
+    vectors = vectors - mean(weights)[cluster]
+    direction = rng.standard_normal((len(sizes), vectors.shape[1]), np.float32)
+    for _ in range(_REFINEMENTS):  # the main axis is where 2-means starts
+        direction = total(weights * along(direction))
+        direction /= np.maximum(np.linalg.norm(direction, axis=1, keepdims=True), 1e-9)
+    score = along(direction)
+    for _ in range(_REFINEMENTS):
+        near, far = mean(weights * (score <= 0)), mean(weights * (score > 0))
+        score = along(far - near) - ((far * far - near * near).sum(axis=1) / 2)[cluster]
+
+    order = np.lexsort((score, cluster))
+    running = np.cumsum(mass[order])
+    before = (running - mass[order])[starts]
+    share = (running - before[cluster]) / np.add.reduceat(mass, starts)[cluster]
+    natural = np.add.reduceat(mass * (score <= 0), starts) / np.add.reduceat(mass, starts)
+    alike = np.maximum.reduceat(score, starts) - np.minimum.reduceat(score, starts) < 1e-6
+    wanted = np.where(alike, 0.5, np.clip(natural, _LIGHTEST_SIDE, 1 - _LIGHTEST_SIDE))
+    centres = share - mass[order] / np.add.reduceat(mass, starts)[cluster] / 2
+    left_sizes = np.add.reduceat(centres < wanted[cluster], starts, dtype=np.int64)
+    return order, np.clip(left_sizes, 1, sizes - 1)
+
+
+def _sparse_product(rows: Array, columns: Array, values: Array, dense: Array, height: int) -> Array:
+    """The matrix that has `values` at `rows, columns`, times `dense`."""
+    product = np.zeros((height, _DIMENSIONS), np.float32)
+    _add_rows(
+        rows, columns, values.astype(np.float32), dense.astype(np.float32, copy=False), product
+    )
+    return product
+
+
+@kernel
+def _add_rows(rows: Array, columns: Array, values: Array, dense: Array, product: Array) -> None:
+    for i in range(len(rows)):
+        for lane in range(0, _DIMENSIONS, WIDTH):
+            at, part = rows[i] * _DIMENSIONS + lane, load(dense, columns[i] * _DIMENSIONS + lane)
+            store(product, at, load(product, at) + part * values[i])

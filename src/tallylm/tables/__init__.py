@@ -1,0 +1,1 @@
+"""The table engine: address contexts, count their successors, merge the counts, look them up."""

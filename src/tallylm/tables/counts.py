@@ -1,0 +1,158 @@
+"""Counting and merging. A shard becomes sorted `Counts`; any set of them merges into one."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from tallylm.arrays import Array
+from tallylm.errors import InputError
+from tallylm.kernels.jit import int64, kernel
+from tallylm.kernels.memory import read, write
+from tallylm.tables.addresses import NO_ADDRESS
+
+SHARD_TOKENS = 1 << 22
+MAX_TALLY = 2**32 - 1
+
+
+class KeyShape(NamedTuple):
+    """A key is the highest `address_bits` of an address, then a symbol."""
+
+    address_bits: int
+    symbol_bits: int
+
+    @classmethod
+    def for_symbols(cls, symbols: int, address_bits: int = 64) -> "KeyShape":
+        symbol_bits = max(1, (symbols - 1).bit_length())
+        return cls(min(address_bits, 64 - symbol_bits), symbol_bits)
+
+
+class Counts(NamedTuple):
+    """Distinct uint64 keys in rising order, and how often each was seen."""
+
+    keys: Array
+    tallies: Array
+
+    @classmethod
+    def allocate(cls, size: int) -> "Counts":
+        return cls(np.empty(size, np.uint64), np.empty(size, np.uint32))
+
+    def head(self, size: int) -> "Counts":
+        return Counts(self.keys[:size], self.tallies[:size])
+
+
+def count_keys(keys: Array) -> Counts:
+    """Tally the keys. The array is used up."""
+    keys.sort()
+    counts = Counts(keys, np.empty(len(keys), np.uint32))
+    return counts.head(_collapse_runs(keys, counts.tallies))
+
+
+def count_successors(addresses: Array, positions: Array, symbols: Array, shape: KeyShape) -> Counts:
+    """Count each of `symbols` as a successor of the address at its position."""
+    keys = np.empty(len(positions), np.uint64)
+    size = _make_keys(addresses, positions, symbols, shape.address_bits, shape.symbol_bits, keys)
+    return count_keys(keys[:size])
+
+
+def merge(parts: Iterable[Counts]) -> Counts:
+    """The sum of the parts. Like sizes merge first, so few are held at a time."""
+    stack: list[Counts] = []
+    for part in parts:
+        while stack and len(stack[-1].keys) < 1.5 * len(part.keys):
+            part = _add(stack.pop(), part)
+        stack.append(part)
+    total = stack.pop() if stack else Counts.allocate(0)
+    while stack:
+        total = _add(stack.pop(), total)
+    return total
+
+
+def leave_out(total: Counts, part: Counts, shape: KeyShape) -> Counts:
+    """What the rest of the text counted at the addresses that `part` holds."""
+    rest = Counts.allocate(len(total.keys))
+    size = _subtract(total, part, np.uint64(shape.symbol_bits), rest)
+    return rest.head(size)
+
+
+def _add(left: Counts, right: Counts) -> Counts:
+    total = Counts.allocate(len(left.keys) + len(right.keys))
+    size = _merge_pair(left, right, total)
+    if size < 0:
+        raise InputError(f"the text is too long: a table counts up to {MAX_TALLY:,} of one thing")
+    return total.head(size)
+
+
+@kernel
+def _make_keys(
+    addresses: Array,
+    positions: Array,
+    symbols: Array,
+    address_bits: int,
+    symbol_bits: int,
+    keys: Array,
+) -> int:
+    size = 0
+    for i in range(len(positions)):
+        address = read(addresses, positions[i])
+        row = address >> np.uint64(64 - address_bits)
+        write(keys, size, (row << np.uint64(symbol_bits)) | np.uint64(symbols[i]))
+        size += address != NO_ADDRESS
+    return size
+
+
+@kernel
+def _collapse_runs(keys: Array, tallies: Array) -> int:
+    if len(keys) == 0:
+        return 0
+    last, run, previous = 0, 0, keys[0]
+    for i in range(len(keys)):
+        key = keys[i]
+        last += key != previous
+        run = run * (key == previous) + 1
+        write(keys, last, key)
+        write(tallies, last, run)
+        previous = key
+    return last + 1
+
+
+@kernel
+def _merge_pair(left: Counts, right: Counts, total: Counts) -> int:
+    """Return the size of the sum, or -1 if a tally overflows."""
+    i = j = size = highest = 0
+    while i < len(left.keys) and j < len(right.keys):
+        a, b = read(left.keys, i), read(right.keys, j)
+        from_left, from_right = int64(a <= b), int64(b <= a)
+        tally = from_left * read(left.tallies, i) + from_right * read(right.tallies, j)
+        write(total.keys, size, min(a, b))
+        write(total.tallies, size, tally)
+        highest = max(highest, tally)
+        i += from_left
+        j += from_right
+        size += 1
+    rest, start = (left, i) if i < len(left.keys) else (right, j)
+    for k in range(start, len(rest.keys)):
+        write(total.keys, size, read(rest.keys, k))
+        write(total.tallies, size, read(rest.tallies, k))
+        size += 1
+    return size if highest <= MAX_TALLY else -1
+
+
+@kernel
+def _subtract(total: Counts, part: Counts, symbol_bits: np.uint64, rest: Counts) -> int:
+    i = j = size = 0
+    while j < len(part.keys):
+        row = read(part.keys, j) >> symbol_bits
+        while read(total.keys, i) >> symbol_bits < row:
+            i += 1
+        while i < len(total.keys) and read(total.keys, i) >> symbol_bits == row:
+            key = read(total.keys, i)
+            tally = int64(read(total.tallies, i))
+            if j < len(part.keys) and read(part.keys, j) == key:
+                tally -= read(part.tallies, j)
+                j += 1
+            write(rest.keys, size, key)
+            write(rest.tallies, size, tally)
+            size += tally > 0
+            i += 1
+    return size

@@ -1,0 +1,256 @@
+"""Counts packed for look-up, in a form that is stored and mapped as it is.
+
+The highest bits of a key choose a bucket in a directory. The rest of it (check bits, then the
+symbol) goes into an entry of a few bytes, with the running total of its row at the far end. A
+row is the run of entries that share an address, in symbol order.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tallylm.arrays import Array, frozen, offsets_of
+from tallylm.errors import InputError
+from tallylm.kernels.jit import inlined, int64, kernel
+from tallylm.kernels.memory import choose, load_word, prefetch, read, store_word, write
+from tallylm.tables.addresses import NO_ADDRESS
+from tallylm.tables.counts import MAX_TALLY, Counts, KeyShape
+
+# The columns of `Tables.layout`.
+_BUCKET0, _BYTE0, _BUCKET_BITS, _CHECK_BITS, _SYMBOL_BITS, _TOTAL_BITS, _ROWS, _SIZE = range(8)
+_MARGIN = 8  # entries are read as whole words, so each table has spare bytes at both ends
+_ENTRIES_PER_BUCKET = 6
+_ONE = np.uint64(1)
+
+
+class Tables(NamedTuple):
+    """Several tables in three arrays."""
+
+    layout: Array
+    directory: Array
+    entries: Array
+
+    @classmethod
+    def join(cls, parts: Sequence["Tables"]) -> "Tables":
+        """Put single tables side by side."""
+        layout = np.concatenate([part.layout for part in parts])
+        layout[:, _BUCKET0] += offsets_of([len(part.directory) for part in parts])[:-1]
+        layout[:, _BYTE0] += offsets_of([len(part.entries) for part in parts])[:-1]
+        return cls(
+            frozen(layout, np.int64),
+            frozen(np.concatenate([part.directory for part in parts]), np.uint32),
+            frozen(np.concatenate([part.entries for part in parts]), np.uint8),
+        )
+
+    @classmethod
+    def restore(cls, arrays: Mapping[str, Array], count: int) -> "Tables":
+        """Take `count` stored tables, once it is sure that no look-up can leave their arrays."""
+        tables = cls(
+            frozen(arrays["layout"], np.int64).reshape(count, 8),
+            frozen(arrays["directory"], np.uint32).ravel(),
+            frozen(arrays["entries"], np.uint8).ravel(),
+        )
+        for row in tables.layout.tolist():
+            bucket0, byte0, bucket_bits, check_bits, symbol_bits, total_bits, _, size = row
+            fits = min(row) >= 0 and bucket_bits + check_bits + symbol_bits <= 64
+            if not (fits and 0 < bucket_bits <= 32 and 0 < total_bits <= 32 and symbol_bits > 0):
+                raise ValueError("a table has an impossible layout")
+            buckets = tables.directory[bucket0 : bucket0 + 2**bucket_bits + 1]
+            stop = byte0 + size * _entry_bytes(check_bits + symbol_bits + total_bits)
+            inside = byte0 >= _MARGIN and stop + _MARGIN <= len(tables.entries)
+            whole = len(buckets) == 2**bucket_bits + 1 and buckets[-1] == size
+            if not (inside and whole and (buckets[1:] >= buckets[:-1]).all()):
+                raise ValueError("a table does not match its directory")
+        return tables
+
+    def describe(self) -> dict[str, int]:
+        contexts, transitions = self.layout[:, _ROWS : _SIZE + 1].sum(axis=0).tolist()
+        return {"contexts": contexts, "transitions": transitions}
+
+    def shape(self, table: int) -> KeyShape:
+        bucket_bits, check_bits, symbol_bits = self.layout[table, _BUCKET_BITS:_TOTAL_BITS].tolist()
+        return KeyShape(bucket_bits + check_bits, symbol_bits)
+
+    def unpack(self, table: int) -> Counts:
+        counts = Counts.allocate(self.layout[table, _SIZE])
+        _unpack(self, table, counts)
+        return counts
+
+
+def pack(counts: Counts, shape: KeyShape) -> Tables:
+    """One table."""
+    rows, highest = _measure_rows(counts, np.uint64(shape.symbol_bits))
+    size = len(counts.keys)
+    if max(highest, size) > MAX_TALLY:
+        raise InputError(f"the text is too long: a table holds up to {MAX_TALLY:,} tokens")
+    bucket_bits = min(max(1, (size // _ENTRIES_PER_BUCKET).bit_length()), shape.address_bits)
+    check_bits = shape.address_bits - bucket_bits
+    total_bits = max(1, highest.bit_length())
+    layout = [0, _MARGIN, bucket_bits, check_bits, shape.symbol_bits, total_bits, rows, size]
+    width = _entry_bytes(check_bits + shape.symbol_bits + total_bits)
+    table = Tables(
+        np.array([layout], np.int64),
+        np.zeros(2**bucket_bits + 1, np.uint32),
+        np.zeros(size * width + 2 * _MARGIN, np.uint8),
+    )
+    _fill(counts, table)
+    return table
+
+
+def _entry_bytes(bits: int) -> int:
+    return (bits + 7) // 8
+
+
+class Cursor(NamedTuple):
+    """One table's layout, worked out for reading its entries."""
+
+    origin: int
+    width: int
+    key_mask: np.uint64
+    symbol_bits: np.uint64
+    total_shift: np.uint64
+
+
+@inlined
+def cursor_of(tables: Tables, table: int) -> Cursor:
+    symbol_bits = read(tables.layout, 8 * table + _SYMBOL_BITS)
+    key_bits = read(tables.layout, 8 * table + _CHECK_BITS) + symbol_bits
+    total_bits = read(tables.layout, 8 * table + _TOTAL_BITS)
+    return Cursor(
+        read(tables.layout, 8 * table + _BYTE0),
+        (key_bits + total_bits + 7) >> 3,
+        (_ONE << np.uint64(key_bits)) - _ONE,
+        np.uint64(symbol_bits),
+        np.uint64(64 - total_bits),
+    )
+
+
+@inlined
+def _key_at(entries: Array, cursor: Cursor, entry: int) -> np.uint64:
+    key: np.uint64 = load_word(entries, cursor.origin + entry * cursor.width) & cursor.key_mask
+    return key
+
+
+@inlined
+def symbol_at(entries: Array, cursor: Cursor, entry: int) -> int:
+    return int64(_key_at(entries, cursor, entry) & ((_ONE << cursor.symbol_bits) - _ONE))
+
+
+@inlined
+def total_at(entries: Array, cursor: Cursor, entry: int) -> int:
+    """The tallies of the entry's row, up to and including its own."""
+    word = load_word(entries, cursor.origin + (entry + 1) * cursor.width - 8)
+    return int64(word >> cursor.total_shift)
+
+
+@inlined
+def prefetch_entry(entries: Array, cursor: Cursor, entry: int) -> None:
+    prefetch(entries, cursor.origin + entry * cursor.width)
+
+
+@kernel
+def find_rows(tables: Tables, table: int, addresses: Array, rows: Array, open_rows: Array) -> None:
+    """Write the entry range of each address to `rows[i, 0:2]`; it is empty for an unseen one.
+
+    All the binary searches advance together, each fetching what its next step reads, so cache
+    misses overlap. A few hundred addresses at a time is best. `open_rows` is scratch, of the
+    shape of `rows`.
+    """
+    cursor = cursor_of(tables, table)
+    entries, directory = tables.entries, tables.directory
+    bucket0 = tables.layout[table, _BUCKET0]
+    bucket_shift = np.uint64(64 - tables.layout[table, _BUCKET_BITS])
+    check_shift = bucket_shift - np.uint64(tables.layout[table, _CHECK_BITS])
+    for i in range(len(addresses)):
+        prefetch(directory, bucket0 + int64(addresses[i] >> bucket_shift))
+    for i in range(len(addresses)):
+        bucket = bucket0 + int64(addresses[i] >> bucket_shift)
+        start, stop = int64(read(directory, bucket)), int64(read(directory, bucket + 1))
+        prefetch_entry(entries, cursor, start)
+        prefetch_entry(entries, cursor, stop)
+        write(rows, 2 * i, start)
+        write(rows, 2 * i + 1, choose(addresses[i] == NO_ADDRESS, start, stop))
+    searching = 0
+    for i in range(len(addresses)):
+        start, stop = read(rows, 2 * i), read(rows, 2 * i + 1)
+        low = (addresses[i] >> check_shift << cursor.symbol_bits) & cursor.key_mask
+        ends = _key_at(entries, cursor, start) ^ low
+        ends |= _key_at(entries, cursor, max(start, stop - 1)) ^ low
+        whole = ends >> cursor.symbol_bits == 0  # a wide row mostly has its bucket to itself
+        write(rows, 2 * i + 1, choose(whole, stop, start))
+        write(open_rows, 2 * searching, i)
+        write(open_rows, 2 * searching + 1, stop - start)
+        searching += (stop > start) & ~whole
+    while searching:
+        count, searching = searching, 0
+        for slot in range(count):
+            i, size = read(open_rows, 2 * slot), read(open_rows, 2 * slot + 1)
+            low = (read(addresses, i) >> check_shift << cursor.symbol_bits) & cursor.key_mask
+            high = low + (_ONE << cursor.symbol_bits)
+            first, last = read(rows, 2 * i), read(rows, 2 * i + 1)
+            probe, stride = size >> 1, (size + 1) >> 1
+            first = choose(_key_at(entries, cursor, first + probe) < low, first + stride, first)
+            last = choose(_key_at(entries, cursor, last + probe) < high, last + stride, last)
+            prefetch_entry(entries, cursor, first + (probe >> 1))
+            prefetch_entry(entries, cursor, last + (probe >> 1))
+            write(rows, 2 * i, first)
+            write(rows, 2 * i + 1, last)
+            write(open_rows, 2 * searching, i)
+            write(open_rows, 2 * searching + 1, probe)
+            searching += probe > 0
+
+
+@kernel
+def _measure_rows(counts: Counts, symbol_bits: np.uint64) -> tuple[int, int]:
+    """The number of rows, and the highest total of one."""
+    rows = total = highest = 0
+    previous = ~np.uint64(0)
+    for i in range(len(counts.keys)):
+        row = counts.keys[i] >> symbol_bits
+        rows += row != previous
+        total = total * (row == previous) + int64(counts.tallies[i])
+        highest = max(highest, total)
+        previous = row
+    return rows, highest
+
+
+@kernel
+def _fill(counts: Counts, table: Tables) -> None:
+    cursor = cursor_of(table, 0)
+    key_bits = np.uint64(table.layout[0, _CHECK_BITS]) + cursor.symbol_bits
+    total_bits = table.layout[0, _TOTAL_BITS]
+    total_at_bit = 8 * cursor.width - total_bits
+    total = 0
+    previous = ~np.uint64(0)
+    for i in range(len(counts.keys)):
+        key = counts.keys[i]
+        total = total * (key >> cursor.symbol_bits == previous) + int64(counts.tallies[i])
+        previous = key >> cursor.symbol_bits
+        write(table.directory, int64(key >> key_bits) + 1, i + 1)
+        # The total starts inside a byte that it may share with the key.
+        start, shared = cursor.origin + i * cursor.width, total_at_bit >> 3
+        key &= cursor.key_mask
+        overlap = key >> np.uint64(8 * shared) if shared < 8 else np.uint64(0)
+        store_word(table.entries, start, key)
+        store_word(table.entries, start + shared, overlap | np.uint64(total << (total_at_bit & 7)))
+    filled = 0
+    for bucket in range(len(table.directory)):
+        filled = max(filled, table.directory[bucket])
+        table.directory[bucket] = filled
+
+
+@kernel
+def _unpack(tables: Tables, table: int, counts: Counts) -> None:
+    cursor = cursor_of(tables, table)
+    key_bits = np.uint64(tables.layout[table, _CHECK_BITS]) + cursor.symbol_bits
+    bucket0 = tables.layout[table, _BUCKET0]
+    previous, before = ~np.uint64(0), int64(0)
+    for bucket in range(1 << tables.layout[table, _BUCKET_BITS]):
+        start, stop = tables.directory[bucket0 + bucket], tables.directory[bucket0 + bucket + 1]
+        for entry in range(int64(start), int64(stop)):
+            key = np.uint64(bucket) << key_bits | _key_at(tables.entries, cursor, entry)
+            total = total_at(tables.entries, cursor, entry)
+            counts.keys[entry] = key
+            counts.tallies[entry] = total - before * (key >> cursor.symbol_bits == previous)
+            previous, before = key >> cursor.symbol_bits, total
