@@ -1,0 +1,9 @@
+"""What users call: `fit`, `load`, and the `Model` that they return."""
+
+from tallylm.api.demonstration import demo
+from tallylm.api.fitting import fit
+from tallylm.api.model import Model, load
+from tallylm.evaluation.metrics import Evaluation
+from tallylm.evaluation.scores import Scores
+
+__all__ = ["Evaluation", "Model", "Scores", "demo", "fit", "load"]

@@ -1,0 +1,222 @@
+"""The model that users hold."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Unpack
+
+from tallylm import store
+from tallylm.api.options import ReadOptions, as_paths, reading_with
+from tallylm.api.saving import Origin, flatten, read_model, rebuild
+from tallylm.arrays import Array
+from tallylm.corpus.outputs import Output, refuse_overwriting
+from tallylm.corpus.scoring import plan_scoring, write_scores
+from tallylm.decoding.generation import generate_text, state_after
+from tallylm.decoding.sampling import Sampling
+from tallylm.errors import ModelFileError, require
+from tallylm.evaluation.metrics import Evaluation, evaluate
+from tallylm.evaluation.scores import Scores, score_batch
+from tallylm.evaluation.windows import check_window, last_window
+from tallylm.interface import Adjustable, Describable, LanguageModel, State, Stored, adjusted
+from tallylm.parallel import map_shards
+from tallylm.text.documents import Documents
+from tallylm.text.framing import prompt_tokens
+from tallylm.text.readers import Inputs, list_sources, read_inputs
+from tallylm.text.tokenizers import Tokenizer
+
+_RECOVERABLE = (
+    "Training text can be recovered from this model's tables. Share it as you would the text."
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """A fitted or loaded model. It never changes, and threads may share it.
+
+    Wherever a method takes `texts`, a string is a document and a `Path` is a file or folder.
+    """
+
+    core: LanguageModel
+    origin: Origin
+    path: Path | None = None
+    checksum: str | None = None
+    chosen: tuple[tuple[str, Any], ...] = ()  # from `with_options`
+
+    @property
+    def kind(self) -> str:
+        return self.origin.kind
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.core.tokenizer
+
+    @property
+    def vocabulary(self) -> Sequence[str]:
+        return self.tokenizer.vocabulary
+
+    def evaluate(
+        self,
+        texts: Inputs,
+        *,
+        window: int | None = None,
+        stride: int | None = None,
+        recency: bool | None = None,
+        **options: Unpack[ReadOptions],
+    ) -> Evaluation:
+        """One result for all the text. Recency is on unless it is turned off."""
+        with reading_with(options, self.origin.docs, texts) as reading:
+            core, batches = self._core(recency, True), read_inputs(texts, reading, "Evaluating")
+            return evaluate(core, batches, reading.docs, window, stride, self.origin.sketch)
+
+    def score(
+        self, texts: Inputs, *, recency: bool | None = None, **options: Unpack[ReadOptions]
+    ) -> Scores:
+        """A score for each string, and for each line or record of a file.
+
+        Recency is off unless it is turned on, since it makes repeated junk look fluent.
+        """
+        with reading_with(options, "line", texts) as reading:
+            score = partial(score_batch, self._core(recency, False))
+            return Scores.join(map_shards(score, read_inputs(texts, reading, "Scoring")))
+
+    def score_files(
+        self,
+        files: Inputs,
+        output: Output | None = None,
+        *,
+        prefix: str = "lm_",
+        recency: bool | None = None,
+        **options: Unpack[ReadOptions],
+    ) -> None:
+        """Write each record with its scores, to a file, a folder or standard output."""
+        paths = as_paths(files)
+        with reading_with(options, "line", paths) as reading:
+            jobs = plan_scoring(list_sources(paths, reading), output, paths)
+            self._protect([job.path for job in jobs], options)
+            write_scores(self._core(recency, False), jobs, reading, prefix)
+
+    def generate(
+        self,
+        prompt: str = "",
+        *,
+        length: int = 200,
+        temperature: float = Sampling.temperature,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        allow_loops: bool = False,
+        seed: int | None = None,
+        recency: bool | None = None,
+    ) -> str:
+        """The next `length` tokens after the prompt, as text. Temperature 0 is greedy.
+
+        Recency is off unless it is turned on, since it feeds on its own samples.
+        """
+        sampling = Sampling(temperature, top_k, top_p, min_p, allow_loops)
+        return "".join(generate_text(self._core(recency, False), prompt, length, sampling, seed))
+
+    def stream(
+        self,
+        prompt: str = "",
+        *,
+        length: int = 200,
+        seed: int | None = None,
+        recency: bool | None = None,
+        **sampling: Any,
+    ) -> Iterator[str]:
+        """`generate`, a piece at a time."""
+        return generate_text(self._core(recency, False), prompt, length, Sampling(**sampling), seed)
+
+    def next_log_probs(
+        self,
+        prompt: str = "",
+        *,
+        window: int | None = None,
+        stride: int | None = None,
+        recency: bool | None = None,
+    ) -> Array:
+        """Natural logs over `vocabulary`: what `evaluate` would give the token after `prompt`."""
+        check_window(window, stride)
+        tokens = prompt_tokens(self.tokenizer, prompt)
+        context = last_window(tokens, int(self.tokenizer.unit != "stream"), window, stride)
+        return state_after(self._core(recency, True), context).next_log_probs()
+
+    def log_probs(self, docs: Documents) -> Array:
+        """The batch path, on token ids."""
+        outside = len(docs.tokens) and not 0 <= docs.tokens.min() <= docs.tokens.max() < len(
+            self.tokenizer
+        )
+        require(not outside, f"a token is outside the vocabulary of {len(self.tokenizer)}")
+        return self._core(None, True).log_probs(docs)
+
+    def start(self) -> State:
+        """The step path, on token ids."""
+        return self._core(None, True).start()
+
+    def with_options(self, **options: Any) -> "Model":
+        """The same model with other defaults for run-time settings, such as `recency`."""
+        known = {"recency", *(self.core.options if isinstance(self.core, Adjustable) else ())}
+        unknown = options.keys() - known
+        require(not unknown, f"a {self.kind} model has no option {min(unknown, default='')!r}")
+        return replace(self, chosen=tuple((dict(self.chosen) | options).items()))
+
+    def info(self) -> dict[str, Any]:
+        """What `tallylm info --json` prints."""
+        sketch = self.origin.sketch
+        facts = {
+            "model": self.kind,
+            "tokenizer": self.tokenizer.spec,
+            "vocabulary": len(self.tokenizer),
+            "docs": self.origin.docs,
+            "training_tokens": self.origin.tokens,
+            "training_bytes": sketch and sketch.size,
+            **(self.core.describe() if isinstance(self.core, Describable) else {}),
+        }
+        if self.path:
+            facts["file_bytes"] = self.path.stat().st_size
+        return facts | ({"privacy": _RECOVERABLE} if "contexts" in facts else {})
+
+    def save(self, path: Output) -> None:
+        """Write one `.tally` file. Whatever happens, `path` holds a whole model or what it held."""
+        stored = flatten(self.core, self.origin)
+        store.write(Path(path), stored.settings, stored.arrays)
+
+    def _core(self, recency: bool | None, default: bool) -> LanguageModel:
+        options = {"recency": default, **dict(self.chosen)}
+        return adjusted(self.core, **options | ({} if recency is None else {"recency": recency}))
+
+    def _protect(self, outputs: Sequence[Path | None], options: ReadOptions) -> None:
+        rejects = [Path(name)] if (name := options.get("rejects")) else []
+        refuse_overwriting([self.path] if self.path else [], [*outputs, *rejects])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A loaded model pickles as its path, so that processes share one mapping."""
+        if self.path:
+            return _reload, (self.path, self.checksum, self.chosen)
+        return _unflatten, (flatten(self.core, self.origin), type(self.core), self.chosen)
+
+    def __repr__(self) -> str:
+        return f"<tallylm.Model {self.kind}, {len(self.tokenizer):,} {self.tokenizer.spec} tokens>"
+
+
+def load(path: str | os.PathLike[str]) -> Model:
+    """Open a `.tally` file. It is checked whole, and mapped in place of being read."""
+    file = Path(path)
+    if not file.is_file():
+        raise ModelFileError(f"there is no model file {file}")
+    core, origin, checksum = read_model(file)
+    return Model(core, origin, file.absolute(), checksum)
+
+
+def _reload(path: Path, checksum: str, chosen: tuple[tuple[str, Any], ...]) -> Model:
+    model = load(path)
+    if model.checksum != checksum:
+        raise ModelFileError(f"{path} has changed since the model was pickled")
+    return replace(model, chosen=chosen)
+
+
+def _unflatten(stored: Stored, kind: type, chosen: tuple[tuple[str, Any], ...]) -> Model:
+    """`kind` is there so that unpickling imports a plug-in's module."""
+    return Model(*rebuild(stored), chosen=chosen)

@@ -1,0 +1,59 @@
+"""The options that every call which reads text shares."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypedDict
+
+from tallylm.corpus.outputs import Output, refuse_overwriting
+from tallylm.corpus.rejects import setting_aside
+from tallylm.errors import require
+from tallylm.parallel import limit_threads
+from tallylm.text.batches import Reading
+from tallylm.text.readers import Inputs
+
+
+class ReadOptions(TypedDict, total=False):
+    docs: str | None
+    """What a document is in plain text: `file`, `line` or `paragraph`."""
+    field: str
+    """The text column of a record, with dots for nesting."""
+    encoding: str
+    include: str | Sequence[str] | None
+    """Globs that narrow a folder."""
+    format: str | None
+    """For files whose suffix does not tell it."""
+    rejects: Output | None
+    """Where bad records are set aside. Without it, the first one is an error."""
+    threads: int | None
+
+
+@contextmanager
+def reading_with(options: ReadOptions, default_docs: str, texts: Inputs) -> Iterator[Reading]:
+    unknown = options.keys() - ReadOptions.__annotations__.keys()
+    require(not unknown, f"there is no option {min(unknown, default='')!r}")
+    include = options.get("include") or ()
+    reading = Reading(
+        options.get("docs") or default_docs,
+        options.get("field", "text"),
+        options.get("encoding", "utf-8"),
+        [include] if isinstance(include, str) else include,
+        options.get("format"),
+    )
+    rejects = Path(name) if (name := options.get("rejects")) else None
+    if rejects:
+        refuse_overwriting(paths_among(texts), [rejects])
+    with limit_threads(options.get("threads")), setting_aside(reading, rejects) as reading:
+        yield reading
+
+
+def paths_among(texts: Inputs) -> list[Path]:
+    """The inputs that name files. An iterator is left unread."""
+    listed = texts if isinstance(texts, list | tuple) else [texts]
+    return [Path(text) for text in listed if isinstance(text, os.PathLike)]
+
+
+def as_paths(files: Inputs) -> list[Path]:
+    """For calls that take files alone, where a string can only be a name."""
+    return [Path(files)] if isinstance(files, str | os.PathLike) else list(map(Path, files))

@@ -1,0 +1,125 @@
+"""The commands. Each is a thin call to its Python counterpart."""
+
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+from click import option
+
+import tallylm
+from tallylm import progress
+from tallylm.cli import options as shared
+from tallylm.cli.options import PATH, given, numbers, setting
+from tallylm.cli.terminal import show
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(tallylm.__version__, message="tallylm %(version)s")
+def app() -> None:
+    """Language models that fit on a CPU in seconds.
+
+    FILE is a file or a folder, compressed or not, or - for standard input.
+    """
+
+
+@app.command()
+@option("--seed", metavar="N", default=0)
+def demo(seed: int) -> None:
+    """Fit, test and sample on text that ships with Python."""
+    result = tallylm.demo(seed)
+    print(f"Fitted on {result.characters:,} characters of Python's language reference.\n")
+    print("model  seconds to fit  held-out loss (nats)  bits a byte  top-1 accuracy")
+    for kind, scores in result.held_out.items():
+        print(
+            f"{kind:5}  {result.seconds[kind]:14.2f}  {scores.cross_entropy:20.3f}"
+            f"  {scores.bits_per_byte:11.3f}  {scores.accuracy:14.1%}"
+        )
+    print(f"\nA sample from ram:\n\n{result.sample}")
+
+
+@app.command()
+@shared.files
+@option("-o", "--output", metavar="MODEL", type=PATH, required=True, help="The file to write.")
+@option("--model", metavar="KIND", help="ram, beam or module:Class. [ram]")
+@option("--tokens", metavar="T", help="char, byte, char+byte, word, bpe:SIZE or hf:NAME.")
+@option("--vocab-from", metavar="FILE", type=PATH, help="Take the vocabulary from this text alone.")
+@option("--seed", metavar="N", type=int, help="The same seed gives the same model. [0]")
+@option("--orders", metavar="N,N,...", type=numbers, help="beam: orders. [0,1,2,3,4,6,8,12,16]")
+@option("--alpha", metavar="X", type=float, help="beam: the count added to each symbol. [0.05]")
+@option("--tau", metavar="X", type=float, help="beam: the temperature among orders. [0.1]")
+@option("--min-count", metavar="X", type=float, help="beam: the scale of reliability. [1]")
+@option(
+    "--set", "own", metavar="NAME=VALUE", type=setting, multiple=True, help="A plug-in's option."
+)
+@shared.reading
+@shared.as_json
+def fit(files: list[Path], output: Path, own: Any, as_json: bool, **options: Any) -> None:
+    """Fit a model on text."""
+    started = time.perf_counter()
+    facts = tallylm.fit(files, output=output, **dict(own) | given(options)).info()
+    facts.pop("privacy", None)
+    facts |= {
+        "file_bytes": output.stat().st_size,
+        "seconds": round(time.perf_counter() - started, 2),
+    }
+    show(facts, as_json)
+
+
+@app.command("eval")
+@shared.model
+@shared.files
+@option("--window", metavar="N", type=int, help="Cut into blocks that start with no context.")
+@option("--stride", metavar="N", type=int, help="Start a block every N tokens. [the window]")
+@shared.recency("on")
+@shared.reading
+@shared.as_json
+def evaluate(model: str, files: list[Path], as_json: bool, **options: Any) -> None:
+    """Measure loss, perplexity, bits a byte and accuracy."""
+    result = tallylm.load(model).evaluate(files, **given(options))
+    show(asdict(result), as_json)
+    if (result.seen or 0) > 0.5:
+        progress.notice(f"The model was fitted on about {result.seen:.0%} of this text.")
+
+
+@app.command()
+@shared.model
+@shared.files
+@option("-o", "--output", metavar="OUT", help="A folder, or a file whose suffix names its format.")
+@option("--prefix", metavar="TEXT", help="What the names of the new fields start with. [lm_]")
+@shared.recency("off")
+@shared.reading
+def score(model: str, files: list[Path], **options: Any) -> None:
+    """Add scores to each line or record."""
+    tallylm.load(model).score_files(files, **given(options))
+
+
+@app.command()
+@shared.model
+@option("--prompt", metavar="TEXT", default="", help="The text to continue.")
+@option("--length", metavar="TOKENS", type=int, help="How many tokens to add. [200]")
+@option("--temperature", metavar="X", type=float, help="0 takes the likeliest token. [0.8]")
+@option("--top-k", metavar="K", type=int, help="Keep the K likeliest tokens.")
+@option("--top-p", metavar="P", type=float, help="Keep the likeliest tokens up to mass P.")
+@option("--min-p", metavar="P", type=float, help="Drop tokens below P times the likeliest.")
+@option("--allow-loops", is_flag=True, help="Let the text repeat itself word for word.")
+@option("--seed", metavar="N", type=int, help="The same seed gives the same text.")
+@shared.recency("off")
+def generate(model: str, prompt: str, **options: Any) -> None:
+    """Continue a prompt."""
+    pieces = tallylm.load(model).stream(prompt, **given(options))
+    watched = sys.stdout.isatty()
+    sys.stdout.write(prompt if watched else "")
+    for piece in pieces:
+        print(piece, end="", flush=watched)
+    print()
+
+
+@app.command()
+@shared.model
+@shared.as_json
+def info(model: str, as_json: bool) -> None:
+    """Describe a model."""
+    show(tallylm.load(model).info(), as_json)

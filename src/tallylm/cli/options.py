@@ -1,0 +1,59 @@
+"""Arguments and options that several commands share."""
+
+import json
+from collections.abc import Callable
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import click
+
+Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
+
+PATH = click.Path(path_type=Path, readable=False)
+
+
+def together(*decorators: Decorator) -> Decorator:
+    return lambda command: reduce(lambda inner, outer: outer(inner), reversed(decorators), command)
+
+
+model = click.argument("model")
+files = click.argument("files", metavar="FILE...", nargs=-1, required=True, type=PATH)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+reading = together(
+    click.option("--docs", metavar="file|line|paragraph", help="What a document is in plain text."),
+    click.option("--field", metavar="NAME", help="The text column, with dots for nesting. [text]"),
+    click.option("--encoding", metavar="NAME", help="The encoding of the input. [utf-8]"),
+    click.option("--include", metavar="GLOB", multiple=True, help="Narrow a folder. Repeatable."),
+    click.option("--format", metavar="NAME", help="text, jsonl, csv, tsv or parquet. [by suffix]"),
+    click.option("--rejects", metavar="FILE", help="Set bad records aside here, and carry on."),
+    click.option("--threads", metavar="N", type=int, help="How many threads. [all cores]"),
+)
+
+
+def recency(default: str) -> Decorator:
+    text = f"Let ram learn from the document as it reads. [{default}]"
+    return click.option("--recency/--no-recency", default=None, help=text)
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that the user gave. The library holds the defaults of the rest."""
+    return {name: value for name, value in options.items() if value is not None and value != ()}
+
+
+def numbers(text: str) -> list[int]:
+    """`1,2,3` or `1 2 3`."""
+    try:
+        return list(map(int, text.replace(",", " ").split()))
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not whole numbers such as 0,1,2") from None
+
+
+def setting(pair: str) -> tuple[str, Any]:
+    """`NAME=VALUE`, where a value that is not JSON is a string."""
+    name, _, value = pair.partition("=")
+    try:
+        return name.replace("-", "_"), json.loads(value)
+    except ValueError:
+        return name.replace("-", "_"), value

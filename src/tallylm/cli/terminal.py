@@ -1,0 +1,64 @@
+"""Progress on standard error, and results as aligned text or JSON."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+Step = TypeVar("Step")
+
+
+class Terminal:
+    """Bars appear only on a terminal, and vanish when they are done."""
+
+    def __init__(self) -> None:
+        self._bars: Any = None
+
+    def notice(self, message: str) -> None:
+        print(message, file=sys.stderr)
+
+    def track(
+        self, steps: Iterable[Step], label: str, total: int | None, size: Callable[[Step], int]
+    ) -> Iterator[Step]:
+        if not sys.stderr.isatty():
+            yield from steps
+            return
+        from rich.console import Console
+        from rich.progress import Progress
+
+        bars = self._bars = self._bars or Progress(
+            console=Console(stderr=True), transient=True, redirect_stdout=False
+        )
+        task = bars.add_task(label, total=total)
+        bars.start()
+        try:
+            for step in steps:
+                yield step
+                bars.advance(task, size(step))
+        finally:
+            bars.remove_task(task)
+            if not bars.tasks:
+                bars.stop()
+
+
+def show(facts: Mapping[str, Any], as_json: bool = False) -> None:
+    if as_json:
+        print(json.dumps(facts))
+        return
+    width = max(map(len, facts))
+    for name, value in facts.items():
+        print(f"{name.replace('_', ' '):{width}}  {_readable(value)}")
+
+
+def _readable(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return ", ".join(f"{name.replace('_', ' ')} {_readable(v)}" for name, v in value.items())
+    if isinstance(value, list | tuple):
+        return " ".join(map(_readable, value))
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, int):
+        return f"{value:,}"
+    if isinstance(value, float):
+        return f"{value:.5g}"
+    return "none" if value is None else str(value)

@@ -1,0 +1,1 @@
+"""Scoring and filtering whole corpora, as streams."""

@@ -1,0 +1,119 @@
+"""Where results go: standard output, one file for all inputs, or a folder that mirrors them."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from xopen import xopen
+
+from tallylm.errors import OptionError, require
+from tallylm.files import check_destination, replacing
+from tallylm.text.sources import COMPRESSIONS, STANDARD_INPUT, Source
+
+Output = str | os.PathLike[str]
+
+
+class Job(NamedTuple):
+    sources: Sequence[Source]
+    path: Path | None  # none for standard output
+
+
+def is_folder(output: Output | None, inputs: Sequence[Path]) -> bool:
+    """It is one already, ends in a slash, or has no suffix and is to hold several files."""
+    if output is None or Path(output) == STANDARD_INPUT:
+        return False
+    path = Path(output)
+    several = len(inputs) > 1 or any(file.is_dir() for file in inputs)
+    unnamed = not path.suffix and not path.exists() and several
+    return path.is_dir() or os.fspath(output).endswith(("/", os.sep)) or unnamed
+
+
+def plan_jobs(
+    sources: Sequence[Source],
+    output: Output | None,
+    inputs: Sequence[Path],
+    mirror: Callable[[Source], Path],
+) -> list[Job]:
+    """Pair inputs with outputs, and refuse a plan in which anything would be overwritten."""
+    if output is None or Path(output) == STANDARD_INPUT:
+        return [Job(sources, None)]
+    if is_folder(output, inputs):
+        piped = any(source.path == STANDARD_INPUT for source in sources)
+        require(not piped, "standard input has no name to mirror; give -o a file")
+        inside = any(Path(output).resolve().is_relative_to(folder.resolve()) for folder in inputs)
+        require(not inside, f"{output} is inside an input folder; write elsewhere")
+        paths = [Path(output) / mirror(source) for source in sources]
+        if len({str(path).lower() for path in paths}) < len(paths):
+            paths = _by_parent_folder(sources, Path(output), mirror)
+        jobs = [Job([source], path) for source, path in zip(sources, paths, strict=True)]
+    else:
+        check_destination(Path(output))
+        jobs = [Job(sources, Path(output))]
+    refuse_overwriting([source.path for source in sources], [job.path for job in jobs])
+    return jobs
+
+
+def _by_parent_folder(
+    sources: Sequence[Source], folder: Path, mirror: Callable[[Source], Path]
+) -> list[Path]:
+    """Tell apart inputs of one name by their folders, as with `en/a.txt` and `de/a.txt`."""
+    parents = [Path(os.path.abspath(source.path)).parent for source in sources]  # noqa: PTH100
+    root = os.path.commonpath(parents)
+    return [
+        folder / parent.relative_to(root) / mirror(source).name
+        for source, parent in zip(sources, parents, strict=True)
+    ]
+
+
+def refuse_overwriting(inputs: Sequence[Path], outputs: Sequence[Path | None]) -> None:
+    files = [path for path in outputs if path and (path.is_file() or not path.exists())]
+    written = Counter(path.resolve() for path in files)
+    for path, times in written.items():
+        require(times == 1, f"{path} would be written twice")
+    for path in inputs:
+        if path.resolve() in written:
+            raise OptionError(f"{path} is an input, and would be overwritten")
+
+
+@contextmanager
+def open_output(path: Path | None) -> Iterator[BinaryIO]:
+    """A file that appears only when whole, compressed as its suffix says."""
+    if path is None:
+        sys.stdout.flush()
+        yield sys.stdout.buffer
+        sys.stdout.buffer.flush()
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        if path.suffix.lower() not in COMPRESSIONS:
+            yield file
+            return
+        # xopen closes what it is given, so it gets a second handle.
+        with (
+            open(file.fileno(), "wb", closefd=False) as handle,
+            xopen(handle, "wb", threads=0, format=path.suffix.lower()[1:]) as stream,
+        ):
+            yield stream
+
+
+@contextmanager
+def rereadable(sources: Sequence[Source]) -> Iterator[list[Source]]:
+    """The sources, with standard input and pipes saved so that they can be read twice."""
+    with tempfile.TemporaryDirectory(prefix="tallylm-") as folder:
+        saved = list(sources)
+        for index, source in enumerate(sources):
+            if source.path == STANDARD_INPUT or not source.path.is_file():
+                saved[index] = replace(source, copy=Path(folder) / str(index))
+                stream = (
+                    sys.stdin.buffer if source.path == STANDARD_INPUT else source.path.open("rb")
+                )
+                with stream, (Path(folder) / str(index)).open("wb") as copy:
+                    shutil.copyfileobj(stream, copy)
+        yield saved

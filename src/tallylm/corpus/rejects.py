@@ -1,0 +1,45 @@
+"""Setting bad records aside in place of stopping at the first."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import orjson
+
+from tallylm import progress
+from tallylm.corpus.outputs import open_output
+from tallylm.text.batches import BadRecord, Reading, refuse
+
+
+@contextmanager
+def setting_aside(reading: Reading, path: Path | None) -> Iterator[Reading]:
+    """Write each bad record to `path` as a line of JSON, with where it was and what is wrong."""
+    if path is None:
+        yield reading
+        return
+    rejected = 0
+    with open_output(path) as file:
+
+        def set_aside(bad: BadRecord) -> None:
+            nonlocal rejected
+            rejected += 1
+            record = bad.raw.decode().rstrip("\r\n")
+            entry = {
+                "file": bad.source.name,
+                "line": bad.line,
+                "error": bad.reason,
+                "record": record,
+            }
+            file.write(orjson.dumps(entry) + b"\n")
+
+        yield replace(reading, on_bad_record=set_aside)
+    if rejected:
+        progress.notice(f"Set {rejected:,} bad records aside in {path}.")
+
+
+def first_pass(reading: Reading) -> Reading:
+    """The same reading for a pass that another follows, so that nothing is set aside twice."""
+    if reading.on_bad_record is refuse:
+        return reading
+    return replace(reading, on_bad_record=lambda record: None)

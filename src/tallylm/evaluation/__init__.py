@@ -1,0 +1,1 @@
+"""Measuring models on text, once for every kind."""

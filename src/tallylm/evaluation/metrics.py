@@ -1,0 +1,90 @@
+"""One token-weighted result for a whole text."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tallylm.arrays import Array
+from tallylm.errors import InputError
+from tallylm.evaluation.windows import check_window, windows
+from tallylm.interface import Adjustable, LanguageModel, RanksTokens
+from tallylm.parallel import map_shards
+from tallylm.text.batches import Batch
+from tallylm.text.documents import Documents
+from tallylm.text.framing import frame
+from tallylm.text.sketch import Sketch
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    tokens: int
+    bytes: int
+    oov: int
+    cross_entropy: float
+    """Nats a token."""
+    perplexity: float
+    bits_per_byte: float
+    """Includes the cost of spelling out unknown words, so it compares across tokenizers."""
+    accuracy: float
+    """The share of tokens that no other token outranked."""
+    seen: float | None
+    """The estimated share of the text that was in the training text, if that can be told."""
+    protocol: dict[str, Any]
+
+
+def evaluate(
+    model: LanguageModel,
+    batches: Iterable[Batch],
+    docs: str,
+    window: int | None = None,
+    stride: int | None = None,
+    trained_on: Sketch | None = None,
+) -> Evaluation:
+    check_window(window, stride)
+
+    def measure(batch: Batch) -> list[float]:
+        framing = frame(batch, model.tokenizer.unit)
+        documents, oov, spelling = model.tokenizer.encode(framing.framed)
+        tokens, nats, hits = 0, 0.0, 0
+        for blocks in windows(documents, window, stride):
+            predicted = blocks.predicted()
+            log_probs, ranked_first = _log_probs_and_hits(model, blocks)
+            tokens += int(predicted.sum())
+            nats -= log_probs[predicted].sum(dtype=np.float64)
+            hits += int(ranked_first[predicted].sum())
+        overlap = trained_on.overlap(batch.texts) if trained_on else (0, 0)
+        return [tokens, framing.sizes.sum(), oov.sum(), nats, spelling.sum(), hits, *overlap]
+
+    totals = sum(map(np.array, map_shards(measure, batches)), np.zeros(8))
+    tokens, size, oov, nats, spelling, hits, repeated, sampled = totals.tolist()
+    if not tokens:
+        raise InputError("there is no text to evaluate")
+    protocol = {"tokenizer": model.tokenizer.spec, "docs": docs, "window": window}
+    protocol["stride"] = stride or window
+    return Evaluation(
+        tokens=int(tokens),
+        bytes=int(size),
+        oov=int(oov),
+        cross_entropy=nats / tokens,
+        perplexity=math.exp(min(nats / tokens, 700)),
+        bits_per_byte=(nats + spelling) / size / math.log(2),
+        accuracy=hits / tokens,
+        seen=repeated / sampled if sampled else None,
+        protocol=protocol | dict(model.options if isinstance(model, Adjustable) else {}),
+    )
+
+
+def _log_probs_and_hits(model: LanguageModel, docs: Documents) -> tuple[Array, Array]:
+    if isinstance(model, RanksTokens):
+        return model.log_probs_and_hits(docs)
+    hits = []
+    for tokens in docs:
+        state = model.start()
+        for token in tokens.tolist():
+            log_probs = state.next_log_probs()
+            hits.append(log_probs[token] == log_probs.max())
+            state.push(token)
+    return model.log_probs(docs), np.array(hits, np.bool_)
