@@ -1,0 +1,121 @@
+import itertools
+
+import numpy as np
+import pytest
+from support import prose, sentences
+
+import tallylm
+from tallylm.decoding.sampling import Sampler, Sampling, outcomes_of
+from tallylm.interface import ALL_TOKENS, BUILT_IN_KINDS
+
+PROBS = np.random.default_rng(0).dirichlet(np.full(64, 0.7))
+SETTINGS = [
+    {"temperature": 1},
+    {"temperature": 0.5},
+    {"temperature": 1.6},
+    {"temperature": 0},
+    {"temperature": 1, "top_k": 20},
+    {"temperature": 0.7, "top_p": 0.8},
+    {"temperature": 1, "min_p": 0.2},
+    {"temperature": 0.9, "top_k": 30, "top_p": 0.7, "min_p": 0.1},
+    {"temperature": 2, "top_k": 9},
+]
+
+
+def expected(probs, temperature, top_k=None, top_p=1.0, min_p=0.0):
+    order = np.argsort(-probs)[: top_k if temperature else 1]
+    weights = probs[order] ** (1 / (temperature or 1))
+    weights /= weights.sum()
+    kept = (np.cumsum(weights) - weights < top_p) & (weights >= min_p * weights[0])
+    return np.bincount(order[kept], weights[kept], len(probs)) / weights[kept].sum()
+
+
+def flat(group, floor):
+    return np.arange(64), PROBS.copy()
+
+
+def in_eights(group, floor):
+    blocks = PROBS.reshape(8, 8)
+    if group != ALL_TOKENS:
+        return np.arange(8) + 8 * (-2 - group), blocks[-2 - group] / blocks[-2 - group].sum()
+    parts = [
+        (np.arange(8) + 8 * n, block) if block.sum() >= floor * 0.5 else ([-2 - n], [block.sum()])
+        for n, block in enumerate(blocks)
+    ]
+    return tuple(map(np.concatenate, zip(*parts, strict=True)))
+
+
+def assert_draws_follow(outcomes, probs, settings, draws):
+    sampler, wanted = Sampler(Sampling(**settings), 0), expected(probs, **settings)
+    drawn = [sampler.choose(outcomes, np.array([-1])) for _ in range(draws)]
+    counts = np.bincount(drawn, minlength=len(probs))
+    assert not counts[wanted == 0].any()
+    assert (np.abs(counts - draws * wanted) <= 4.5 * np.sqrt(draws * wanted) + 3).all()
+
+
+@pytest.mark.parametrize("outcomes", [flat, in_eights])
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_draws_follow_the_definition(outcomes, settings):
+    assert_draws_follow(outcomes, PROBS, settings, 6000)
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_drawing_down_the_tree_follows_the_whole_distribution(settings):
+    state = tallylm.fit(sentences(800, words=300), tokens="word").start()
+    assert_draws_follow(outcomes_of(state), np.exp(state.next_log_probs()), settings, 3000)
+
+
+@pytest.mark.parametrize("kind", BUILT_IN_KINDS)
+def test_a_seed_repeats_and_a_stream_is_the_same_text(kind):
+    model = tallylm.fit(prose()[:20_000], kind, tokens="char")
+    text = model.generate("The ", length=80, seed=1)
+    assert len(text) == 80
+    assert (
+        "".join(model.stream("The ", length=80, seed=1))
+        == text
+        != model.generate("The ", length=80, seed=2)
+    )
+
+
+def test_a_stream_is_lazy(ram):
+    assert len(list(itertools.islice(ram.stream(length=10**12), 5))) == 5
+
+
+@pytest.mark.parametrize("kind", BUILT_IN_KINDS)
+def test_an_unknown_prompt_carries_on_and_unknown_is_never_written(kind):
+    assert set(tallylm.fit("abc", kind, tokens="char").generate("a?", temperature=3)) <= set(
+        "abc\n"
+    )
+
+
+@pytest.mark.parametrize("kind", BUILT_IN_KINDS)
+def test_words_are_spaced_and_lines_start_afresh(kind):
+    model = tallylm.fit([f"w{n % 2} b c" for n in range(9)] * 9, kind, tokens="word", docs="line")
+    assert model.generate("w0", length=6, temperature=0) == " b c\nw0 b c"
+
+
+def repeated_share(text):
+    spans = [text[i : i + 60] for i in range(len(text) - 60)]
+    return 1 - len(set(spans)) / len(spans)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"temperature": t} for t in (0, 0.3, 0.5, 0.8)]
+    + [{"top_k": 2}, {"top_p": 0.3}, {"min_p": 0.5}],
+)
+def test_no_loops(ram, settings):
+    assert repeated_share(ram.generate("The ", length=1500, seed=0, **settings)) < 0.1
+
+
+def test_loops_can_be_allowed_and_certain_ones_stay(ram):
+    assert repeated_share(ram.generate(length=1500, temperature=0, allow_loops=True)) > 0.5
+    assert tallylm.fit("abc" * 500, "beam").generate("abc", length=90, temperature=0) == "abc" * 30
+
+
+@pytest.mark.parametrize(
+    "option", [{"temperature": -1}, {"top_k": 0}, {"top_p": 0}, {"min_p": 2}, {"length": -1}]
+)
+def test_bad_settings_are_refused_at_once(ram, option):
+    with pytest.raises(tallylm.OptionError, match=next(iter(option)).replace("_", "-")):
+        ram.stream(**option)

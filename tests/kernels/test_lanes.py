@@ -1,0 +1,17 @@
+import numba
+import numpy as np
+
+from tallylm.kernels.lanes import WIDTH, load, rough_log, store
+
+
+def test_rough_log_is_close_and_exact_at_one():
+    @numba.njit
+    def logs(values):
+        out = np.empty_like(values)
+        for i in range(0, len(values), WIDTH):
+            store(out, i, rough_log(load(values, i)))
+        return out
+
+    values = np.append(np.geomspace(1e-9, 1e9, 4095), 1).astype(np.float32)
+    assert np.abs(logs(values) - np.log(values)).max() < 1e-3
+    assert logs(values)[-1] == 0

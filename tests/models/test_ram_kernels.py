@@ -1,0 +1,179 @@
+"""The kernels of `ram` against slow, obvious references."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from support import encode, prose
+
+import tallylm
+from tallylm.models.ram import gate as gates
+from tallylm.models.ram import model as ram_module
+from tallylm.models.ram.duplicates import later_copies
+from tallylm.models.ram.fields import Field
+from tallylm.models.ram.neurons import Bench
+from tallylm.models.ram.paths import walk_paths
+from tallylm.models.ram.tape import read_tape
+from tallylm.models.ram.wiring import parse_taps
+
+
+def tape_of(core, docs):
+    return read_tape(docs, core.wiring, core.traits, core.network.tree, True)
+
+
+def contexts(tape, neuron):
+    """What a neuron reads before each token, as a plain tuple."""
+    taps, fields = parse_taps(neuron), tape.fields.tolist()
+    return [
+        tuple(fields[tap.field][i - tap.distance] >> tap.dropped for tap in taps)
+        if all(tap.distance <= i for tap in taps)
+        else None
+        for i in range(len(tape.tokens))
+    ]
+
+
+def log(x):
+    mantissa, exponent = np.frexp(x)
+    f = 2 * mantissa - 1
+    return (exponent - 1 + f + f * (1 - f) * (0.4228 - 0.1565 * f)) * np.log(2)
+
+
+def reference_logit(gate, successors, node, place):
+    """`successors` has a list of (leaf, tally, tally of the second kind) for each neuron."""
+    low, middle, high, depth = node
+    left, right = (
+        np.array([[sum(s[k] for s in row if a <= s[0] < b) for k in (1, 2)] for row in successors])
+        for a, b in ((low, middle), (middle, high))
+    )
+    prior = log((high - middle) / (middle - low))
+    if not (left + right).any():
+        return prior
+    odds = log((right + 0.3) / (left + 0.3))
+    flip = -1 if odds[:, 0].sum() < 0 else 1
+    signed = np.zeros(gate.signed)
+    signed[: odds.size + 2] = [*(flip * odds.ravel()), flip * prior, 1]
+    sides = flip * (np.sign(right[:, 0]) - np.sign(left[:, 0]))
+    plain = np.column_stack([0.4 * log(1 + left[:, 0] + right[:, 0]), sides]).ravel()
+    values = [*signed, *plain, 0.15 * depth, 0.2 * log(high - low), 1, 0.2 * log(place + 1)]
+    for matrix in gate.matrices():
+        output = values @ matrix[: len(values)].astype(float) + matrix[-1]
+        values = np.where(output < 0, 0.05 * output, output)
+    return np.clip(flip * output @ signed, -16, 16)
+
+
+def reference_log_probs(core, train, test):
+    tree, tables, tape = core.network.tree, tape_of(core, train), tape_of(core, test)
+    counted = ~later_copies(train.tokens, core.tokenizer.pieces.sizes)
+    successors = [[] for _ in test.tokens]
+    for neuron in core.wiring.counted:
+        seen = {}
+        for context, leaf, counts in zip(
+            contexts(tables, neuron), tables.leaves, counted, strict=True
+        ):
+            if counts and context is not None:
+                seen.setdefault(context, Counter())[leaf] += 1
+        for row, context in zip(successors, contexts(tape, neuron), strict=True):
+            row.append([(leaf, n, 1) for leaf, n in seen.get(context, {}).items()])
+    for neuron, recall, slow, fast in core.wiring.recent:
+        read = contexts(tape, neuron)
+        for i, row in enumerate(successors):
+            ago = [i - j for j in range(i) if read[j] == read[i] is not None][-recall:]
+            row.append(
+                [(tape.leaves[i - d], slow / (slow + d), 2 * fast / (fast + d)) for d in ago]
+            )
+    for i, leaf in enumerate(tape.leaves):
+        path = tree.nodes[(tree.nodes[:, 0] <= leaf) & (leaf < tree.nodes[:, 2])].tolist()
+        logits = np.array([reference_logit(core.network.gate, successors[i], n, i) for n in path])
+        turns = np.array([1 if leaf >= node[1] else -1 for node in path])
+        yield -np.log1p(np.exp(-turns * logits)).sum()
+
+
+@pytest.mark.parametrize(("tokens", "size"), [("char+byte", 250), ("bpe:500", 400), ("word", 700)])
+def test_scores_match_the_reference(tokens, size):
+    train = prose()[:20_000]
+    model = tallylm.fit(train, tokens=tokens, vocab_from=prose()[:30_000])
+    test = encode(model, prose()[19_900 : 19_900 + size])
+    expected = list(reference_log_probs(model.core, encode(model, train), test))
+    assert model.log_probs(test) == pytest.approx(expected, abs=2e-4)
+
+
+def test_the_gradient_matches_finite_differences():
+    core = tallylm.fit(prose()[:8000], tokens="word").core
+    tape = tape_of(core, encode(core, prose()[9000:11_000]))
+    nodes = core.network.tree.nodes
+    depths = [((nodes[:, 0] <= leaf) & (leaf < nodes[:, 2])).sum() for leaf in tape.leaves]
+    ends = np.cumsum([0, *depths])
+    # Only full tiles are learned from, so take tokens whose paths fill some exactly.
+    start, stop = next(
+        (a, b)
+        for a in range(20, 99)
+        for b in range(a + 5, 150)
+        if (ends[b] - ends[a]) % gates.COLUMNS == 0
+    )
+
+    def loss(learner, rate):
+        probs, bench = np.ones(len(tape.tokens)), Bench.for_network(core.network)
+        walk_paths(
+            core.network, tape, np.array([[start, stop, 1]]), bench, probs, learner, rate, 10**9
+        )
+        return -np.log(probs).sum()
+
+    learner, weights = gates.Learner.for_gate(core.network.gate), core.network.gate.weights
+    loss(learner, 1.0)
+    for offset in core.network.gate.layers[:, 4]:
+        layer = np.abs(learner.gradient[offset : offset + 2000])
+        for index in offset + np.argsort(layer)[-3:]:
+            weights[index] += 1e-3
+            above = loss(learner, 0.0)
+            weights[index] -= 2e-3
+            slope = (above - loss(learner, 0.0)) / 2e-3
+            weights[index] += 1e-3
+            assert slope == pytest.approx(learner.gradient[index], rel=0.05)
+
+
+def test_the_gate_without_recency_neurons_gives_the_same_scores(ram):
+    docs, network = encode(ram, prose()[70_000:71_000]), ram.core.network
+    probs, runs = np.ones(len(docs.tokens)), np.array([[0, len(docs.tokens), 0]])
+    bench, idle = Bench.for_network(network), gates.Learner.idle()
+    walk_paths(network, tape_of(ram.core, docs), runs, bench, probs, idle, 0.0, 1)
+    assert ram.with_options(recency=False).log_probs(docs) == pytest.approx(np.log(probs), abs=1e-5)
+
+
+def test_a_long_document_scores_the_same_in_sections_and_in_steps(ram, monkeypatch):
+    docs = encode(ram, prose()[70_000:76_000])
+    whole = ram.log_probs(docs)
+    monkeypatch.setattr(ram_module, "_SECTION", 777)
+    assert ram.log_probs(docs) == pytest.approx(whole, abs=1e-9)
+    state = ram.start()
+    for place, token in enumerate(docs.tokens.tolist()):
+        if place % 500 == 499:
+            assert state.next_log_probs()[token] == pytest.approx(whole[place], abs=1e-5)
+        state.push(token)
+
+
+def test_derived_fields(ram):
+    text = "If x:\n  f([Cat, dog], cat"
+    fields = tape_of(ram.core, encode(ram, text)).fields
+    first, last = text.index("Cat") + 2, len(text) - 1
+    assert fields[Field.WORD, last] == fields[Field.WORD, first] == fields[Field.EARLIER_WORD, last]
+    assert fields[Field.LAST_WORD, last] == fields[Field.WORD, text.index("g]")]
+    assert fields[Field.WORD, last - 3] == 0
+    assert fields[Field.COLUMN, last] == len("  f([Cat, dog], cat")
+    assert fields[Field.INDENT, last] & 255 == 2
+    assert fields[Field.BRACKETS, last] == fields[Field.BRACKETS, text.index("(")] != 0
+
+
+def test_only_later_copies_of_long_spans_are_marked():
+    rng = np.random.default_rng(0)
+    a, b, c = (rng.integers(low, low + 50, 500).astype(np.int32) for low in (0, 50, 100))
+    copied = later_copies(np.concatenate([a, b, a[100:300], c, b[:40]]), np.ones(150))
+    assert np.flatnonzero(copied).tolist() == list(range(1000, 1200))
+
+
+def test_the_tree_puts_tokens_that_share_neighbours_together():
+    rng = np.random.default_rng(0)
+    groups = [[f"{kind}{n}" for n in range(8)] for kind in "abc"]
+    text = " ".join(rng.choice(group) for _ in range(3000) for group in groups)
+    model = tallylm.fit(text, tokens="word")
+    order = "".join(model.vocabulary[token][0] for token in model.core.network.tree.tokens)
+    assert all(kind * 8 in order.replace("<", "").replace("\n", "") for kind in "abc")

@@ -1,0 +1,88 @@
+import lzma
+
+import numpy as np
+import pytest
+from support import held_out_prose, prose, public, shakespeare
+
+import tallylm
+
+
+def test_tiny_shakespeare():
+    train, test = shakespeare()
+    model = tallylm.fit(train, tokens="char")
+    assert model.evaluate(test, window=256).cross_entropy <= 1.42
+    assert model.evaluate(test).cross_entropy <= 1.30
+
+
+@pytest.mark.parametrize("size", [1_000, 10_000, 100_000])
+def test_beats_beam_on_little_text(size):
+    train, test = shakespeare()
+    ram, beam = (
+        tallylm.fit(train[:size], kind, tokens="char", vocab_from=train).evaluate(
+            test, recency=False
+        )
+        for kind in ("ram", "beam")
+    )
+    assert ram.cross_entropy < beam.cross_entropy
+
+
+def test_wikitext():
+    model = tallylm.fit(public("wikitext-2/wiki.train.tokens"), tokens="word")
+    result = model.evaluate(public("wikitext-2/wiki.test.tokens"))
+    assert (result.tokens, result.oov) == (245_569, 0)
+    assert result.perplexity <= 99
+
+
+def test_beats_xz(ram):
+    train, test = prose()[:60_000], held_out_prose()
+    extra = len(lzma.compress((train + test).encode())) - len(lzma.compress(train.encode()))
+    result = ram.evaluate(test)
+    assert result.bits_per_byte * result.bytes < 0.85 * 8 * extra
+
+
+def test_a_hundred_bytes_are_enough():
+    result = tallylm.fit(prose()[:100]).evaluate(held_out_prose(), recency=False)
+    assert result.bits_per_byte < 7
+
+
+def test_the_reported_held_out_loss_is_near_that_on_new_text(ram):
+    reported = ram.info()["held_out"]["cross_entropy"]
+    assert reported == pytest.approx(ram.evaluate(held_out_prose()).cross_entropy, rel=0.3)
+    assert reported > 1.5 * ram.evaluate(prose()[:10_000]).cross_entropy
+
+
+@pytest.mark.parametrize(("tokens", "docs"), [("char", "file"), ("word", "file"), ("char", "line")])
+def test_every_file_twice_changes_nothing(tokens, docs):
+    files = [prose()[start : start + 3000] for start in range(0, 60_000, 3000)]
+    once, twice = (
+        tallylm.fit(texts, tokens=tokens, docs=docs).evaluate(held_out_prose()).cross_entropy
+        for texts in (files, files * 2)
+    )
+    assert twice == pytest.approx(once, abs=0.02)
+
+
+def test_repeated_gibberish_scores_worse_than_fluent_text(ram):
+    texts = ["xq zvk wj " * 200, "The value of the expression is returned to the caller."]
+    junk, fluent = ram.score(texts).bits_per_byte
+    assert junk > 2 * fluent
+    assert ram.score(texts, recency=True).bits_per_byte[0] < junk / 2
+
+
+def test_unknown_words_are_expected_about_as_often_as_they_come():
+    model, text = tallylm.fit(prose()[:60_000], tokens="word"), held_out_prose()
+    cuts = [place for place, character in enumerate(text[:3000]) if character == " "]
+    expected = np.mean([np.exp(model.next_log_probs(text[:cut])[0]) for cut in cuts[::8]])
+    result = model.evaluate(text[:3000])
+    assert 0.4 < expected / (result.oov / result.tokens) < 2.5
+
+
+def test_separate_strings_teach_where_a_line_ends():
+    model = tallylm.fit([f"order {n} is sent" for n in range(300)])
+    assert np.exp(model.next_log_probs("order 7 is sent")[ord("\n")]) > 0.9
+
+
+def test_the_seed_decides_the_model():
+    first, second = (
+        tallylm.fit(prose()[:9000], seed=seed).score("a b").log_prob for seed in (1, 2)
+    )
+    assert first != second

@@ -1,0 +1,60 @@
+import json
+from functools import cache
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import pytest
+
+from tallylm import datasets
+from tallylm.text.documents import Texts
+from tallylm.text.tokenizers import Framed
+
+
+@cache
+def prose():
+    """English that ships with Python, with no paragraph twice."""
+    parts = (part for name in sorted(topics) for part in topics[name].split("\n\n"))
+    return "\n\n".join(dict.fromkeys(parts))
+
+
+def held_out_prose():
+    return prose()[70_000:80_000]
+
+
+def sentences(count, seed=0, words=30):
+    """Lines over a small vocabulary, common words first."""
+    rng = np.random.default_rng(seed)
+    sizes = rng.integers(1, 12, count)
+    return [" ".join(f"w{n % words}" for n in rng.zipf(1.4, size)) for size in sizes]
+
+
+def public(name):
+    path = datasets.find(name)
+    if path is None:
+        pytest.skip(f"{name} is not under $TALLYLM_DATA")
+    return path
+
+
+def shakespeare():
+    text = public("tinyshakespeare/input.txt").read_text()
+    return text[:1_003_854], text[1_003_854:]
+
+
+def encode(model, *strings):
+    return model.tokenizer.encode(Framed(Texts.of(strings))).documents
+
+
+def write(name, content):
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def jsonl(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def rows(text):
+    return [json.loads(line) for line in text.split("\n") if line]
