@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 from tallylm.errors import InputError, ModelFileError, OptionError, TallyError
 
 if TYPE_CHECKING:
-    from tallylm.api import Evaluation, Model, Scores, demo, fit, load
+    from tallylm.api import Evaluation, FilterReport, Model, Scores, demo, fit, load, update
 
 __version__ = "0.1.0"
 __all__ = [
     "Evaluation",
+    "FilterReport",
     "InputError",
     "Model",
     "ModelFileError",
@@ -24,6 +25,7 @@ __all__ = [
     "demo",
     "fit",
     "load",
+    "update",
 ]
 
 

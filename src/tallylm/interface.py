@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
-from typing import Any, ClassVar, Protocol, Self, cast, runtime_checkable
+from typing import Any, BinaryIO, ClassVar, Protocol, Self, cast, runtime_checkable
 
 from tallylm.arrays import Array
 from tallylm.errors import OptionError
@@ -15,6 +15,7 @@ from tallylm.text.tokenizers import Tokenizer
 ENTRY_POINT_GROUP = "tallylm.models"
 BUILT_IN_KINDS = {
     "ram": "tallylm.models.ram:RamModel",
+    "kn": "tallylm.models.kneser_ney:KneserNeyModel",
     "beam": "tallylm.models.beam:BeamModel",
 }
 
@@ -32,7 +33,8 @@ class State(Protocol):
 
 
 class LanguageModel(Protocol):
-    tokenizer: Tokenizer
+    @property
+    def tokenizer(self) -> Tokenizer: ...
 
     def log_probs(self, docs: Documents) -> Array:
         """The batch path: the natural log of each token's probability, as float64."""
@@ -87,6 +89,20 @@ class Describable(Protocol):
 class RanksTokens(Protocol):
     def log_probs_and_hits(self, docs: Documents) -> tuple[Array, Array]:
         """`log_probs`, and whether each token was the likeliest, without whole distributions."""
+
+
+@runtime_checkable
+class Updatable(Protocol):
+    def check_updatable(self) -> None:
+        """Raise `OptionError` if this very model cannot take more text."""
+
+    def updated(self, docs: Documents, tokenizer: Tokenizer, *, seed: int) -> Self:
+        """A model of the old text and this. `tokenizer` is the old one, perhaps grown."""
+
+
+@runtime_checkable
+class WritesArpa(Protocol):
+    def write_arpa(self, file: BinaryIO) -> None: ...
 
 
 ALL_TOKENS = -1

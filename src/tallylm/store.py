@@ -73,8 +73,6 @@ def read(path: Path) -> Contents:
     """Map the file, and check every byte of it."""
     with path.open("rb") as file:
         head = file.read(_CHECKSUM.stop)
-        if head.startswith(KENLM_MAGIC):
-            raise ModelFileError(f"{path} is a KenLM binary file, which only KenLM can read")
         if not is_model_file(head):
             raise ModelFileError(f"{path} is not a tallylm model")
         mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))

@@ -1,25 +1,22 @@
 """From text to a model."""
 
 import inspect
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from tallylm.api.model import Model
+from tallylm.api.model import Model, load
 from tallylm.api.options import ReadOptions, paths_among, reading_with
-from tallylm.api.saving import Origin
+from tallylm.api.saving import NO_ARPA, Origin, check_model_destination, names_arpa
+from tallylm.api.training_text import count_tokens, limit_vocabulary, refuse_unspaced, sketch_of
 from tallylm.corpus.outputs import Output
-from tallylm.errors import InputError, require
-from tallylm.files import check_destination
-from tallylm.interface import ModelKind, find_kind
-from tallylm.parallel import map_shards
-from tallylm.store import is_model_file
+from tallylm.errors import require
+from tallylm.interface import ModelKind, WritesArpa, find_kind
 from tallylm.text.batches import Batch
-from tallylm.text.documents import Documents
 from tallylm.text.framing import frame
 from tallylm.text.readers import Inputs, read_inputs
-from tallylm.text.sketch import Sketch
-from tallylm.text.tokenizers import MAX_VOCABULARY, Tokenizer, Unit, new_tokenizer
+from tallylm.text.tokenizers import Unit, new_tokenizer
 
 
 def fit(
@@ -28,6 +25,7 @@ def fit(
     *,
     tokens: str | None = None,
     vocab_from: Inputs | None = None,
+    vocab_size: int | None = None,
     seed: int = 0,
     output: Output | None = None,
     **options: Any,
@@ -35,7 +33,8 @@ def fit(
     """Fit a model on strings, each one document, or on the files and folders that `Path`s name.
 
     `model` is a kind's name or its class. `vocab_from` is other text that alone decides the
-    vocabulary. With `output` the model is also saved, to a place that is checked first.
+    vocabulary, and `vocab_size` keeps only the commonest tokens.
+    With `output` the model is also saved, to a place that is checked first.
     `options` are those of `ReadOptions` and the kind's own, such as `orders`.
     """
     name = model if isinstance(model, str) else f"{model.__module__}:{model.__qualname__}"
@@ -45,10 +44,13 @@ def fit(
     require(seed >= 0, "--seed must be 0 or more")
     if output is not None:
         check_model_destination(Path(output), paths_among(texts) + paths_among(vocab_from or ()))
+        require(not names_arpa(Path(output)) or issubclass(kind, WritesArpa), NO_ARPA)
     with reading_with(cast(ReadOptions, shared), kind.default_docs, texts) as reading:
         spec = tokens or kind.default_tokens
         new_tokenizer(spec, "stream")  # a bad name should not wait for the text to be read
         batches = list(read_inputs(texts, reading, "Reading"))
+        if spec == "word" and not tokens:
+            refuse_unspaced(batches)
         unit = _unit_of(reading.docs, batches)
         tokenizer = new_tokenizer(spec, unit)
         framed = (frame(batch, unit).framed for batch in batches)
@@ -58,8 +60,12 @@ def fit(
             others = read_inputs(vocab_from, reading)
             tokenizer = tokenizer.grown([frame(batch, unit).framed for batch in others])
             docs = tokenizer.encode_all(framed)
-        predicted = _check_text(docs, tokenizer, batches)
-        origin = Origin(name, reading.docs, predicted, sketch_of(batches))
+        if vocab_size is not None:
+            tokenizer, docs = limit_vocabulary(tokenizer, docs, vocab_size)
+        fixed = vocab_from is not None or vocab_size is not None
+        origin = Origin(
+            name, reading.docs, count_tokens(docs, tokenizer, batches), sketch_of(batches), fixed
+        )
         del batches
         fitted = Model(kind.fit(docs, tokenizer, seed=seed, **options), origin)
         if output is not None:
@@ -67,18 +73,20 @@ def fit(
         return fitted
 
 
-def check_model_destination(path: Path, inputs: Sequence[Path]) -> None:
-    """Text in an input folder is an input too, but an earlier model there may be replaced."""
-    check_destination(path)
-    inside = any(path.resolve().is_relative_to(place.resolve()) for place in inputs)
-    if inside and path.is_file():
-        with path.open("rb") as file:
-            require(is_model_file(file.read(1024)), f"{path} is an input, and would be overwritten")
-
-
-def sketch_of(batches: Sequence[Batch]) -> Sketch:
-    size = sum(int(batch.texts.sizes.sum()) + batch.closed * len(batch.texts) for batch in batches)
-    return Sketch.merge(map_shards(lambda batch: Sketch.of(batch.texts, size), batches), size)
+def update(
+    model: str | os.PathLike[str],
+    texts: Inputs,
+    output: Output,
+    *,
+    tokens: str | None = None,
+    **options: Any,
+) -> Model:
+    """`Model.update` from one model file to another, which may be the same one."""
+    check_model_destination(Path(output), paths_among(texts))
+    # The old model is let go before saving, since Windows cannot replace a mapped file.
+    updated = load(model, tokens=tokens).update(texts, **options)
+    updated.save(output)
+    return updated
 
 
 def _unit_of(docs: str, batches: Sequence[Batch]) -> Unit:
@@ -95,17 +103,3 @@ def _check_options(name: str, kind: type[ModelKind], options: dict[str, Any]) ->
                 option in parameters and parameters[option].kind is inspect.Parameter.KEYWORD_ONLY
             )
             require(takes, f"--{option.replace('_', '-')} is not an option of --model {name}")
-
-
-def _check_text(docs: Documents, tokenizer: Tokenizer, batches: Sequence[Batch]) -> int:
-    """Return the number of tokens to learn from."""
-    predicted = len(docs.tokens) - int(docs.given.sum())
-    if not predicted or not any(batch.texts.sizes.any() for batch in batches):
-        raise InputError("there is no text to fit")
-    if len(tokenizer) > MAX_VOCABULARY:
-        raise InputError(
-            f"the vocabulary passes the limit of {MAX_VOCABULARY:,}; try --tokens bpe:SIZE"
-        )
-    if len(docs.tokens) >= 2**31:
-        raise InputError("the text passes the limit of 2,147,483,647 tokens")
-    return predicted

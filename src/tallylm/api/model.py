@@ -1,5 +1,6 @@
 """The model that users hold."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -7,10 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
-from tallylm import store
 from tallylm.api.options import ReadOptions, as_paths, reading_with
-from tallylm.api.saving import Origin, flatten, read_model, rebuild
+from tallylm.api.saving import Origin, flatten, read_model, rebuild, write_model
+from tallylm.api.updating import updated
 from tallylm.arrays import Array
+from tallylm.corpus.filtering import FilterReport, filter_files, plan_filtering
+from tallylm.corpus.judging import Judge
 from tallylm.corpus.outputs import Output, refuse_overwriting
 from tallylm.corpus.scoring import plan_scoring, write_scores
 from tallylm.decoding.generation import generate_text, state_after
@@ -20,7 +23,7 @@ from tallylm.evaluation.metrics import Evaluation, evaluate
 from tallylm.evaluation.scores import Scores, score_batch
 from tallylm.evaluation.windows import check_window, last_window
 from tallylm.interface import Adjustable, Describable, LanguageModel, State, Stored, adjusted
-from tallylm.parallel import map_shards
+from tallylm.parallel import limit_threads, map_shards
 from tallylm.text.documents import Documents
 from tallylm.text.framing import prompt_tokens
 from tallylm.text.readers import Inputs, list_sources, read_inputs
@@ -96,6 +99,47 @@ class Model:
             jobs = plan_scoring(list_sources(paths, reading), output, paths)
             self._protect([job.path for job in jobs], options)
             write_scores(self._core(recency, False), jobs, reading, prefix)
+
+    def filter(
+        self,
+        files: Inputs,
+        output: Output,
+        *,
+        keep: float | None = None,
+        max_bits_per_byte: float | None = None,
+        min_bits_per_byte: float | None = None,
+        dropped: Output | None = None,
+        by: str | None = None,
+        against: "Model | None" = None,
+        reuse_scores: bool = False,
+        prefix: str = "lm_",
+        keep_repetitive: bool = False,
+        recency: bool | None = None,
+        **options: Unpack[ReadOptions],
+    ) -> FilterReport:
+        """Copy the records with the fewest bits a byte, unchanged, and say how many went where.
+
+        `keep` is a share of the records that have text, and `by` a field whose groups are each
+        cut on their own. With `against`, the score is this model's less that one's.
+        """
+        lowest = -math.inf if min_bits_per_byte is None else min_bits_per_byte
+        highest = math.inf if max_bits_per_byte is None else max_bits_per_byte
+        limits = (keep, max_bits_per_byte, min_bits_per_byte)
+        require(limits != (None,) * 3, "give --keep, --max-bits-per-byte or --min-bits-per-byte")
+        require(None in limits[:2], "give --keep or --max-bits-per-byte, not both")
+        require(keep is None or 0 <= keep <= 1, "--keep takes a fraction from 0 to 1")
+        require(lowest <= highest, "--min-bits-per-byte must be a number below --max-bits-per-byte")
+        rival = against._core(recency, False) if against else None
+        reuse = f"{prefix}bits_per_byte" if reuse_scores else None
+        judge = Judge(
+            self._core(recency, False), rival, reuse, by, keep_repetitive, lowest, highest
+        )
+        paths = as_paths(files)
+        with reading_with(options, "line", paths) as reading:
+            jobs, rest = plan_filtering(list_sources(paths, reading), output, dropped, paths)
+            for model in (self, against or self):
+                model._protect([job.path for job in (*jobs, *(rest or ()))], options)
+            return filter_files(judge, keep, jobs, rest, reading)
 
     def generate(
         self,
@@ -179,9 +223,18 @@ class Model:
         return facts | ({"privacy": _RECOVERABLE} if "contexts" in facts else {})
 
     def save(self, path: Output) -> None:
-        """Write one `.tally` file. Whatever happens, `path` holds a whole model or what it held."""
-        stored = flatten(self.core, self.origin)
-        store.write(Path(path), stored.settings, stored.arrays)
+        """Write a `.tally` file, or ARPA if the name ends in `.arpa`, compressed or not.
+
+        Whatever happens, `path` holds a whole model or what it held before.
+        """
+        write_model(Path(path), self.core, self.origin)
+
+    export = save
+
+    def update(self, texts: Inputs, *, seed: int = 0, **options: Unpack[ReadOptions]) -> "Model":
+        """A new model that has also learned from this text. The old text is not needed."""
+        with reading_with(options, self.origin.docs, texts) as reading:
+            return Model(*updated(self.core, self.origin, texts, reading, seed), chosen=self.chosen)
 
     def _core(self, recency: bool | None, default: bool) -> LanguageModel:
         options = {"recency": default, **dict(self.chosen)}
@@ -194,24 +247,27 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         """A loaded model pickles as its path, so that processes share one mapping."""
         if self.path:
-            return _reload, (self.path, self.checksum, self.chosen)
+            return _reload, (self.path, self.tokenizer.spec, self.checksum, self.chosen)
         return _unflatten, (flatten(self.core, self.origin), type(self.core), self.chosen)
 
     def __repr__(self) -> str:
         return f"<tallylm.Model {self.kind}, {len(self.tokenizer):,} {self.tokenizer.spec} tokens>"
 
 
-def load(path: str | os.PathLike[str]) -> Model:
-    """Open a `.tally` file. It is checked whole, and mapped in place of being read."""
-    file = Path(path)
-    if not file.is_file():
-        raise ModelFileError(f"there is no model file {file}")
-    core, origin, checksum = read_model(file)
-    return Model(core, origin, file.absolute(), checksum)
+def load(
+    path: str | os.PathLike[str], *, tokens: str | None = None, threads: int | None = None
+) -> Model:
+    """Open a `.tally` file, which is checked whole and then mapped, or read an ARPA file.
+
+    `tokens` says how to cut text for an ARPA file, by default into words.
+    """
+    with limit_threads(threads):
+        core, origin, checksum = read_model(Path(path), tokens)
+    return Model(core, origin, Path(path).absolute(), checksum)
 
 
-def _reload(path: Path, checksum: str, chosen: tuple[tuple[str, Any], ...]) -> Model:
-    model = load(path)
+def _reload(path: Path, spec: str, checksum: str, chosen: tuple[tuple[str, Any], ...]) -> Model:
+    model = load(path, tokens=spec)
     if model.checksum != checksum:
         raise ModelFileError(f"{path} has changed since the model was pickled")
     return replace(model, chosen=chosen)

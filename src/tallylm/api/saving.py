@@ -1,6 +1,6 @@
 """What a model file holds: the kind's own data, its tokenizer, and facts about its training."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast, get_args
@@ -9,11 +9,16 @@ import numpy as np
 
 from tallylm import __version__, store
 from tallylm.arrays import Array
-from tallylm.errors import ModelFileError, OptionError
-from tallylm.interface import LanguageModel, ModelKind, Stored, find_kind
+from tallylm.corpus.outputs import open_output
+from tallylm.errors import ModelFileError, OptionError, require
+from tallylm.files import check_destination
+from tallylm.interface import LanguageModel, ModelKind, Stored, WritesArpa, find_kind
 from tallylm.text.batches import DOCS
 from tallylm.text.sketch import Sketch
+from tallylm.text.sources import head_of, is_model, without_compression
 from tallylm.text.tokenizers import Unit, restore_tokenizer
+
+NO_ARPA = "only a kn model can be written as ARPA"
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Origin:
     docs: str
     tokens: int | None = None  # in the training text
     sketch: Sketch | None = None
+    fixed_vocabulary: bool = False  # `update` then adds no tokens
 
 
 def flatten(model: LanguageModel, origin: Origin) -> Stored:
@@ -33,7 +39,11 @@ def flatten(model: LanguageModel, origin: Origin) -> Stored:
         "kind": origin.kind,
         "docs": origin.docs,
         "training": {"tokens": origin.tokens, "bytes": origin.sketch and origin.sketch.size},
-        "tokenizer": {"spec": tokenizer.spec, "unit": tokenizer.unit},
+        "tokenizer": {
+            "spec": tokenizer.spec,
+            "unit": tokenizer.unit,
+            "fixed": origin.fixed_vocabulary,
+        },
         "model": dict(own.settings),
     }
     arrays = {f"model.{name}": array for name, array in own.arrays.items()}
@@ -52,11 +62,65 @@ def rebuild(stored: Stored) -> tuple[LanguageModel, Origin]:
     training, sketch = settings["training"], None
     if "sketch" in arrays:
         sketch = Sketch(arrays["sketch"].astype(np.uint64), int(training["bytes"]))
-    return model, Origin(settings["kind"], settings["docs"], training["tokens"], sketch)
+    return model, Origin(
+        settings["kind"],
+        settings["docs"],
+        training["tokens"],
+        sketch,
+        settings["tokenizer"]["fixed"],
+    )
 
 
-def read_model(path: Path) -> tuple[LanguageModel, Origin, str]:
-    """The model, its origin and the file's checksum."""
+def names_arpa(path: Path) -> bool:
+    return without_compression(path).suffix.lower() in (".arpa", ".lm")
+
+
+def check_model_destination(path: Path, inputs: Sequence[Path]) -> None:
+    """Text in an input folder is an input too, but an earlier model there may be replaced."""
+    check_destination(path)
+    compressed = path != without_compression(path)
+    require(
+        names_arpa(path) or not compressed, "a .tally file is mapped, so it cannot be compressed"
+    )
+    if path.is_file() and any(path.resolve().is_relative_to(place.resolve()) for place in inputs):
+        require(is_model(head_of(path)), f"{path} is an input, and would be overwritten")
+
+
+def write_model(path: Path, model: LanguageModel, origin: Origin) -> None:
+    check_model_destination(path, ())
+    if not names_arpa(path):
+        stored = flatten(model, origin)
+        store.write(path, stored.settings, stored.arrays)
+    elif isinstance(model, WritesArpa):
+        with open_output(path) as file:
+            model.write_arpa(file)
+    else:
+        raise OptionError(NO_ARPA)
+
+
+def read_model(path: Path, tokens: str | None) -> tuple[LanguageModel, Origin, str]:
+    """The model, its origin, and a mark that changes when the file does."""
+    if not path.is_file():
+        raise ModelFileError(f"there is no model file {path}")
+    head = head_of(path)
+    if head.startswith(store.KENLM_MAGIC):
+        raise ModelFileError(
+            f"{path} is a KenLM binary file, which only KenLM reads; use the ARPA file behind it"
+        )
+    if store.is_model_file(head):
+        model, origin, checksum = _read_tally(path)
+        spec = model.tokenizer.spec
+        require(tokens in (None, spec), f"{path} holds its own tokenizer, {spec}; drop --tokens")
+        return model, origin, checksum
+    from tallylm.models.kneser_ney import KneserNeyModel
+    from tallylm.models.kneser_ney.arpa_reader import read_arpa
+
+    status = path.stat()
+    imported = KneserNeyModel(*read_arpa(path, tokens or "word"))
+    return imported, Origin("kn", "line"), f"{status.st_size} {status.st_mtime_ns}"
+
+
+def _read_tally(path: Path) -> tuple[LanguageModel, Origin, str]:
     settings, arrays, checksum = store.read(path)
     try:
         return *rebuild(Stored(settings, arrays)), checksum

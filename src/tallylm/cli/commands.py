@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,8 @@ from click import option
 import tallylm
 from tallylm import progress
 from tallylm.cli import options as shared
-from tallylm.cli.options import PATH, given, numbers, setting
-from tallylm.cli.terminal import show
+from tallylm.cli.options import PATH, given, load, numbers, setting
+from tallylm.cli.terminal import show, show_filter_report
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -42,11 +43,14 @@ def demo(seed: int) -> None:
 
 @app.command()
 @shared.files
-@option("-o", "--output", metavar="MODEL", type=PATH, required=True, help="The file to write.")
-@option("--model", metavar="KIND", help="ram, beam or module:Class. [ram]")
+@shared.model_output
+@option("--model", metavar="KIND", help="ram, kn, beam or module:Class. [ram]")
 @option("--tokens", metavar="T", help="char, byte, char+byte, word, bpe:SIZE or hf:NAME.")
 @option("--vocab-from", metavar="FILE", type=PATH, help="Take the vocabulary from this text alone.")
+@option("--vocab-size", metavar="N", type=int, help="Keep the N commonest words or characters.")
 @option("--seed", metavar="N", type=int, help="The same seed gives the same model. [0]")
+@option("--order", metavar="N", type=int, help="kn: the longest n-gram. [5]")
+@option("--prune", metavar="N,N,...", type=numbers, help="kn: by order, drop counts up to N. [0]")
 @option("--orders", metavar="N,N,...", type=numbers, help="beam: orders. [0,1,2,3,4,6,8,12,16]")
 @option("--alpha", metavar="X", type=float, help="beam: the count added to each symbol. [0.05]")
 @option("--tau", metavar="X", type=float, help="beam: the temperature among orders. [0.1]")
@@ -59,13 +63,34 @@ def demo(seed: int) -> None:
 def fit(files: list[Path], output: Path, own: Any, as_json: bool, **options: Any) -> None:
     """Fit a model on text."""
     started = time.perf_counter()
-    facts = tallylm.fit(files, output=output, **dict(own) | given(options)).info()
-    facts.pop("privacy", None)
-    facts |= {
-        "file_bytes": output.stat().st_size,
-        "seconds": round(time.perf_counter() - started, 2),
-    }
-    show(facts, as_json)
+    fitted = tallylm.fit(files, output=output, **dict(own) | given(options))
+    _show_written(fitted, output, started, as_json)
+
+
+def _show_written(model: "tallylm.Model", output: Path, started: float, as_json: bool) -> None:
+    facts = {name: value for name, value in model.info().items() if name != "privacy"}
+    seconds = round(time.perf_counter() - started, 2)
+    show(facts | {"file_bytes": output.stat().st_size, "seconds": seconds}, as_json)
+
+
+@app.command()
+@shared.model
+@shared.files
+@shared.model_output
+@shared.reading
+@shared.as_json
+def update(model: str, files: list[Path], output: Path, as_json: bool, **options: Any) -> None:
+    """Add text to a model, without its old text."""
+    started = time.perf_counter()
+    _show_written(tallylm.update(model, files, output, **given(options)), output, started, as_json)
+
+
+@app.command()
+@shared.model
+@shared.model_output
+def export(model: str, output: Path, **options: Any) -> None:
+    """Convert between .tally and ARPA."""
+    load(model, options).export(output)
 
 
 @app.command("eval")
@@ -78,7 +103,7 @@ def fit(files: list[Path], output: Path, own: Any, as_json: bool, **options: Any
 @shared.as_json
 def evaluate(model: str, files: list[Path], as_json: bool, **options: Any) -> None:
     """Measure loss, perplexity, bits a byte and accuracy."""
-    result = tallylm.load(model).evaluate(files, **given(options))
+    result = load(model, options).evaluate(files, **given(options))
     show(asdict(result), as_json)
     if (result.seen or 0) > 0.5:
         progress.notice(f"The model was fitted on about {result.seen:.0%} of this text.")
@@ -93,7 +118,35 @@ def evaluate(model: str, files: list[Path], as_json: bool, **options: Any) -> No
 @shared.reading
 def score(model: str, files: list[Path], **options: Any) -> None:
     """Add scores to each line or record."""
-    tallylm.load(model).score_files(files, **given(options))
+    load(model, options).score_files(files, **given(options))
+
+
+@app.command("filter")
+@shared.model
+@shared.files
+@option("-o", "--output", metavar="OUT", required=True, help="A file, a folder, or -.")
+@option("--keep", metavar="FRACTION", type=float, help="Keep this share, the best first.")
+@option("--max-bits-per-byte", metavar="X", type=float, help="Drop what scores above X.")
+@option("--min-bits-per-byte", metavar="X", type=float, help="Drop what scores below X.")
+@option("--dropped", metavar="OUT", help="Save the rest here.")
+@option("--by", metavar="FIELD", help="Cut each value of this field on its own.")
+@option("--against", metavar="MODEL", help="Rank by the difference from this model's score.")
+@option("--reuse-scores", is_flag=True, help="Take scores from the fields of an earlier `score`.")
+@option("--prefix", metavar="TEXT", help="What the names of those fields start with. [lm_]")
+@option("--keep-repetitive", is_flag=True, help="Do not drop degenerate repetition.")
+@shared.recency("off")
+@shared.reading
+@shared.as_json
+def filter_(
+    model: str, files: list[Path], against: str | None, as_json: bool, **options: Any
+) -> None:
+    """Keep the records that a model finds most like its text."""
+    rival = tallylm.load(against) if against else None
+    report = load(model, options).filter(files, against=rival, **given(options))
+    with redirect_stdout(
+        sys.stderr if "-" in (options["output"], options["dropped"]) else sys.stdout
+    ):
+        show_filter_report(asdict(report), as_json)
 
 
 @app.command()
@@ -109,7 +162,7 @@ def score(model: str, files: list[Path], **options: Any) -> None:
 @shared.recency("off")
 def generate(model: str, prompt: str, **options: Any) -> None:
     """Continue a prompt."""
-    pieces = tallylm.load(model).stream(prompt, **given(options))
+    pieces = load(model, options).stream(prompt, **given(options))
     watched = sys.stdout.isatty()
     sys.stdout.write(prompt if watched else "")
     for piece in pieces:
@@ -120,6 +173,6 @@ def generate(model: str, prompt: str, **options: Any) -> None:
 @app.command()
 @shared.model
 @shared.as_json
-def info(model: str, as_json: bool) -> None:
+def info(model: str, as_json: bool, **options: Any) -> None:
     """Describe a model."""
-    show(tallylm.load(model).info(), as_json)
+    show(load(model, options).info(), as_json)

@@ -8,6 +8,8 @@ from typing import Any
 
 import click
 
+import tallylm
+
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
 
@@ -18,7 +20,10 @@ def together(*decorators: Decorator) -> Decorator:
     return lambda command: reduce(lambda inner, outer: outer(inner), reversed(decorators), command)
 
 
-model = click.argument("model")
+model = together(
+    click.argument("model"),
+    click.option("--tokens", metavar="T", help="For an ARPA file: how to cut text. [word]"),
+)
 files = click.argument("files", metavar="FILE...", nargs=-1, required=True, type=PATH)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 reading = together(
@@ -32,9 +37,19 @@ reading = together(
 )
 
 
+model_output = click.option(
+    "-o", "--output", metavar="MODEL", type=PATH, required=True, help="X.tally, or X.arpa for kn."
+)
+
+
 def recency(default: str) -> Decorator:
     text = f"Let ram learn from the document as it reads. [{default}]"
     return click.option("--recency/--no-recency", default=None, help=text)
+
+
+def load(model: str, options: dict[str, Any]) -> "tallylm.Model":
+    """The model that MODEL names. This takes `--tokens` out of the options."""
+    return tallylm.load(model, tokens=options.pop("tokens"), threads=options.get("threads"))
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:

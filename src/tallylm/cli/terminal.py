@@ -50,11 +50,19 @@ def show(facts: Mapping[str, Any], as_json: bool = False) -> None:
         print(f"{name.replace('_', ' '):{width}}  {_readable(value)}")
 
 
+def show_filter_report(report: dict[str, Any], as_json: bool) -> None:
+    groups = None if as_json else report.pop("groups")
+    show(report, as_json)
+    for name, group in (groups or {}).items():
+        facts = {fact: group[fact] for fact in ("records", "kept", "share_kept", "cut_off")}
+        print(f"{json.dumps(name, ensure_ascii=False)}: {_readable(facts)}")
+
+
 def _readable(value: Any) -> str:
     if isinstance(value, Mapping):
         return ", ".join(f"{name.replace('_', ' ')} {_readable(v)}" for name, v in value.items())
     if isinstance(value, list | tuple):
-        return " ".join(map(_readable, value))
+        return " ".join(map(_readable, value)) or "none"
     if isinstance(value, bool):
         return "on" if value else "off"
     if isinstance(value, int):

@@ -9,7 +9,7 @@ import io
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO, Protocol, Self
 
 import numpy as np
 import orjson
@@ -153,9 +153,39 @@ class DelimitedWriter:
         return without_line_ends(Texts.of_bytes(lines))
 
 
-class ParquetWriter:
+class ParquetSink:
+    """Gathers small Arrow batches into row groups of a useful size."""
+
     _ROW_GROUP_BYTES = 1 << 25
 
+    def __init__(self, file: BinaryIO, schema: Any) -> None:
+        import pyarrow.parquet as pq
+
+        self._writer, self._schema = pq.ParquetWriter(file, schema), schema
+        self._held: list[Any] = []
+        self._size = 0
+
+    def add(self, table: Any) -> None:
+        self._held.append(table)
+        self._size += table.nbytes
+        if self._size > self._ROW_GROUP_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        import pyarrow as pa
+
+        self._writer.write_table(pa.Table.from_batches(self._held, self._schema))
+        self._held, self._size = [], 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with self._writer:
+            self._flush()
+
+
+class ParquetWriter:
     def __init__(self, schema: Any, added: Columns) -> None:
         import pyarrow as pa
 
@@ -173,18 +203,9 @@ class ParquetWriter:
         return pa.RecordBatch.from_arrays([*table.columns, *new], schema=self._schema)
 
     def write(self, file: BinaryIO, rendered: Iterable[Any]) -> None:
-        import pyarrow as pa
-        import pyarrow.parquet as pq
-
-        with pq.ParquetWriter(file, self._schema) as writer:
-            held, size = [], 0
+        with ParquetSink(file, self._schema) as sink:
             for table in rendered:
-                held.append(table)
-                size += table.nbytes
-                if size > self._ROW_GROUP_BYTES:
-                    writer.write_table(pa.Table.from_batches(held))
-                    held, size = [], 0
-            writer.write_table(pa.Table.from_batches(held, self._schema))
+                sink.add(table)
 
 
 def arrow_rows(batch: Batch, schema: Any = None) -> Any:

@@ -47,6 +47,11 @@ def find_slot(slots: Array, key: np.uint64) -> int:
 
 
 @inlined
+def prefetch_key(slots: Array, key: np.uint64) -> None:
+    prefetch(slots, _home(slots, key))
+
+
+@inlined
 def prefetch_slot(slots: Array, keys: Array, index: int) -> None:
     """Fetch the slot of a key that a loop now at `keys[index]` will soon want."""
-    prefetch(slots, _home(slots, read(keys, min(index + LOOK_AHEAD, len(keys) - 1))))
+    prefetch_key(slots, read(keys, min(index + LOOK_AHEAD, len(keys) - 1)))

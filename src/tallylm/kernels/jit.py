@@ -24,6 +24,11 @@ def kernel(function: Function) -> Function:
     return cast(Function, numba.njit(cache=True, no_cfunc_wrapper=True, **_OPTIONS)(function))
 
 
+def exclusive_kernel(function: Function) -> Function:
+    """A kernel that keeps the GIL: too short to gain by releasing it, and free to share scratch."""
+    return cast(Function, numba.njit(cache=True, **_OPTIONS | {"nogil": False})(function))
+
+
 def subroutine(function: Function) -> Function:
     """Compile a function that only kernels call."""
     return cast(Function, numba.njit(**_OPTIONS, **_NO_WRAPPERS)(function))

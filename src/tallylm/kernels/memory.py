@@ -6,6 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils, config
 from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 
@@ -26,6 +27,43 @@ def element_pointer(context: Any, builder: Any, signature: Any, args: Any, count
 def call_llvm(builder: Any, name: str, result: Any, args: list[Any]) -> Any:
     function_type = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), args)
+
+
+def _make_array(context: Any, builder: Any, kind: Any, pointer: Any, shape: list[Any]) -> Any:
+    array = context.make_array(kind)(context, builder)
+    size = _I64(kind.dtype.bitwidth // 8)
+    strides = [builder.mul(size, shape[1]), size] if len(shape) == 2 else [size]
+    data = builder.bitcast(pointer, array.data.type)
+    populate_array(array, data=data, shape=shape, strides=strides, itemsize=size, meminfo=None)
+    return array._getvalue()
+
+
+@intrinsic
+def array_at(typing: Any, address: Any, shape: Any, dtype: Any) -> Any:
+    """The array at an address, which the caller keeps alive. `shape` is a number or two."""
+    two = isinstance(shape, types.BaseTuple)
+    kind = types.Array(dtype.dtype, 1 + two, "C")
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        sizes = cgutils.unpack_tuple(builder, args[1]) if two else [args[1]]
+        pointer = builder.inttoptr(args[0], cgutils.voidptr_t)
+        return _make_array(context, builder, kind, pointer, sizes)
+
+    return kind(
+        types.int64, types.UniTuple(types.int64, 2) if two else types.int64, dtype
+    ), generate
+
+
+@intrinsic
+def as_octets(typing: Any, text: Any) -> Any:
+    """`bytes` as the read-only array that `np.frombuffer` gives."""
+    kind = types.Array(types.uint8, 1, "C", readonly=True)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        buffer = context.make_array(text)(context, builder, args[0])
+        return _make_array(context, builder, kind, buffer.data, [buffer.nitems])
+
+    return kind(text), generate
 
 
 @intrinsic

@@ -16,7 +16,7 @@ from tallylm.kernels.memory import read, write
 from tallylm.models.states import TokenState
 from tallylm.parallel import map_shards
 from tallylm.tables.addresses import Taps, addresses_of, fill_addresses, ngram, token_field
-from tallylm.tables.counts import SHARD_TOKENS, KeyShape, count_successors, merge
+from tallylm.tables.counts import SHARD_TOKENS, KeyShape, count_successors, merge, rekeyed
 from tallylm.tables.packed import Tables, cursor_of, find_rows, pack, symbol_at, total_at
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
@@ -100,6 +100,12 @@ class BeamModel:
         settings = Settings(tuple(map(int, orders)), alpha, tau, min_count)
         return cls._counted(docs, tokenizer, settings, None)
 
+    def check_updatable(self) -> None:
+        pass
+
+    def updated(self, docs: Documents, tokenizer: Tokenizer, *, seed: int = 0) -> Self:
+        return self._counted(docs, tokenizer, self.settings, self)
+
     @classmethod
     def _counted(
         cls, docs: Documents, tokenizer: Tokenizer, settings: Settings, earlier: "BeamModel | None"
@@ -122,12 +128,15 @@ class BeamModel:
                 )
                 for part, history, positions in shards
             )
+            if earlier:
+                old = rekeyed(earlier.tables.unpack(table), earlier.tables.shape(table), shape)
+                return pack(merge([old, *parts]), shape)
             return pack(merge(parts), shape)
 
         tables = range(len(settings.orders))
         packed = list(progress.track(map_shards(count, tables), "Counting", len(tables)))
         # The formula's V leaves out the tokenizer's own markers unless the text has them.
-        markers = {tokenizer.unknown, tokenizer.end} - {NO_TOKEN}
+        markers = earlier._reserved if earlier else {tokenizer.unknown, tokenizer.end} - {NO_TOKEN}
         seen = docs.tokens[docs.predicted()]
         reserved = sorted(marker for marker in markers if marker not in seen)
         return cls(tokenizer, settings, Tables.join(packed), reserved)

@@ -75,6 +75,19 @@ def leave_out(total: Counts, part: Counts, shape: KeyShape) -> Counts:
     return rest.head(size)
 
 
+def rekeyed(counts: Counts, old: KeyShape, new: KeyShape, symbols: Array | None = None) -> Counts:
+    """The counts in a shape with no more address bits, their symbols mapped in rising order."""
+    own = counts.keys & np.uint64((1 << old.symbol_bits) - 1)
+    if symbols is not None:
+        own = symbols.take(own.view(np.int64), mode="clip").astype(np.uint64)
+    rows = counts.keys >> np.uint64(old.symbol_bits + old.address_bits - new.address_bits)
+    keys = rows << np.uint64(new.symbol_bits) | own
+    if (keys[1:] > keys[:-1]).all():
+        return Counts(keys, counts.tallies)
+    distinct, ranks = np.unique(keys, return_inverse=True)  # shorter addresses made two rows one
+    return Counts(distinct, np.bincount(ranks, counts.tallies).astype(np.uint32))
+
+
 def _add(left: Counts, right: Counts) -> Counts:
     total = Counts.allocate(len(left.keys) + len(right.keys))
     size = _merge_pair(left, right, total)

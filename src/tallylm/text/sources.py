@@ -64,13 +64,16 @@ class Source:
 
 def format_of(path: Path) -> str | None:
     """The format that a name's suffix gives, under any compression."""
-    if path.suffix.lower() in COMPRESSIONS:
-        path = path.with_suffix("")
-    return FORMATS.get(path.suffix.lower())
+    return FORMATS.get(without_compression(path).suffix.lower())
 
 
-def is_arpa(head: bytes) -> bool:
-    return bool(_ARPA_HEADER.search(head))
+def without_compression(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
+
+
+def head_of(path: Path) -> bytes:
+    with open_bytes(path) as stream:
+        return stream.read(_HEAD_BYTES)
 
 
 def find_sources(
@@ -118,9 +121,8 @@ def _walk(folder: Path, skipped: Counter[str], above: tuple[Path, ...] = ()) -> 
 def _reason_to_skip(file: Path, encoding: str) -> str | None:
     if not file.is_file():
         return "not text"
-    with open_bytes(file) as stream:
-        head = stream.read(_HEAD_BYTES)
-    if _is_model(head):
+    head = head_of(file)
+    if is_model(head):
         return "model"
     if format_of(file) or head.startswith(_WIDE_MARKS) or "\n".encode(encoding).count(0):
         return None
@@ -136,8 +138,12 @@ def _reason_to_skip(file: Path, encoding: str) -> str | None:
     return "not text" if binary or head.startswith(b"%PDF-") or media == "image/svg+xml" else None
 
 
-def _is_model(head: bytes) -> bool:
-    return store.is_model_file(head) or head.startswith(store.KENLM_MAGIC) or is_arpa(head)
+def is_model(head: bytes) -> bool:
+    return (
+        store.is_model_file(head)
+        or head.startswith(store.KENLM_MAGIC)
+        or bool(_ARPA_HEADER.search(head))
+    )
 
 
 @contextmanager
@@ -167,7 +173,7 @@ def read_chunks(source: Source, encoding: str, keep_mark: bool = False) -> Itera
     lines = 0
     with open_bytes(source.copy or source.path) as stream:
         block = stream.read(CHUNK_BYTES)
-        if _is_model(block[:_HEAD_BYTES]):
+        if is_model(block[:_HEAD_BYTES]):
             raise InputError(f"{source.name} is a model file, not text")
         if not block:
             yield block

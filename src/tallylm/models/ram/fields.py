@@ -39,12 +39,23 @@ _MAX_COLUMN = 255
 
 def token_traits(tokenizer: Tokenizer, codes: Array, counts: Array) -> Array:
     """What the derived fields need to know of each token."""
-    traits = np.array([_traits_of(piece) for piece in tokenizer.pieces], np.uint32)
+    rare = np.argsort(np.argsort(-counts, kind="stable")) >= _COMMON_TOKENS
+    return frozen(_last_traits(tokenizer, codes, rare), np.uint32)
+
+
+def extended_traits(traits: Array, tokenizer: Tokenizer, hosts: Array) -> Array:
+    """The traits with those of new tokens, each of which takes its host's code."""
+    new = _last_traits(tokenizer, traits[hosts, _CODE], np.ones(len(hosts), np.bool_))
+    return frozen(np.concatenate([traits, new]), np.uint32)
+
+
+def _last_traits(tokenizer: Tokenizer, codes: Array, rare: Array) -> Array:
+    traits = np.array([_traits_of(piece) for piece in tokenizer.pieces[-len(codes) :]], np.uint32)
     traits[:, _CODE] = codes
-    traits[np.argsort(-counts, kind="stable")[_COMMON_TOKENS:], _FLAGS] |= _IS_RARE
+    traits[rare, _FLAGS] |= _IS_RARE
     if tokenizer.spec == "word":
         traits[:, _FLAGS] |= _STARTS_WORD
-    return frozen(traits, np.uint32)
+    return traits
 
 
 def _traits_of(piece: bytes) -> tuple[int, ...]:

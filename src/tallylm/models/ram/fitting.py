@@ -37,7 +37,7 @@ def fit_network(
     counts = np.bincount(docs.tokens[counted], minlength=len(tokenizer))
     wiring = default_wiring(tokenizer, counts)
     split = split_text(counted)
-    rare = _stand_ins_for_unknown(docs, tokenizer, counts)
+    rare = stand_ins_for_unknown(tokenizer, counts, np.bincount(docs.tokens, minlength=len(counts)))
 
     pairs = _text_for_tree(split, len(counted))
     masses = counts + rare.sum() * (np.arange(len(counts)) == tokenizer.unknown)
@@ -99,16 +99,17 @@ def _between_newlines(docs: Documents, newline: int) -> Documents:
     return Documents(tokens, offsets_of(docs.lengths + 1 + unended), np.ones(len(docs)))
 
 
-def _stand_ins_for_unknown(docs: Documents, tokenizer: Tokenizer, counts: Array) -> Array:
+def stand_ins_for_unknown(tokenizer: Tokenizer, counts: Array, present: Array) -> Array:
     """The tokens seen once, which also count as `<unk>` so that the tables know where it stands.
 
-    There are none if the text spells out `<unk>` itself, or the vocabulary came from elsewhere.
+    There are none if the text spells out `<unk>` itself, or if some token is not `present` in it,
+    since the vocabulary then came from elsewhere.
     """
     once: Array = counts == 1
     once[tokenizer.end] = False
     if tokenizer.unknown == NO_TOKEN or counts[tokenizer.unknown] >= once.sum():
         return np.zeros_like(once)
-    unseen = np.bincount(docs.tokens, minlength=len(counts)) == 0
+    unseen = present == 0
     unseen[[tokenizer.unknown, tokenizer.end]] = False
     return np.zeros_like(once) if unseen.any() else once
 

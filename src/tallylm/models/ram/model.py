@@ -18,6 +18,7 @@ from tallylm.models.ram.paths import floored_log, walk_paths
 from tallylm.models.ram.state import RamState
 from tallylm.models.ram.tape import HORIZON, Tape, read_tape
 from tallylm.models.ram.tree import Tree
+from tallylm.models.ram.updating import update_network
 from tallylm.models.ram.wiring import Wiring
 from tallylm.parallel import map_shards
 from tallylm.tables.packed import Tables
@@ -43,6 +44,15 @@ class RamModel:
     @classmethod
     def fit(cls, docs: Documents, tokenizer: Tokenizer, *, seed: int = 0) -> Self:
         return cls(tokenizer, *fit_network(docs, tokenizer, seed))
+
+    def check_updatable(self) -> None:
+        pass
+
+    def updated(self, docs: Documents, tokenizer: Tokenizer, *, seed: int = 0) -> Self:
+        traits, network = update_network(
+            self.network, self.wiring, self.traits, docs, tokenizer, seed
+        )
+        return replace(self, tokenizer=tokenizer, traits=traits, network=network, held_out=None)
 
     @classmethod
     def restore(cls, stored: Stored, tokenizer: Tokenizer) -> Self:

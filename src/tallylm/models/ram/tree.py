@@ -1,6 +1,6 @@
 """Token codes: a binary tree over the vocabulary, with similar tokens close together."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -75,29 +75,65 @@ def grow_tree(left: Array, right: Array, counts: Array, rng: np.random.Generator
 
     Every cluster of one depth is split at once, so the work is a few array passes a level.
     """
-    vectors = _embed(left, right, counts, rng)
+    vectors = embed(left, right, counts, rng)
     mass = counts + _UNSEEN_MASS
     tokens = np.arange(len(counts))
-    nodes = np.empty((len(counts) - 1, 4), np.int64)
-    node, low, high = np.array([0]), np.array([0]), np.array([len(counts)])
-    depth = 0
-    while len(node):
+
+    def split(low: Array, high: Array) -> Array:
         places = ranges(low, high - low)
         members = tokens[places]
         order, left_sizes = _bisect(vectors[members], mass[members], high - low, rng)
         tokens[places] = members[order]
-        middle = low + left_sizes
-        nodes[node] = np.column_stack([low, middle, high, np.full(len(node), depth)])
-        node = np.concatenate([node + 1, node + left_sizes])
-        low, high = np.concatenate([low, middle]), np.concatenate([middle, high])
-        inner = high - low > 1
-        node, low, high = node[inner], low[inner], high[inner]
-        depth += 1
+        return left_sizes
+
+    nodes = _split_down(len(counts), split)
     running = np.append(0, np.cumsum(mass[tokens]))
     return Tree.of(nodes, running[nodes[:, 2]] - running[nodes[:, 0]], tokens)
 
 
-def _embed(left: Array, right: Array, counts: Array, rng: np.random.Generator) -> Array:
+def graft(tree: Tree, hosts: Array) -> Tree:
+    """The tree with new tokens, each in a small subtree where its host's leaf was."""
+    old_leaves = np.concatenate([tree.leaves, tree.leaves[hosts]])
+    tokens = np.argsort(old_leaves, kind="stable")
+    old_leaves = old_leaves[tokens]
+    first = np.searchsorted(old_leaves, np.arange(len(tree.tokens) + 1))
+    names = tree.nodes[:, 0].astype(np.int64) << 32 | tree.nodes[:, 2]
+    by_name = np.argsort(names)
+
+    def old_nodes(low: Array, high: Array) -> tuple[Array, Array]:
+        """The old node over the same leaves, and whether there is one."""
+        start, stop = old_leaves[low].astype(np.int64), old_leaves[high - 1] + 1
+        found = np.searchsorted(names, start << 32 | stop, sorter=by_name)
+        return by_name.take(found, mode="clip"), stop - start > 1
+
+    def split(low: Array, high: Array) -> Array:
+        node, is_old = old_nodes(low, high)
+        # A host, as the commonest token of its subtree, goes to one side alone.
+        grafted = np.where(tokens[low] < len(tree.tokens), 1, (high - low) // 2)
+        return np.where(is_old, first[tree.nodes[node, 1]] - low, grafted)
+
+    nodes = _split_down(len(tokens), split)
+    node, is_old = old_nodes(nodes[:, 0], nodes[:, 2])
+    return Tree.of(nodes, np.where(is_old, tree.masses[node], nodes[:, 2] - nodes[:, 0]), tokens)
+
+
+def _split_down(leaves: int, left_sizes: Callable[[Array, Array], Array]) -> Array:
+    """The nodes of a tree. `left_sizes` splits all the leaf ranges `low:high` of one depth."""
+    nodes = np.empty((leaves - 1, 4), np.int64)
+    node, low, high = np.array([0]), np.array([0]), np.array([leaves])
+    depth = 0
+    while len(node):
+        middle = low + left_sizes(low, high)
+        nodes[node] = np.column_stack([low, middle, high, np.full(len(node), depth)])
+        node = np.concatenate([node + 1, node + middle - low])
+        low, high = np.concatenate([low, middle]), np.concatenate([middle, high])
+        inner = high - low > 1
+        node, low, high = node[inner], low[inner], high[inner]
+        depth += 1
+    return nodes
+
+
+def embed(left: Array, right: Array, counts: Array, rng: np.random.Generator) -> Array:
     """Square-rooted neighbour frequencies, cut to their main directions and to unit length."""
     size, common = len(counts), min(len(counts), _NEIGHBOURS)
     rank = np.argsort(np.argsort(-counts, kind="stable"))

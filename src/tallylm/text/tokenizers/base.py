@@ -16,7 +16,7 @@ Unit = Literal["stream", "line", "record"]
 """What a model was fitted on. A record may hold newlines, so it needs an end marker of its own."""
 
 NO_TOKEN = -1
-MAX_VOCABULARY = 2**24
+MAX_VOCABULARY = 2**24 - 3
 UNKNOWN_PIECE = b"<unk>"
 END_NAME = "</s>"
 RECORD_END_PIECE = b"\n\n"  # no splitter yields it, and it prints as a paragraph break
@@ -79,6 +79,21 @@ class Tokenizer(ABC):
     @abstractmethod
     def grown(self, batches: Sequence[Framed]) -> Self:
         """This tokenizer with the new tokens of the text added. Known tokens keep their ids."""
+
+    def with_pieces(self, pieces: Texts) -> Self:
+        """The same kind of tokenizer over these tokens, of which the first few are fixed."""
+        raise NotImplementedError
+
+    def keeping(self, wanted: Array) -> tuple[Self, Array]:
+        """This tokenizer with only the wanted tokens and its markers, and a mask of those.
+
+        Only a tokenizer that learns an unknown token can lose any.
+        """
+        if self.spec not in ("word", "char"):
+            return self, np.ones(len(self), np.bool_)
+        kept = wanted.copy()
+        kept[[self.unknown, self.end]] = True
+        return self.with_pieces(self.pieces[kept]), kept
 
     def learn(self, batches: Iterable[Framed]) -> tuple[Self, Documents]:
         """Grow on the text, and encode it."""

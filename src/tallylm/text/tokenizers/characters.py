@@ -59,7 +59,10 @@ class CharacterTokenizer(Tokenizer):
             _count_characters(*batch.texts.arrays, counts)
         counts[np.flatnonzero(self._ids != NO_TOKEN)] = 0
         new = [chr(point).encode() for point in np.flatnonzero(counts >= _MIN_COUNT[self.spec])]
-        return type(self)(self.spec, self.unit, Texts.of_bytes([*self.pieces, *new]))
+        return self.with_pieces(Texts.of_bytes([*self.pieces, *new]))
+
+    def with_pieces(self, pieces: Texts) -> Self:
+        return type(self)(self.spec, self.unit, pieces)
 
     def encode(self, framed: Framed) -> Encoded:
         texts = framed.texts

@@ -115,7 +115,10 @@ class WordTokenizer(Tokenizer):
             parts.append(Documents(tokens, scan.offsets, given))
         offsets = offsets_of(np.concatenate(sizes))
         pieces = Texts(np.concatenate(spellings).tobytes(), offsets[:-1], offsets[1:])
-        return type(self)(self.unit, pieces), Documents.join(parts)
+        return self.with_pieces(pieces), Documents.join(parts)
+
+    def with_pieces(self, pieces: Texts) -> Self:
+        return type(self)(self.unit, pieces)
 
     def printer(self, prompt: str) -> Callable[[int], str]:
         spell = super().printer(prompt)
@@ -130,10 +133,26 @@ class WordTokenizer(Tokenizer):
         return print_word
 
 
-def _map_of(keys: Array, room: int) -> Array:
+def word_map(words: Texts, values: Array) -> Array:
+    """A map from the key of each word to its value."""
+    keys = np.empty(len(words), np.uint64)
+    _key_pieces(*words.arrays, keys)
+    return _map_of(keys, len(keys), values)
+
+
+def _map_of(keys: Array, room: int, values: Array | None = None) -> Array:
     slots = new_map(room)
-    _intern(keys, slots, 0, np.empty(len(keys), np.int32), np.empty(len(keys), np.int64))
+    _enter(keys, np.arange(len(keys)) if values is None else values.astype(np.int64), slots)
     return slots
+
+
+@kernel
+def _enter(keys: Array, values: Array, slots: Array) -> None:
+    for i in range(len(keys)):
+        prefetch_slot(slots, keys, i)
+        slot = find_slot(slots, keys[i])
+        write(slots, slot, keys[i])
+        write(slots, slot + 1, values[i])
 
 
 @inlined

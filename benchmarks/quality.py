@@ -1,0 +1,84 @@
+"""How well `ram` and `beam` predict."""
+
+from pathlib import Path
+
+import numba
+
+import tallylm
+from benchmarks.tools import row, shakespeare, table, wikitext, xz_size
+
+PUBLISHED_BEAM = {
+    1_000: (2.954, 5_495, 6_388),
+    3_000: (2.654, 14_670, 17_176),
+    10_000: (2.482, 44_092, 51_835),
+    30_000: (2.289, 120_043, 140_961),
+    100_000: (2.193, 346_462, 405_119),
+    300_000: (1.990, 919_897, 1_071_750),
+    1_003_854: (1.596, 2_753_581, 3_199_496),
+}
+TEXT_BYTES = 1_500_000
+
+
+def run(options, folder):
+    headline()
+    by_training_size()
+    against_xz(options.texts)
+
+
+def headline():
+    train, test = shakespeare()
+    model = tallylm.fit(train, tokens="char")
+    words = tallylm.fit(wikitext("train"), tokens="word").evaluate(wikitext("test"))
+    table("Quality", "Test", "ram", "Top-1 accuracy", "Target")
+    for name, options, target in [
+        ("window 256", {"window": 256}, "≤ 1.42"),
+        ("no window", {}, "≤ 1.30"),
+        ("no window, recency off", {"recency": False}, ""),
+    ]:
+        result = model.evaluate(test, **options)
+        row(
+            f"Tiny Shakespeare, {name}",
+            f"{result.cross_entropy:.3f} nats",
+            f"{result.accuracy:.1%}",
+            target,
+        )
+    row("WikiText-2, words", f"perplexity {words.perplexity:.1f}", f"{words.accuracy:.1%}", "≤ 99")
+
+
+def by_training_size():
+    train, test = shakespeare()
+    columns = "Characters", "ram, recency off", "beam", "Published", "Contexts", "Transitions"
+    table("Tiny Shakespeare by training size, in nats", *columns, "Sizes as published")
+    for size, (published, *sizes) in PUBLISHED_BEAM.items():
+        ram = tallylm.fit(train[:size], tokens="char", vocab_from=train + test)
+        beam = tallylm.fit(train[:size], "beam", vocab_from=train + test)
+        losses = [model.evaluate(test, recency=False).cross_entropy for model in (ram, beam)]
+        stored = [beam.info()[name] for name in ("contexts", "transitions")]
+        figures = [f"{loss:.4f}" for loss in losses]
+        row(
+            f"{size:,}",
+            *figures,
+            f"{published:.3f}",
+            *(f"{n:,}" for n in stored),
+            "yes" if stored == sizes else "NO",
+        )
+
+
+def against_xz(paths):
+    code = b"".join(
+        path.read_bytes() for path in sorted(Path(numba.__file__).parent.glob("core/*.py"))
+    )
+    texts = {"English (WikiText-2)": wikitext("train").read_bytes(), "Python (Numba's core)": code}
+    table("Bits a byte on the last tenth", "Text", "MB", "ram", "xz -9e", "Ratio")
+    for name, data in (texts | {path.name: path.read_bytes() for path in paths}).items():
+        text = data[:TEXT_BYTES].decode(errors="ignore")
+        train, test = text[: len(text) * 9 // 10], text[len(text) * 9 // 10 :]
+        ours = tallylm.fit(train).evaluate(test).bits_per_byte
+        theirs = 8 * (xz_size(text) - xz_size(train)) / len(test.encode())
+        row(
+            name,
+            f"{len(text.encode()) / 1e6:.1f}",
+            f"{ours:.3f}",
+            f"{theirs:.3f}",
+            f"{ours / theirs:.3f}",
+        )

@@ -1,0 +1,68 @@
+"""Checks on text that is about to be fitted, and what is recorded of it."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from tallylm.errors import InputError, require
+from tallylm.parallel import map_shards
+from tallylm.text.batches import Batch
+from tallylm.text.documents import Documents
+from tallylm.text.sketch import Sketch
+from tallylm.text.tokenizers import MAX_VOCABULARY, Tokenizer
+
+# Runs of Thai, Lao, Tibetan, Burmese, Khmer, kana or Chinese that are too long to be one word.
+_UNSPACED = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uff01-\uff1f]{4,}")
+
+
+def refuse_unspaced(batches: Sequence[Batch]) -> None:
+    """Stop where splitting at white space would give whole phrases as words."""
+    samples = [
+        text[:2000].decode(errors="ignore")
+        for batch in batches[:: 1 + len(batches) // 32]
+        for text in batch.texts[:: 1 + len(batch.texts) // 32]
+    ]
+    words = " ".join(samples).split()
+    phrases = [
+        word
+        for word in words
+        if sum(map(len, _UNSPACED.findall(word))) >= (9 if word < "\u3000" else 4)
+    ]
+    if 2 * len("".join(phrases).encode()) > len("".join(words).encode()):
+        raise InputError(
+            "this text has few spaces between words, so word tokens would be useless; "
+            "use --tokens char or --tokens bpe:SIZE, or insist with --tokens word"
+        )
+
+
+def count_tokens(docs: Documents, tokenizer: Tokenizer, batches: Sequence[Batch]) -> int:
+    """The number of tokens to learn from, once it is clear that a model can."""
+    predicted = len(docs.tokens) - int(docs.given.sum())
+    if not predicted or not any(batch.texts.sizes.any() for batch in batches):
+        raise InputError("there is no text to fit")
+    if len(tokenizer) > MAX_VOCABULARY:
+        raise InputError(f"the vocabulary passes the limit of {MAX_VOCABULARY:,}; try --vocab-size")
+    if len(docs.tokens) + 2 * len(docs) >= 2**31:
+        raise InputError("the text passes the limit of 2,147,483,647 tokens")
+    return predicted
+
+
+def limit_vocabulary(
+    tokenizer: Tokenizer, docs: Documents, size: int
+) -> tuple[Tokenizer, Documents]:
+    """Keep the `size` commonest tokens beside the markers. The rest become the unknown token."""
+    require(tokenizer.spec in ("word", "char"), "--vocab-size needs --tokens word or char")
+    require(size >= 1, "--vocab-size must be at least 1")
+    counts = np.bincount(docs.tokens, minlength=len(tokenizer))
+    counts[[tokenizer.unknown, tokenizer.end]] = -1
+    smaller, kept = tokenizer.keeping(np.argsort(np.argsort(-counts, kind="stable")) < size)
+    ids = np.where(kept, np.cumsum(kept) - 1, smaller.unknown).astype(np.int32)
+    return smaller, Documents(ids[docs.tokens], docs.offsets, docs.given)
+
+
+def sketch_of(batches: Sequence[Batch], earlier: Sketch | None = None) -> Sketch:
+    size = sum(int(batch.texts.sizes.sum()) + batch.closed * len(batch.texts) for batch in batches)
+    size += earlier.size if earlier else 0
+    parts = list(map_shards(lambda batch: Sketch.of(batch.texts, size), batches))
+    return Sketch.merge([*parts, earlier] if earlier else parts, size)

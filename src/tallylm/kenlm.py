@@ -1,0 +1,135 @@
+"""KenLM's Python module on tallylm: `import tallylm.kenlm as kenlm`.
+
+As there, scores are log10, and `<s>`, `</s>` and `<unk>` in a sentence are the markers. Models
+are ARPA files, compressed or not, and `.tally` files of kind `kn`.
+"""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import total_ordering
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tallylm.api import load
+from tallylm.errors import TallyError
+from tallylm.models.kneser_ney import KneserNeyModel
+from tallylm.models.kneser_ney.sentences import (
+    BEGINNING,
+    CLOSE,
+    ONE_WORD,
+    REPORT,
+    SentenceScorer,
+)
+
+
+class LoadMethod:
+    LAZY, POPULATE_OR_LAZY, POPULATE_OR_READ, READ, PARALLEL_READ = range(5)
+
+
+class ARPALoadComplain:
+    ALL, EXPENSIVE, NONE = range(3)
+
+
+@dataclass
+class Config:
+    """Accepted so that programs run. Models are always mapped, and load in silence."""
+
+    load_method: int = LoadMethod.POPULATE_OR_READ
+    show_progress: bool = True
+    arpa_complain: int = ARPALoadComplain.ALL
+
+
+class FullScoreReturn(NamedTuple):
+    log_prob: float
+    ngram_length: int
+    oov: bool
+
+
+@total_ordering
+class State:
+    """As much of the words so far as can change a later score."""
+
+    __slots__ = ("_context",)
+
+    def __init__(self) -> None:
+        self._context = b""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, State) and self._context == other._context
+
+    def __lt__(self, other: "State") -> bool:
+        return self._context < other._context
+
+    def __hash__(self) -> int:
+        return hash(self._context)
+
+
+class Model:
+    def __init__(self, path: str | bytes | os.PathLike[str], config: Config | None = None) -> None:
+        file = Path(os.fsdecode(path)).absolute()
+        try:
+            core = load(file).core
+        except TallyError as error:
+            raise OSError(f"Cannot read model '{file}' ({error})") from None
+        if not isinstance(core, KneserNeyModel) or core.tokenizer.unit == "stream":
+            raise OSError(f"Cannot read model '{file}' (it is not a kn model fitted on lines)")
+        self.path, self.order = os.fsencode(file), core.order
+        self._scorer = scorer = SentenceScorer(core.trie, core.tokenizer)
+        self._score, self._handle = scorer.score, scorer.handle
+
+    def score(self, sentence: str | bytes, bos: bool = True, eos: bool = True) -> float:
+        """The log10 probability of the words, after `<s>` and with `</s>` unless told otherwise."""
+        text = sentence.encode() if isinstance(sentence, str) else sentence
+        return self._score(self._handle, text, BEGINNING if bos else b"", CLOSE if eos else 0)
+
+    def perplexity(self, sentence: str | bytes) -> float:
+        text = _encoded(sentence)
+        perplexity: float = 10.0 ** (-self.score(text) / (len(text.split()) + 1))
+        return perplexity
+
+    def full_scores(
+        self, sentence: str | bytes, bos: bool = True, eos: bool = True
+    ) -> Iterator[tuple[float, int, bool]]:
+        """(log10 probability, length of the n-gram found, whether unknown) for each word."""
+        words = _encoded(sentence).split() + [b"</s>"] * bool(eos)
+        return self._scorer.each_word(words, BEGINNING if bos else b"")
+
+    def BeginSentenceWrite(self, state: State) -> None:
+        state._context = BEGINNING
+
+    def NullContextWrite(self, state: State) -> None:
+        state._context = b""
+
+    def BaseScore(self, in_state: State, word: str | bytes, out_state: State) -> float:
+        """The log10 probability of one word. `out_state` becomes the state after it."""
+        scorer = self._scorer
+        with scorer.lock:
+            text = word.encode() if isinstance(word, str) else word
+            log10 = self._score(self._handle, text, in_state._context, ONE_WORD | REPORT)
+            out_state._context = scorer.context()
+        return log10
+
+    def BaseFullScore(
+        self, in_state: State, word: str | bytes, out_state: State
+    ) -> FullScoreReturn:
+        with self._scorer.lock:
+            return FullScoreReturn(
+                self.BaseScore(in_state, word, out_state), *self._scorer.last_match()
+            )
+
+    def __contains__(self, word: str | bytes) -> bool:
+        return not self.BaseFullScore(State(), word, State()).oov
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self.path,)
+
+    def __repr__(self) -> str:
+        return f"<Model from {os.path.basename(self.path)!r}>"  # noqa: PTH119
+
+
+LanguageModel = Model
+
+
+def _encoded(text: str | bytes) -> bytes:
+    return text.encode() if isinstance(text, str) else text

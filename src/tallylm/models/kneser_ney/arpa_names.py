@@ -1,0 +1,47 @@
+"""How tokens are spelled in an ARPA file.
+
+White space, NUL and bytes that are not UTF-8 are written `<0xNN>`. So is the `<` of a token that
+would otherwise read as `<s>`, `</s>` or such an escape.
+"""
+
+import re
+
+from tallylm.text.documents import Texts
+from tallylm.text.tokenizers import Tokenizer
+
+SENTENCE_START, SENTENCE_END, UNKNOWN = b"<s>", b"</s>", b"<unk>"
+
+_NEEDS_ESCAPE = re.compile(rb"[\0\s]|\A<(?=/?s>\Z)|<(?=0x[0-9A-F]{2}>)|\A[\x80-\xff]\Z")
+_ESCAPE = re.compile(rb"<0x([0-9A-F]{2})>")
+_WORD_ESCAPE = re.compile(rb"<0x(00|0A|3C)>")
+
+
+def escaped(name: bytes) -> bytes:
+    return _NEEDS_ESCAPE.sub(lambda match: b"<0x%02X>" % match[0][0], name)
+
+
+def unescaped(name: bytes, spec: str) -> bytes:
+    """With word tokens, only what `escaped` can make of a word is read as an escape."""
+    pattern = _WORD_ESCAPE if spec == "word" else _ESCAPE
+    return pattern.sub(lambda match: bytes([int(match[1], 16)]), name) if b"<0x" in name else name
+
+
+def symbol_names(tokenizer: Tokenizer) -> Texts:
+    """The spelling of each symbol: `<s>`, then the tokens."""
+    if ":" in tokenizer.spec:  # subwords go by the names that their own library gives them
+        names = [SENTENCE_END if name == "</s>" else name.encode() for name in tokenizer.vocabulary]
+        names = [
+            re.sub(rb"\A<(?=/?s>\Z|unk>\Z)|[\0\s]", lambda m: b"<0x%02X>" % m[0][0], n)
+            for n in names
+        ]
+        names = [name or b"<unused%d>" % token for token, name in enumerate(names)]
+    else:
+        plain = tokenizer.spec == "word"
+        names = [
+            n if plain and not (60 in n or 0 in n or 10 in n) else escaped(n)
+            for n in tokenizer.pieces
+        ]
+    names[tokenizer.end] = SENTENCE_END
+    if tokenizer.unknown >= 0:
+        names[tokenizer.unknown] = UNKNOWN
+    return Texts.of_bytes([SENTENCE_START, *names])

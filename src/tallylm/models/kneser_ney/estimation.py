@@ -1,0 +1,122 @@
+"""From counts to probabilities, by the rules of Chen and Goodman as KenLM applies them."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from tallylm.arrays import Array
+from tallylm.kernels.hashing import LOOK_AHEAD
+from tallylm.kernels.jit import int64, kernel
+from tallylm.kernels.memory import prefetch, read, write
+from tallylm.models.kneser_ney.trie import START
+from tallylm.parallel import map_shards
+from tallylm.tables.ngrams import SYMBOL_BITS, Level
+
+FALLBACK_DISCOUNTS = (0.5, 1.0, 1.5)
+_AT_ONCE = 1 << 18
+
+
+class Estimate(NamedTuple):
+    """One order, as plain probabilities."""
+
+    probs: Array
+    backoffs: Array
+    discounts: tuple[float, ...]
+
+
+def estimate(levels: Sequence[Level], thresholds: Sequence[int], vocabulary: int) -> list[Estimate]:
+    """An n-gram whose tally is at most its order's threshold gives its mass to the back-off."""
+    starting = [1]  # how many n-grams of each order start with <s>; they come first
+    for level in levels[1:]:
+        starting.append(int(np.searchsorted(level.keys, np.uint64(starting[-1] << SYMBOL_BITS))))
+
+    def adjust(index: int) -> tuple[Array, tuple[float, ...]]:
+        adjusted = levels[index].tallies
+        if index + 1 < len(levels):
+            adjusted = np.zeros_like(adjusted)
+            adjusted[: starting[index]] = levels[index].tallies[: starting[index]]
+            _count_extensions(levels[index + 1].suffixes, adjusted)
+        return adjusted, _discounts(adjusted)
+
+    estimates: list[Estimate] = []
+    below = Estimate(np.full(1, 1 / vocabulary, np.float32), np.ones(1, np.float32), ())
+    adjustments = list(map_shards(adjust, range(len(levels))))
+    for level, threshold, (adjusted, discounts) in zip(
+        levels, thresholds, adjustments, strict=True
+    ):
+        size = len(level.keys)
+        own = Estimate(np.empty(size, np.float32), np.ones(size, np.float32), discounts)
+        _interpolate_level(level, adjusted, threshold, own, below)
+        estimates.append(below := own)
+    estimates[0].probs[START] = 1
+    return estimates
+
+
+def _interpolate_level(
+    level: Level, adjusted: Array, threshold: int, own: Estimate, below: Estimate
+) -> None:
+    row_keys = level.keys[::_AT_ONCE] >> np.uint64(SYMBOL_BITS) << np.uint64(SYMBOL_BITS)
+    bounds = np.unique(np.append(np.searchsorted(level.keys, row_keys), len(level.keys)))
+    discounts = np.array([0.0, *own.discounts])
+
+    def interpolate(span: tuple[int, int]) -> None:
+        _interpolate(
+            level, adjusted, discounts, threshold, *span, below.probs, below.backoffs, own.probs
+        )
+
+    list(map_shards(interpolate, pairwise(bounds.tolist())))
+
+
+def _discounts(adjusted: Array) -> tuple[float, ...]:
+    seen = [0, *(int(np.count_nonzero(adjusted == count)) for count in range(1, 5))]
+    if not all(seen[1:4]):
+        return FALLBACK_DISCOUNTS
+    ratio = seen[1] / (seen[1] + 2 * seen[2])
+    discounts = tuple(float(k - (k + 1) * ratio * seen[k + 1] / seen[k]) for k in (1, 2, 3))
+    # A discount of 0 is refused too: it could leave a context no mass for what it never saw.
+    return discounts if all(0 < d <= k for k, d in enumerate(discounts, 1)) else FALLBACK_DISCOUNTS
+
+
+@kernel
+def _count_extensions(suffixes: Array, adjusted: Array) -> None:
+    for i in range(len(suffixes)):
+        prefetch(adjusted, read(suffixes, min(i + 2 * LOOK_AHEAD, len(suffixes) - 1)))
+        write(adjusted, suffixes[i], read(adjusted, suffixes[i]) + 1)
+
+
+@kernel
+def _interpolate(
+    level: Level,
+    adjusted: Array,
+    discounts: Array,
+    threshold: int,
+    start: int,
+    stop: int,
+    lower_probs: Array,
+    lower_backoffs: Array,
+    probs: Array,
+) -> None:
+    """Fill `probs` for the whole rows `start:stop`, and the back-offs of their contexts."""
+    while start < stop:
+        context = int64(read(level.keys, start)) >> SYMBOL_BITS
+        end, total, spared = start, 0.0, 0.0
+        while end < stop and int64(read(level.keys, end)) >> SYMBOL_BITS == context:
+            prefetch(lower_probs, read(level.suffixes, min(end + 2 * LOOK_AHEAD, stop - 1)))
+            count = int64(read(adjusted, end))
+            kept = read(level.tallies, end) > threshold
+            total += count
+            spared += read(discounts, min(count, 3)) if kept else count
+            end += 1
+        scale = 1 / total
+        write(lower_backoffs, context, spared * scale)
+        for i in range(start, end):
+            count = int64(read(adjusted, i))
+            own = (
+                count - read(discounts, min(count, 3))
+                if read(level.tallies, i) > threshold
+                else 0.0
+            )
+            write(probs, i, (own + spared * read(lower_probs, read(level.suffixes, i))) * scale)
+        start = end

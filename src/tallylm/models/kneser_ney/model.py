@@ -1,0 +1,168 @@
+"""The `kn` model behind the common interface."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, BinaryIO, ClassVar, Self
+
+import numpy as np
+
+from tallylm import progress
+from tallylm.arrays import Array, frozen, spans
+from tallylm.errors import require
+from tallylm.interface import Stored
+from tallylm.models.kneser_ney.arpa_writer import write_arpa
+from tallylm.models.kneser_ney.building import as_symbols, build, counted_levels
+from tallylm.models.kneser_ney.estimation import FALLBACK_DISCOUNTS
+from tallylm.models.kneser_ney.scoring import (
+    BLOCK,
+    Block,
+    likeliest_children,
+    rank_block,
+    score_tokens,
+    spread_block,
+)
+from tallylm.models.kneser_ney.trie import MAX_ORDER, PROB, Trie
+from tallylm.models.states import TokenState
+from tallylm.parallel import map_shards
+from tallylm.tables.ngrams import Level, count_ngrams
+from tallylm.text.documents import Documents
+from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
+
+_SHARD = 1 << 17
+
+
+@dataclass(frozen=True, eq=False)
+class KneserNeyModel:
+    default_tokens: ClassVar[str] = "word"
+    default_docs: ClassVar[str] = "line"
+
+    tokenizer: Tokenizer
+    trie: Trie
+    large_tallies: Array | None = None
+    discounts: Sequence[Sequence[float]] | None = None  # none for a model from an ARPA file
+    prune: Sequence[int] = ()
+
+    @classmethod
+    def fit(
+        cls,
+        docs: Documents,
+        tokenizer: Tokenizer,
+        *,
+        seed: int = 0,
+        order: int = 5,
+        prune: Sequence[int] = (0,),
+    ) -> Self:
+        """`prune` has a count for each order, the last standing for the rest. N-grams seen no
+        more often than that are dropped."""
+        require(1 <= order <= MAX_ORDER, f"--order must be from 1 to {MAX_ORDER}")
+        require(0 < len(prune) <= order, f"--prune takes up to {order} counts, one for each order")
+        rising = all(a <= b < 2**32 for a, b in pairwise([0, *prune]))
+        require(rising, "--prune takes counts from 0 up that never fall, such as 0,0,1")
+        thresholds = [int(count) for count in (*prune, *[prune[-1]] * order)][:order]
+        return cls._from_text(docs, tokenizer, thresholds, None)
+
+    @classmethod
+    def _from_text(
+        cls, docs: Documents, tokenizer: Tokenizer, prune: list[int], earlier: list[Level] | None
+    ) -> Self:
+        steps = iter(progress.track(range(2), "Counting and estimating", 2))
+        next(steps)
+        levels = count_ngrams(as_symbols(docs, tokenizer), len(tokenizer) + 1, len(prune), earlier)
+        next(steps)
+        kept = np.ones(len(tokenizer) + 1, np.bool_)
+        if prune[0]:
+            tokenizer, kept[1:] = tokenizer.keeping(levels[0].tallies[1:] > prune[0])
+        built = build(levels, prune, kept)
+        next(steps, None)
+        return cls(tokenizer, built.trie, built.large_tallies, built.discounts, prune)
+
+    def check_updatable(self) -> None:
+        require(self.discounts, "a model from an ARPA file has no counts to update; fit it again")
+        require(not any(self.prune), "a pruned model lacks the counts to update; fit it again")
+
+    def updated(self, docs: Documents, tokenizer: Tokenizer, *, seed: int = 0) -> Self:
+        assert self.large_tallies is not None
+        earlier = counted_levels(self.trie, self.large_tallies, len(tokenizer) + 1)
+        return self._from_text(docs, tokenizer, list(self.prune), earlier)
+
+    @classmethod
+    def restore(cls, stored: Stored, tokenizer: Tokenizer) -> Self:
+        trie, settings = Trie.restore(stored.arrays, len(tokenizer) + 1), stored.settings
+        large = stored.arrays["large_tallies"] if settings["discounts"] else None
+        return cls(tokenizer, trie, large, settings["discounts"], settings["prune"])
+
+    def stored(self) -> Stored:
+        tallies = {} if self.large_tallies is None else {"large_tallies": self.large_tallies}
+        return Stored(
+            {"discounts": self.discounts, "prune": self.prune}, self.trie._asdict() | tallies
+        )
+
+    def write_arpa(self, file: BinaryIO) -> None:
+        write_arpa(self.trie, self.tokenizer, file)
+
+    @property
+    def order(self) -> int:
+        return len(self.trie.layout)
+
+    def describe(self) -> Mapping[str, Any]:
+        facts: dict[str, Any] = {"order": self.order, "ngrams": self.trie.sizes}
+        if self.discounts:
+            numbered = enumerate(self.discounts, 1)
+            facts["prune"] = self.prune
+            facts["discounts"] = {str(order): list(values) for order, values in numbered}
+            facts["fallback_orders"] = [
+                int(order)
+                for order, d in facts["discounts"].items()
+                if tuple(d) == FALLBACK_DISCOUNTS
+            ]
+        return facts | {"contexts": sum(self.trie.sizes[:-1]), "transitions": sum(self.trie.sizes)}
+
+    @property
+    def _lead(self) -> int:
+        return NO_TOKEN if self.tokenizer.unit == "stream" else self.tokenizer.end
+
+    def _score(self, docs: Documents, start: int, block: Block, logs: Array) -> int:
+        offsets = docs.offsets[np.searchsorted(docs.offsets, start - self.order) :]
+        return score_tokens(self.trie, docs.tokens, offsets, self._lead, start, block, logs)
+
+    def log_probs(self, docs: Documents) -> Array:
+        logs = np.empty(len(docs.tokens))
+
+        def score(span: tuple[int, int]) -> None:
+            self._score(docs, span[0], Block.for_trie(self.trie), logs[slice(*span)])
+
+        list(map_shards(score, spans(len(logs), _SHARD)))
+        return logs
+
+    @cached_property
+    def _likeliest(self) -> Array:
+        return likeliest_children(self.trie)
+
+    def log_probs_and_hits(self, docs: Documents) -> tuple[Array, Array]:
+        logs, hits = np.empty(len(docs.tokens)), np.empty(len(docs.tokens), np.bool_)
+        block = Block.for_trie(self.trie)
+        for start, stop in spans(len(logs), BLOCK - self.order):
+            size = self._score(docs, start, block, logs[start:stop])
+            rank_block(self.trie, self._likeliest, block, size - (stop - start), hits[start:stop])
+        openings = docs.offsets[:-1][docs.lengths > 0]
+        hits[openings] = self._unigrams[docs.tokens[openings]] == self._unigrams.max()
+        return logs, hits
+
+    @cached_property
+    def _unigrams(self) -> Array:
+        return frozen(self.trie.column(0, PROB)[1:], np.float32)
+
+    def start(self) -> TokenState:
+        block = Block.for_trie(self.trie)
+
+        def predict(context: list[int]) -> Array:
+            # With one token more than the order reads, a cut context cannot seem to start at <s>.
+            tokens, offsets = frozen(context, np.int32), frozen([0, len(context)], np.int64)
+            score_tokens(self.trie, tokens, offsets, self._lead, 0, block, np.empty(len(context)))
+            logs = np.empty(len(self.tokenizer))
+            spread_block(self.trie, block, len(context) - 1, self._unigrams, logs)
+            return logs
+
+        return TokenState(predict, self.order, len(self.tokenizer))

@@ -1,0 +1,289 @@
+"""A back-off model as a trie, in the form that is stored and mapped.
+
+A node is four 32-bit words: its symbol with a small tally above it, its log10 probability, its
+log10 back-off, and the rank of its first child. The last level has only the first two. The
+children of one node are a row. A short row is scanned, and a long one has its nodes in a hash
+index, so a look-up costs one or two cache misses whatever the row.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tallylm.arrays import Array, frozen, offsets_of
+from tallylm.kernels.hashing import GOLDEN, LOOK_AHEAD
+from tallylm.kernels.jit import inlined, int64, kernel
+from tallylm.kernels.memory import choose, keep_rolled, prefetch, read, write
+from tallylm.tables.ngrams import SYMBOL_BITS, SYMBOL_MASK
+
+START = 0  # the symbol of <s>; token t is symbol t + 1
+NO_NODE = -1
+MAX_ORDER = 64
+LARGE_TALLY = 255  # stands for a tally that is stored apart
+SYMBOL, PROB, BACKOFF, CHILDREN = range(4)
+
+_SCANNED = 4  # the longest row that has no index
+_FREE = 2**32 - 1
+# The columns of `Trie.layout`, which has a row for each level.
+_ORIGIN, _SIZE, _STRIDE, _SLOT0, _SLOTS = range(5)
+
+
+class Trie(NamedTuple):
+    """Level 0 holds the unigrams, each at its symbol. A spare node closes each level."""
+
+    layout: Array
+    words: Array
+    slots: Array
+
+    @classmethod
+    def restore(cls, arrays: Mapping[str, Array], symbols: int) -> "Trie":
+        """Take a stored trie, once it is sure that no look-up can leave its arrays or spin."""
+        layout = frozen(arrays["layout"], np.int64).reshape(-1, 5)
+        words, slots = (frozen(arrays[name], np.uint32).ravel() for name in ("words", "slots"))
+        trie = cls(layout, words, slots)
+        sizes, slot_counts = layout[:, _SIZE], layout[:, _SLOTS]
+        if not (0 < len(layout) <= MAX_ORDER and sizes[0] == symbols and (layout >= 0).all()):
+            raise ValueError("the trie has an impossible layout")
+        expected, length = _lay_out(sizes, slot_counts)
+        if not np.array_equal(layout, expected) or (length, slot_counts.sum()) != (
+            len(words),
+            len(slots),
+        ):
+            raise ValueError("the trie does not match its layout")
+        for level, (_, size, _, slot0, count) in enumerate(layout.tolist()[1:], 1):
+            if not (slots[slot0 + count - 1 : slot0 + count] == _FREE).any():
+                raise ValueError("an index has no end")
+            if not _rows_are_in_order(trie, level - 1, size):
+                raise ValueError("the rows of a level overlap")
+        return trie
+
+    @property
+    def sizes(self) -> list[int]:
+        sizes: list[int] = self.layout[:, _SIZE].tolist()
+        return sizes
+
+    def column(self, level: int, column: int) -> Array:
+        """One word of each node of a level. `CHILDREN` has one more, which closes the last row."""
+        origin, size, stride = self.layout[level, :3].tolist()
+        values = self.words[origin + column :: stride][: size + (column == CHILDREN)]
+        return values.view(np.float32) if column in (PROB, BACKOFF) else values
+
+    def symbols(self, level: int) -> Array:
+        symbols: Array = (self.column(level, SYMBOL) & SYMBOL_MASK).astype(np.int32)
+        return symbols
+
+    def parents(self, level: int) -> Array:
+        widths = np.diff(self.column(level - 1, CHILDREN))
+        return np.repeat(np.arange(len(widths), dtype=np.int32), widths)
+
+
+class TrieBuilder:
+    """Fills the levels of a trie. Different levels may be filled at the same time."""
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self._sizes = np.array(sizes)
+        self._indexes = [np.full(1, _FREE, np.uint32) for _ in sizes]
+        layout, length = _lay_out(self._sizes, np.ones(len(sizes)))
+        self.nodes = Trie(layout, np.zeros(length, np.uint32), self._indexes[0])
+
+    def fill(self, level: int, keys: Array, tallies: Array, probs: Array, backoffs: Array) -> None:
+        """`keys` are a parent's rank, then a symbol, with each parent's children together."""
+        _fill_level(
+            self.nodes, level, keys, tallies, probs.view(np.uint32), backoffs.view(np.uint32)
+        )
+        if level:
+            indexed = np.empty(len(keys), np.uint32)
+            count = _link_rows(self.nodes, level, keys, indexed)
+            self._indexes[level] = _index_of(keys, indexed[:count])
+
+    def trie(self) -> Trie:
+        layout, _ = _lay_out(self._sizes, np.array(list(map(len, self._indexes))))
+        slots = frozen(np.concatenate(self._indexes), np.uint32)
+        return Trie(frozen(layout, np.int64), frozen(self.nodes.words, np.uint32), slots)
+
+
+def _lay_out(sizes: Array, slots: Array) -> tuple[Array, int]:
+    strides = np.append(np.full(len(sizes) - 1, 4), 2)
+    # Spare words let a scan run past the end of a row, and keep nodes within cache lines.
+    origins = offsets_of((sizes + _SCANNED) * strides)
+    columns = [origins[:-1], sizes, strides, offsets_of(slots)[:-1], slots]
+    return np.column_stack(columns).astype(np.int64), int(origins[-1])
+
+
+def _index_of(keys: Array, nodes: Array) -> Array:
+    """Probing runs on without wrapping, so the index ends in a margin whose last slot is free."""
+    homes = 3 * len(nodes) // 2
+    index = np.full(_slots_for(homes), _FREE, np.uint32)
+    while not _fill_index(keys, nodes, index):
+        homes += homes // 8 + 1
+        index = np.full(_slots_for(homes), _FREE, np.uint32)
+    return index
+
+
+def _slots_for(homes: int) -> int:
+    return homes + homes // 64 + 2
+
+
+@inlined
+def _home(parent: int, symbol: int, slots: int) -> int:
+    mixed = np.uint64(parent << SYMBOL_BITS | symbol) * GOLDEN
+    mixed = (mixed ^ mixed >> np.uint64(32)) * GOLDEN
+    return int64((mixed >> np.uint64(32)) * np.uint64(slots - 1 - (slots >> 6)) >> np.uint64(32))
+
+
+@inlined
+def node_origin(trie: Trie, level: int) -> tuple[int, int]:
+    """Node `n` of the level starts at word `origin + n * stride`."""
+    return read(trie.layout, 5 * level + _ORIGIN), read(trie.layout, 5 * level + _STRIDE)
+
+
+@inlined
+def float_at(trie: Trie, word: int) -> float:
+    value: float = np.uint32(read(trie.words, word)).view(np.float32)  # type: ignore[assignment]
+    return value
+
+
+@inlined
+def row_of(trie: Trie, level: int, parent: int) -> tuple[int, int]:
+    """The ranks in `level` of the children of a node one level up."""
+    at = read(trie.layout, 5 * (level - 1) + _ORIGIN) + 4 * parent + CHILDREN
+    return int64(read(trie.words, at)), int64(read(trie.words, at + 4))
+
+
+@kernel
+def find_children(trie: Trie, level: int, nodes: Array, symbols: Array, work: Array) -> None:
+    """Replace each of `nodes` by its child in `level` with that symbol, or by `NO_NODE`.
+
+    Each pass fetches what the next one reads, so a few hundred at a time is best. `work` is
+    scratch with four numbers for each node.
+    """
+    words, slots = trie.words, trie.slots
+    origin, stride = node_origin(trie, level)
+    slot0, slot_count = read(trie.layout, 5 * level + _SLOT0), read(trie.layout, 5 * level + _SLOTS)
+    count = len(nodes)
+    short = long = 0
+    for i in range(count):
+        parent = int64(read(nodes, i))
+        start, stop = row_of(trie, level, max(parent, 0))
+        width = (stop - start) * (parent != NO_NODE)
+        slot = slot0 + _home(parent, read(symbols, i), slot_count)
+        is_long, is_short = width > _SCANNED, (width > 0) & (width <= _SCANNED)
+        prefetch(slots, choose(is_long, slot, 0))
+        prefetch(words, choose(is_short, origin + start * stride, 0))
+        prefetch(words, choose(is_short, origin + stop * stride + CHILDREN, 0))
+        # Short rows are listed from the front of the scratch, and long ones from its back.
+        at = 4 * choose(is_long, count - 1 - long, short)
+        write(work, at, i)
+        write(work, at + 1, start)
+        write(work, at + 2, stop)
+        write(work, at + 3, slot)
+        short += is_short
+        long += is_long
+        write(nodes, i, NO_NODE)
+    for at in range(4 * (count - long), 4 * count, 4):
+        start, stop, slot = read(work, at + 1), read(work, at + 2), read(work, at + 3)
+        node = int64(read(slots, slot))
+        while (node != _FREE) & ((node < start) | (node >= stop)):
+            slot += 1
+            node = int64(read(slots, slot))
+        write(work, at + 3, slot)
+        prefetch(words, choose(node != _FREE, origin + node * stride, 0))
+        prefetch(words, choose(node != _FREE, origin + (node + 1) * stride + CHILDREN, 0))
+    for at in range(0, 4 * short, 4):
+        i, start, stop = read(work, at), read(work, at + 1), read(work, at + 2)
+        found = NO_NODE
+        for ahead in range(_SCANNED - 1, -1, -1):
+            node = min(start + ahead, stop - 1)
+            same = read(words, origin + node * stride) & SYMBOL_MASK == read(symbols, i)
+            found = choose(same, node, found)
+        write(nodes, i, found)
+    for at in range(4 * (count - long), 4 * count, 4):
+        i, start, stop, slot = (
+            read(work, at),
+            read(work, at + 1),
+            read(work, at + 2),
+            read(work, at + 3),
+        )
+        node = int64(read(slots, slot))
+        while node != _FREE:
+            inside = (node >= start) & (node < stop)
+            if inside and read(words, origin + node * stride) & SYMBOL_MASK == read(symbols, i):
+                write(nodes, i, node)
+                break
+            slot += 1
+            node = int64(read(slots, slot))
+
+
+@kernel
+def descend(trie: Trie, level: int, nodes: Array, symbols: Array, work: Array) -> None:
+    """`find_children` for any number of nodes, none of them in the cache."""
+    origin, block = node_origin(trie, level - 1)[0], len(work) // 4
+    for start in range(0, len(nodes), block):
+        part = nodes[start : start + block]
+        for node in part:
+            prefetch(trie.words, origin + 4 * node + CHILDREN)
+        find_children(trie, level, part, symbols[start : start + block], work)
+
+
+def children_of(trie: Trie, level: int, parents: Array, symbols: Array) -> Array:
+    nodes = parents.astype(np.int32)
+    descend(trie, level, nodes, np.array(symbols, np.int32), np.empty(4 * 256, np.int64))
+    return nodes
+
+
+@kernel
+def _fill_level(
+    trie: Trie, level: int, keys: Array, tallies: Array, probs: Array, backoffs: Array
+) -> None:
+    origin, stride = node_origin(trie, level)
+    for node in range(len(keys)):
+        keep_rolled()
+        at = origin + node * stride
+        tally = min(int64(read(tallies, node)), LARGE_TALLY)
+        write(trie.words, at, int64(keys[node]) & SYMBOL_MASK | tally << SYMBOL_BITS)
+        write(trie.words, at + PROB, read(probs, node))
+        if stride > BACKOFF:
+            write(trie.words, at + BACKOFF, read(backoffs, node))
+
+
+@kernel
+def _link_rows(trie: Trie, level: int, keys: Array, indexed: Array) -> int:
+    """Point each parent at its row, and list the nodes of the long rows."""
+    origin = node_origin(trie, level - 1)[0] + CHILDREN
+    node = count = 0
+    for parent in range(trie.layout[level - 1, _SIZE] + 1):
+        write(trie.words, origin + 4 * parent, node)
+        start = node
+        while node < len(keys) and int64(read(keys, node)) >> SYMBOL_BITS == parent:
+            write(indexed, count + node - start, node)
+            node += 1
+        count += (node - start) * (node - start > _SCANNED)
+    return count
+
+
+@kernel
+def _fill_index(keys: Array, nodes: Array, index: Array) -> bool:
+    """Return whether the last slot stayed free."""
+    for i in range(len(nodes)):
+        key = int64(read(keys, read(nodes, min(i + LOOK_AHEAD, len(nodes) - 1))))
+        prefetch(index, _home(key >> SYMBOL_BITS, key & SYMBOL_MASK, len(index)))
+        key = int64(read(keys, nodes[i]))
+        slot = _home(key >> SYMBOL_BITS, key & SYMBOL_MASK, len(index))
+        while read(index, slot) != _FREE:
+            slot += 1
+        if slot == len(index) - 1:
+            return False
+        write(index, slot, nodes[i])
+    return True
+
+
+@kernel
+def _rows_are_in_order(trie: Trie, level: int, children: int) -> bool:
+    origin = node_origin(trie, level)[0] + CHILDREN
+    previous, falls = 0, 0
+    for node in range(trie.layout[level, _SIZE] + 1):
+        first = int64(read(trie.words, origin + 4 * node))
+        falls += first < previous
+        previous = first
+    return falls == 0 and previous == children
