@@ -11,10 +11,10 @@ kernels = b"".join(text for text in sources if b"kernels.jit" in text or b"numba
 state = hashlib.sha256(kernels + os.environ.get("NUMBA_BOUNDSCHECK", "").encode()).hexdigest()
 os.environ["NUMBA_CACHE_DIR"] = str(ROOT / ".cache" / "kernels" / state[:16])
 
-from support import prose  # noqa: E402
-
 import tallylm  # noqa: E402
 from tallylm import cli as command_line  # noqa: E402
+
+from support import prose  # noqa: E402
 
 
 @pytest.fixture(scope="session")

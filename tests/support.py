@@ -58,3 +58,21 @@ def jsonl(records):
 
 def rows(text):
     return [json.loads(line) for line in text.split("\n") if line]
+
+
+ARPA_FILES = [
+    "arpa/kenlm/test.arpa",
+    "arpa/kenlm/test_nounk.arpa",
+    "arpa/kaldi/0.1k_3gram_unpruned.arpa",
+    "arpa/kaldi/input.arpa",
+    "arpa/kaldi/missing_backoffs.arpa",
+    "arpa/sphinx/100.lm",
+    "arpa/sphinx/turtle.lm",
+]
+
+
+def word_salad(entries, count=150):
+    """Lines strung together from a model's own n-grams, with some unknown words."""
+    rng, grams = np.random.default_rng(0), [*entries, ("zzz",), ("<unk>",)]
+    lines = (sum((grams[i] for i in rng.integers(len(grams), size=3)), ()) for _ in range(count))
+    return [" ".join(word for word in line if word not in ("<s>", "</s>")) for line in lines]

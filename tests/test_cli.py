@@ -6,9 +6,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
-from support import held_out_prose, prose, rows, write
 
 import tallylm
+
+from support import held_out_prose, prose, rows, write
 
 
 def test_commands_give_what_python_gives(cli):

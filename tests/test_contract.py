@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
-from support import prose
-from unigram_plugin import Unigram
 
 from tallylm.interface import BUILT_IN_KINDS
 from tallylm.testing import check_model
+
+from support import prose
+from unigram_plugin import Unigram
 
 
 @pytest.mark.parametrize("kind", BUILT_IN_KINDS)

@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from support import held_out_prose, sentences, write
 
 import tallylm
 from tallylm import store
 from tallylm.interface import BUILT_IN_KINDS
+
+from support import held_out_prose, sentences, write
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -38,7 +39,9 @@ def test_wrong_arrays_under_a_right_checksum_never_crash(kind):
     tallylm.fit(sentences(60), kind, tokens="word", output="m.tally")
     settings, arrays, _ = store.read(Path("m.tally"))
     rng, refused = np.random.default_rng(0), 0
-    for name in [name for name in arrays if arrays[name].dtype.kind != "f"] * 6:
+    for name in [
+        name for name in arrays if arrays[name].dtype.kind != "f" and arrays[name].size
+    ] * 6:
         changed = arrays[name].copy()
         changed.flat[rng.integers(changed.size)] = np.array(rng.choice([0, 3, 99, -1])).astype(
             changed.dtype

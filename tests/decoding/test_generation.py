@@ -2,11 +2,12 @@ import itertools
 
 import numpy as np
 import pytest
-from support import prose, sentences
 
 import tallylm
 from tallylm.decoding.sampling import Sampler, Sampling, outcomes_of
 from tallylm.interface import ALL_TOKENS, BUILT_IN_KINDS
+
+from support import prose, sentences
 
 PROBS = np.random.default_rng(0).dirichlet(np.full(64, 0.7))
 SETTINGS = [

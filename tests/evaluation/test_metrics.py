@@ -2,10 +2,11 @@ import math
 
 import numpy as np
 import pytest
-from support import encode, held_out_prose, jsonl, prose, write
 
 import tallylm
 from tallylm.interface import BUILT_IN_KINDS
+
+from support import encode, held_out_prose, jsonl, prose, write
 
 
 @pytest.fixture(scope="module")

@@ -3,10 +3,11 @@ from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
-from support import encode, held_out_prose, prose, shakespeare, write
 
 import tallylm
 from tallylm.models import beam as beam_module
+
+from support import encode, held_out_prose, prose, shakespeare, write
 
 
 def reference(train, test, symbols, orders, alpha, tau, min_count):

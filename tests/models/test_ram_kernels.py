@@ -4,7 +4,6 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support import encode, prose
 
 import tallylm
 from tallylm.models.ram import gate as gates
@@ -15,6 +14,8 @@ from tallylm.models.ram.neurons import Bench
 from tallylm.models.ram.paths import walk_paths
 from tallylm.models.ram.tape import read_tape
 from tallylm.models.ram.wiring import parse_taps
+
+from support import encode, prose
 
 
 def tape_of(core, docs):

@@ -2,9 +2,10 @@ import lzma
 
 import numpy as np
 import pytest
-from support import held_out_prose, prose, public, shakespeare
 
 import tallylm
+
+from support import held_out_prose, prose, public, shakespeare
 
 
 def test_tiny_shakespeare():

@@ -4,13 +4,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import jsonl, rows, write
 from xopen import xopen
 
 import tallylm
 from tallylm.text import sources
 from tallylm.text.batches import Reading
 from tallylm.text.readers import read_inputs
+
+from support import jsonl, rows, write
 
 TEXT = "First line\nsecond, café\n\n \nthird ☃\n"
 

@@ -2,11 +2,12 @@ import re
 
 import numpy as np
 import pytest
-from support import prose
 
 import tallylm
 from tallylm.text.documents import Texts
 from tallylm.text.tokenizers import Framed, new_tokenizer, restore_tokenizer
+
+from support import prose
 
 AWKWARD = "a\0b\u00a0c \f d\x1f\te\r\u2028 naïve 中文 😀 <unk> </s> <|endoftext|>\n\n  end"
 
