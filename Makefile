@@ -1,7 +1,7 @@
 PYTHON ?= python3
 SOURCES := $(shell find src -name '*.py')
 
-.PHONY: demo test lint bounds bench
+.PHONY: demo test lint bounds peers bench
 
 demo: .venv/installed
 	.venv/bin/tallylm demo
@@ -19,8 +19,14 @@ lint: .venv-dev/installed
 	.venv-dev/bin/mypy
 	.venv-dev/bin/lint-imports
 
-bench: .venv/installed
-	.venv/bin/python -m benchmarks
+# KenLM's module, which needs a compiler, and pyctcdecode, for the tests that compare with them.
+# pyctcdecode pins an old NumPy that it does not need.
+peers: .venv-dev/installed
+	.venv-dev/bin/pip install --quiet kenlm pygtrie
+	.venv-dev/bin/pip install --quiet --no-deps pyctcdecode
+
+bench: .venv-dev/installed
+	.venv-dev/bin/python -m benchmarks
 
 .venv/installed: pyproject.toml $(SOURCES)
 	$(PYTHON) -m venv .venv

@@ -247,7 +247,8 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         """A loaded model pickles as its path, so that processes share one mapping."""
         if self.path:
-            return _reload, (self.path, self.tokenizer.spec, self.checksum, self.chosen)
+            tokens = self.tokenizer.spec if self.origin.tokens is None else None  # for ARPA
+            return _reload, (self.path, tokens, self.checksum, self.chosen)
         return _unflatten, (flatten(self.core, self.origin), type(self.core), self.chosen)
 
     def __repr__(self) -> str:
@@ -266,8 +267,10 @@ def load(
     return Model(core, origin, Path(path).absolute(), checksum)
 
 
-def _reload(path: Path, spec: str, checksum: str, chosen: tuple[tuple[str, Any], ...]) -> Model:
-    model = load(path, tokens=spec)
+def _reload(
+    path: Path, tokens: str | None, checksum: str, chosen: tuple[tuple[str, Any], ...]
+) -> Model:
+    model = load(path, tokens=tokens)
     if model.checksum != checksum:
         raise ModelFileError(f"{path} has changed since the model was pickled")
     return replace(model, chosen=chosen)

@@ -22,9 +22,8 @@ def check_formats(sources: Sequence[Source], path: Path | None) -> None:
         f"records keep their format, and these are {' and '.join(formats)}; give -o a folder",
     )
     named = path and format_of(path)
-    mirrored = path and len(sources) == 1 and format_of(sources[0].path) == named
     require(
-        named in (None, formats[0]) or mirrored,
+        named in (None, formats[0], *(format_of(source.path) for source in sources)),
         f"records stay in their own format, {formats[0]}, which {path} does not suit",
     )
 

@@ -93,7 +93,8 @@ def read(typing: Any, array: Any, index: Any) -> Any:
     """`array.flat[index]` without the test for a negative index, which stops vectorisation."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(element_pointer(context, builder, signature, args, 1))
+        pointer = element_pointer(context, builder, signature, args, 1)
+        return context.unpack_value(builder, array.dtype, pointer)
 
     return array.dtype(array, index), generate
 
@@ -103,7 +104,8 @@ def write(typing: Any, array: Any, index: Any, value: Any) -> Any:
     """The counterpart of `read`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        builder.store(args[2], element_pointer(context, builder, signature, args, 1))
+        pointer = element_pointer(context, builder, signature, args, 1)
+        context.pack_value(builder, array.dtype, args[2], pointer)
 
     return types.void(array, index, array.dtype), generate
 
@@ -145,6 +147,28 @@ def keep_rolled(typing: Any) -> Any:
         builder.call(nothing, [], attrs=("convergent", "nounwind"))
 
     return types.void(), generate
+
+
+@intrinsic
+def first_of_eight(typing: Any, words: Any, index: Any, low: Any, high: Any) -> Any:
+    """Which of eight uint32 words is the first in `low:high` or with all bits set; 8 if none."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = ir.VectorType(_I32, 8)
+
+        def spread(number: Any) -> Any:
+            first = builder.insert_element(vector(None), builder.trunc(number, _I32), _I32(0))
+            return builder.shuffle_vector(first, first, vector(None))
+
+        pointer = element_pointer(context, builder, signature, args, 8)
+        values = builder.load(builder.bitcast(pointer, vector.as_pointer()), align=4)
+        above, width = builder.sub(values, spread(args[2])), spread(builder.sub(args[3], args[2]))
+        full = builder.icmp_unsigned("==", values, vector([-1] * 8))
+        mask = builder.or_(builder.icmp_unsigned("<", above, width), full)
+        bits = builder.or_(builder.zext(builder.bitcast(mask, ir.IntType(8)), _I64), _I64(256))
+        return call_llvm(builder, "llvm.cttz.i64", _I64, [bits, cgutils.false_bit])
+
+    return types.int64(words, index, types.int64, types.int64), generate
 
 
 @intrinsic

@@ -40,7 +40,7 @@ class Reading:
 
     def __post_init__(self) -> None:
         require(self.docs in DOCS, f"--docs takes {', '.join(DOCS)}, not {self.docs!r}")
-        formats = dict.fromkeys(FORMATS.values())
+        formats = [*dict.fromkeys(FORMATS.values()), "rawtsv"]
         require(
             self.format is None or self.format in formats,
             f"--format takes {', '.join(formats)}, not {self.format!r}",

@@ -17,14 +17,14 @@ from tallylm.text.sources import Source, read_chunks
 
 _MAX_CELL = 1 << 26
 _MAX_TITLE_ROWS = 20
-_SEPARATORS = {"csv": ",;\t|", "tsv": "\t,;|"}
+_SEPARATORS = {"csv": ",;\t|", "tsv": "\t,;|", "rawtsv": "\t"}
 
 
 class _Lines:
     """The lines of a file, held from the first one that is not yet part of a batch."""
 
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = chunks
+    def __init__(self, chunks: Iterator[bytes], form: str) -> None:
+        self._chunks, self.format = chunks, form
         self.held: list[bytes] = []
         self.first_number = 1
 
@@ -40,7 +40,7 @@ class _Lines:
     def parse(self, index: int, separator: str) -> tuple[list[str], int]:
         """The cells of the row that starts on this line, and the number of lines that it takes."""
         line = self.held[index].decode().removeprefix("\ufeff")
-        if '"' not in line:
+        if '"' not in line or self.format == "rawtsv":
             return line.rstrip("\r\n").split(separator), 1
 
         def from_here() -> Iterator[str]:
@@ -56,7 +56,7 @@ class _Lines:
 def read_delimited(source: Source, reading: Reading) -> Iterator[Batch]:
     """A row with nothing in any cell is no record."""
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL))
-    lines = _Lines(read_chunks(source, reading.encoding, keep_mark=True))
+    lines = _Lines(read_chunks(source, reading.encoding, keep_mark=True), source.format)
     header, column = _find_header(lines, source, reading.field)
     empty_rows = 0
     while True:
@@ -99,11 +99,16 @@ def _read_row(lines: _Lines, index: int, header: Header) -> tuple[list[str], int
         fault = "" if len(cells) == width else f"{len(cells)} cells under a header of {width}"
     except csv.Error as error:
         cells, taken, fault = ['"'], 1, f"a quotation mark is out of place ({error})"
-    if header.separator == "\t" and (fault or (taken > 1 and width > 1)):
-        # Many TSV files use no quoting. Lines that are each a whole row are read so.
+    if lines.format == "tsv" and (fault or (taken > 1 and width > 1)):
+        # Many TSV files use no quoting, which shows where each line is a whole row.
         spanned = lines.held[index : index + (1 if fault else taken)]
-        if all(line.count(b"\t") == width - 1 for line in spanned):
-            return spanned[0].decode().rstrip("\r\n").split("\t"), 1, ""
+        if header.separator == "\t" and all(line.count(b"\t") == width - 1 for line in spanned):
+            if fault:
+                return spanned[0].decode().rstrip("\r\n").split("\t"), 1, ""
+            fault = (
+                f"the next {taken} lines are one row if quotation marks count (--format csv) "
+                f"and {taken} rows if they do not (--format rawtsv)"
+            )
     return cells, taken, fault
 
 

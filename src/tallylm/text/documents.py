@@ -10,6 +10,15 @@ from tallylm.arrays import Array, frozen, offsets_of, ranges
 from tallylm.errors import InputError
 
 
+def utf8(string: str) -> bytes:
+    try:
+        return string.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"the text holds {string[error.start]!a}, half of a surrogate pair"
+        ) from None
+
+
 @dataclass(frozen=True)
 class Texts:
     """UTF-8 texts. Text `i` is `data[starts[i]:stops[i]]`; bytes between texts mean nothing."""
@@ -20,11 +29,7 @@ class Texts:
 
     @classmethod
     def of(cls, strings: Iterable[str]) -> "Texts":
-        try:
-            return cls.of_bytes([string.encode() for string in strings])
-        except UnicodeEncodeError as error:
-            lone = error.object[error.start]
-            raise InputError(f"the text holds {lone!a}, half of a surrogate pair") from None
+        return cls.of_bytes(list(map(utf8, strings)))
 
     @classmethod
     def of_bytes(cls, pieces: Sequence[bytes]) -> "Texts":

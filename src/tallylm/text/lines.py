@@ -35,7 +35,7 @@ def without_line_ends(texts: Texts) -> Texts:
 def normalised(texts: Texts) -> Texts:
     """Each text with LF for CRLF, and with no byte-order mark."""
     mark = "\ufeff".encode()
-    if b"\r" not in texts.data and (texts.data.isascii() or mark not in texts.data):
+    if b"\r" not in texts.data and (mark[0] not in texts.data or mark not in texts.data):
         return texts
     return Texts.of_bytes([text.removeprefix(mark).replace(b"\r\n", b"\n") for text in texts])
 

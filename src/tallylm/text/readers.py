@@ -10,22 +10,24 @@ from tallylm import progress
 from tallylm.errors import InputError
 from tallylm.text.batches import Batch, Reading
 from tallylm.text.delimited import read_delimited
-from tallylm.text.documents import Texts
+from tallylm.text.documents import Texts, utf8
 from tallylm.text.jsonl import read_jsonl
-from tallylm.text.lines import normalised, without_line_ends
+from tallylm.text.lines import normalised, whole_lines, without_line_ends
 from tallylm.text.parquet import read_parquet
 from tallylm.text.plain import read_plain
-from tallylm.text.sources import CHUNK_BYTES, Source, find_sources
+from tallylm.text.sources import Source, find_sources
 
 Input = str | os.PathLike[str]
 Inputs = Input | Iterable[Input]
 """A string is a document, and a path is a file or folder."""
 
+_STRING_BYTES = 1 << 18  # in a batch of strings
 _READERS: dict[str, Callable[[Source, Reading], Iterator[Batch]]] = {
     "text": read_plain,
     "jsonl": read_jsonl,
     "csv": read_delimited,
     "tsv": read_delimited,
+    "rawtsv": read_delimited,
     "parquet": read_parquet,
 }
 
@@ -41,8 +43,8 @@ def read_inputs(inputs: Inputs, reading: Reading, label: str | None = None) -> I
             if isinstance(run[0], str):
                 batch = _batch_of(cast("list[str]", run), reading)
                 yield batch
-                fitting = CHUNK_BYTES * len(run) // (len(batch.texts.data) + 16 * len(run))
-                count = max(1, min(16 * count, fitting))
+                fitting = _STRING_BYTES * len(run) // (len(batch.texts.data) + 16 * len(run))
+                count = max(1, min(32 * count, fitting))
             elif isinstance(run[0], os.PathLike):
                 yield from read_sources(list_sources(run, reading), reading, label)
             else:
@@ -73,8 +75,12 @@ def read_sources(
 
 def _batch_of(strings: Sequence[str], reading: Reading) -> Batch:
     closed = reading.docs != "file"
+    # Encoding one joined string is several times faster than encoding each.
+    data = utf8("\n".join(strings) + "\n")
+    lines = whole_lines(data)
+    if len(lines) == len(strings):
+        return Batch(
+            normalised(Texts(data, lines.starts, lines.stops - 1)), closed, one_line_each=True
+        )
     texts = normalised(Texts.of(strings))
-    one_line_each = b"\n" not in texts.data
-    if closed and not one_line_each:
-        texts = without_line_ends(texts)
-    return Batch(texts, closed, one_line_each=one_line_each)
+    return Batch(without_line_ends(texts) if closed else texts, closed)

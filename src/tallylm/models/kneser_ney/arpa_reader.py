@@ -1,16 +1,15 @@
 """Reading an ARPA file, as KenLM, SRILM, Kaldi or Sphinx write it, into a trie."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from tallylm import progress
-from tallylm.arrays import Array, frozen, spans
+from tallylm.arrays import Array
 from tallylm.errors import ModelFileError, OptionError, require
 from tallylm.models.kneser_ney.arpa_lines import NO_SYMBOL, LineError, parse_lines, symbols_of
 from tallylm.models.kneser_ney.arpa_names import (
@@ -21,18 +20,12 @@ from tallylm.models.kneser_ney.arpa_names import (
     unescaped,
 )
 from tallylm.models.kneser_ney.arpa_sections import Piece, read_sections
-from tallylm.models.kneser_ney.scoring import LN_10, Block, score_tokens
+from tallylm.models.kneser_ney.listed import Ngrams, build_trie
 from tallylm.models.kneser_ney.trie import (
-    BACKOFF,
-    NO_NODE,
-    PROB,
     START,
     Trie,
-    TrieBuilder,
-    children_of,
 )
 from tallylm.parallel import map_shards
-from tallylm.tables.ngrams import SYMBOL_BITS
 from tallylm.text.documents import Texts
 from tallylm.text.lines import count_newlines
 from tallylm.text.tokenizers import MAX_VOCABULARY, NO_TOKEN, Tokenizer, new_tokenizer
@@ -41,22 +34,12 @@ from tallylm.text.tokenizers.words import word_map
 _NO_UNKNOWN_LOG10 = -100.0
 
 
-class _Ngrams(NamedTuple):
-    symbols: Array  # a row for each n-gram
-    probs: Array
-    backoffs: Array
-
-    @classmethod
-    def none(cls, order: int) -> "_Ngrams":
-        return cls(np.zeros((0, order), np.int32), *np.zeros((2, 0), np.float32))
-
-
 def read_arpa(path: Path, spec: str) -> tuple[Tokenizer, Trie]:
     """`spec` says how text is to be cut into the file's tokens."""
     require(not spec.startswith("bpe:"), "an ARPA file holds no BPE merges; use --tokens hf:NAME")
     tokenizer = new_tokenizer(spec, "line")
     counts, pieces = read_sections(path)
-    orders: list[list[_Ngrams]] = [[] for _ in counts]
+    orders: list[list[Ngrams]] = [[] for _ in counts]
     slots = None
     pieces = iter(progress.track(pieces, "Reading ARPA", None))
     for order, section in groupby(pieces, lambda piece: piece.order):
@@ -69,7 +52,7 @@ def read_arpa(path: Path, spec: str) -> tuple[Tokenizer, Trie]:
     for order, (parts, count) in enumerate(zip(orders, counts, strict=True), 1):
         if not parts:
             _check_count(path, order, 0, count if order > 1 else max(count, 1))
-    return tokenizer, _build_trie(orders)
+    return tokenizer, build_trie(orders)
 
 
 def _check_count(path: Path, order: int, found: int, promised: int) -> None:
@@ -94,7 +77,7 @@ def _placing_errors(path: Path, piece: Piece) -> Iterator[None]:
 
 def _read_unigrams(
     path: Path, section: Iterable[Piece], tokenizer: Tokenizer, promised: int
-) -> tuple[Tokenizer, Array, list[_Ngrams]]:
+) -> tuple[Tokenizer, Array, list[Ngrams]]:
     """Return the tokenizer, the map from words to symbols, and a unigram for every symbol."""
     first, *rest = section
     piece = first._replace(data=b"".join(part.data for part in (first, *rest)))
@@ -115,7 +98,7 @@ def _read_unigrams(
     probs, backoffs = np.full(size, unknown, np.float32), np.zeros(size, np.float32)
     known = symbols != NO_SYMBOL
     probs[symbols[known]], backoffs[symbols[known]] = lines.probs[known], lines.backoffs[known]
-    unigrams = _Ngrams(np.arange(size, dtype=np.int32)[:, None], probs, backoffs)
+    unigrams = Ngrams(np.arange(size, dtype=np.int32)[:, None], probs, backoffs)
     return tokenizer, word_map(words, symbols + 2), [unigrams]
 
 
@@ -149,88 +132,12 @@ def _symbols_for(path: Path, names: list[bytes], tokenizer: Tokenizer) -> tuple[
         ) from None
 
 
-def _read_ngrams(path: Path, slots: Array, piece: Piece) -> tuple[_Ngrams, int]:
+def _read_ngrams(path: Path, slots: Array, piece: Piece) -> tuple[Ngrams, int]:
     """The n-grams that the tokenizer can reach, and how many the piece has in all."""
     with _placing_errors(path, piece):
         lines = parse_lines(piece.data, piece.order)
         symbols = symbols_of(lines, piece.order, slots)
-    ngrams = _Ngrams(symbols, lines.probs, lines.backoffs)
+    ngrams = Ngrams(symbols, lines.probs, lines.backoffs)
     if symbols.min(initial=0) == NO_SYMBOL:
-        ngrams = _Ngrams(*(column[symbols.min(axis=1) != NO_SYMBOL] for column in ngrams))
+        ngrams = Ngrams(*(column[symbols.min(axis=1) != NO_SYMBOL] for column in ngrams))
     return ngrams, len(symbols)
-
-
-def _build_trie(orders: list[list[_Ngrams]]) -> Trie:
-    """An n-gram whose prefix the file lacks gets one, with the score that backing off gives it."""
-    added = [np.zeros((0, order), np.int32) for order in range(1, len(orders) + 1)]
-    while True:
-        builder = TrieBuilder([sum(len(part.probs) for part in parts) for parts in orders])
-        for level, parts in enumerate(orders):
-            trie = builder.trie()
-            parents = list(map_shards(partial(_find_parents, trie), parts))
-            orphans = [
-                part.symbols[own == NO_NODE, :-1] for part, own in zip(parts, parents, strict=True)
-            ]
-            if any(map(len, orphans)):
-                prefixes = np.unique(np.concatenate(orphans), axis=0)
-                added[level - 1] = np.concatenate([added[level - 1], prefixes])
-                orders[level - 1].append(
-                    _Ngrams(prefixes, *np.zeros((2, len(prefixes)), np.float32))
-                )
-                break
-            _fill_level(builder, level, parts, parents)
-        else:
-            trie = builder.trie()
-            for level, prefixes in enumerate(added):
-                if len(prefixes):
-                    _score_prefixes(trie, builder.nodes, level, prefixes)
-            return trie
-
-
-def _find_nodes(trie: Trie, symbols: Array) -> Array:
-    nodes = symbols[:, 0]
-    for level in range(1, symbols.shape[1]):
-        nodes = children_of(trie, level, nodes, symbols[:, level])
-    return nodes
-
-
-def _find_parents(trie: Trie, part: _Ngrams) -> Array:
-    prefixes = part.symbols[:, :-1]
-    return _find_nodes(trie, prefixes) if prefixes.size else np.zeros(len(prefixes), np.int32)
-
-
-def _fill_level(
-    builder: TrieBuilder, level: int, parts: Sequence[_Ngrams], parents: list[Array]
-) -> None:
-    """Group the n-grams by parent. Within a row they keep the file's order."""
-    parts = [_Ngrams.none(level + 1), *parts]
-    places = np.concatenate([np.zeros(0, np.int32), *parents]).astype(np.uint64) << np.uint64(32)
-    places |= np.arange(len(places), dtype=np.uint64)
-    places.sort()
-    # One row of three words for each n-gram, so that gathering it is one cache miss.
-    rows = np.concatenate(
-        [np.column_stack([s[:, -1], p.view(np.int32), b.view(np.int32)]) for s, p, b in parts]
-    )
-    floats = np.empty((2, len(rows)), np.int32)
-
-    def gather(span: tuple[int, int]) -> None:
-        part = slice(*span)
-        chosen = rows.take((places[part] & np.uint64(0xFFFFFFFF)).view(np.int64), axis=0)
-        floats[:, part] = chosen[:, 1:].T
-        places[part] = places[part] >> np.uint64(32) << np.uint64(SYMBOL_BITS) | chosen[
-            :, 0
-        ].astype(np.uint64)
-
-    list(map_shards(gather, spans(len(rows), 1 << 16)))
-    builder.fill(level, places, np.zeros(len(rows), np.uint32), *floats.view(np.float32))
-
-
-def _score_prefixes(trie: Trie, writable: Trie, level: int, prefixes: Array) -> None:
-    """Each gets its context's back-off plus the score of its suffix."""
-    tokens = frozen(prefixes[:, 1:] - 1, np.int32).ravel()
-    offsets, logs = frozen(np.arange(len(prefixes) + 1) * level, np.int64), np.empty(len(tokens))
-    score_tokens(trie, tokens, offsets, NO_TOKEN, 0, Block.for_trie(trie), logs)
-    backoffs = trie.column(level - 1, BACKOFF)[_find_nodes(trie, prefixes[:, :-1])]
-    writable.column(level, PROB)[_find_nodes(trie, prefixes)] = (
-        backoffs + logs[level - 1 :: level] / LN_10
-    )

@@ -1,11 +1,12 @@
 """Between counted levels and the trie, in both directions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tallylm.arrays import Array, spans
+from tallylm.errors import ModelFileError
 from tallylm.models.kneser_ney.estimation import Estimate, estimate
 from tallylm.models.kneser_ney.trie import (
     LARGE_TALLY,
@@ -43,9 +44,13 @@ def as_symbols(docs: Documents, tokenizer: Tokenizer) -> Documents:
 
 def build(levels: Sequence[Level], thresholds: Sequence[int], kept_symbols: Array) -> Built:
     """Estimate the model. `kept_symbols` masks those that stay in the vocabulary."""
-    estimates = estimate(levels, thresholds, int(kept_symbols.sum()) - 1)
+    kept = [
+        kept_symbols,
+        *(level.tallies > n for level, n in zip(levels[1:], thresholds[1:], strict=True)),
+    ]
+    estimates = estimate(levels, kept)
     if any(thresholds):
-        levels, estimates = _pruned(levels, estimates, thresholds, kept_symbols)
+        levels, estimates = _pruned(levels, estimates, kept)
     builder = TrieBuilder([len(level.keys) for level in levels])
 
     def fill(index: int) -> Array:
@@ -61,16 +66,15 @@ def build(levels: Sequence[Level], thresholds: Sequence[int], kept_symbols: Arra
 
 
 def _pruned(
-    levels: Sequence[Level], estimates: Sequence[Estimate], thresholds: Sequence[int], kept: Array
+    levels: Sequence[Level], estimates: Sequence[Estimate], masks: Sequence[Array]
 ) -> tuple[list[Level], list[Estimate]]:
     """Thresholds never fall, so an n-gram that stays keeps its context."""
-    symbol_ranks, ranks = np.cumsum(kept, dtype=np.uint64) - np.uint64(1), np.zeros(1, np.uint64)
+    symbol_ranks, ranks = (
+        np.cumsum(masks[0], dtype=np.uint64) - np.uint64(1),
+        np.zeros(1, np.uint64),
+    )
     new_levels, new_estimates = [], []
-    for index, (level, (probs, backoffs, discounts)) in enumerate(
-        zip(levels, estimates, strict=True)
-    ):
-        if index:
-            kept = level.tallies > thresholds[index]
+    for level, (probs, backoffs, discounts), kept in zip(levels, estimates, masks, strict=True):
         keys = level.keys[kept]
         keys = ranks[keys >> _BITS] << _BITS | symbol_ranks[keys & np.uint64(SYMBOL_MASK)]
         new_levels.append(Level(keys, level.tallies[kept], level.suffixes[:0]))
@@ -82,21 +86,35 @@ def _pruned(
 def counted_levels(trie: Trie, large_tallies: Array, symbols: int) -> list[Level]:
     """The counts that an unpruned trie was built from, with room for `symbols`."""
     levels: list[Level] = []
-    for index in range(len(trie.layout)):
+    for index, suffixes in enumerate(suffix_ranks(trie)):
         tallies = trie.column(index, SYMBOL) >> SYMBOL_BITS
         large = np.flatnonzero(tallies == LARGE_TALLY)
+        fits = len(large) <= len(large_tallies) and (suffixes >= 0).all()
+        if not (fits and trie.symbols(index).max(initial=0) < trie.sizes[0]):
+            raise ModelFileError("the model's counts are damaged, so it cannot be updated")
         tallies[large], large_tallies = np.split(large_tallies, [len(large)])
         if index == 0:
             levels.append(Level.of_symbols(np.pad(tallies, (0, symbols - len(tallies)))))
-            continue
-        parents, suffixes = trie.parents(index), trie.symbols(index)
-        keys = parents.astype(np.uint64) << _BITS | suffixes.astype(np.uint64)
-        if index > 1:
-            suffixes = _children(trie, index - 1, levels[-1].suffixes[parents], suffixes)
-        if len(keys) and not 0 <= suffixes.min() <= suffixes.max() < len(levels[-1].keys):
-            raise ValueError("an n-gram has no suffix")
-        levels.append(Level(keys, tallies, suffixes))
+        else:
+            keys = trie.parents(index).astype(np.uint64) << _BITS | trie.symbols(index).view(
+                np.uint32
+            )
+            levels.append(Level(keys, tallies, suffixes))
     return levels
+
+
+def suffix_ranks(trie: Trie) -> Iterator[Array]:
+    """For each level, the rank of each n-gram without its first symbol, or `NO_NODE`."""
+    suffixes = np.zeros(trie.sizes[0], np.int32)
+    yield suffixes
+    for level in range(1, len(trie.layout)):
+        symbols = trie.symbols(level)
+        suffixes = (
+            _children(trie, level - 1, suffixes[trie.parents(level)], symbols)
+            if level > 1
+            else symbols
+        )
+        yield suffixes
 
 
 def _children(trie: Trie, level: int, parents: Array, symbols: Array) -> Array:

@@ -26,8 +26,8 @@ class Estimate(NamedTuple):
     discounts: tuple[float, ...]
 
 
-def estimate(levels: Sequence[Level], thresholds: Sequence[int], vocabulary: int) -> list[Estimate]:
-    """An n-gram whose tally is at most its order's threshold gives its mass to the back-off."""
+def estimate(levels: Sequence[Level], kept: Sequence[Array]) -> list[Estimate]:
+    """An n-gram that is not `kept` gives its mass to the back-off."""
     starting = [1]  # how many n-grams of each order start with <s>; they come first
     for level in levels[1:]:
         starting.append(int(np.searchsorted(level.keys, np.uint64(starting[-1] << SYMBOL_BITS))))
@@ -41,21 +41,20 @@ def estimate(levels: Sequence[Level], thresholds: Sequence[int], vocabulary: int
         return adjusted, _discounts(adjusted)
 
     estimates: list[Estimate] = []
+    vocabulary = int(kept[0].sum()) - 1  # without <s>
     below = Estimate(np.full(1, 1 / vocabulary, np.float32), np.ones(1, np.float32), ())
     adjustments = list(map_shards(adjust, range(len(levels))))
-    for level, threshold, (adjusted, discounts) in zip(
-        levels, thresholds, adjustments, strict=True
-    ):
+    for level, mask, (adjusted, discounts) in zip(levels, kept, adjustments, strict=True):
         size = len(level.keys)
         own = Estimate(np.empty(size, np.float32), np.ones(size, np.float32), discounts)
-        _interpolate_level(level, adjusted, threshold, own, below)
+        _interpolate_level(level, adjusted, mask, own, below)
         estimates.append(below := own)
     estimates[0].probs[START] = 1
     return estimates
 
 
 def _interpolate_level(
-    level: Level, adjusted: Array, threshold: int, own: Estimate, below: Estimate
+    level: Level, adjusted: Array, kept: Array, own: Estimate, below: Estimate
 ) -> None:
     row_keys = level.keys[::_AT_ONCE] >> np.uint64(SYMBOL_BITS) << np.uint64(SYMBOL_BITS)
     bounds = np.unique(np.append(np.searchsorted(level.keys, row_keys), len(level.keys)))
@@ -63,7 +62,7 @@ def _interpolate_level(
 
     def interpolate(span: tuple[int, int]) -> None:
         _interpolate(
-            level, adjusted, discounts, threshold, *span, below.probs, below.backoffs, own.probs
+            level, adjusted, discounts, kept, *span, below.probs, below.backoffs, own.probs
         )
 
     list(map_shards(interpolate, pairwise(bounds.tolist())))
@@ -91,7 +90,7 @@ def _interpolate(
     level: Level,
     adjusted: Array,
     discounts: Array,
-    threshold: int,
+    kept: Array,
     start: int,
     stop: int,
     lower_probs: Array,
@@ -105,18 +104,13 @@ def _interpolate(
         while end < stop and int64(read(level.keys, end)) >> SYMBOL_BITS == context:
             prefetch(lower_probs, read(level.suffixes, min(end + 2 * LOOK_AHEAD, stop - 1)))
             count = int64(read(adjusted, end))
-            kept = read(level.tallies, end) > threshold
             total += count
-            spared += read(discounts, min(count, 3)) if kept else count
+            spared += read(discounts, min(count, 3)) if read(kept, end) else count
             end += 1
         scale = 1 / total
         write(lower_backoffs, context, spared * scale)
         for i in range(start, end):
             count = int64(read(adjusted, i))
-            own = (
-                count - read(discounts, min(count, 3))
-                if read(level.tallies, i) > threshold
-                else 0.0
-            )
+            own = count - read(discounts, min(count, 3)) if read(kept, i) else 0.0
             write(probs, i, (own + spared * read(lower_probs, read(level.suffixes, i))) * scale)
         start = end

@@ -15,6 +15,7 @@ from tallylm.interface import Stored
 from tallylm.models.kneser_ney.arpa_writer import write_arpa
 from tallylm.models.kneser_ney.building import as_symbols, build, counted_levels
 from tallylm.models.kneser_ney.estimation import FALLBACK_DISCOUNTS
+from tallylm.models.kneser_ney.listed import with_every_suffix
 from tallylm.models.kneser_ney.scoring import (
     BLOCK,
     Block,
@@ -100,7 +101,9 @@ class KneserNeyModel:
         )
 
     def write_arpa(self, file: BinaryIO) -> None:
-        write_arpa(self.trie, self.tokenizer, file)
+        write_arpa(
+            self.trie if self.discounts else with_every_suffix(self.trie), self.tokenizer, file
+        )
 
     @property
     def order(self) -> int:

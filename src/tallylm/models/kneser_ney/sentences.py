@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tallylm.arrays import Array
+from tallylm.arrays import Array, spans
 from tallylm.kernels.hashing import find_slot, prefetch_key
 from tallylm.kernels.jit import exclusive_kernel, inlined, int64, specialised
 from tallylm.kernels.memory import array_at, as_octets, read, write
 from tallylm.models.kneser_ney.arpa_names import symbol_names
-from tallylm.models.kneser_ney.scoring import BLOCK, LENGTHS, NODES, Block, score_block
+from tallylm.models.kneser_ney.scoring import BLOCK, LENGTHS, NODES, SYMBOLS, Block, score_block
 from tallylm.models.kneser_ney.trie import (
     BACKOFF,
     NO_NODE,
@@ -27,8 +27,8 @@ BEGINNING = START.to_bytes(4, "little")  # a context is its symbols, four bytes 
 CLOSE, ONE_WORD, REPORT = 1, 2, 4
 
 # The handle: an address and a length for each array, then these.
-_LAYOUT, _WORDS, _SLOTS, _ROWS, _LOGS, _WORK, _VOCABULARY, _KEYS, _OUT, _UNKNOWN = range(0, 20, 2)
-_END = _UNKNOWN + 1
+_LAYOUT, _WORDS, _SLOTS, _VOCABULARY, _KEYS, _OUT = range(0, 12, 2)
+_PLAIN_BLOCK, _REPORT_BLOCK, _UNKNOWN, _END = 12, 18, 24, 25
 # What `REPORT` writes, before the context.
 _CONTEXT_SIZE, _MATCHED, _LAST_SYMBOL, _CONTEXT = range(4)
 
@@ -45,8 +45,13 @@ class SentenceScorer:
             raise OSError(f"--tokens {tokenizer.spec} has no <unk>; export the model to ARPA first")
         names = symbol_names(tokenizer)
         vocabulary = word_map(names, np.arange(len(names)) + 1)
-        self._block, out = Block.for_trie(trie), np.zeros(_CONTEXT + len(trie.layout), np.int32)
-        self._arrays = (*trie, *self._block, vocabulary, np.zeros(BLOCK, np.uint64), out)
+        self._report_block, out = (
+            Block.for_trie(trie),
+            np.zeros(_CONTEXT + len(trie.layout), np.int32),
+        )
+        keys = np.zeros(BLOCK, np.uint64)
+        # Calls that report have scratch of their own, which other threads' plain calls leave alone.
+        self._arrays = (*trie, vocabulary, keys, out, *Block.for_trie(trie), *self._report_block)
         self._unknown, self._out = tokenizer.unknown + 1, out.data
         numbers = [number for array in self._arrays for number in (array.ctypes.data, len(array))]
         self._handle = np.array([*numbers, self._unknown, tokenizer.end + 1])
@@ -62,11 +67,14 @@ class SentenceScorer:
         return self._out[_MATCHED], self._out[_LAST_SYMBOL] == self._unknown
 
     def each_word(self, words: list[bytes], context: bytes) -> Iterator[tuple[float, int, bool]]:
-        for word in words:
+        rows, logs, _ = self._report_block
+        for start, stop in spans(len(words), BLOCK // 2):
+            part = slice(len(context) // 4, len(context) // 4 + stop - start)
             with self.lock:
-                log10 = self.score(self.handle, word, context, ONE_WORD | REPORT)
-                context, match = self.context(), self.last_match()
-            yield log10, *match
+                self.score(self.handle, b" ".join(words[start:stop]), context, REPORT)
+                found = logs[part].tolist(), rows[LENGTHS, part].tolist()
+                unknown, context = (rows[SYMBOLS, part] == self._unknown).tolist(), self.context()
+            yield from zip(*found, unknown, strict=True)
 
 
 @exclusive_kernel
@@ -77,10 +85,11 @@ def _score_words(address: int, text: bytes, context: bytes, flags: int) -> float
         array_at(handle[_WORDS], handle[_WORDS + 1], np.uint32),
         array_at(handle[_SLOTS], handle[_SLOTS + 1], np.uint32),
     )
+    scratch = _REPORT_BLOCK if flags & REPORT else _PLAIN_BLOCK
     block = Block(
-        array_at(handle[_ROWS], (handle[_ROWS + 1], BLOCK), np.int32),
-        array_at(handle[_LOGS], BLOCK, np.float64),
-        array_at(handle[_WORK], handle[_WORK + 1], np.int64),
+        array_at(handle[scratch], (handle[scratch + 1], BLOCK), np.int32),
+        array_at(handle[scratch + 2], BLOCK, np.float64),
+        array_at(handle[scratch + 4], handle[scratch + 5], np.int64),
     )
     vocabulary = array_at(handle[_VOCABULARY], handle[_VOCABULARY + 1], np.uint64)
     keys, rows, octets = array_at(handle[_KEYS], BLOCK, np.uint64), block.rows, as_octets(text)

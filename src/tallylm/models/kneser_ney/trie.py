@@ -14,7 +14,7 @@ import numpy as np
 from tallylm.arrays import Array, frozen, offsets_of
 from tallylm.kernels.hashing import GOLDEN, LOOK_AHEAD
 from tallylm.kernels.jit import inlined, int64, kernel
-from tallylm.kernels.memory import choose, keep_rolled, prefetch, read, write
+from tallylm.kernels.memory import choose, first_of_eight, keep_rolled, prefetch, read, write
 from tallylm.tables.ngrams import SYMBOL_BITS, SYMBOL_MASK
 
 START = 0  # the symbol of <s>; token t is symbol t + 1
@@ -25,6 +25,7 @@ SYMBOL, PROB, BACKOFF, CHILDREN = range(4)
 
 _SCANNED = 4  # the longest row that has no index
 _FREE = 2**32 - 1
+_MARGIN = 8  # free slots at the end of an index, where probing stops without wrapping
 # The columns of `Trie.layout`, which has a row for each level.
 _ORIGIN, _SIZE, _STRIDE, _SLOT0, _SLOTS = range(5)
 
@@ -52,7 +53,7 @@ class Trie(NamedTuple):
         ):
             raise ValueError("the trie does not match its layout")
         for level, (_, size, _, slot0, count) in enumerate(layout.tolist()[1:], 1):
-            if not (slots[slot0 + count - 1 : slot0 + count] == _FREE).any():
+            if count <= _MARGIN or (slots[slot0 : slot0 + count][-_MARGIN:] != _FREE).any():
                 raise ValueError("an index has no end")
             if not _rows_are_in_order(trie, level - 1, size):
                 raise ValueError("the rows of a level overlap")
@@ -83,7 +84,7 @@ class TrieBuilder:
 
     def __init__(self, sizes: Sequence[int]) -> None:
         self._sizes = np.array(sizes)
-        self._indexes = [np.full(1, _FREE, np.uint32) for _ in sizes]
+        self._indexes = [_index_of(np.zeros(0, np.uint64), np.zeros(0, np.uint32)) for _ in sizes]
         layout, length = _lay_out(self._sizes, np.ones(len(sizes)))
         self.nodes = Trie(layout, np.zeros(length, np.uint32), self._indexes[0])
 
@@ -112,24 +113,18 @@ def _lay_out(sizes: Array, slots: Array) -> tuple[Array, int]:
 
 
 def _index_of(keys: Array, nodes: Array) -> Array:
-    """Probing runs on without wrapping, so the index ends in a margin whose last slot is free."""
-    homes = 3 * len(nodes) // 2
-    index = np.full(_slots_for(homes), _FREE, np.uint32)
-    while not _fill_index(keys, nodes, index):
-        homes += homes // 8 + 1
-        index = np.full(_slots_for(homes), _FREE, np.uint32)
+    size = 2 * len(nodes) + _MARGIN + 1
+    while not _fill_index(keys, nodes, index := np.full(size, _FREE, np.uint32)):
+        size += size // 16 + 1
     return index
-
-
-def _slots_for(homes: int) -> int:
-    return homes + homes // 64 + 2
 
 
 @inlined
 def _home(parent: int, symbol: int, slots: int) -> int:
     mixed = np.uint64(parent << SYMBOL_BITS | symbol) * GOLDEN
     mixed = (mixed ^ mixed >> np.uint64(32)) * GOLDEN
-    return int64((mixed >> np.uint64(32)) * np.uint64(slots - 1 - (slots >> 6)) >> np.uint64(32))
+    homes = np.uint64(slots - _MARGIN - (slots >> 6))
+    return int64((mixed >> np.uint64(32)) * homes >> np.uint64(32))
 
 
 @inlined
@@ -170,6 +165,7 @@ def find_children(trie: Trie, level: int, nodes: Array, symbols: Array, work: Ar
         slot = slot0 + _home(parent, read(symbols, i), slot_count)
         is_long, is_short = width > _SCANNED, (width > 0) & (width <= _SCANNED)
         prefetch(slots, choose(is_long, slot, 0))
+        prefetch(slots, choose(is_long, slot + 7, 0))
         prefetch(words, choose(is_short, origin + start * stride, 0))
         prefetch(words, choose(is_short, origin + stop * stride + CHILDREN, 0))
         # Short rows are listed from the front of the scratch, and long ones from its back.
@@ -181,15 +177,19 @@ def find_children(trie: Trie, level: int, nodes: Array, symbols: Array, work: Ar
         short += is_short
         long += is_long
         write(nodes, i, NO_NODE)
-    for at in range(4 * (count - long), 4 * count, 4):
-        start, stop, slot = read(work, at + 1), read(work, at + 2), read(work, at + 3)
+    likely = 4 * count  # the long rows that have a candidate are packed from the back again
+    for at in range(4 * count - 4, 4 * (count - long) - 4, -4):
+        i, start, stop = read(work, at), read(work, at + 1), read(work, at + 2)
+        slot = _next_candidate(slots, read(work, at + 3), start, stop)
         node = int64(read(slots, slot))
-        while (node != _FREE) & ((node < start) | (node >= stop)):
-            slot += 1
-            node = int64(read(slots, slot))
-        write(work, at + 3, slot)
-        prefetch(words, choose(node != _FREE, origin + node * stride, 0))
-        prefetch(words, choose(node != _FREE, origin + (node + 1) * stride + CHILDREN, 0))
+        word = choose(node != _FREE, origin + node * stride, 0)
+        prefetch(words, word)
+        prefetch(words, word + stride + CHILDREN)
+        write(work, likely - 4, i)
+        write(work, likely - 3, start)
+        write(work, likely - 2, stop)
+        write(work, likely - 1, slot)
+        likely -= 4 * (node != _FREE)
     for at in range(0, 4 * short, 4):
         i, start, stop = read(work, at), read(work, at + 1), read(work, at + 2)
         found = NO_NODE
@@ -198,21 +198,25 @@ def find_children(trie: Trie, level: int, nodes: Array, symbols: Array, work: Ar
             same = read(words, origin + node * stride) & SYMBOL_MASK == read(symbols, i)
             found = choose(same, node, found)
         write(nodes, i, found)
-    for at in range(4 * (count - long), 4 * count, 4):
-        i, start, stop, slot = (
-            read(work, at),
-            read(work, at + 1),
-            read(work, at + 2),
-            read(work, at + 3),
-        )
+    for at in range(likely, 4 * count, 4):
+        i, slot = read(work, at), read(work, at + 3)
         node = int64(read(slots, slot))
-        while node != _FREE:
-            inside = (node >= start) & (node < stop)
-            if inside and read(words, origin + node * stride) & SYMBOL_MASK == read(symbols, i):
-                write(nodes, i, node)
-                break
-            slot += 1
+        while node != _FREE and read(words, origin + node * stride) & SYMBOL_MASK != read(
+            symbols, i
+        ):
+            slot = _next_candidate(slots, slot + 1, read(work, at + 1), read(work, at + 2))
             node = int64(read(slots, slot))
+        write(nodes, i, choose(node != _FREE, node, NO_NODE))
+
+
+@inlined
+def _next_candidate(slots: Array, slot: int, start: int, stop: int) -> int:
+    """The first slot from here that is free or holds a node of the row `start:stop`."""
+    ahead = 8
+    while ahead == 8:
+        ahead = first_of_eight(slots, slot, start, stop)
+        slot += ahead
+    return slot
 
 
 @kernel
@@ -264,7 +268,7 @@ def _link_rows(trie: Trie, level: int, keys: Array, indexed: Array) -> int:
 
 @kernel
 def _fill_index(keys: Array, nodes: Array, index: Array) -> bool:
-    """Return whether the last slot stayed free."""
+    """Return whether the margin stayed free."""
     for i in range(len(nodes)):
         key = int64(read(keys, read(nodes, min(i + LOOK_AHEAD, len(nodes) - 1))))
         prefetch(index, _home(key >> SYMBOL_BITS, key & SYMBOL_MASK, len(index)))
@@ -272,7 +276,7 @@ def _fill_index(keys: Array, nodes: Array, index: Array) -> bool:
         slot = _home(key >> SYMBOL_BITS, key & SYMBOL_MASK, len(index))
         while read(index, slot) != _FREE:
             slot += 1
-        if slot == len(index) - 1:
+        if slot >= len(index) - _MARGIN:
             return False
         write(index, slot, nodes[i])
     return True
