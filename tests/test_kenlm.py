@@ -79,9 +79,7 @@ def test_kenlm_loads_what_we_export_of_any_file(real, name, here):
     assert list(map(real.Model("m.arpa").score, lines)) == pytest.approx(expected, abs=1e-3)
 
 
-@pytest.mark.parametrize(
-    "options", [{"tokens": "char"}, {"tokens": "byte"}, {"prune": [1, 2]}, {"docs": "paragraph"}]
-)
+@pytest.mark.parametrize("options", [{"tokens": "char"}, {"tokens": "byte"}, {"prune": [1, 2]}])
 def test_kenlm_loads_every_sort_of_export(real, options, here):
     tallylm.fit(
         write("a.txt", prose()[:9000] + "<s> a\0b"), "kn", order=3, output="m.arpa", **options
@@ -153,3 +151,10 @@ def test_pyctcdecode_decodes_the_same_on_both(real, arpa, monkeypatch):
         [beam[-1] for beam in beams[1]], abs=1e-3
     )
     assert beams[1][0][0] == spoken != build(labels).decode(logits)
+
+
+def test_a_word_with_a_nul_is_found_as_it_is_spelled(here):
+    fitted = tallylm.fit(["a b", "x\0y z"], "kn", output="m.tally")
+    assert tallylm.kenlm.Model("m.tally").score("x\0y z") * np.log(10) == pytest.approx(
+        fitted.score("x\0y z").log_prob[0]
+    )

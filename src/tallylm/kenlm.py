@@ -72,7 +72,7 @@ class Model:
             core = load(file).core
         except TallyError as error:
             raise OSError(f"Cannot read model '{file}' ({error})") from None
-        if not isinstance(core, KneserNeyModel) or core.tokenizer.unit == "stream":
+        if not isinstance(core, KneserNeyModel) or core.tokenizer.unit != "line":
             raise OSError(f"Cannot read model '{file}' (it is not a kn model fitted on lines)")
         self.path, self.order = os.fsencode(file), core.order
         self._scorer = scorer = SentenceScorer(core.trie, core.tokenizer)

@@ -190,3 +190,10 @@ def test_a_mistake_writes_nothing(cli, kn_file, arguments, cause):
     write("a.txt", "a\n"), write("a.csv", "text\na\n"), write("b.csv", "n,text\n1,a\n")
     assert cause in cli.refuses("filter", kn_file, *arguments.split())
     assert len(list(Path().iterdir())) == 3
+
+
+def test_a_record_with_no_group_can_be_set_aside(kn):
+    path = write("a.jsonl", jsonl([{"text": GOOD, "lang": "en"}, {"text": FAIR}]))
+    for _ in range(2):  # the second run may replace the first one's rejects
+        assert kn.filter(path, "out.jsonl", keep=1, by="lang", rejects="bad.jsonl").records == 1
+    assert "no field 'lang'" in lines_of("bad.jsonl")[0]

@@ -122,7 +122,7 @@ def test_parquet_types_nesting_and_nulls(kn):
         '\ufeffid,text\r\n1,a b\r\n2,"c, d"',
         "id;Text\n1;a b\n2;c, d\n",
         "sep=;\nid; TEXT \n1;a b\n2;c, d\n",
-        'Customer notes, 2026\n\nid,text\n\n1,a b\n,\n2,"c, d"\n,\n\n',
+        'Customer notes,\n\nid,text\n\n1,a b\n,\n2,"c, d"\n,\n\n',
         "text\tid\ra b\t1\rc, d\t2\r",
         'text\na b\n"c, d"\n',
     ],
@@ -157,6 +157,7 @@ def test_tsv_that_reads_two_ways_asks_which(cli, kn_file):
         ("id,body\n1,a\n", "line 1: no field 'text'.*'id', 'body'"),
         ('id,text\n1,"a\nb"\n2,c,d\n', "line 4: 3 cells under a header of 2"),
         ('id,text\n1,a\n2,"b\n3,c\n', "line 3: a quotation mark"),
+        ("id,type,body\n1,image,a\n2,text,b\n3,text,c\n", "line 1: no field 'text'"),
         ("text,text\na,b\n", "several columns"),
     ],
 )
@@ -185,3 +186,33 @@ def test_threads_change_nothing(cli, kn_file):
     assert cli("score", kn_file, path, "--threads", 1) == cli(
         "score", kn_file, path, "--threads", 4
     )
+
+
+@pytest.mark.parametrize("form", ["tsv", "rawtsv"])
+def test_cells_keep_their_very_bytes_in_their_own_format(kn, form):
+    kn.score_files(write("a.tsv", 'n\ttext\n1\tHe said "hi"\n2\t"Hello"\n'), "out.tsv", format=form)
+    cells = [line.split("\t")[1] for line in Path("out.tsv").read_text().splitlines()]
+    assert cells == ["text", 'He said "hi"', '"Hello"']
+
+
+def test_parquet_values_that_python_has_no_type_for(kn):
+    text, times = (
+        pa.array(["a", "b"], pa.string_view()),
+        pa.array([1234567891234567891] * 2, pa.timestamp("ns")),
+    )
+    pq.write_table(pa.table({"text": text, "at": times}), "a.parquet")
+    kn.score_files("a.parquet", "out.jsonl")
+    assert load("out.jsonl")[0]["at"] == "2009-02-13 23:31:31.234567891"
+    assert kn.filter("a.parquet", "kept.parquet", keep=0.5, by="at").kept == 1
+    kn.score_files(["a.parquet", write("b.txt", "c")], "out.parquet")
+    assert pq.read_table("out.parquet")["at"].cast(pa.int64()).to_pylist() == [
+        times[0].value
+    ] * 2 + [None]
+
+
+@pytest.mark.parametrize("values", [[{}], [1.5, True]])
+def test_values_that_parquet_would_change_are_an_error(kn, values):
+    with pytest.raises(tallylm.InputError, match="write JSON Lines"):
+        kn.score_files(
+            save("a.jsonl", [{"text": "a", "v": value} for value in values]), "out.parquet"
+        )

@@ -1,10 +1,11 @@
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import tallylm
-from tallylm.decoding.sampling import Sampler, Sampling, outcomes_of
+from tallylm.decoding.sampling import Sampler, Sampling, WholeVocabulary
 from tallylm.interface import ALL_TOKENS, BUILT_IN_KINDS
 
 from support import prose, sentences
@@ -63,7 +64,14 @@ def test_draws_follow_the_definition(outcomes, settings):
 @pytest.mark.parametrize("settings", SETTINGS)
 def test_drawing_down_the_tree_follows_the_whole_distribution(settings):
     state = tallylm.fit(sentences(800, words=300), tokens="word").start()
-    assert_draws_follow(outcomes_of(state), np.exp(state.next_log_probs()), settings, 3000)
+    assert_draws_follow(state.outcomes, np.exp(state.next_log_probs()), settings, 3000)
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_grouping_a_large_vocabulary_changes_no_draw(settings):
+    probs = np.random.default_rng(0).permutation(1 / np.arange(1, 3001) ** 1.01)
+    state = SimpleNamespace(next_log_probs=lambda: np.log(probs / probs.sum()))
+    assert_draws_follow(WholeVocabulary(state), probs, settings, 2000)
 
 
 @pytest.mark.parametrize("kind", BUILT_IN_KINDS)
@@ -91,7 +99,7 @@ def test_an_unknown_prompt_carries_on_and_unknown_is_never_written(kind):
 
 @pytest.mark.parametrize("kind", BUILT_IN_KINDS)
 def test_words_are_spaced_and_lines_start_afresh(kind):
-    model = tallylm.fit([f"w{n % 2} b c" for n in range(9)] * 9, kind, tokens="word", docs="line")
+    model = tallylm.fit((["w0 b c"] * 3 + ["w1 b c"]) * 40, kind, tokens="word", docs="line")
     assert model.generate("w0", length=6, temperature=0) == " b c\nw0 b c"
 
 
@@ -120,3 +128,12 @@ def test_loops_can_be_allowed_and_certain_ones_stay(ram):
 def test_bad_settings_are_refused_at_once(ram, option):
     with pytest.raises(tallylm.OptionError, match=next(iter(option)).replace("_", "-")):
         ram.stream(**option)
+
+
+@pytest.mark.parametrize("kind", BUILT_IN_KINDS)
+def test_a_pattern_is_continued(kind):
+    model = tallylm.fit("the cat sat on a mat. " * 200, kind, tokens="char")
+    assert (
+        model.generate("the cat", length=37, temperature=0, seed=np.int64(1))
+        == " sat on a mat. the cat sat on a mat. "
+    )

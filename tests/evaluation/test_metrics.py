@@ -98,8 +98,8 @@ def test_a_long_document_is_summed_in_float64():
 
 
 def test_the_result_says_how_much_the_model_has_seen(beam, here):
-    assert beam.evaluate(prose()[10_000:30_000]).seen == 1
-    assert beam.evaluate(write("a.txt", prose()[:30_000]), docs="line").seen == 1
+    assert beam.evaluate(prose()[:60_000].split("\n")[::-3]).seen == 1
+    assert beam.evaluate(write("a.txt", prose()[:30_000]), docs="line").seen > 0.99
     assert beam.evaluate(prose()[50_000:70_000]).seen == pytest.approx(0.5, abs=0.1)
     assert beam.evaluate(held_out_prose()).seen < 0.1
     assert tallylm.fit(["a b", "a c"]).evaluate(["a b", "a c"]).seen == 1

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tallylm
-from tallylm.models import beam as beam_module
+from tallylm.models.beam import model as beam_module
 
 from support import encode, held_out_prose, prose, shakespeare, write
 
@@ -70,8 +70,23 @@ def test_a_character_outside_the_vocabulary_has_a_reserved_probability(beam):
 
 
 @pytest.mark.parametrize(
-    "option", [{"orders": []}, {"orders": [1, 1]}, {"orders": [-1]}, {"alpha": 0}, {"tau": np.nan}]
+    "option",
+    [
+        {"orders": []},
+        {"orders": [1, 1]},
+        {"orders": [-1]},
+        {"alpha": 0},
+        {"tau": np.nan},
+        {"alpha": "abc"},
+    ],
 )
 def test_bad_settings_are_refused(option):
     with pytest.raises(tallylm.OptionError, match=next(iter(option))):
         tallylm.fit("abc", "beam", **option)
+
+
+def test_separate_strings_teach_where_a_line_ends(here):
+    model = tallylm.fit(["a b", "a c"], "beam", alpha=np.float32(0.05), output="m.tally")
+    assert model.score("a b").bits_per_byte < 1
+    both = tallylm.fit(["a b", "a c", "d"], "beam")
+    assert model.update("d").score("d").log_prob == pytest.approx(both.score("d").log_prob)

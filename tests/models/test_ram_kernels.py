@@ -64,7 +64,7 @@ def reference_logit(gate, successors, node, place):
 
 def reference_log_probs(core, train, test):
     tree, tables, tape = core.network.tree, tape_of(core, train), tape_of(core, test)
-    counted = ~later_copies(train.tokens, core.tokenizer.pieces.sizes)
+    counted = ~later_copies(train.tokens, core.tokenizer.pieces.sizes, core.tokenizer.end)
     successors = [[] for _ in test.tokens]
     for neuron in core.wiring.counted:
         seen = {}
@@ -164,11 +164,12 @@ def test_derived_fields(ram):
     assert fields[Field.BRACKETS, last] == fields[Field.BRACKETS, text.index("(")] != 0
 
 
-def test_only_later_copies_of_long_spans_are_marked():
-    rng = np.random.default_rng(0)
-    a, b, c = (rng.integers(low, low + 50, 500).astype(np.int32) for low in (0, 50, 100))
-    copied = later_copies(np.concatenate([a, b, a[100:300], c, b[:40]]), np.ones(150))
-    assert np.flatnonzero(copied).tolist() == list(range(1000, 1200))
+def test_long_copies_are_marked_and_short_ones_only_where_they_are_the_rule():
+    a, b, c = np.random.default_rng(0).integers(0, 999, (3, 2000)).astype(np.int32)
+    copied = later_copies(np.concatenate([a, b, a[100:1300], c, b[:500]]), np.ones(999), -1)
+    assert np.flatnonzero(copied).tolist() == list(range(4000, 5200))
+    copied = later_copies(np.repeat(a.reshape(20, 100), 2, axis=0).ravel(), np.ones(999), -1)
+    assert copied.reshape(40, 100).mean(axis=1).round().tolist() == [0, 1] * 20
 
 
 def test_the_tree_puts_tokens_that_share_neighbours_together():

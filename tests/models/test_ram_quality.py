@@ -62,6 +62,37 @@ def test_every_file_twice_changes_nothing(tokens, docs):
     assert twice == pytest.approx(once, abs=0.02)
 
 
+@pytest.mark.parametrize("docs", ["file", "line"])
+def test_small_files_twice_in_any_order_change_little(docs):
+    files = [prose()[start : start + 300] for start in range(0, 60_000, 300)]
+    shuffled = [files[n % len(files)] for n in np.random.default_rng(0).permutation(2 * len(files))]
+    once, twice = (
+        tallylm.fit(texts, docs=docs).evaluate(held_out_prose()).cross_entropy
+        for texts in (files, shuffled)
+    )
+    assert twice == pytest.approx(once, abs=0.05)
+
+
+@pytest.mark.parametrize("tokens", ["char", "word"])
+def test_short_lines_twice_in_any_order_change_little(tokens):
+    lines = [line[:22] for line in prose()[:70_000].split("\n")]
+    twice = [*lines, *np.random.default_rng(0).permutation(lines).tolist()]
+    test = [line[:22] for line in held_out_prose().split("\n")]
+    losses = [
+        tallylm.fit(texts, tokens=tokens, docs="line").evaluate(test).cross_entropy
+        for texts in (lines, twice)
+    ]
+    assert losses[1] == pytest.approx(losses[0], abs=0.02)
+
+
+def test_text_that_quotes_itself_is_predicted_as_such():
+    """As code repeats its boilerplate: the gate must learn to trust a long match."""
+    rng, notices = np.random.default_rng(0), [prose()[n : n + 300] for n in range(0, 9000, 300)]
+    fresh = [prose()[n : n + 400] for n in range(10_000, 90_000, 400)]
+    model = tallylm.fit("".join(part + notices[rng.integers(30)] for part in fresh))
+    assert model.evaluate(notices[3]).bits_per_byte < 0.3
+
+
 def test_repeated_gibberish_scores_worse_than_fluent_text(ram):
     texts = ["xq zvk wj " * 200, "The value of the expression is returned to the caller."]
     junk, fluent = ram.score(texts).bits_per_byte

@@ -115,13 +115,15 @@ def test_a_folder_of_notes(cli, ram):
     write("notes/.DS_Store", b"\0\0\0\1Bud1")
     write("notes/.git/config", "hidden")
     write("notes/photo.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(range(256)))
+    write("notes/package.json", '{\n "name": "x"\n}')
+    write("notes/old.tar", b"a.txt" + bytes(95) + b"text " * 500)
     write("notes/paper.pdf", "%PDF-1.4 stream")
     ram.save("notes/yesterday.tally")
     Path("notes/a/loop").symlink_to(Path("notes").absolute())
     assert read(Path("notes")) == ["a/y", "a/z.txt", "b.md", "c.txt"]
     assert read(Path("notes"), include=["*.TXT"]) == ["a/z.txt", "c.txt"]
     cli("fit", "notes", "-o", "notes/yesterday.tally", "--model", "beam")
-    assert "Skipped 5 in notes: 2 hidden, 1 model, 2 not text" in cli.err
+    assert "Skipped 7 in notes: 1 JSON that is not JSON Lines, 2 hidden, 1 model, 3 not" in cli.err
 
 
 @pytest.mark.parametrize("encoding", ["latin-1", "utf-16"])
@@ -130,3 +132,20 @@ def test_text_in_another_encoding_is_not_skipped_in_silence(encoding):
     write("notes/b.txt", "café".encode(encoding))
     with pytest.raises(tallylm.InputError, match=r"b\.txt.*--encoding"):
         read(Path("notes"))
+
+
+def test_a_name_decides_compression_and_json_is_json_lines():
+    assert read(write("a.txt", "BZh is a word")) == ["BZh is a word"]
+    assert read(write("c4.json", jsonl([{"text": "a"}]))) == ["a"]
+
+
+def test_old_line_ends_and_utf16_with_no_mark(monkeypatch):
+    monkeypatch.setattr(sources, "CHUNK_BYTES", 40)
+    assert read(write("mac.txt", "one\rtwo\r" * 20)) == ["one", "two"] * 20
+    with pytest.raises(tallylm.InputError, match="--encoding"):
+        read(write("wide.txt", "some plain text".encode("utf-16-le")))
+
+
+def test_a_file_name_passed_as_a_string_is_pointed_out():
+    with pytest.warns(UserWarning, match="pass a Path"):
+        assert read(str(write("a.txt", "text"))) == ["a.txt"]

@@ -43,7 +43,9 @@ def fit(
     _check_options(name, kind, options)
     require(seed >= 0, "--seed must be 0 or more")
     if output is not None:
-        check_model_destination(Path(output), paths_among(texts) + paths_among(vocab_from or ()))
+        check_model_destination(
+            Path(output), paths_among(texts) + paths_among(vocab_from), shared.get("rejects")
+        )
         require(not names_arpa(Path(output)) or issubclass(kind, WritesArpa), NO_ARPA)
     with reading_with(cast(ReadOptions, shared), kind.default_docs, texts) as reading:
         spec = tokens or kind.default_tokens
@@ -57,7 +59,8 @@ def fit(
         if vocab_from is None:
             tokenizer, docs = tokenizer.learn(framed)
         else:
-            others = read_inputs(vocab_from, reading)
+            others = list(read_inputs(vocab_from, reading))
+            require(any(batch.texts.sizes.any() for batch in others), "--vocab-from has no text")
             tokenizer = tokenizer.grown([frame(batch, unit).framed for batch in others])
             docs = tokenizer.encode_all(framed)
         if vocab_size is not None:
@@ -82,7 +85,7 @@ def update(
     **options: Any,
 ) -> Model:
     """`Model.update` from one model file to another, which may be the same one."""
-    check_model_destination(Path(output), paths_among(texts))
+    check_model_destination(Path(output), paths_among(texts), options.get("rejects"))
     # The old model is let go before saving, since Windows cannot replace a mapped file.
     updated = load(model, tokens=tokens).update(texts, **options)
     updated.save(output)

@@ -139,6 +139,7 @@ class Model:
             jobs, rest = plan_filtering(list_sources(paths, reading), output, dropped, paths)
             for model in (self, against or self):
                 model._protect([job.path for job in (*jobs, *(rest or ()))], options)
+            reading = replace(reading, other_fields=[field for field in (by, reuse) if field])
             return filter_files(judge, keep, jobs, rest, reading)
 
     def generate(
@@ -171,6 +172,8 @@ class Model:
         **sampling: Any,
     ) -> Iterator[str]:
         """`generate`, a piece at a time."""
+        unknown = sampling.keys() - Sampling.__annotations__.keys()
+        require(not unknown, f"there is no option {min(unknown, default='')!r}")
         return generate_text(self._core(recency, False), prompt, length, Sampling(**sampling), seed)
 
     def next_log_probs(
@@ -204,7 +207,8 @@ class Model:
         known = {"recency", *(self.core.options if isinstance(self.core, Adjustable) else ())}
         unknown = options.keys() - known
         require(not unknown, f"a {self.kind} model has no option {min(unknown, default='')!r}")
-        return replace(self, chosen=tuple((dict(self.chosen) | options).items()))
+        chosen = dict(self.chosen) | options
+        return replace(self, chosen=tuple(pair for pair in chosen.items() if pair[1] is not None))
 
     def info(self) -> dict[str, Any]:
         """What `tallylm info --json` prints."""

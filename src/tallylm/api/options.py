@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypedDict
 
-from tallylm.corpus.outputs import Output, refuse_overwriting
-from tallylm.corpus.rejects import setting_aside
+from tallylm.corpus.outputs import Output
+from tallylm.corpus.rejects import check_rejects, setting_aside
 from tallylm.errors import require
 from tallylm.parallel import limit_threads
 from tallylm.text.batches import Reading
@@ -43,12 +43,12 @@ def reading_with(options: ReadOptions, default_docs: str, texts: Inputs) -> Iter
     )
     rejects = Path(name) if (name := options.get("rejects")) else None
     if rejects:
-        refuse_overwriting(paths_among(texts), [rejects])
+        check_rejects(rejects, paths_among(texts))
     with limit_threads(options.get("threads")), setting_aside(reading, rejects) as reading:
         yield reading
 
 
-def paths_among(texts: Inputs) -> list[Path]:
+def paths_among(texts: Inputs | None) -> list[Path]:
     """The inputs that name files. An iterator is left unread."""
     listed = texts if isinstance(texts, list | tuple) else [texts]
     return [Path(text) for text in listed if isinstance(text, os.PathLike)]

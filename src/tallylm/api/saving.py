@@ -9,13 +9,13 @@ import numpy as np
 
 from tallylm import __version__, store
 from tallylm.arrays import Array
-from tallylm.corpus.outputs import open_output
+from tallylm.corpus.outputs import Output, open_output, refuse_overwriting
 from tallylm.errors import ModelFileError, OptionError, require
 from tallylm.files import check_destination
 from tallylm.interface import LanguageModel, ModelKind, Stored, WritesArpa, find_kind
 from tallylm.text.batches import DOCS
 from tallylm.text.sketch import Sketch
-from tallylm.text.sources import head_of, is_model, without_compression
+from tallylm.text.sources import STANDARD_INPUT, head_of, is_model, without_compression
 from tallylm.text.tokenizers import Unit, restore_tokenizer
 
 NO_ARPA = "only a kn model can be written as ARPA"
@@ -75,19 +75,26 @@ def names_arpa(path: Path) -> bool:
     return without_compression(path).suffix.lower() in (".arpa", ".lm")
 
 
-def check_model_destination(path: Path, inputs: Sequence[Path]) -> None:
-    """Text in an input folder is an input too, but an earlier model there may be replaced."""
+def check_model_destination(
+    path: Path, inputs: Sequence[Path] = (), rejects: Output | None = None
+) -> None:
+    """An earlier model may be replaced, but not an input or a file that is named like text."""
+    require(path != STANDARD_INPUT, "a model is written to a file, not to standard output")
     check_destination(path)
+    refuse_overwriting((), [path, Path(rejects) if rejects else None])
     compressed = path != without_compression(path)
     require(
         names_arpa(path) or not compressed, "a .tally file is mapped, so it cannot be compressed"
     )
-    if path.is_file() and any(path.resolve().is_relative_to(place.resolve()) for place in inputs):
-        require(is_model(head_of(path)), f"{path} is an input, and would be overwritten")
+    if path.is_file() and path.stat().st_size:
+        is_input = any(path.resolve().is_relative_to(place.resolve()) for place in inputs)
+        if is_input or not (names_arpa(path) or path.suffix.lower() == ".tally"):
+            what = "an input" if is_input else "no model"
+            require(is_model(head_of(path)), f"{path} is {what}, and would be overwritten")
 
 
 def write_model(path: Path, model: LanguageModel, origin: Origin) -> None:
-    check_model_destination(path, ())
+    check_model_destination(path)
     if not names_arpa(path):
         stored = flatten(model, origin)
         store.write(path, stored.settings, stored.arrays)
@@ -108,6 +115,8 @@ def read_model(path: Path, tokens: str | None) -> tuple[LanguageModel, Origin, s
             f"{path} is a KenLM binary file, which only KenLM reads; use the ARPA file behind it"
         )
     if store.is_model_file(head):
+        if path != without_compression(path):
+            raise ModelFileError(f"{path} is compressed; unpack it, since a model is mapped")
         model, origin, checksum = _read_tally(path)
         spec = model.tokenizer.spec
         require(tokens in (None, spec), f"{path} holds its own tokenizer, {spec}; drop --tokens")

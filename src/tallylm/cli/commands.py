@@ -63,7 +63,7 @@ def demo(seed: int) -> None:
 def fit(files: list[Path], output: Path, own: Any, as_json: bool, **options: Any) -> None:
     """Fit a model on text."""
     started = time.perf_counter()
-    fitted = tallylm.fit(files, output=output, **dict(own) | given(options))
+    fitted = tallylm.fit(files, **dict(own) | given(options | {"output": output}))
     _show_written(fitted, output, started, as_json)
 
 

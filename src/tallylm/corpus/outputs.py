@@ -15,7 +15,7 @@ from xopen import xopen
 
 from tallylm.errors import OptionError, require
 from tallylm.files import check_destination, replacing
-from tallylm.text.sources import COMPRESSIONS, STANDARD_INPUT, Source
+from tallylm.text.sources import COMPRESSIONS, STANDARD_INPUT, Source, format_of, standard_input
 
 Output = str | os.PathLike[str]
 
@@ -55,6 +55,11 @@ def plan_jobs(
         jobs = [Job([source], path) for source, path in zip(sources, paths, strict=True)]
     else:
         check_destination(Path(output))
+        packed = Path(output).suffix.lower() in COMPRESSIONS
+        require(
+            not packed or format_of(Path(output)) != "parquet",
+            "Parquet packs itself; end the name in .parquet",
+        )
         jobs = [Job(sources, Path(output))]
     refuse_overwriting([source.path for source in sources], [job.path for job in jobs])
     return jobs
@@ -112,7 +117,7 @@ def rereadable(sources: Sequence[Source]) -> Iterator[list[Source]]:
             if source.path == STANDARD_INPUT or not source.path.is_file():
                 saved[index] = replace(source, copy=Path(folder) / str(index))
                 stream = (
-                    sys.stdin.buffer if source.path == STANDARD_INPUT else source.path.open("rb")
+                    standard_input() if source.path == STANDARD_INPUT else source.path.open("rb")
                 )
                 with stream, (Path(folder) / str(index)).open("wb") as copy:
                     shutil.copyfileobj(stream, copy)

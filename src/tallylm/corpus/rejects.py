@@ -1,6 +1,7 @@
 """Setting bad records aside in place of stopping at the first."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,22 @@ import orjson
 
 from tallylm import progress
 from tallylm.corpus.outputs import open_output
+from tallylm.errors import require
 from tallylm.text.batches import BadRecord, Reading, refuse
+from tallylm.text.sources import head_of
+
+_ENTRY = re.compile(rb'\{"file":".*?","line":\d+,"error":')
+
+
+def check_rejects(path: Path, inputs: Sequence[Path]) -> None:
+    """Only an earlier file of rejects may be replaced: the name is easily taken for an input's."""
+    inside = any(path.resolve().is_relative_to(place.resolve()) for place in inputs)
+    require(not inside, f"{path} is an input or in an input folder; put --rejects elsewhere")
+    if path.is_file() and (head := head_of(path)):
+        require(
+            _ENTRY.match(head),
+            f"{path} holds something other than rejects, and would be overwritten",
+        )
 
 
 @contextmanager

@@ -91,7 +91,7 @@ def _common_schema(batches: Iterator[Batch]) -> Any:
 
     schema = None
     for batch in batches:
-        own = (arrow_rows(batch) if batch.table is None else batch.table).schema
+        own = arrow_rows(batch).schema
         try:
             schema = pa.unify_schemas([schema or own, own], promote_options="permissive")
         except pa.ArrowException as error:

@@ -124,7 +124,12 @@ class DelimitedWriter:
             return "" if value is None else _plain(value)
 
         rows = ([cell(record.get(name)) for name in self._names] for record in records_of(batch))
-        columns: list[Texts | bytes] = [self._lines(rows)]
+        same = batch.header and (batch.header.names, batch.header.separator) == (
+            tuple(self._names),
+            self._separator,
+        )
+        own = without_line_ends(batch.raw) if same and batch.raw is not None else self._lines(rows)
+        columns: list[Texts | bytes] = [own]
         for values in added.values():
             columns += [self._separator.encode(), number_column(values, missing=b"")]
         return join_rows([*columns, b"\n"], len(batch.texts)).data, marked
@@ -159,9 +164,15 @@ class ParquetSink:
     _ROW_GROUP_BYTES = 1 << 25
 
     def __init__(self, file: BinaryIO, schema: Any) -> None:
+        import pyarrow as pa
         import pyarrow.parquet as pq
 
-        self._writer, self._schema = pq.ParquetWriter(file, schema), schema
+        try:
+            self._writer, self._schema = pq.ParquetWriter(file, schema), schema
+        except pa.ArrowException as error:
+            raise InputError(
+                f"the fields do not fit Parquet columns ({error}); write JSON Lines"
+            ) from None
         self._held: list[Any] = []
         self._size = 0
 
@@ -197,8 +208,7 @@ class ParquetWriter:
     def render(self, batch: Batch, added: Columns) -> Any:
         import pyarrow as pa
 
-        same = batch.table is not None and batch.table.schema.equals(self._own)
-        table = batch.table if same else arrow_rows(batch, self._own)
+        table = arrow_rows(batch, self._own)
         new = [pa.array(values, mask=np.isnan(values)) for values in added.values()]
         return pa.RecordBatch.from_arrays([*table.columns, *new], schema=self._schema)
 
@@ -213,7 +223,21 @@ def arrow_rows(batch: Batch, schema: Any = None) -> Any:
     import pyarrow as pa
 
     try:
-        rows = pa.array(records_of(batch), None if schema is None else pa.struct(schema))
+        if batch.table is not None:
+            table, names = batch.table, batch.table.schema.names
+            if schema is None or table.schema.equals(schema):
+                return table
+            columns = [
+                table[f.name].cast(f.type) if f.name in names else pa.nulls(len(table), f.type)
+                for f in schema
+            ]
+            return pa.RecordBatch.from_arrays(columns, schema=schema)
+        records = records_of(batch)
+        kinds = {(name, type(value)) for record in records for name, value in record.items()}
+        for name, kind in kinds:
+            if kind is bool and (name, float) in kinds:  # Arrow would turn true into 1.0
+                raise pa.ArrowInvalid(f"{name!r} holds both numbers and true or false")
+        rows = pa.array(records, None if schema is None else pa.struct(schema))
         return pa.RecordBatch.from_struct_array(
             rows if len(rows) or schema else rows.cast(pa.struct([]))
         )

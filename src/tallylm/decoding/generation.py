@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from tallylm.decoding.loops import LoopGuard
-from tallylm.decoding.sampling import Sampler, Sampling, outcomes_of
+from tallylm.decoding.sampling import Sampler, Sampling, WholeVocabulary
 from tallylm.errors import require
-from tallylm.interface import LanguageModel, State
+from tallylm.interface import Groups, LanguageModel, State
 from tallylm.text.framing import prompt_tokens
 from tallylm.text.tokenizers import NO_TOKEN
 
@@ -33,13 +33,13 @@ def _continue(
 ) -> Iterator[int]:
     tokenizer = model.tokenizer
     state = state_after(model, context)
-    outcomes = outcomes_of(state)
+    own_groups = state.outcomes if isinstance(state, Groups) else None
     sampler, guard = Sampler(sampling, seed), LoopGuard(tokenizer)
     barred, guarded = guard.nothing_more, sampling.guards_loops
     restart_at = NO_TOKEN if tokenizer.unit == "stream" else tokenizer.end
     pushed = len(context)
     for _ in range(length):
-        token = sampler.choose(outcomes, barred)
+        token = sampler.choose(own_groups or WholeVocabulary(state), barred, guard.certain)
         yield token
         if guarded:
             barred = guard.after(token)

@@ -8,12 +8,17 @@ from tallylm.arrays import Array
 from tallylm.text.tokenizers import Tokenizer
 
 _SPAN_BYTES = 20
+_CERTAIN = 0.95
 _MOST_BARRED = 16
 _MEMORY = 2048  # spans
 
 
 class LoopGuard:
-    """Where the last few words have just been written, bars what followed them then."""
+    """Where the last few words have just been written, bars what followed them then.
+
+    A token that the model is `certain` of may still follow, so text that really is periodic goes
+    on. That takes more the longer the repeat lasts.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._sizes = (tokenizer.pieces.sizes + (tokenizer.spec == "word")).clip(1).tolist()
@@ -22,6 +27,8 @@ class LoopGuard:
         self._followers: dict[tuple[int, ...], list[int]] = {}
         self._remembered: deque[tuple[int, ...]] = deque()
         self._last: list[int] = []
+        self._repeated = 0
+        self.certain = _CERTAIN
         self._unknown = tokenizer.unknown
         self.nothing_more = np.array([self._unknown], np.int64)
 
@@ -38,7 +45,10 @@ class LoopGuard:
         key = tuple(span)
         self._last = self._followers.setdefault(key, [])
         if self._last:
+            self._repeated += 1
+            self.certain = max(_CERTAIN, 0.5 ** (1 / self._repeated))
             return np.array([self._unknown, *self._last], np.int64)
+        self._repeated = 0
         self._remembered.append(key)
         if len(self._remembered) > _MEMORY:
             del self._followers[self._remembered.popleft()]

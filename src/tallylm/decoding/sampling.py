@@ -13,7 +13,7 @@ import numpy as np
 
 from tallylm.arrays import Array
 from tallylm.errors import require
-from tallylm.interface import ALL_TOKENS, Groups, State
+from tallylm.interface import ALL_TOKENS, State
 from tallylm.kernels.jit import int64, kernel, subroutine
 
 Outcomes = Callable[[int, float], tuple[Array, Array]]
@@ -21,7 +21,7 @@ Outcomes = Callable[[int, float], tuple[Array, Array]]
 _UNDECIDED = -(2**62)
 _ONE_STEP = 2.0  # a floor that no group reaches
 _GREEDY_BELOW = 1e-4
-_CERTAIN = 0.95
+_GROUP_SIZE = 256
 _NO_LIMIT = 2**31
 _POINT, _SCALE = range(2)
 
@@ -51,15 +51,31 @@ class Sampling:
         return not self.allow_loops and (self.truncates or self.temperature < 1)
 
 
-def outcomes_of(state: State) -> Outcomes:
-    if isinstance(state, Groups):
-        return state.outcomes
+class WholeVocabulary:
+    """The outcomes of a state that has no groups of its own, for one step.
 
-    def whole_vocabulary(group: int, floor: float) -> tuple[Array, Array]:
-        probs = np.exp(state.next_log_probs(), dtype=np.float64)
-        return np.arange(len(probs), dtype=np.int64), probs
+    Unlikely tokens go into groups by id, so that the temperature need not touch each of them.
+    """
 
-    return whole_vocabulary
+    def __init__(self, state: State) -> None:
+        self._probs = np.exp(state.next_log_probs(), dtype=np.float64)
+        self._grouped = self._probs
+
+    def __call__(self, group: int, floor: float) -> tuple[Array, Array]:
+        size = len(self._probs)
+        if group != ALL_TOKENS:
+            start = (-2 - group) * _GROUP_SIZE
+            members = self._grouped[start : start + _GROUP_SIZE]
+            return start + np.arange(len(members)), members / members.sum()
+        if size <= 4 * _GROUP_SIZE:
+            return np.arange(size), self._probs.copy()
+        likely = np.flatnonzero(self._probs >= floor / _GROUP_SIZE)
+        self._grouped = self._probs.copy()
+        self._grouped[likely] = 0
+        masses = np.add.reduceat(self._grouped, np.arange(0, size, _GROUP_SIZE))
+        return np.append(likely, -2 - np.arange(len(masses))), np.append(
+            self._probs[likely], masses
+        )
 
 
 class Sampler:
@@ -69,11 +85,11 @@ class Sampler:
         top_k = 1 if greedy else min(sampling.top_k or _NO_LIMIT, _NO_LIMIT)
         self._limits = top_k, float(sampling.top_p), float(sampling.min_p)
         self._truncates = sampling.truncates
-        self._uniform = random.Random(seed).random
+        self._uniform = random.Random(None if seed is None else int(seed)).random
         self._dart = np.zeros(2)
 
-    def choose(self, outcomes: Outcomes, barred: Array) -> int:
-        """Draw a token. It is never `barred[0]`, nor another of `barred` unless all but certain."""
+    def choose(self, outcomes: Outcomes, barred: Array, certain: float = 1.0) -> int:
+        """Draw a token. It is never `barred[0]`, nor another of `barred` below `certain`."""
         power, uniform, dart = self._power, self._uniform, self._dart
         # Above temperature 1 a group may weigh more than its probability says, so none is kept.
         floor = 0.25 if power >= 1 else 0.0
@@ -81,12 +97,14 @@ class Sampler:
         while True:
             ids, probs = outcomes(ALL_TOKENS, floor)
             if self._truncates:
-                chosen = _draw_from_best(ids, probs, barred, power, *self._limits, dart, uniform())
+                chosen = _draw_from_best(
+                    ids, probs, barred, certain, power, *self._limits, dart, uniform()
+                )
             else:
-                chosen = _draw(ids, probs, barred, power, uniform(), False)
+                chosen = _draw(ids, probs, barred, certain, power, uniform(), False)
                 while _UNDECIDED < chosen < 0:
                     ids, probs = outcomes(chosen, _ONE_STEP)
-                    chosen = _draw(ids, probs, barred, power, uniform(), True)
+                    chosen = _draw(ids, probs, barred, certain, power, uniform(), True)
             if chosen >= 0:
                 return chosen
             if floor == 0:
@@ -119,14 +137,20 @@ def _weigh(probs: Array, power: float, scale: float) -> float:
 
 @kernel
 def _draw(
-    ids: Array, probs: Array, barred: Array, power: float, uniform: float, inside: bool
+    ids: Array,
+    probs: Array,
+    barred: Array,
+    certain: float,
+    power: float,
+    uniform: float,
+    inside: bool,
 ) -> int:
     """Draw a token or a group.
 
     A group is drawn by the most that its tokens could weigh. `inside` it, a draw that lands on
     the weight that they do not have is rejected.
     """
-    highest = _bar(ids, probs, barred, np.inf if inside else _CERTAIN)
+    highest = _bar(ids, probs, barred, np.inf if inside else certain)
     total = _weigh(probs, power, 1.0 if inside else highest)
     point = uniform if inside else uniform * total
     for i in range(len(ids)):
@@ -155,6 +179,7 @@ def _draw_from_best(
     ids: Array,
     weights: Array,
     barred: Array,
+    certain: float,
     power: float,
     top_k: int,
     top_p: float,
@@ -167,7 +192,7 @@ def _draw_from_best(
     The first call throws a `dart` at all the weight that there could be. It stays where it is
     while later calls open more groups, until it is known to be in a kept token or past them all.
     """
-    highest = _bar(ids, weights, barred, _CERTAIN)
+    highest = _bar(ids, weights, barred, certain)
     thrown = dart[_SCALE] > 0 and (highest / dart[_SCALE]) ** power > 1e-100
     if not thrown:
         dart[_SCALE] = highest

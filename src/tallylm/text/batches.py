@@ -36,6 +36,7 @@ class Reading:
     encoding: str = "utf-8"
     include: Sequence[str] = ()
     format: str | None = None
+    other_fields: Sequence[str] = ()  # a JSON record that lacks one is bad
     on_bad_record: Callable[[BadRecord], None] = refuse
 
     def __post_init__(self) -> None:

@@ -12,7 +12,7 @@ from tallylm.errors import InputError
 from tallylm.text.batches import BadRecord, Batch, Header, Reading
 from tallylm.text.documents import Texts
 from tallylm.text.lines import normalised, without_line_ends
-from tallylm.text.records import match_name, missing_field
+from tallylm.text.records import CHOOSING, match_name, missing_field
 from tallylm.text.sources import Source, read_chunks
 
 _MAX_CELL = 1 << 26
@@ -65,16 +65,15 @@ def read_delimited(source: Source, reading: Reading) -> Iterator[Batch]:
         while index < stop:
             cells, taken, fault = _read_row(lines, index, header)
             record = b"".join(lines.held[index : index + taken])
-            if not fault or not "".join(cells).strip():
-                empty = not fault and len(cells) == 1 and record.strip()  # a quoted empty text
-                if empty or "".join(cells).strip():
-                    rows.append(cells)
-                    raw.append(record)
-                    numbers.append(lines.first_number + index)
-                else:
-                    empty_rows += 1
-            else:
+            quoted_blank = len(cells) == 1 and record.strip()
+            if not (quoted_blank or ("".join(cells).strip() if fault else any(cells))):
+                empty_rows += 1
+            elif fault:
                 reading.on_bad_record(BadRecord(source, lines.first_number + index, fault, record))
+            else:
+                rows.append(cells)
+                raw.append(record)
+                numbers.append(lines.first_number + index)
             index += taken
         lines.drop(index)
         texts = without_line_ends(normalised(Texts.of(row[column] for row in rows)))
@@ -113,8 +112,12 @@ def _read_row(lines: _Lines, index: int, header: Header) -> tuple[list[str], int
 
 
 def _find_header(lines: _Lines, source: Source, field: str) -> tuple[Header, int]:
-    """The first row that names the field, under whichever separator shows it."""
+    """The first row that names the field, under whichever separator shows it.
+
+    It must be the first full row of its width, or a mere cell that reads `text` would pass for one.
+    """
     widest: list[str] = []
+    full_rows = set()
     for index in range(_MAX_TITLE_ROWS):
         if not lines.has(index):
             break
@@ -124,13 +127,18 @@ def _find_header(lines: _Lines, source: Source, field: str) -> tuple[Header, int
             except csv.Error:
                 continue
             widest = max(widest, names, key=len)
-            if (name := match_name(names, field)) is not None:
+            name = None if (separator, len(names)) in full_rows else match_name(names, field)
+            if sum(map(bool, names)) >= max(len(names) - 1, min(len(names), 2)):
+                full_rows.add((separator, len(names)))
+            if name is not None:
                 if names.count(name) > 1:
                     raise InputError(f"{source.name} has several columns named {name!r}")
+                if index:
+                    progress.notice(f"The header of {source.name} is on line {index + 1}.")
                 raw = b"".join(lines.held[: index + taken])
                 lines.drop(index + taken)
                 return Header(raw, _distinct(names), separator), names.index(name)
-    raise InputError(f"{source.name}, line 1: {missing_field(widest, field)}; see --field")
+    raise InputError(f"{source.name}, line 1: {missing_field(widest, field)}; {CHOOSING}")
 
 
 def _distinct(names: list[str]) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from tallylm.text.batches import BadRecord, Batch, Reading
 from tallylm.text.documents import Texts
 from tallylm.text.lines import normalised, without_line_ends
 from tallylm.text.plain import numbered_lines
-from tallylm.text.records import RecordError, text_field
+from tallylm.text.records import RecordError, find_field, text_field
 from tallylm.text.sources import Source, read_chunks
 
 
@@ -23,7 +23,10 @@ def read_jsonl(source: Source, reading: Reading) -> Iterator[Batch]:
         for index, line in enumerate(raw):
             try:
                 if not line.isspace():
-                    texts.append(text_field(parse_record(line), reading.field))
+                    record = parse_record(line)
+                    for field in reading.other_fields:
+                        find_field(record, field)
+                    texts.append(text_field(record, reading.field))
                     kept.append(index)
             except RecordError as error:
                 reading.on_bad_record(BadRecord(source, first + index, str(error), line))
@@ -45,7 +48,9 @@ def parse_record(line: bytes) -> dict[str, Any]:
         try:
             record = json.loads(line.decode())  # Python writes NaN and Infinity, and reads them
         except (ValueError, RecursionError) as error:
-            raise RecordError(f"not valid JSON ({getattr(error, 'msg', error)})") from None
+            raise RecordError(
+                f"not valid JSON ({getattr(error, 'msg', error)}); each line must be one object"
+            ) from None
     if not isinstance(record, dict):
         raise RecordError("not a JSON object")
     return record

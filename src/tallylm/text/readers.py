@@ -1,7 +1,9 @@
 """From what a user passes, strings or paths, to batches of documents."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, islice
 from pathlib import Path
 from typing import cast
@@ -21,6 +23,7 @@ Input = str | os.PathLike[str]
 Inputs = Input | Iterable[Input]
 """A string is a document, and a path is a file or folder."""
 
+_FILE_NAME = re.compile(r".{1,1000}\.\w{1,8}")
 _STRING_BYTES = 1 << 18  # in a batch of strings
 _READERS: dict[str, Callable[[Source, Reading], Iterator[Batch]]] = {
     "text": read_plain,
@@ -33,6 +36,10 @@ _READERS: dict[str, Callable[[Source, Reading], Iterator[Batch]]] = {
 
 
 def read_inputs(inputs: Inputs, reading: Reading, label: str | None = None) -> Iterator[Batch]:
+    if isinstance(inputs, str) and _FILE_NAME.fullmatch(inputs) and os.path.isfile(inputs):  # noqa: PTH113
+        warnings.warn(f"{inputs!r} is read as text; pass a Path to read the file", stacklevel=2)
+    if isinstance(inputs, Mapping):
+        raise InputError("texts must be strings or paths, not a mapping of them")
     listed = [inputs] if isinstance(inputs, str | bytes | os.PathLike) else inputs
     remaining = iter(listed)
     count = 16

@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+CHOOSING = "choose one with --field, or narrow a folder with --include"
+
 
 class RecordError(Exception):
     """Why one record cannot be used."""

@@ -55,20 +55,23 @@ def _sample(texts: Texts, limit: int) -> Array:
 def _hash_passages(
     octets: Array, starts: Array, stops: Array, limit: np.uint64, hashes: Array
 ) -> int:
-    """Hash every run of 32 bytes. Line ends are passed over, so `--docs` makes no difference."""
-    rolling = np.uint64(0)
-    size = length = 0
+    """Hash every run of 32 bytes in a line, and each shorter line whole.
+
+    So neither `--docs` nor the order of the lines makes a difference.
+    """
+    size = 0
     for text in range(len(starts)):
-        for index in range(starts[text], stops[text]):
-            octet = np.uint64(read(octets, index))
-            if octet != 10:
+        rolling, length = np.uint64(0), 0
+        for index in range(starts[text], stops[text] + 1):
+            if index < stops[text] and read(octets, index) != ord("\n"):
                 # Each shift pushes the oldest byte's last two bits out.
-                rolling = (rolling << np.uint64(2)) + octet * GOLDEN
+                rolling = (rolling << np.uint64(2)) + np.uint64(read(octets, index)) * GOLDEN
                 length += 1
-                if rolling * GOLDEN <= limit and length >= _PASSAGE_BYTES:
-                    write(hashes, size, rolling * GOLDEN)
-                    size += 1
-    if 0 < length < _PASSAGE_BYTES and rolling * GOLDEN <= limit:
-        write(hashes, size, rolling * GOLDEN)
-        size += 1
+                passage, whole = rolling, length >= _PASSAGE_BYTES
+            else:
+                passage, whole = rolling, 0 < length < _PASSAGE_BYTES
+                rolling, length = np.uint64(0), 0
+            if passage * GOLDEN <= limit and whole:
+                write(hashes, size, passage * GOLDEN)
+                size += 1
     return size

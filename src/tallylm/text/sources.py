@@ -9,7 +9,7 @@ import sys
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -32,6 +32,7 @@ FORMATS = {
     ".txt": "text",
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
+    ".json": "jsonl",
     ".csv": "csv",
     ".tsv": "tsv",
     ".parquet": "parquet",
@@ -42,6 +43,7 @@ _HEAD_BYTES = 1 << 13
 _BROKEN_ARCHIVE = (EOFError, OSError, lzma.LZMAError, zlib.error, ZstdError)
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _ARPA_HEADER = re.compile(rb"^(\xef\xbb\xbf)?\\data\\\s*\n\s*ngram\s+1\s*=\s*\d", re.MULTILINE)
+_JSON_LINE = re.compile(rb"(\xef\xbb\xbf)?\s*\{[^\n]*\S")
 _CONTROL = bytes(set(range(32)) - set(b"\t\n\v\f\r\x1b\b"))
 
 
@@ -124,6 +126,8 @@ def _reason_to_skip(file: Path, encoding: str) -> str | None:
     head = head_of(file)
     if is_model(head):
         return "model"
+    if without_compression(file).suffix.lower() == ".json" and not _JSON_LINE.match(head):
+        return "JSON that is not JSON Lines"
     if format_of(file) or head.startswith(_WIDE_MARKS) or "\n".encode(encoding).count(0):
         return None
     try:
@@ -134,7 +138,9 @@ def _reason_to_skip(file: Path, encoding: str) -> str | None:
     controls = len(head) - len(head.translate(None, _CONTROL))
     media = mimetypes.guess_type(file.name)[0] or ""
     known = media.startswith(("image/", "audio/", "video/", "font/"))
-    binary = controls > len(head) / 10 or (suspect and (known or b"\0" in head))
+    binary = (
+        controls > len(head) / 10 or bytes(16) in head or (suspect and (known or b"\0" in head))
+    )
     return "not text" if binary or head.startswith(b"%PDF-") or media == "image/svg+xml" else None
 
 
@@ -146,14 +152,22 @@ def is_model(head: bytes) -> bool:
     )
 
 
+def standard_input() -> BinaryIO:
+    if sys.stdin is None:
+        raise InputError("standard input is closed")
+    return sys.stdin.buffer
+
+
 @contextmanager
-def open_bytes(path: Path) -> Iterator[BinaryIO]:
-    """The file or standard input, decompressed."""
+def open_bytes(path: Path, copy_of_pipe: bool = False) -> Iterator[BinaryIO]:
+    """The file or standard input, decompressed. Only a pipe's content can say that it is packed."""
     try:
         if path == STANDARD_INPUT:
-            yield xopen(sys.stdin.buffer, "rb", threads=0)
-        else:
-            with path.open("rb") as file, xopen(file, "rb", threads=0) as stream:
+            yield xopen(standard_input(), "rb", threads=0)
+            return
+        with path.open("rb") as file:
+            packed = path.suffix.lower() in COMPRESSIONS or copy_of_pipe
+            with xopen(file, "rb", threads=0) if packed else nullcontext(file) as stream:
                 yield stream
     except _BROKEN_ARCHIVE as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', '') or error}") from None
@@ -162,7 +176,7 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
 def check_encoding(encoding: str) -> None:
     try:
         "".encode(encoding)
-    except LookupError:
+    except (LookupError, UnicodeError):
         require(False, f"--encoding does not know {encoding!r}")
 
 
@@ -171,20 +185,28 @@ def read_chunks(source: Source, encoding: str, keep_mark: bool = False) -> Itera
     decoder = codecs.getincrementaldecoder(encoding)()
     held: list[bytes] = []
     lines = 0
-    with open_bytes(source.copy or source.path) as stream:
+    with open_bytes(source.copy or source.path, not source.path.is_file()) as stream:
         block = stream.read(CHUNK_BYTES)
         if is_model(block[:_HEAD_BYTES]):
             raise InputError(f"{source.name} is a model file, not text")
+        if (
+            len(block) > 16
+            and block[:_HEAD_BYTES].count(0) > len(block[:_HEAD_BYTES]) / 3
+            and encoding == "utf-8"
+        ):
+            raise _undecodable(source, encoding, UnicodeError(), 0)  # UTF-16 with no mark
         if not block:
             yield block
-        first = not keep_mark
+        first, by_returns = True, False
         while block:
             following = stream.read(CHUNK_BYTES)
             try:
                 text = decoder.decode(block, final=not following)
             except UnicodeError as error:
                 raise _undecodable(source, encoding, error, lines) from None
-            data = (text.removeprefix("\ufeff") if first else text).encode()
+            data = (text.removeprefix("\ufeff") if first and not keep_mark else text).encode()
+            by_returns |= first and b"\n" not in data and b"\r" in data[:-1]  # as old Macs save
+            data = data.replace(b"\r", b"\n") if by_returns else data
             lines += count_newlines(data)
             cut = data.rfind(b"\n") + 1 if following else len(data)
             if cut or not following:

@@ -93,6 +93,7 @@ def test_prefixes_missing_at_several_orders():
         ("ngram 2=2", "ngram 3=2", "orders from 1 up"),
         ("a b\n", "a c\n", "line 14: a word here is not among the 1-grams"),
         ("a b\n", "a\n", "line 14: expected"),
+        ("-0.75", "0.75", "line 10: expected"),
         ("-0.75", "nan", "line 10: expected"),
         ("-0.75", "-0,75", "line 10: expected"),
         ("\\2-grams:", "\\7-grams:", "line 12: this section"),
@@ -182,6 +183,6 @@ def test_every_command_takes_an_arpa_file(cli, ram_file):
     assert "only a kn model" in cli.refuses("export", ram_file, "-o", "n.arpa")
     assert "its own tokenizer" in cli.refuses("eval", ram_file, text, "--tokens", "word")
     assert "--docs line" in cli.refuses(
-        "fit", text, "-o", "n.arpa", "--model", "kn", "--docs", "file"
+        "fit", text, "-o", "n.arpa", "--model", "kn", "--docs", "paragraph"
     )
     assert not list(Path().glob("*n.*"))

@@ -14,6 +14,7 @@ from tallylm.text.tokenizers.words import word_key, word_stop
 NO_SYMBOL = -1
 NEVER = -99.0  # what `-inf` is read as, and what ARPA files have for a probability of 0
 _POWERS = frozen(10.0 ** np.arange(-60, 61), np.float64)
+_ROUNDING = 0.01  # some toolkits write a probability of 1 a little above it
 _INF = int.from_bytes(b"inf")
 _NEWLINE = ord("\n")
 
@@ -132,7 +133,7 @@ def _parse(octets: Array, order: int, powers: Array, lines: Lines) -> int:
             if _octet_at(octets, at) != _NEWLINE:
                 backoff, at = _parse_number(octets, at, powers)
                 at = _skip_blanks(octets, at)
-            if np.isnan(prob + backoff) or _octet_at(octets, at) != _NEWLINE:
+            if np.isnan(prob + backoff) or prob > _ROUNDING or _octet_at(octets, at) != _NEWLINE:
                 return ~opening
             lines.probs[count], lines.backoffs[count] = prob, backoff
             count += 1

@@ -24,8 +24,8 @@ _LIMIT = 9999.0  # no log10 is written larger than this
 
 def write_arpa(trie: Trie, tokenizer: Tokenizer, file: BinaryIO) -> None:
     require(
-        tokenizer.unit != "stream",
-        "ARPA holds sentences, and this model was fitted on whole files; fit it with --docs line",
+        tokenizer.unit == "line",
+        "ARPA holds a model of single lines; fit this one with --docs line",
     )
     names = symbol_names(tokenizer)
     octets = np.frombuffer(names.data + bytes(8), np.uint8)

@@ -20,6 +20,7 @@ from tallylm.models.kneser_ney.trie import (
     node_origin,
     row_of,
 )
+from tallylm.text.documents import Texts
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
 from tallylm.text.tokenizers.words import is_space, word_key, word_map, word_stop
 
@@ -44,7 +45,13 @@ class SentenceScorer:
         if tokenizer.unknown == NO_TOKEN:
             raise OSError(f"--tokens {tokenizer.spec} has no <unk>; export the model to ARPA first")
         names = symbol_names(tokenizer)
-        vocabulary = word_map(names, np.arange(len(names)) + 1)
+        symbols = np.arange(len(names))
+        if tokenizer.spec == "word" and b"<0x" in names.data:  # words also go by their own spelling
+            names, symbols = (
+                Texts.of_bytes([*tokenizer.pieces, *names]),
+                np.append(symbols[1:], symbols),
+            )
+        vocabulary = word_map(names, symbols + 1)
         self._report_block, out = (
             Block.for_trie(trie),
             np.zeros(_CONTEXT + len(trie.layout), np.int32),

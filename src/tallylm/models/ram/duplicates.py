@@ -2,40 +2,97 @@
 
 import numpy as np
 
-from tallylm.arrays import Array
-from tallylm.kernels.hashing import GOLDEN, find_slot, finish, new_map
+from tallylm.arrays import Array, frozen, ranges
+from tallylm.kernels.hashing import GOLDEN, find_slot, finish, mix, new_map
 from tallylm.kernels.jit import int64, kernel
 from tallylm.kernels.memory import read, write
 
-SPAN_BYTES = 64
-_SAMPLING = 8  # one span in so many is remembered, chosen by its content
+_LONG_BYTES = 1024
+_SHORT_BYTES = (256, 64, 24)
+_MOSTLY_COPIED = 0.6
+_PATTERN_TOKENS = 1000
+_COPY, _ORIGINAL = 1, 2
 
 
-def later_copies(tokens: Array, piece_sizes: Array) -> Array:
-    """A mask of the tokens in long spans that also stand earlier in the text."""
-    span = max(8, round(SPAN_BYTES / piece_sizes[tokens].mean()))
-    copied = np.zeros(len(tokens), np.bool_)
-    room = 2 * len(tokens) // _SAMPLING + 1024
-    _mark_copies(tokens, span, max(4, span - 2 * _SAMPLING), new_map(room), room, copied)
-    return copied
+def later_copies(tokens: Array, piece_sizes: Array, end: int) -> Array:
+    """A mask of the copies that should not be counted. `end` is the token that ends a line.
+
+    Long copies always go. Short ones are part of how code and logs are written, and the gate
+    should learn from them. They go only where most of the text has one, since the gate would then
+    see too little that is new.
+    """
+    token_bytes = max(piece_sizes[tokens].mean(), 1)
+    copied: Array = _marks(tokens, _LONG_BYTES / token_bytes) & _COPY > 0
+    copied[~copied] = _surplus_lines(tokens[~copied], end)
+    if _is_mostly_copied(_marks(tokens[~copied], _SHORT_BYTES[-1] / token_bytes)):
+        for size in _SHORT_BYTES:
+            marks = _marks(tokens[~copied], size / token_bytes)
+            if _is_mostly_copied(marks):
+                copied[~copied] = marks & _COPY > 0
+    # A few words over and over are a pattern to learn, with no other text to be wrong about.
+    left = len(tokens) - int(copied.sum())
+    return copied & (left > min(_PATTERN_TOKENS, len(tokens) // 4))
+
+
+def _surplus_lines(tokens: Array, end: int) -> Array:
+    """If the typical line stands k times, mark all but one in k of each line's copies."""
+    starts = np.append(0, np.flatnonzero(tokens[:-1] == end) + 1)
+    lengths = np.diff(starts, append=len(tokens))
+    keys = np.zeros(len(starts), np.uint64)
+    _key_lines(frozen(tokens, np.int32), end, keys)
+    _, first, counts = np.unique(keys, return_index=True, return_counts=True)
+    times = np.quantile(counts, 1 - _MOSTLY_COPIED, method="inverted_cdf", weights=lengths[first])
+    surplus = np.empty(len(keys), np.bool_)
+    earlier = ranges(np.zeros_like(counts), counts)
+    surplus[np.argsort(keys, kind="stable")] = earlier * times >= np.repeat(counts, counts)
+    return np.repeat(surplus, lengths)
+
+
+@kernel
+def _key_lines(tokens: Array, end: int, keys: Array) -> None:
+    line = 0
+    for token in tokens:
+        keys[line] = mix(keys[line], np.uint64(token + 1))
+        line += token == end
+
+
+def _is_mostly_copied(marks: Array) -> bool:
+    return bool((marks == _ORIGINAL).sum() > _MOSTLY_COPIED * (marks & _COPY == 0).sum())
+
+
+def _marks(tokens: Array, length: float) -> Array:
+    """Mark spans of about this length that stand twice, as copies and as their originals."""
+    span = max(4, round(length))
+    sampling = min(max(span // 8, 1), 64)  # one place in so many is remembered, chosen by content
+    marks, room = np.zeros(len(tokens), np.uint8), 2 * len(tokens) // sampling + 1024
+    _mark_copies(
+        frozen(tokens, np.int32),
+        span,
+        span - 4 * (sampling - 1),
+        sampling,
+        new_map(room),
+        room,
+        marks,
+    )
+    return marks
 
 
 @kernel
 def _mark_copies(
-    tokens: Array, span: int, seed: int, first_seen: Array, room: int, copied: Array
+    tokens: Array, span: int, seed: int, sampling: int, first_seen: Array, room: int, marks: Array
 ) -> None:
     """Find repeats of sampled spans of `seed` tokens, and extend each in both directions."""
     leaving = np.uint64(1)
     for _ in range(seed):
         leaving *= GOLDEN
     rolling = np.uint64(0)
-    covered = 0
+    covered = examined = 0
     for i in range(len(tokens)):
         rolling = rolling * GOLDEN + np.uint64(read(tokens, i) + 1)
         if i >= seed:
             rolling -= leaving * np.uint64(read(tokens, i - seed) + 1)
         key = finish(rolling)
-        if i < max(seed, covered) or (key >> np.uint64(56)) % np.uint64(_SAMPLING) != 0:
+        if i < max(seed, examined) or np.uint32(key >> np.uint64(48)) % np.uint32(sampling) != 0:
             continue
         slot = find_slot(first_seen, key)
         if read(first_seen, slot) == 0:
@@ -50,7 +107,9 @@ def _mark_copies(
             start -= 1
         while stop < len(tokens) and tokens[stop] == tokens[stop - gap]:
             stop += 1
-        if stop - start >= span or start == covered:
+        if stop - start >= span:
             for place in range(start, stop):
-                copied[place] = True
+                marks[place] |= _COPY
+                marks[place - gap] |= _ORIGINAL
             covered = stop
+        examined = stop

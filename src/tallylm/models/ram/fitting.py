@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tallylm import progress
-from tallylm.arrays import Array, offsets_of, spans
+from tallylm.arrays import Array, spans
 from tallylm.models.ram.duplicates import later_copies
 from tallylm.models.ram.fields import token_traits
 from tallylm.models.ram.folds import Split, plan_lessons, split_text
@@ -72,9 +72,11 @@ def fit_network(
 def prepare_text(docs: Documents, tokenizer: Tokenizer) -> tuple[Documents, Array]:
     """The documents as they are counted, and the positions of the tokens that count."""
     if tokenizer.unit == "stream" and len(docs) > 1:
-        docs = _between_newlines(docs, tokenizer.end)
-    counted = docs.predicted() & ~later_copies(docs.tokens, tokenizer.pieces.sizes)
-    return docs, np.flatnonzero(counted)
+        # Separate texts show how a line starts and ends, which `score` will ask of the model.
+        docs = docs.as_lines(tokenizer.end)
+    predicted = np.flatnonzero(docs.predicted())
+    copied = later_copies(docs.tokens[predicted], tokenizer.pieces.sizes, tokenizer.end)
+    return docs, predicted[~copied]
 
 
 def _text_for_tree(split: Split, tokens: int) -> Array:
@@ -89,14 +91,6 @@ def _text_for_tree(split: Split, tokens: int) -> Array:
         places = np.concatenate([places, *halves])
     places = places[places > 0][:: 1 + len(places) // _MOST_TREE_PAIRS]
     return places if len(places) >= _FEWEST_TREE_PAIRS else places[:0]
-
-
-def _between_newlines(docs: Documents, newline: int) -> Documents:
-    """Separate texts show how a line starts and ends, which `score` will ask of the model."""
-    starts, stops = docs.offsets[:-1], docs.offsets[1:]
-    unended = (stops > starts) & (docs.tokens[stops - 1] != newline)
-    tokens = np.insert(docs.tokens, np.concatenate([starts, stops[unended]]), newline)
-    return Documents(tokens, offsets_of(docs.lengths + 1 + unended), np.ones(len(docs)))
 
 
 def stand_ins_for_unknown(tokenizer: Tokenizer, counts: Array, present: Array) -> Array:

@@ -30,6 +30,8 @@ def update_network(
     """`tokenizer` has the old tokens first. Return the traits and the network."""
     docs, counted = prepare_text(docs, tokenizer)
     counts = np.bincount(docs.tokens[counted], minlength=len(tokenizer))
+    if len(counted) > 2 * network.tree.masses[0]:
+        progress.notice("This is over twice the text first fitted; a new fit would predict better.")
     known, tree = len(traits), network.tree
     rare = np.zeros(len(tokenizer), np.bool_)
     if len(tokenizer) > known:

@@ -3,27 +3,25 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
 from tallylm import progress
 from tallylm.arrays import Array, frozen, spans
-from tallylm.errors import require
+from tallylm.errors import OptionError, require
 from tallylm.interface import Stored
-from tallylm.kernels.jit import int64, kernel
-from tallylm.kernels.memory import read, write
+from tallylm.models.beam.blending import Beam, Work, blend
 from tallylm.models.states import TokenState
 from tallylm.parallel import map_shards
-from tallylm.tables.addresses import Taps, addresses_of, fill_addresses, ngram, token_field
+from tallylm.tables.addresses import Taps, addresses_of, ngram, token_field
 from tallylm.tables.counts import SHARD_TOKENS, KeyShape, count_successors, merge, rekeyed
-from tallylm.tables.packed import Tables, cursor_of, find_rows, pack, symbol_at, total_at
+from tallylm.tables.packed import Tables, pack
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
 
 MAX_ORDER = 256
 RESERVED_PROBABILITY = 1e-9  # for each token outside the model's symbols
-_LOOKUPS = 256
 _SCORING_SHARD = 1 << 14
 
 
@@ -33,6 +31,7 @@ class Settings:
     alpha: float
     tau: float
     min_count: float
+    as_lines: bool  # the text was separate strings with no newline, and each was given one
 
     def __post_init__(self) -> None:
         orders = self.orders
@@ -47,26 +46,6 @@ class Settings:
             )
 
 
-class _Beam(NamedTuple):
-    """The model as the kernel takes it."""
-
-    taps: Taps
-    tables: Tables
-    symbols: int
-    alpha: float
-    tau: float
-    min_count: float
-
-
-class _Work(NamedTuple):
-    addresses: Array
-    rows: Array
-    open_rows: Array
-    weights: Array
-    boosts: Array  # each token's log score above that of a token that no order has seen
-    boosted: Array
-
-
 class BeamModel:
     default_tokens = "char"
     default_docs = "file"
@@ -76,14 +55,8 @@ class BeamModel:
     ) -> None:
         self.tokenizer, self.settings, self.tables = tokenizer, settings, tables
         self._reserved = list(reserved)
-        self._beam = _Beam(
-            Taps.of([ngram(order) for order in settings.orders]),
-            tables,
-            len(tokenizer) - len(reserved),
-            float(settings.alpha),
-            float(settings.tau),
-            float(settings.min_count),
-        )
+        numbers = settings.alpha, settings.tau, settings.min_count
+        self._beam = Beam.of(settings.orders, tables, len(tokenizer), len(reserved), numbers)
 
     @classmethod
     def fit(
@@ -97,7 +70,13 @@ class BeamModel:
         tau: float = 0.10,
         min_count: float = 1.0,
     ) -> Self:
-        settings = Settings(tuple(map(int, orders)), alpha, tau, min_count)
+        # `score` ends each string with a newline, which must not be left all but impossible.
+        as_lines = len(docs) > 1 and tokenizer.unit == "stream" and tokenizer.end not in docs.tokens
+        try:
+            numbers = tuple(map(int, orders)), float(alpha), float(tau), float(min_count)
+        except (TypeError, ValueError):
+            raise OptionError("--orders, --alpha, --tau and --min-count take numbers") from None
+        settings = Settings(*numbers, as_lines)
         return cls._counted(docs, tokenizer, settings, None)
 
     def check_updatable(self) -> None:
@@ -110,6 +89,7 @@ class BeamModel:
     def _counted(
         cls, docs: Documents, tokenizer: Tokenizer, settings: Settings, earlier: "BeamModel | None"
     ) -> Self:
+        docs = docs.as_lines(tokenizer.end) if settings.as_lines else docs
         taps = Taps.of([ngram(order) for order in settings.orders])
         shape = KeyShape.for_symbols(len(tokenizer))
         sections = [
@@ -154,7 +134,10 @@ class BeamModel:
         return Stored({**asdict(self.settings), "reserved": self._reserved}, self.tables._asdict())
 
     def describe(self) -> Mapping[str, Any]:
-        return {**asdict(self.settings), "symbols": self._beam.symbols, **self.tables.describe()}
+        settings = {
+            name: value for name, value in asdict(self.settings).items() if name != "as_lines"
+        }
+        return {**settings, "symbols": self._beam.symbols, **self.tables.describe()}
 
     def log_probs(self, docs: Documents) -> Array:
         return self.log_probs_and_hits(docs)[0]
@@ -166,22 +149,31 @@ class BeamModel:
 
         def score(span: tuple[int, int]) -> None:
             part = slice(*span)
-            _blend(self._beam, field, history, span[0], self._work(), logs[part], hits[part])
+            blend(
+                self._beam,
+                field,
+                history,
+                span[0],
+                Work.for_beam(self._beam),
+                logs[part],
+                hits[part],
+            )
 
         list(map_shards(score, spans(size, _SCORING_SHARD)))
         hits[np.isin(docs.tokens, self._reserved)] = False
         return self._with_reserve(logs, docs.tokens), hits
 
     def start(self) -> TokenState:
-        work, vocabulary = self._work(), np.arange(len(self.tokenizer))
+        work, vocabulary = Work.for_beam(self._beam), np.arange(len(self.tokenizer))
         log, hit = np.empty(1), np.empty(1, np.bool_)
         reach = max(self.settings.orders)
         history = frozen(np.arange(reach + 1), np.int32)
 
         def predict(context: list[int]) -> Array:
             field = token_field(np.array([*context, 0], np.int32))
-            _blend(self._beam, field, history, len(context), work, log, hit)
-            return self._with_reserve(log[0] - work.boosts[0] + work.boosts, vocabulary)
+            blend(self._beam, field, history, len(context), work, log, hit)
+            boosts = work.boosts + work.weights[self._beam.order_zero] * self._beam.base
+            return self._with_reserve(log[0] - boosts[0] + boosts, vocabulary)
 
         return TokenState(predict, reach, len(self.tokenizer))
 
@@ -190,74 +182,3 @@ class BeamModel:
         for token in self._reserved:
             logs[tokens == token] = math.log(RESERVED_PROBABILITY)
         return logs
-
-    def _work(self) -> _Work:
-        orders, size = len(self.settings.orders), len(self.tokenizer)
-        return _Work(
-            np.empty(_LOOKUPS, np.uint64),
-            np.empty((orders, _LOOKUPS, 2), np.int64),
-            np.empty((_LOOKUPS, 2), np.int64),
-            np.empty(orders),
-            np.zeros(size),
-            np.zeros(size + 1, np.int64),
-        )
-
-
-@kernel
-def _blend(
-    beam: _Beam, field: Array, history: Array, start: int, work: _Work, logs: Array, hits: Array
-) -> None:
-    """Score the tokens from `start` on, and leave the last place's boosts in `work`.
-
-    Only symbols that some order has seen differ from the rest, so the cost follows the rows'
-    widths and not the vocabulary's size.
-    """
-    tables, alpha, boosts, boosted = beam.tables, beam.alpha, work.boosts, work.boosted
-    orders, log_symbols = len(work.weights), np.log(max(beam.symbols, 2))
-    for block in range(0, len(logs), _LOOKUPS):
-        addresses = work.addresses[: min(_LOOKUPS, len(logs) - block)]
-        for order in range(orders):
-            fill_addresses(beam.taps, order, field, history, start + block, addresses)
-            find_rows(tables, order, addresses, work.rows[order], work.open_rows)
-        for i in range(len(addresses)):
-            highest = 0.0
-            for order in range(orders):
-                cursor = cursor_of(tables, order)
-                first, last = work.rows[order, i, 0], work.rows[order, i, 1]
-                total = int64(0)
-                weighted = (beam.symbols - (last - first)) * alpha * np.log(alpha)
-                for entry in range(first, last):
-                    before, total = total, total_at(tables.entries, cursor, entry)
-                    weighted += (total - before + alpha) * np.log(total - before + alpha)
-                mass = total + alpha * beam.symbols
-                concentration = 1 - (np.log(mass) - weighted / mass) / log_symbols
-                work.weights[order] = concentration * (1 - np.exp(-total / beam.min_count))
-                highest = max(highest, work.weights[order])
-            softmax = 0.0
-            for order in range(orders):
-                work.weights[order] = np.exp((work.weights[order] - highest) / beam.tau)
-                softmax += work.weights[order]
-
-            for k in range(boosted[0]):
-                boosts[boosted[k + 1]] = 0.0
-            count = 0
-            for order in range(orders):
-                cursor, weight = cursor_of(tables, order), work.weights[order] / softmax
-                total = int64(0)
-                for entry in range(work.rows[order, i, 0], work.rows[order, i, 1]):
-                    before, total = total, total_at(tables.entries, cursor, entry)
-                    symbol = min(symbol_at(tables.entries, cursor, entry), len(boosts) - 1)
-                    boost = weight * np.log(1 + (total - before) / alpha)
-                    if boost > 0:
-                        if read(boosts, symbol) == 0:
-                            count += 1
-                            write(boosted, count, symbol)
-                        write(boosts, symbol, read(boosts, symbol) + boost)
-            boosted[0] = count
-            normaliser, best = float(beam.symbols - count), 0.0
-            for k in range(count):
-                normaliser += np.exp(boosts[boosted[k + 1]])
-                best = max(best, boosts[boosted[k + 1]])
-            own = boosts[field[0, start + block + i]]
-            logs[block + i] = own - np.log(normaliser)
-            hits[block + i] = own == best

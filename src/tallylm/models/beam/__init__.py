@@ -1,0 +1,5 @@
+"""`beam`: EntropyBeam."""
+
+from tallylm.models.beam.model import BeamModel
+
+__all__ = ["BeamModel"]
