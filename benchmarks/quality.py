@@ -22,6 +22,7 @@ TEXT_BYTES = 1_500_000
 def run(options, folder):
     headline()
     by_training_size()
+    updating()
     against_xz(options.texts)
 
 
@@ -61,6 +62,33 @@ def by_training_size():
             f"{published:.3f}",
             *(f"{n:,}" for n in stored),
             "yes" if stored == sizes else "NO",
+        )
+
+
+def updating():
+    train, test = shakespeare()
+    table(
+        "`ram` updated, against a new fit, in nats",
+        "Old characters",
+        "New",
+        "Updated",
+        "New fit",
+        "Gap",
+    )
+    for old, total in [
+        (50_000, 100_000),
+        (100_000, 1_000_000),
+        (500_000, 1_000_000),
+        (850_000, 1_000_000),
+    ]:
+        models = tallylm.fit(train[:old]).update(train[old:total]), tallylm.fit(train[:total])
+        updated, new = (model.evaluate(test).cross_entropy for model in models)
+        row(
+            f"{old:,}",
+            f"{total - old:,}",
+            f"{updated:.3f}",
+            f"{new:.3f}",
+            f"{updated / new - 1:+.1%}",
         )
 
 

@@ -22,6 +22,12 @@ model.evaluate("a b"), model.generate(), model.generate(top_k=5)
 model.score_files(sys.argv[1], sys.argv[2])
 tallylm.fit("a b", "beam", tokens="word").evaluate("a b")
 """
+KNESER_NEY = """
+import sys, tallylm, tallylm.kenlm
+model = tallylm.fit("a b", "kn", output=sys.argv[2] + ".arpa")
+model.evaluate("a b"), model.generate(), model.update("c")
+tallylm.kenlm.Model(sys.argv[2] + ".arpa")
+"""
 
 
 def run(options, folder):
@@ -76,6 +82,10 @@ def run(options, folder):
 
     [ours] = seconds(3 * repeats, process(*TALLYLM, "--help"))
     row("`--help`", f"{ours:.2f} s", "≤ 0.3 s")
-    script = [sys.executable, "-c", EVERY_COMMAND, text, folder / "scores.jsonl"]
-    first, second = seconds(1, *[process(*script, NUMBA_CACHE_DIR=str(folder / "cache"))] * 2)
-    row("First-run compilation of `ram` and `beam`", f"{first - second:.0f} s", "≤ 30 s")
+    for name, code, target in [
+        ("First-run compilation of `ram` and `beam`", EVERY_COMMAND, "≤ 30 s"),
+        ("Then of `kn`, ARPA and `tallylm.kenlm`", KNESER_NEY, ""),
+    ]:
+        script = [sys.executable, "-c", code, text, folder / "scores.jsonl"]
+        first, second = seconds(1, *[process(*script, NUMBA_CACHE_DIR=str(folder / "cache"))] * 2)
+        row(name, f"{first - second:.0f} s", target)

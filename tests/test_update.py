@@ -37,7 +37,7 @@ def test_the_same_scores_as_fitting_both(kind, options, here):
 
 @pytest.mark.parametrize("tokens", ["word", "char", "char+byte", "bpe:400"])
 def test_ram_takes_in_new_tokens_and_keeps_its_gate(tokens):
-    old = tallylm.fit(OLD, tokens=tokens)
+    old = tallylm.fit(OLD + prose()[80_000:220_000], tokens=tokens)
     new = old.update(NEW)
     check_model(new, [NEW, "naïve 中中"])
     assert np.array_equal(new.core.network.gate.weights, old.core.network.gate.weights)
@@ -47,9 +47,10 @@ def test_ram_takes_in_new_tokens_and_keeps_its_gate(tokens):
 
 
 @pytest.mark.parametrize("tokens", ["char", "word"])
-def test_ram_lands_within_two_percent_of_a_refit(tokens):
+@pytest.mark.parametrize("old", [50_000, 160_000, 250_000])
+def test_ram_lands_within_two_percent_of_a_refit(tokens, old):
     train, test = shakespeare()
-    first, second = train[:300_000], train[300_000:600_000]
+    first, second = train[:old], train[old:300_000]
     updated, refitted = (
         tallylm.fit(first, tokens=tokens).update(second),
         tallylm.fit([first, second], tokens=tokens),

@@ -69,9 +69,14 @@ class Gate(NamedTuple):
             for _, inputs, _, outputs, offset, pitch in self.layers.tolist()
         ]
 
+    def copy(self) -> "Gate":
+        weights = aligned_zeros(len(self.weights))
+        weights[:] = self.weights
+        return self._replace(weights=weights)
+
     def initialised(self, rng: np.random.Generator) -> "Gate":
         """Random hidden layers, under a fixed sum that is a fair model for a tiny text."""
-        gate = self._replace(weights=aligned_zeros(len(self.weights)))
+        gate = self.copy()
         *hidden, output = gate.matrices()
         for matrix in hidden:
             matrix[:] = rng.standard_normal(matrix.shape) / np.sqrt(len(matrix))

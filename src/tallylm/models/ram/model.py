@@ -10,7 +10,7 @@ import numpy as np
 from tallylm.arrays import Array, frozen, spans
 from tallylm.interface import Stored
 from tallylm.models.ram.fields import TRAITS
-from tallylm.models.ram.fitting import fit_network
+from tallylm.models.ram.fitting import fit_network, update_network
 from tallylm.models.ram.frontier import Frontier, find_hits
 from tallylm.models.ram.gate import Gate, Learner
 from tallylm.models.ram.neurons import Bench, Network
@@ -18,7 +18,6 @@ from tallylm.models.ram.paths import floored_log, walk_paths
 from tallylm.models.ram.state import RamState
 from tallylm.models.ram.tape import HORIZON, Tape, read_tape
 from tallylm.models.ram.tree import Tree
-from tallylm.models.ram.updating import update_network
 from tallylm.models.ram.wiring import Wiring
 from tallylm.parallel import map_shards
 from tallylm.tables.packed import Tables
@@ -49,10 +48,8 @@ class RamModel:
         pass
 
     def updated(self, docs: Documents, tokenizer: Tokenizer, *, seed: int = 0) -> Self:
-        traits, network = update_network(
-            self.network, self.wiring, self.traits, docs, tokenizer, seed
-        )
-        return replace(self, tokenizer=tokenizer, traits=traits, network=network, held_out=None)
+        fitted = update_network(self.wiring, self.traits, self.network, docs, tokenizer, seed)
+        return type(self)(tokenizer, *fitted)
 
     @classmethod
     def restore(cls, stored: Stored, tokenizer: Tokenizer) -> Self:

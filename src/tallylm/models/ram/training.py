@@ -8,7 +8,7 @@ import numpy as np
 
 from tallylm import progress
 from tallylm.arrays import Array
-from tallylm.models.ram.gate import Gate, Learner, aligned_zeros
+from tallylm.models.ram.gate import Gate, Learner
 from tallylm.models.ram.neurons import Bench, Network
 from tallylm.models.ram.paths import floored_log, walk_paths
 from tallylm.models.ram.tape import Tape
@@ -45,7 +45,7 @@ def train_gate(network: Network, courses: Sequence[Course]) -> None:
     gate = network.gate
     replicas = [
         _Replica(
-            gate._replace(weights=aligned_zeros(len(gate.weights))),
+            gate.copy(),
             Learner.for_gate(gate),
             Bench.for_network(network),
             courses[first::_REPLICAS],

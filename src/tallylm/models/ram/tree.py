@@ -75,7 +75,7 @@ def grow_tree(left: Array, right: Array, counts: Array, rng: np.random.Generator
 
     Every cluster of one depth is split at once, so the work is a few array passes a level.
     """
-    vectors = embed(left, right, counts, rng)
+    vectors = _embed(left, right, counts, rng)
     mass = counts + _UNSEEN_MASS
     tokens = np.arange(len(counts))
 
@@ -89,6 +89,16 @@ def grow_tree(left: Array, right: Array, counts: Array, rng: np.random.Generator
     nodes = _split_down(len(counts), split)
     running = np.append(0, np.cumsum(mass[tokens]))
     return Tree.of(nodes, running[nodes[:, 2]] - running[nodes[:, 0]], tokens)
+
+
+def find_hosts(tokens: Array, counts: Array, known: int, rng: np.random.Generator) -> Array:
+    """For each token after the `known` ones, a known one with like neighbours in this text."""
+    vectors = _embed(tokens[:-1], tokens[1:], counts, rng)
+    candidates = np.argsort(-counts[:known], kind="stable")[:_NEIGHBOURS]
+    new = np.array_split(vectors[known:], 1 + (len(vectors) - known) // 1024)
+    return np.concatenate(
+        [candidates[(part @ vectors[candidates].T).argmax(axis=1)] for part in new]
+    )
 
 
 def graft(tree: Tree, hosts: Array) -> Tree:
@@ -133,7 +143,7 @@ def _split_down(leaves: int, left_sizes: Callable[[Array, Array], Array]) -> Arr
     return nodes
 
 
-def embed(left: Array, right: Array, counts: Array, rng: np.random.Generator) -> Array:
+def _embed(left: Array, right: Array, counts: Array, rng: np.random.Generator) -> Array:
     """Square-rooted neighbour frequencies, cut to their main directions and to unit length."""
     size, common = len(counts), min(len(counts), _NEIGHBOURS)
     rank = np.argsort(np.argsort(-counts, kind="stable"))
