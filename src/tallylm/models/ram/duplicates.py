@@ -92,7 +92,9 @@ def _mark_copies(
         if i >= seed:
             rolling -= leaving * np.uint64(read(tokens, i - seed) + 1)
         key = finish(rolling)
-        if i < max(seed, examined) or np.uint32(key >> np.uint64(48)) % np.uint32(sampling) != 0:
+        # The choice needs bits of its own: those of the key also pick its slot, and would crowd it.
+        lot = np.uint32(finish(key) >> np.uint64(48))
+        if i < max(seed, examined) or lot % np.uint32(sampling) != 0:
             continue
         slot = find_slot(first_seen, key)
         if read(first_seen, slot) == 0:
