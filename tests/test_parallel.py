@@ -30,3 +30,14 @@ def test_one_thread_means_this_one():
 def test_an_error_in_a_shard_reaches_the_caller():
     with limit_threads(2), pytest.raises(ZeroDivisionError):
         list(map_shards(lambda n: list(map_shards(lambda m: 1 / (m - n), range(9))), range(5)))
+
+
+@pytest.mark.parametrize("large", [0, 1])
+def test_one_large_shard_gets_every_thread(large):
+    meeting = threading.Barrier(2, timeout=10)
+
+    def outer(n):
+        return sorted(map_shards(lambda _: meeting.wait(), range(2))) if n == large else []
+
+    with limit_threads(2):
+        assert list(map_shards(outer, range(2)))[large] == [0, 1]

@@ -4,11 +4,11 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import chain, islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tallylm.errors import require
 
@@ -17,6 +17,44 @@ Result = TypeVar("Result")
 
 _threads: ContextVar[int | None] = ContextVar("threads", default=None)
 _worker = threading.local()
+
+
+class _Team:
+    """Threads that share one queue. Whoever waits for a result works meanwhile, the caller too."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.pool = ThreadPoolExecutor(size - 1)
+        self._queue: deque[tuple[Callable[[Any], Any], Any, Future[Any]]] = deque()
+
+    def submit(self, work: Callable[[Shard], Result], shard: Shard) -> Future[Result]:
+        future = Future[Result]()
+        self._queue.append((work, shard, future))
+        self.pool.submit(self._run_one)
+        return future
+
+    def result(self, future: Future[Result]) -> Result:
+        while not future.done():
+            if not self._run_one():
+                wait([future], timeout=0.002)  # its shard may yet hand out work of its own
+        return future.result()
+
+    def _run_one(self) -> bool:
+        try:
+            work, shard, future = self._queue.popleft()
+        except IndexError:
+            return False
+        before, _worker.team = getattr(_worker, "team", None), self
+        try:
+            if future.set_running_or_notify_cancel():
+                future.set_result(work(shard))
+        except BaseException as error:
+            future.set_exception(error)
+            if not isinstance(error, Exception):  # Ctrl-C must not wait for its turn
+                raise
+        finally:
+            _worker.team = before
+        return True
 
 
 def thread_count() -> int:
@@ -42,38 +80,22 @@ def map_shards(work: Callable[[Shard], Result], shards: Iterable[Shard]) -> Iter
     """
     remaining = iter(shards)
     first = list(islice(remaining, 2))
-    outer: tuple[ThreadPoolExecutor, int] | None = getattr(_worker, "pool", None)
-    count = outer[1] if outer else thread_count()
+    outer: _Team | None = getattr(_worker, "team", None)
+    count = outer.size if outer else thread_count()
     if count == 1 or len(first) < 2:
         yield from map(work, chain(first, remaining))
         return
-    pool: ThreadPoolExecutor = (
-        outer[0]
-        if outer
-        else ThreadPoolExecutor(count, initializer=lambda: setattr(_worker, "pool", (pool, count)))
-    )
-    waiting: deque[tuple[Shard, Future[Result]]] = deque()
-
-    def next_result() -> Result:
-        # A worker does unclaimed work itself: if all of them waited, none would be left to do it.
-        for place in range(len(waiting) if outer else 0):
-            if waiting[0][1].done():
-                break
-            shard, future = waiting[place]
-            if future.cancel():
-                waiting[place] = shard, Future()
-                waiting[place][1].set_result(work(shard))
-        return waiting.popleft()[1].result()
-
+    team = outer or _Team(count)
+    waiting: deque[Future[Result]] = deque()
     try:
         for shard in chain(first, remaining):
-            waiting.append((shard, pool.submit(work, shard)))
+            waiting.append(team.submit(work, shard))
             if len(waiting) > 2 * count:
-                yield next_result()
+                yield team.result(waiting.popleft())
         while waiting:
-            yield next_result()
+            yield team.result(waiting.popleft())
     finally:
-        for _, future in waiting:
+        for future in waiting:
             future.cancel()
         if not outer:
-            pool.shutdown(cancel_futures=True)
+            team.pool.shutdown(cancel_futures=True)

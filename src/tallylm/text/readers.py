@@ -24,7 +24,7 @@ Inputs = Input | Iterable[Input]
 """A string is a document, and a path is a file or folder."""
 
 _FILE_NAME = re.compile(r".{1,1000}\.\w{1,8}")
-_STRING_BYTES = 1 << 18  # in a batch of strings
+_STRING_BYTES = 3 << 16  # in a batch of strings
 _READERS: dict[str, Callable[[Source, Reading], Iterator[Batch]]] = {
     "text": read_plain,
     "jsonl": read_jsonl,

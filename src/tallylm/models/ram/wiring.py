@@ -97,7 +97,7 @@ LETTERS = Wiring(
         ("word 1 last_word", 8, _FAR, 128),
         ("column 1", 8, 4096, 64),
     ),
-    hidden=(64,),
+    hidden=(32,),
 )
 
 SYLLABLES = Wiring(
