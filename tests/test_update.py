@@ -70,3 +70,9 @@ def test_the_command_and_what_it_cannot_do(cli):
     assert "pruned" in cli.refuses("update", "m.tally", new, "-o", "m.tally")
     cli("fit", old, "-o", "m.tally", "--model", "unigram_plugin:Unigram")
     assert "cannot be updated" in cli.refuses("update", "m.tally", new, "-o", "m.tally")
+
+
+def test_lines_and_records_add_the_same_counts_to_a_stream_model():
+    model, lines = tallylm.fit(OLD), ["a new line", "and another"]
+    closed, bare = (model.update(lines, docs=docs).score([*lines, ""]) for docs in ("line", "file"))
+    assert closed.log_prob == pytest.approx(bare.log_prob)

@@ -118,11 +118,12 @@ class Documents:
         return frozen(np.arange(len(self.tokens), dtype=np.int32) - starts, np.int32)
 
     def as_lines(self, newline: int) -> "Documents":
-        """Each document after a given newline, and with one at its end."""
+        """Each document after a given newline, unless it has one, and with one at its end."""
         starts, stops = self.offsets[:-1], self.offsets[1:]
         unended = (stops > starts) & (self.tokens[stops - 1] != newline)
-        tokens = np.insert(self.tokens, np.concatenate([starts, stops[unended]]), newline)
-        return Documents(tokens, offsets_of(self.lengths + 1 + unended), np.ones(len(self)))
+        bare = self.given == 0
+        tokens = np.insert(self.tokens, np.concatenate([starts[bare], stops[unended]]), newline)
+        return Documents(tokens, offsets_of(self.lengths + bare + unended), np.ones(len(self)))
 
     def section(self, start: int, stop: int, context: int = 0) -> "Documents":
         """The tokens `start:stop`, after up to `context` given ones from the same document."""
