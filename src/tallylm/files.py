@@ -3,12 +3,17 @@
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from tallylm.errors import OptionError
+
+
+def is_within(path: Path, places: Iterable[Path]) -> bool:
+    """Whether the path is one of these files, or lies in one of these folders."""
+    return any(path.resolve().is_relative_to(place.resolve()) for place in places)
 
 
 def check_destination(path: Path) -> None:

@@ -49,12 +49,14 @@ def fit(
         require(not names_arpa(Path(output)) or issubclass(kind, WritesArpa), NO_ARPA)
     with reading_with(cast(ReadOptions, shared), kind.default_docs, texts) as reading:
         spec = tokens or kind.default_tokens
-        new_tokenizer(spec, "stream")  # a bad name should not wait for the text to be read
+        # Made first, so that a bad name does not wait for the text. Only records can change it.
+        tokenizer = new_tokenizer(spec, _unit_of(reading.docs, ()))
         batches = list(read_inputs(texts, reading, "Reading"))
         if spec == "word" and not tokens:
             refuse_unspaced(batches)
         unit = _unit_of(reading.docs, batches)
-        tokenizer = new_tokenizer(spec, unit)
+        if unit != tokenizer.unit:
+            tokenizer = new_tokenizer(spec, unit)
         framed = (frame(batch, unit).framed for batch in batches)
         if vocab_from is None:
             tokenizer, docs = tokenizer.learn(framed)

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
-from tallylm.api.options import ReadOptions, as_paths, reading_with
+from tallylm.api.options import ReadOptions, as_paths, reading_with, refuse_unknown
 from tallylm.api.saving import Origin, flatten, read_model, rebuild, write_model
 from tallylm.api.updating import updated
 from tallylm.arrays import Array
@@ -172,8 +172,7 @@ class Model:
         **sampling: Any,
     ) -> Iterator[str]:
         """`generate`, a piece at a time."""
-        unknown = sampling.keys() - Sampling.__annotations__.keys()
-        require(not unknown, f"there is no option {min(unknown, default='')!r}")
+        refuse_unknown(sampling, Sampling.__annotations__)
         return generate_text(self._core(recency, False), prompt, length, Sampling(**sampling), seed)
 
     def next_log_probs(
@@ -205,8 +204,7 @@ class Model:
     def with_options(self, **options: Any) -> "Model":
         """The same model with other defaults for run-time settings, such as `recency`."""
         known = {"recency", *(self.core.options if isinstance(self.core, Adjustable) else ())}
-        unknown = options.keys() - known
-        require(not unknown, f"a {self.kind} model has no option {min(unknown, default='')!r}")
+        refuse_unknown(options, known, f"a {self.kind} model has")
         chosen = dict(self.chosen) | options
         return replace(self, chosen=tuple(pair for pair in chosen.items() if pair[1] is not None))
 

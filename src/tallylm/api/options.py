@@ -1,7 +1,7 @@
 """The options that every call which reads text shares."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypedDict
@@ -31,8 +31,7 @@ class ReadOptions(TypedDict, total=False):
 
 @contextmanager
 def reading_with(options: ReadOptions, default_docs: str, texts: Inputs) -> Iterator[Reading]:
-    unknown = options.keys() - ReadOptions.__annotations__.keys()
-    require(not unknown, f"there is no option {min(unknown, default='')!r}")
+    refuse_unknown(options, ReadOptions.__annotations__)
     include = options.get("include") or ()
     reading = Reading(
         options.get("docs") or default_docs,
@@ -46,6 +45,11 @@ def reading_with(options: ReadOptions, default_docs: str, texts: Inputs) -> Iter
         check_rejects(rejects, paths_among(texts))
     with limit_threads(options.get("threads")), setting_aside(reading, rejects) as reading:
         yield reading
+
+
+def refuse_unknown(options: Iterable[str], known: Iterable[str], owner: str = "there is") -> None:
+    unknown = set(options).difference(known)
+    require(not unknown, f"{owner} no option {min(unknown, default='')!r}")
 
 
 def paths_among(texts: Inputs | None) -> list[Path]:

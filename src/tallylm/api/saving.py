@@ -11,7 +11,7 @@ from tallylm import __version__, store
 from tallylm.arrays import Array
 from tallylm.corpus.outputs import Output, open_output, refuse_overwriting
 from tallylm.errors import ModelFileError, OptionError, require
-from tallylm.files import check_destination
+from tallylm.files import check_destination, is_within
 from tallylm.interface import LanguageModel, ModelKind, Stored, WritesArpa, find_kind
 from tallylm.text.batches import DOCS
 from tallylm.text.sketch import Sketch
@@ -87,7 +87,7 @@ def check_model_destination(
         names_arpa(path) or not compressed, "a .tally file is mapped, so it cannot be compressed"
     )
     if path.is_file() and path.stat().st_size:
-        is_input = any(path.resolve().is_relative_to(place.resolve()) for place in inputs)
+        is_input = is_within(path, inputs)
         if is_input or not (names_arpa(path) or path.suffix.lower() == ".tally"):
             what = "an input" if is_input else "no model"
             require(is_model(head_of(path)), f"{path} is {what}, and would be overwritten")

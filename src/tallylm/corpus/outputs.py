@@ -14,7 +14,7 @@ from typing import BinaryIO, NamedTuple
 from xopen import xopen
 
 from tallylm.errors import OptionError, require
-from tallylm.files import check_destination, replacing
+from tallylm.files import check_destination, is_within, replacing
 from tallylm.text.sources import COMPRESSIONS, STANDARD_INPUT, Source, format_of, standard_input
 
 Output = str | os.PathLike[str]
@@ -47,7 +47,7 @@ def plan_jobs(
     if is_folder(output, inputs):
         piped = any(source.path == STANDARD_INPUT for source in sources)
         require(not piped, "standard input has no name to mirror; give -o a file")
-        inside = any(Path(output).resolve().is_relative_to(folder.resolve()) for folder in inputs)
+        inside = is_within(Path(output), inputs)
         require(not inside, f"{output} is inside an input folder; write elsewhere")
         paths = [Path(output) / mirror(source) for source in sources]
         if len({str(path).lower() for path in paths}) < len(paths):

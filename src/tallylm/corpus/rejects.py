@@ -11,6 +11,7 @@ import orjson
 from tallylm import progress
 from tallylm.corpus.outputs import open_output
 from tallylm.errors import require
+from tallylm.files import is_within
 from tallylm.text.batches import BadRecord, Reading, refuse
 from tallylm.text.sources import head_of
 
@@ -19,7 +20,7 @@ _ENTRY = re.compile(rb'\{"file":".*?","line":\d+,"error":')
 
 def check_rejects(path: Path, inputs: Sequence[Path]) -> None:
     """Only an earlier file of rejects may be replaced: the name is easily taken for an input's."""
-    inside = any(path.resolve().is_relative_to(place.resolve()) for place in inputs)
+    inside = is_within(path, inputs)
     require(not inside, f"{path} is an input or in an input folder; put --rejects elsewhere")
     if path.is_file() and (head := head_of(path)):
         require(

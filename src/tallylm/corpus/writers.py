@@ -123,12 +123,14 @@ class DelimitedWriter:
                 return "'" + value
             return "" if value is None else _plain(value)
 
-        rows = ([cell(record.get(name)) for name in self._names] for record in records_of(batch))
-        same = batch.header and (batch.header.names, batch.header.separator) == (
-            tuple(self._names),
-            self._separator,
-        )
-        own = without_line_ends(batch.raw) if same and batch.raw is not None else self._lines(rows)
+        header, layout = batch.header, (tuple(self._names), self._separator)
+        if header and batch.raw is not None and (header.names, header.separator) == layout:
+            own = without_line_ends(batch.raw)
+        else:
+            records = records_of(batch)
+            own = self._lines(
+                [cell(record.get(name)) for name in self._names] for record in records
+            )
         columns: list[Texts | bytes] = [own]
         for values in added.values():
             columns += [self._separator.encode(), number_column(values, missing=b"")]

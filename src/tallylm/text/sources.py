@@ -18,7 +18,7 @@ from typing import BinaryIO
 from xopen import xopen
 
 from tallylm import progress, store
-from tallylm.errors import InputError, require
+from tallylm.errors import InputError, OptionError
 from tallylm.text.lines import count_newlines
 
 if sys.version_info >= (3, 14):
@@ -177,7 +177,7 @@ def check_encoding(encoding: str) -> None:
     try:
         "".encode(encoding)
     except (LookupError, UnicodeError):
-        require(False, f"--encoding does not know {encoding!r}")
+        raise OptionError(f"--encoding does not know {encoding!r}") from None
 
 
 def read_chunks(source: Source, encoding: str, keep_mark: bool = False) -> Iterator[bytes]:

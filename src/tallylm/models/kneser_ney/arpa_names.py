@@ -12,12 +12,13 @@ from tallylm.text.tokenizers import Tokenizer
 SENTENCE_START, SENTENCE_END, UNKNOWN = b"<s>", b"</s>", b"<unk>"
 
 _NEEDS_ESCAPE = re.compile(rb"[\0\s]|\A<(?=/?s>\Z)|<(?=0x[0-9A-F]{2}>)|\A[\x80-\xff]\Z")
+_SUBWORD_NEEDS_ESCAPE = re.compile(rb"\A<(?=/?s>\Z|unk>\Z)|[\0\s]")
 _ESCAPE = re.compile(rb"<0x([0-9A-F]{2})>")
 _WORD_ESCAPE = re.compile(rb"<0x(00|0A|3C)>")
 
 
-def escaped(name: bytes) -> bytes:
-    return _NEEDS_ESCAPE.sub(lambda match: b"<0x%02X>" % match[0][0], name)
+def escaped(name: bytes, needing: re.Pattern[bytes] = _NEEDS_ESCAPE) -> bytes:
+    return needing.sub(lambda match: b"<0x%02X>" % match[0][0], name)
 
 
 def unescaped(name: bytes, spec: str) -> bytes:
@@ -29,11 +30,7 @@ def unescaped(name: bytes, spec: str) -> bytes:
 def symbol_names(tokenizer: Tokenizer) -> Texts:
     """The spelling of each symbol: `<s>`, then the tokens."""
     if ":" in tokenizer.spec:  # subwords go by the names that their own library gives them
-        names = [SENTENCE_END if name == "</s>" else name.encode() for name in tokenizer.vocabulary]
-        names = [
-            re.sub(rb"\A<(?=/?s>\Z|unk>\Z)|[\0\s]", lambda m: b"<0x%02X>" % m[0][0], n)
-            for n in names
-        ]
+        names = [escaped(name.encode(), _SUBWORD_NEEDS_ESCAPE) for name in tokenizer.vocabulary]
         names = [name or b"<unused%d>" % token for token, name in enumerate(names)]
     else:
         plain = tokenizer.spec == "word"

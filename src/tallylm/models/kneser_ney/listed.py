@@ -105,9 +105,8 @@ def _fill_level(
         part = slice(*span)
         chosen = rows.take((places[part] & np.uint64(0xFFFFFFFF)).view(np.int64), axis=0)
         floats[:, part] = chosen[:, 1:].T
-        places[part] = places[part] >> np.uint64(32) << np.uint64(SYMBOL_BITS) | chosen[
-            :, 0
-        ].astype(np.uint64)
+        rows_of_parents = places[part] >> np.uint64(32) << np.uint64(SYMBOL_BITS)
+        places[part] = rows_of_parents | chosen[:, 0].astype(np.uint64)
 
     list(map_shards(gather, spans(len(rows), 1 << 16)))
     builder.fill(level, places, np.zeros(len(rows), np.uint32), *floats.view(np.float32))
