@@ -2,18 +2,19 @@
 
 import argparse
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
-from benchmarks import against_kenlm, filtering, quality, speed
 from benchmarks.tools import describe_machine
 
-SUITES = {"quality": quality, "speed": speed, "kenlm": against_kenlm, "filtering": filtering}
+QUICK = ["quality", "speed", "against_kenlm", "filtering"]
+SUITES = [*QUICK, "compute", "sizes", "gpt", "looped", "follow_ups", "pretrained", "mixing"]
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "suites", nargs="*", metavar="SUITE", help=", ".join(SUITES) + "; default all"
+        "suites", nargs="*", metavar="SUITE", help=", ".join(SUITES) + "; default the first four"
     )
     parser.add_argument(
         "--texts", nargs="+", type=Path, default=[], help="more texts to set against xz"
@@ -25,13 +26,15 @@ def main():
         help="the folder with gcide.dict.dz and wn.dict.dz",
     )
     parser.add_argument("--repeats", type=int, default=3, help="a time is the median of so many")
+    parser.add_argument("--keep", type=Path, help="a folder to keep the tasks' plots in")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {min(unknown)}")
     print(describe_machine())
-    for name in options.suites or SUITES:
+    for name in options.suites or QUICK:
         with tempfile.TemporaryDirectory() as folder:
-            SUITES[name].run(options, Path(folder))
+            import_module(f"benchmarks.{name}").run(options, Path(folder))
 
 
-main()
+if __name__ == "__main__":
+    main()

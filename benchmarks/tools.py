@@ -10,9 +10,13 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
+
 from tallylm import datasets
 from tallylm.parallel import thread_count
+from tallylm.text.framing import prompt_tokens
 
+GPT2, WINDOW = "hf:openai-community/gpt2", 1024
 TALLYLM = [sys.executable, "-m", "tallylm"]
 _PEAK_MEMORY = (
     "import resource, subprocess, sys;"
@@ -39,6 +43,10 @@ def shakespeare():
 
 def wikitext(part):
     return datasets.fetch(f"wikitext-2/wiki.{part}.tokens")
+
+
+def tokens_of(model, text):
+    return np.array(prompt_tokens(model.tokenizer, text))
 
 
 def xz_size(text):

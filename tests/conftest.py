@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 import pytest
+import tokenizers
 
 # Numba notices edits to a kernel's own file only, so each state of the kernels gets its own cache.
 ROOT = Path(__file__).parents[1]
@@ -10,6 +11,7 @@ sources = [path.read_bytes() for path in sorted((ROOT / "src").rglob("*.py"))]
 kernels = b"".join(text for text in sources if b"kernels.jit" in text or b"numba" in text)
 state = hashlib.sha256(kernels + os.environ.get("NUMBA_BOUNDSCHECK", "").encode()).hexdigest()
 os.environ["NUMBA_CACHE_DIR"] = str(ROOT / ".cache" / "kernels" / state[:16])
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # test processes share the cores
 
 import tallylm  # noqa: E402
 from tallylm import cli as command_line  # noqa: E402
@@ -32,6 +34,38 @@ def ram_file(ram, tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / "ram.tally"
     ram.save(path)
     return path
+
+
+@pytest.fixture(scope="session")
+def save_hf(tmp_path_factory):
+    """Save a tiny random Hugging Face model of some architecture, and return its `hf:` name."""
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    tokenizer = tallylm.fit(prose()[:20_000], "beam", tokens="bpe:300").tokenizer
+    wrapped = transformers.TokenizersBackend(
+        tokenizer_object=tokenizers.Tokenizer.from_str(tokenizer.definition), eos_token="<|end|>"
+    )
+
+    def save(architecture, **settings):
+        folder = tmp_path_factory.mktemp(architecture)
+        sizes = {"vocab_size": len(wrapped), "hidden_size": 16, "num_hidden_layers": 2}
+        config = transformers.AutoConfig.for_model(
+            architecture, **sizes | {"initializer_range": 0.3} | settings
+        )
+        torch.manual_seed(0)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        wrapped.save_pretrained(folder)
+        return f"hf:{folder}"
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def hf(save_hf):
+    return save_hf("gpt2", n_head=2, n_positions=24)
 
 
 @pytest.fixture

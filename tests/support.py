@@ -10,6 +10,8 @@ from tallylm import datasets
 from tallylm.text.documents import Texts
 from tallylm.text.tokenizers import Framed
 
+TINY = {"width": 16, "heads": 2, "hidden": 24, "context": 12, "steps": 12, "batch_tokens": 96}
+
 
 @cache
 def prose():

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from tallylm.errors import InputError, ModelFileError, OptionError, TallyError
 
 if TYPE_CHECKING:
-    from tallylm.api import Evaluation, FilterReport, Model, Scores, demo, fit, load, update
+    from tallylm.api import Evaluation, FilterReport, Model, Scores, demo, fit, load, mix, update
+    from tallylm.tasks import TaskResult, list_tasks, task
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,9 +23,13 @@ __all__ = [
     "OptionError",
     "Scores",
     "TallyError",
+    "TaskResult",
     "demo",
     "fit",
+    "list_tasks",
     "load",
+    "mix",
+    "task",
     "update",
 ]
 
@@ -32,7 +37,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `tallylm --help` does not wait for Numba.
     if name in __all__:
-        return getattr(import_module("tallylm.api"), name)
+        home = "tallylm.tasks" if "task" in name.lower() else "tallylm.api"
+        return getattr(import_module(home), name)
     raise AttributeError(f"module 'tallylm' has no attribute {name!r}")
 
 

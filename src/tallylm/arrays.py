@@ -1,6 +1,6 @@
 """The array type, and NumPy idioms that several layers need."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -39,3 +39,8 @@ def sums_between(values: Array, offsets: Array, dtype: DTypeLike) -> Array:
 def spans(total: int, size: int) -> Iterator[tuple[int, int]]:
     """Cut `range(total)` into `(start, stop)` pieces of `size`."""
     return ((start, min(start + size, total)) for start in range(0, total, size))
+
+
+def under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """The arrays whose names start with `prefix`, by the rest of their names."""
+    return {name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)}

@@ -1,5 +1,8 @@
 """What a user can get wrong. Each message is one line that names the cause."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class TallyError(Exception):
     """A mistake that the caller can correct."""
@@ -21,3 +24,16 @@ def require(condition: object, message: str) -> None:
     """Raise `OptionError` unless `condition` holds."""
     if not condition:
         raise OptionError(message)
+
+
+@contextmanager
+def needing_neural_extra(what: str) -> Iterator[None]:
+    """Turn a failed import of the extra's packages into the command that installs them."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "transformers"):
+            raise
+        raise OptionError(
+            f"{what} needs {error.name}; in the project's folder, run: pip install '.[neural]'"
+        ) from None

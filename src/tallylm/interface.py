@@ -5,10 +5,10 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
-from typing import Any, BinaryIO, ClassVar, Protocol, Self, cast, runtime_checkable
+from typing import Any, BinaryIO, ClassVar, NamedTuple, Protocol, Self, cast, runtime_checkable
 
 from tallylm.arrays import Array
-from tallylm.errors import OptionError
+from tallylm.errors import OptionError, needing_neural_extra
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
 
@@ -17,6 +17,13 @@ BUILT_IN_KINDS = {
     "ram": "tallylm.models.ram:RamModel",
     "kn": "tallylm.models.kneser_ney:KneserNeyModel",
     "beam": "tallylm.models.beam:BeamModel",
+    "gpt": "tallylm.models.transformer:GptModel",
+    "looped": "tallylm.models.transformer:LoopedModel",
+}
+# These are stored like any other kind, but are not fitted on text.
+ASSEMBLED_KINDS = {
+    "hf": "tallylm.models.pretrained:PretrainedModel",
+    "mix": "tallylm.models.mixture:Mixture",
 }
 
 
@@ -91,6 +98,31 @@ class RanksTokens(Protocol):
         """`log_probs`, and whether each token was the likeliest, without whole distributions."""
 
 
+PEAK_FLOOR = 1 / 32
+
+
+class Peaks(NamedTuple):
+    """Scores, and how sure the model was before each token."""
+
+    log_probs: Array
+    highest: Array  # the likeliest token's probability, or `PEAK_FLOOR` if that is more
+    leaders: Array | None = None  # if they come cheap: the few likeliest tokens, best first
+    leader_probs: Array | None = None
+
+
+@runtime_checkable
+class FindsPeaks(Protocol):
+    """A model that can tell a mixture how sure it is, without whole distributions."""
+
+    def peaks(self, docs: Documents) -> Peaks: ...
+
+
+@runtime_checkable
+class Reframable(Protocol):
+    def over(self, tokenizer: Tokenizer) -> LanguageModel:
+        """This model for a tokenizer with the same tokens and another kind of document."""
+
+
 @runtime_checkable
 class Updatable(Protocol):
     def check_updatable(self) -> None:
@@ -140,7 +172,7 @@ def find_kind(name: str, may_import: bool = True) -> type[ModelKind]:
             f"its kind {name!r} is a plug-in; if you trust it, import {module} first "
             f"or set TALLYLM_PLUGINS={module}"
         )
-    target = BUILT_IN_KINDS.get(name, name)
+    target = (BUILT_IN_KINDS | ASSEMBLED_KINDS).get(name, name)
     if ":" not in target:
         from importlib import metadata
 
@@ -150,9 +182,13 @@ def find_kind(name: str, may_import: bool = True) -> type[ModelKind]:
             raise OptionError(f"there is no model kind {name!r}; choose {known} or module:Class")
         target = installed[name].value
     try:
-        kind = resolve_name(target)
+        with needing_neural_extra(f"the model kind {name!r}"):
+            kind = resolve_name(target)
+    except OptionError:
+        raise
     except (ImportError, AttributeError, ValueError) as error:
         raise OptionError(f"cannot import the model kind {name!r}: {error}") from None
-    if not (isinstance(kind, type) and all(hasattr(kind, verb) for verb in ("fit", "restore"))):
+    verbs = ("restore",) if name in ASSEMBLED_KINDS else ("fit", "restore")
+    if not (isinstance(kind, type) and all(hasattr(kind, verb) for verb in verbs)):
         raise OptionError(f"{name!r} is not a model kind: it needs `fit` and `restore`")
     return cast(type[ModelKind], kind)

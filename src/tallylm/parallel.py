@@ -3,10 +3,11 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -58,6 +59,8 @@ class _Team:
 
 
 def thread_count() -> int:
+    if team := getattr(_worker, "team", None):
+        return int(team.size)
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return _threads.get() or usable or 1
 
@@ -81,7 +84,7 @@ def map_shards(work: Callable[[Shard], Result], shards: Iterable[Shard]) -> Iter
     remaining = iter(shards)
     first = list(islice(remaining, 2))
     outer: _Team | None = getattr(_worker, "team", None)
-    count = outer.size if outer else thread_count()
+    count = thread_count()
     if count == 1 or len(first) < 2:
         yield from map(work, chain(first, remaining))
         return
@@ -99,3 +102,24 @@ def map_shards(work: Callable[[Shard], Result], shards: Iterable[Shard]) -> Iter
             future.cancel()
         if not outer:
             team.pool.shutdown(cancel_futures=True)
+
+
+def map_processes(work: Callable[[Shard], Result], shards: Sequence[Shard]) -> Iterator[Result]:
+    """`map_shards` for long jobs that hold the GIL. The threads are shared out among processes."""
+    workers = min(thread_count(), len(shards))
+    if workers <= 1:
+        yield from map(work, shards)
+        return
+    # Unlike the standard pool, loky's does not run the caller's script again.
+    from loky import ProcessPoolExecutor
+
+    pool = ProcessPoolExecutor(workers)
+    try:
+        yield from pool.map(partial(_on_threads, thread_count() // workers, work), shards)
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+def _on_threads(count: int, work: Callable[[Shard], Result], shard: Shard) -> Result:
+    with limit_threads(count):
+        return work(shard)

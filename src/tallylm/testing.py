@@ -23,18 +23,22 @@ def check_model(
     texts: Sequence[str] | None = None,
     *,
     tolerance: float = 1e-4,
+    bulk: int = 50_000,
     **options: Any,
 ) -> None:
     """Raise `AssertionError`, naming the rule, where a model breaks the contract.
 
     Given a kind's name or class, fit it on `texts` with `options`, twice, to see that fitting
     repeats. Given a fitted model, check it on `texts`. Without `texts`, made-up ones serve.
+    `bulk` is the number of tokens in its largest batch; lower it for a slow model.
     """
     texts = texts or _made_up_texts(200, seed=0)
     if isinstance(model, Model):
         fitted = model
     else:
-        fitted, again = (fit(texts, model, threads=threads, **options) for threads in (1, 3))
+        fitted = fit(texts, model, threads=1, **options)
+        threads = 3 if getattr(fitted.core, "repeats_across_threads", True) else 1
+        again = fit(texts, model, threads=threads, **options)
     probes = [*(text[:300] for text in texts[:2]), *_made_up_texts(2, seed=1), "", "zebra ☃"]
     opened = fitted.tokenizer.unit != "stream"
     documents = list(fitted.tokenizer.encode(Framed(Texts.of(probes), opened, True)).documents)
@@ -67,7 +71,7 @@ def check_model(
 
     alone = np.concatenate([fitted.log_probs(Documents.of([tokens])) for tokens in documents])
     same(alone, expected, "neighbouring documents change nothing")
-    copies = 1 + 50_000 // len(docs.tokens)
+    copies = 1 + bulk // len(docs.tokens)
     for threads in (1, 3):
         with limit_threads(threads):
             scores = fitted.log_probs(Documents.of(documents * copies))

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import tallylm
+from tallylm.models.duplicates import later_copies
 from tallylm.models.ram import gate as gates
 from tallylm.models.ram import model as ram_module
-from tallylm.models.ram.duplicates import later_copies
 from tallylm.models.ram.fields import Field
 from tallylm.models.ram.neurons import Bench
 from tallylm.models.ram.paths import walk_paths

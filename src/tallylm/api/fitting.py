@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, cast
 
 from tallylm.api.model import Model, load
-from tallylm.api.options import ReadOptions, paths_among, reading_with
+from tallylm.api.options import ReadOptions, check_keywords, paths_among, reading_with
 from tallylm.api.saving import NO_ARPA, Origin, check_model_destination, names_arpa
 from tallylm.api.training_text import count_tokens, limit_vocabulary, refuse_unspaced, sketch_of
-from tallylm.corpus.outputs import Output
+from tallylm.corpus.outputs import Output, refuse_overwriting
 from tallylm.errors import require
-from tallylm.interface import ModelKind, WritesArpa, find_kind
+from tallylm.interface import ASSEMBLED_KINDS, ModelKind, WritesArpa, find_kind
 from tallylm.text.batches import Batch
 from tallylm.text.framing import frame
 from tallylm.text.readers import Inputs, read_inputs
@@ -38,15 +38,20 @@ def fit(
     `options` are those of `ReadOptions` and the kind's own, such as `orders`.
     """
     name = model if isinstance(model, str) else f"{model.__module__}:{model.__qualname__}"
+    assembled = name.partition(":")[0] in ASSEMBLED_KINDS
+    require(not assembled, f"--model {name} is not fitted; `mix` adapts a model to text")
     kind = find_kind(model) if isinstance(model, str) else model
     shared = {key: options.pop(key) for key in ReadOptions.__annotations__ if key in options}
-    _check_options(name, kind, options)
+    check_keywords(kind.fit, options, f"--model {name}")
     require(seed >= 0, "--seed must be 0 or more")
     if output is not None:
         check_model_destination(
             Path(output), paths_among(texts) + paths_among(vocab_from), shared.get("rejects")
         )
         require(not names_arpa(Path(output)) or issubclass(kind, WritesArpa), NO_ARPA)
+        if "checkpoint" in inspect.signature(kind.fit).parameters:
+            options.setdefault("checkpoint", Path(output).with_name(f".{Path(output).name}.resume"))
+            refuse_overwriting((), [Path(output), Path(options["checkpoint"] or "")])
     with reading_with(cast(ReadOptions, shared), kind.default_docs, texts) as reading:
         spec = tokens or kind.default_tokens
         # Made first, so that a bad name does not wait for the text. Only records can change it.
@@ -75,7 +80,9 @@ def fit(
         fitted = Model(kind.fit(docs, tokenizer, seed=seed, **options), origin)
         if output is not None:
             fitted.save(output)
-        return fitted
+    if options.get("checkpoint"):  # only now that the model is safe
+        Path(options["checkpoint"]).unlink(missing_ok=True)
+    return fitted
 
 
 def update(
@@ -98,13 +105,3 @@ def _unit_of(docs: str, batches: Sequence[Batch]) -> Unit:
     if docs == "line":
         return "line"
     return "record" if any(batch.closed for batch in batches) else "stream"
-
-
-def _check_options(name: str, kind: type[ModelKind], options: dict[str, Any]) -> None:
-    parameters = inspect.signature(kind.fit).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        for option in options:
-            takes = (
-                option in parameters and parameters[option].kind is inspect.Parameter.KEYWORD_ONLY
-            )
-            require(takes, f"--{option.replace('_', '-')} is not an option of --model {name}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from tallylm.api.options import ReadOptions, as_paths, reading_with, refuse_unknown
-from tallylm.api.saving import Origin, flatten, read_model, rebuild, write_model
+from tallylm.api.saving import Origin, flatten, read_model, read_pretrained, rebuild, write_model
 from tallylm.api.updating import updated
 from tallylm.arrays import Array
 from tallylm.corpus.filtering import FilterReport, filter_files, plan_filtering
@@ -21,13 +21,13 @@ from tallylm.decoding.sampling import Sampling
 from tallylm.errors import ModelFileError, require
 from tallylm.evaluation.metrics import Evaluation, evaluate
 from tallylm.evaluation.scores import Scores, score_batch
-from tallylm.evaluation.windows import check_window, last_window
 from tallylm.interface import Adjustable, Describable, LanguageModel, State, Stored, adjusted
 from tallylm.parallel import limit_threads, map_shards
 from tallylm.text.documents import Documents
 from tallylm.text.framing import prompt_tokens
 from tallylm.text.readers import Inputs, list_sources, read_inputs
 from tallylm.text.tokenizers import Tokenizer
+from tallylm.text.windows import check_window, last_window
 
 _RECOVERABLE = (
     "Training text can be recovered from this model's tables. Share it as you would the text."
@@ -202,11 +202,14 @@ class Model:
         return self._core(None, True).start()
 
     def with_options(self, **options: Any) -> "Model":
-        """The same model with other defaults for run-time settings, such as `recency`."""
+        """The same model with other run-time settings: `recency`, `loops` or `device`."""
         known = {"recency", *(self.core.options if isinstance(self.core, Adjustable) else ())}
-        refuse_unknown(options, known, f"a {self.kind} model has")
-        chosen = dict(self.chosen) | options
-        return replace(self, chosen=tuple(pair for pair in chosen.items() if pair[1] is not None))
+        refuse_unknown(options, known, f"this {self.kind} model has")
+        chosen = tuple(
+            pair for pair in (dict(self.chosen) | options).items() if pair[1] is not None
+        )
+        adjusted(self.core, **dict(chosen))  # refuses a bad value now
+        return replace(self, chosen=chosen)
 
     def info(self) -> dict[str, Any]:
         """What `tallylm info --json` prints."""
@@ -249,8 +252,7 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         """A loaded model pickles as its path, so that processes share one mapping."""
         if self.path:
-            tokens = self.tokenizer.spec if self.origin.tokens is None else None  # for ARPA
-            return _reload, (self.path, tokens, self.checksum, self.chosen)
+            return _reload, (self.path, self.tokenizer.spec, self.checksum, self.chosen)
         return _unflatten, (flatten(self.core, self.origin), type(self.core), self.chosen)
 
     def __repr__(self) -> str:
@@ -263,7 +265,11 @@ def load(
     """Open a `.tally` file, which is checked whole and then mapped, or read an ARPA file.
 
     `tokens` says how to cut text for an ARPA file, by default into words.
+    `hf:NAME` is a Hugging Face model or folder.
     """
+    if (name := os.fspath(path)).startswith("hf:"):
+        require(tokens in (None, name), f"{name} has its own tokenizer; drop --tokens")
+        return Model(*read_pretrained(name.removeprefix("hf:")))
     with limit_threads(threads):
         core, origin, checksum = read_model(Path(path), tokens)
     return Model(core, origin, Path(path).absolute(), checksum)

@@ -1,10 +1,11 @@
 """The options that every call which reads text shares."""
 
+import inspect
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from tallylm.corpus.outputs import Output
 from tallylm.corpus.rejects import check_rejects, setting_aside
@@ -50,6 +51,15 @@ def reading_with(options: ReadOptions, default_docs: str, texts: Inputs) -> Iter
 def refuse_unknown(options: Iterable[str], known: Iterable[str], owner: str = "there is") -> None:
     unknown = set(options).difference(known)
     require(not unknown, f"{owner} no option {min(unknown, default='')!r}")
+
+
+def check_keywords(function: Callable[..., Any], options: Iterable[str], owner: str) -> None:
+    """Refuse the options that are not among a function's keyword-only parameters."""
+    kinds = {name: each.kind for name, each in inspect.signature(function).parameters.items()}
+    if inspect.Parameter.VAR_KEYWORD not in kinds.values():
+        for option in options:
+            takes = kinds.get(option) is inspect.Parameter.KEYWORD_ONLY
+            require(takes, f"--{option.replace('_', '-')} is not an option of {owner}")
 
 
 def paths_among(texts: Inputs | None) -> list[Path]:

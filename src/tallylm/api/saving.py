@@ -1,6 +1,6 @@
 """What a model file holds: the kind's own data, its tokenizer, and facts about its training."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast, get_args
@@ -8,7 +8,7 @@ from typing import Any, cast, get_args
 import numpy as np
 
 from tallylm import __version__, store
-from tallylm.arrays import Array
+from tallylm.arrays import under
 from tallylm.corpus.outputs import Output, open_output, refuse_overwriting
 from tallylm.errors import ModelFileError, OptionError, require
 from tallylm.files import check_destination, is_within
@@ -56,9 +56,9 @@ def rebuild(stored: Stored) -> tuple[LanguageModel, Origin]:
     spec, unit = settings["tokenizer"]["spec"], settings["tokenizer"]["unit"]
     if unit not in get_args(Unit) or settings["docs"] not in DOCS:
         raise ValueError("it names an unknown kind of document")
-    tokenizer = restore_tokenizer(spec, unit, _under("tokenizer.", arrays))
+    tokenizer = restore_tokenizer(spec, unit, under("tokenizer.", arrays))
     kind = find_kind(settings["kind"], may_import=False)
-    model = kind.restore(Stored(settings["model"], _under("model.", arrays)), tokenizer)
+    model = kind.restore(Stored(settings["model"], under("model.", arrays)), tokenizer)
     training, sketch = settings["training"], None
     if "sketch" in arrays:
         sketch = Sketch(arrays["sketch"].astype(np.uint64), int(training["bytes"]))
@@ -105,6 +105,11 @@ def write_model(path: Path, model: LanguageModel, origin: Origin) -> None:
         raise OptionError(NO_ARPA)
 
 
+def read_pretrained(name: str) -> tuple[LanguageModel, Origin]:
+    kind: Any = find_kind("hf")
+    return kind.open(name), Origin("hf", "file")
+
+
 def read_model(path: Path, tokens: str | None) -> tuple[LanguageModel, Origin, str]:
     """The model, its origin, and a mark that changes when the file does."""
     if not path.is_file():
@@ -137,7 +142,3 @@ def _read_tally(path: Path) -> tuple[LanguageModel, Origin, str]:
         raise ModelFileError(f"cannot load {path}: {error}") from None
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         raise store.damaged(path, error) from None
-
-
-def _under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Any]:
-    return {name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)}

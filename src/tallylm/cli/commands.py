@@ -13,8 +13,8 @@ from click import option
 import tallylm
 from tallylm import progress
 from tallylm.cli import options as shared
-from tallylm.cli.options import PATH, given, load, numbers, setting
-from tallylm.cli.terminal import show, show_filter_report
+from tallylm.cli.options import PATH, fractions, given, load, numbers
+from tallylm.cli.terminal import show, show_filter_report, show_task
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -23,6 +23,7 @@ def app() -> None:
     """Language models that fit on a CPU in seconds.
 
     FILE is a file or a folder, compressed or not, or - for standard input.
+    MODEL is a .tally file, an ARPA file, or hf:NAME for a Hugging Face model.
     """
 
 
@@ -44,7 +45,7 @@ def demo(seed: int) -> None:
 @app.command()
 @shared.files
 @shared.model_output
-@option("--model", metavar="KIND", help="ram, kn, beam or module:Class. [ram]")
+@option("--model", metavar="KIND", help="ram, kn, beam, gpt, looped or module:Class. [ram]")
 @option("--tokens", metavar="T", help="char, byte, char+byte, word, bpe:SIZE or hf:NAME.")
 @option("--vocab-from", metavar="FILE", type=PATH, help="Take the vocabulary from this text alone.")
 @option("--vocab-size", metavar="N", type=int, help="Keep the N commonest words or characters.")
@@ -55,9 +56,8 @@ def demo(seed: int) -> None:
 @option("--alpha", metavar="X", type=float, help="beam: the count added to each symbol. [0.05]")
 @option("--tau", metavar="X", type=float, help="beam: the temperature among orders. [0.1]")
 @option("--min-count", metavar="X", type=float, help="beam: the scale of reliability. [1]")
-@option(
-    "--set", "own", metavar="NAME=VALUE", type=setting, multiple=True, help="A plug-in's option."
-)
+@shared.training
+@option("--checkpoint", metavar="FILE", type=PATH, help="gpt, looped: resume from here. [by MODEL]")
 @shared.reading
 @shared.as_json
 def fit(files: list[Path], output: Path, own: Any, as_json: bool, **options: Any) -> None:
@@ -86,6 +86,26 @@ def update(model: str, files: list[Path], output: Path, as_json: bool, **options
 
 
 @app.command()
+@click.argument("models", metavar="MODEL...", nargs=-1, required=True)
+@option(
+    "--tune", metavar="FILE", type=PATH, multiple=True, help="Text that no model was fitted on."
+)
+@shared.model_output
+@option("--fixed", is_flag=True, help="One weight for each model, whatever its confidence.")
+@option("--weights", metavar="X,X,...", type=fractions, help="Fixed weights, with no tuning.")
+@option("--window", metavar="N", type=int, help="Tune on blocks that start with no context.")
+@option("--tune-tokens", metavar="N", type=int, help="Sample at most about N tokens. [50000]")
+@option("--seed", metavar="N", type=int, help="The same seed gives the same weights. [0]")
+@shared.device
+@shared.reading
+@shared.as_json
+def mix(models: list[str], output: Path, as_json: bool, **options: Any) -> None:
+    """Blend models that share a tokenizer."""
+    started = time.perf_counter()
+    _show_written(tallylm.mix(models, output=output, **given(options)), output, started, as_json)
+
+
+@app.command()
 @shared.model
 @shared.model_output
 def export(model: str, output: Path, **options: Any) -> None:
@@ -98,6 +118,7 @@ def export(model: str, output: Path, **options: Any) -> None:
 @shared.files
 @option("--window", metavar="N", type=int, help="Cut into blocks that start with no context.")
 @option("--stride", metavar="N", type=int, help="Start a block every N tokens. [the window]")
+@shared.running
 @shared.recency("on")
 @shared.reading
 @shared.as_json
@@ -114,6 +135,7 @@ def evaluate(model: str, files: list[Path], as_json: bool, **options: Any) -> No
 @shared.files
 @option("-o", "--output", metavar="OUT", help="A folder, or a file whose suffix names its format.")
 @option("--prefix", metavar="TEXT", help="What the names of the new fields start with. [lm_]")
+@shared.running
 @shared.recency("off")
 @shared.reading
 def score(model: str, files: list[Path], **options: Any) -> None:
@@ -134,6 +156,7 @@ def score(model: str, files: list[Path], **options: Any) -> None:
 @option("--reuse-scores", is_flag=True, help="Take scores from the fields of an earlier `score`.")
 @option("--prefix", metavar="TEXT", help="What the names of those fields start with. [lm_]")
 @option("--keep-repetitive", is_flag=True, help="Do not drop degenerate repetition.")
+@shared.running
 @shared.recency("off")
 @shared.reading
 @shared.as_json
@@ -159,6 +182,7 @@ def filter_(
 @option("--min-p", metavar="P", type=float, help="Drop tokens below P times the likeliest.")
 @option("--allow-loops", is_flag=True, help="Let the text repeat itself word for word.")
 @option("--seed", metavar="N", type=int, help="The same seed gives the same text.")
+@shared.running
 @shared.recency("off")
 def generate(model: str, prompt: str, **options: Any) -> None:
     """Continue a prompt."""
@@ -176,3 +200,32 @@ def generate(model: str, prompt: str, **options: Any) -> None:
 def info(model: str, as_json: bool, **options: Any) -> None:
     """Describe a model."""
     show(load(model, options).info(), as_json)
+
+
+@app.command()
+@click.argument("name", required=False)
+@option("--list", "listing", is_flag=True, help="Name the tasks.")
+@option("-o", "--output", metavar="FOLDER", type=PATH, help="For JSON and plots. [NAME-results]")
+@option("--data", metavar="FOLDER", type=PATH, help="The folder that holds the task's files.")
+@option("--seeds", metavar="N", type=int, help="How many runs.")
+@option("--seed", metavar="N", type=int, help="The first seed. [0]")
+@option("--examples", metavar="N", type=int, help="Test examples in each generated split.")
+@option("--variant", metavar="NAME", help="brackets: first-error, balanced or three-errors.")
+@option("--train", metavar="FILE", type=PATH, help="custom: records with `prompt` and `answer`.")
+@option("--test", metavar="FILE", type=PATH, help="custom: the same, to test on.")
+@option("--tokens", metavar="char|word", help="custom: how to cut them. [char]")
+@option("--model", metavar="KIND", help="The transformer: looped or gpt. [looped]")
+@shared.training
+@option("--threads", metavar="N", type=int, help="How many cores. [all]")
+@shared.as_json
+def task(name: str | None, listing: bool, own: Any, as_json: bool, **options: Any) -> None:
+    """Train and test on a benchmark task."""
+    from tallylm.tasks.running import free_folder
+
+    if listing:
+        show(tallylm.list_tasks(), as_json)
+    elif name is None:
+        raise click.UsageError("name a task; --list shows them")
+    else:
+        options = {"output": free_folder(name)} | dict(own) | given(options)
+        show_task(asdict(tallylm.task(name, **options)), as_json)

@@ -24,6 +24,26 @@ model = together(
     click.argument("model"),
     click.option("--tokens", metavar="T", help="For an ARPA file: how to cut text. [word]"),
 )
+device = click.option("--device", metavar="NAME", help="Networks: auto, cpu, cuda or mps. [auto]")
+running = together(
+    click.option("--loops", metavar="N", type=int, help="looped: how many loops. [as trained]"),
+    device,
+)
+training = together(
+    click.option("--preset", metavar="NAME", help="gpt, looped: a named design. [default]"),
+    click.option("--steps", metavar="N", type=int, help="gpt, looped: train for N steps."),
+    click.option("--seconds", metavar="X", type=float, help="gpt, looped: train for so long."),
+    click.option("--loops", metavar="N", type=int, help="looped: the loops to train with. [4]"),
+    device,
+    click.option(
+        "--set",
+        "own",
+        metavar="NAME=VALUE",
+        type=lambda pair: setting(pair),
+        multiple=True,
+        help="Any other setting of a network or a plug-in. Repeatable.",
+    ),
+)
 files = click.argument("files", metavar="FILE...", nargs=-1, required=True, type=PATH)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 reading = together(
@@ -48,8 +68,10 @@ def recency(default: str) -> Decorator:
 
 
 def load(model: str, options: dict[str, Any]) -> "tallylm.Model":
-    """The model that MODEL names. This takes `--tokens` out of the options."""
-    return tallylm.load(model, tokens=options.pop("tokens"), threads=options.get("threads"))
+    """The model that MODEL names. This takes its own options out of the rest."""
+    loaded = tallylm.load(model, tokens=options.pop("tokens"), threads=options.get("threads"))
+    settings = {name: options.pop(name, None) for name in ("loops", "device")}
+    return loaded.with_options(**given(settings))
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
@@ -63,6 +85,13 @@ def numbers(text: str) -> list[int]:
         return list(map(int, text.replace(",", " ").split()))
     except ValueError:
         raise click.BadParameter(f"{text!r} is not whole numbers such as 0,1,2") from None
+
+
+def fractions(text: str) -> list[float]:
+    try:
+        return list(map(float, text.replace(",", " ").split()))
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not numbers such as 0.8,0.2") from None
 
 
 def setting(pair: str) -> tuple[str, Any]:

@@ -1,6 +1,7 @@
 """Progress on standard error, and results as aligned text or JSON."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -42,9 +43,12 @@ class Terminal:
 
 
 def show(facts: Mapping[str, Any], as_json: bool = False) -> None:
+    if os.environ.get("LOCAL_RANK", "0") != "0" and "torch" in sys.modules:
+        return  # under torchrun every process has the same result
     if as_json:
         print(json.dumps(facts))
         return
+    facts = {name: value for name, value in facts.items() if name != "curve"}
     width = max(map(len, facts))
     for name, value in facts.items():
         print(f"{name.replace('_', ' '):{width}}  {_readable(value)}")
@@ -56,6 +60,24 @@ def show_filter_report(report: dict[str, Any], as_json: bool) -> None:
     for name, group in (groups or {}).items():
         facts = {fact: group[fact] for fact in ("records", "kept", "share_kept", "cut_off")}
         print(f"{json.dumps(name, ensure_ascii=False)}: {_readable(facts)}")
+
+
+def show_task(result: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        show(result, True)
+        return
+    table, detail = result.pop("table"), result.pop("detail")
+    plain = {name: value for name, value in detail.items() if not isinstance(value, dict | list)}
+    columns = list(dict.fromkeys(name for row in table.values() for name in row))
+
+    def line(cells: Iterable[str]) -> str:
+        return "  ".join(map(str.rjust, cells, (max(len(name), 6) for name in columns)))
+
+    rows = {
+        name: line(f"{row[column]:.1%}" if column in row else "" for column in columns)
+        for name, row in table.items()
+    }
+    show(result | plain | {" ": "", "": line(columns)} | {f"{n} ": row for n, row in rows.items()})
 
 
 def _readable(value: Any) -> str:

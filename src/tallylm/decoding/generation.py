@@ -23,7 +23,7 @@ def generate_text(
     """The text of each new token. It is empty for part of a character."""
     require(length >= 0, "--length must be 0 or more")
     tokenizer = model.tokenizer
-    context = prompt_tokens(tokenizer, prompt) or [tokenizer.end]
+    context = prompt_tokens(tokenizer, prompt) or [tokenizer.end] * tokenizer.leads
     tokens = _continue(model, context, length, sampling, seed)
     return map(tokenizer.printer(prompt), tokens)
 

@@ -9,13 +9,13 @@ import numpy as np
 
 from tallylm.arrays import Array
 from tallylm.errors import InputError
-from tallylm.evaluation.windows import check_window, windows
 from tallylm.interface import Adjustable, LanguageModel, RanksTokens
 from tallylm.parallel import map_shards
 from tallylm.text.batches import Batch
 from tallylm.text.documents import Documents
 from tallylm.text.framing import frame
 from tallylm.text.sketch import Sketch
+from tallylm.text.windows import check_window, windows
 
 
 @dataclass(frozen=True)

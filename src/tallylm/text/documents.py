@@ -112,6 +112,14 @@ class Documents:
         mask[ranges(self.offsets[:-1], self.given)] = False
         return mask
 
+    def take(self, chosen: Array) -> "Documents":
+        lengths = self.lengths[chosen]
+        tokens = self.tokens[ranges(self.offsets[chosen], lengths)]
+        return Documents(tokens, offsets_of(lengths), self.given[chosen])
+
+    def none_given(self) -> "Documents":
+        return Documents(self.tokens, self.offsets, np.zeros(len(self)))
+
     def history(self) -> Array:
         """For each token, how many precede it in its document."""
         starts = np.repeat(self.offsets[:-1].astype(np.int32), self.lengths)

@@ -90,9 +90,12 @@ class Work(NamedTuple):
 
 @kernel
 def blend(
-    beam: Beam, field: Array, history: Array, start: int, work: Work, logs: Array, hits: Array
+    beam: Beam, field: Array, history: Array, start: int, work: Work, logs: Array, peaks: Array
 ) -> None:
-    """Score the tokens from `start` on, and leave the last place's weights and boosts in `work`."""
+    """Score the tokens from `start` on, and the likeliest in each place.
+
+    The last place's weights and boosts are left in `work`.
+    """
     for block in range(0, len(logs), _LOOKUPS):
         addresses = work.addresses[: min(_LOOKUPS, len(logs) - block)]
         for order in range(len(work.rows)):
@@ -112,7 +115,8 @@ def blend(
                 best = max(best, base + work.boosts[token])
             token = field[0, start + block + i]
             own = weight * beam.base[token] + work.boosts[token]
-            logs[block + i], hits[block + i] = own - np.log(normaliser), own == best
+            normaliser = np.log(normaliser)
+            logs[block + i], peaks[block + i] = own - normaliser, best - normaliser
 
 
 @inlined

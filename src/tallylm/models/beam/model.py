@@ -10,7 +10,7 @@ import numpy as np
 from tallylm import progress
 from tallylm.arrays import Array, frozen, spans
 from tallylm.errors import OptionError, require
-from tallylm.interface import Stored
+from tallylm.interface import PEAK_FLOOR, Peaks, Stored
 from tallylm.models.beam.blending import Beam, Work, blend
 from tallylm.models.states import TokenState
 from tallylm.parallel import map_shards
@@ -140,45 +140,47 @@ class BeamModel:
         return {**settings, "symbols": self._beam.symbols, **self.tables.describe()}
 
     def log_probs(self, docs: Documents) -> Array:
-        return self.log_probs_and_hits(docs)[0]
+        return self._score(docs)[0]
 
     def log_probs_and_hits(self, docs: Documents) -> tuple[Array, Array]:
-        size = len(docs.tokens)
-        logs, hits = np.empty(size), np.empty(size, np.bool_)
+        logs, peaks = self._score(docs)
+        return logs, logs >= peaks
+
+    def peaks(self, docs: Documents) -> Peaks:
+        logs, peaks = self._score(docs)
+        return Peaks(logs, np.maximum(np.exp(peaks), PEAK_FLOOR))
+
+    def _score(self, docs: Documents) -> tuple[Array, Array]:
+        logs, peaks = np.empty((2, len(docs.tokens)))
         field, history = token_field(docs.tokens), docs.history()
 
         def score(span: tuple[int, int]) -> None:
-            part = slice(*span)
-            blend(
-                self._beam,
-                field,
-                history,
-                span[0],
-                Work.for_beam(self._beam),
-                logs[part],
-                hits[part],
-            )
+            part, work = slice(*span), Work.for_beam(self._beam)
+            blend(self._beam, field, history, span[0], work, logs[part], peaks[part])
 
-        list(map_shards(score, spans(size, _SCORING_SHARD)))
-        hits[np.isin(docs.tokens, self._reserved)] = False
-        return self._with_reserve(logs, docs.tokens), hits
+        list(map_shards(score, spans(len(logs), _SCORING_SHARD)))
+        return self._with_reserve(logs, docs.tokens), peaks + self._log_unreserved
 
     def start(self) -> TokenState:
         work, vocabulary = Work.for_beam(self._beam), np.arange(len(self.tokenizer))
-        log, hit = np.empty(1), np.empty(1, np.bool_)
+        log, peak = np.empty((2, 1))
         reach = max(self.settings.orders)
         history = frozen(np.arange(reach + 1), np.int32)
 
         def predict(context: list[int]) -> Array:
             field = token_field(np.array([*context, 0], np.int32))
-            blend(self._beam, field, history, len(context), work, log, hit)
+            blend(self._beam, field, history, len(context), work, log, peak)
             boosts = work.boosts + work.weights[self._beam.order_zero] * self._beam.base
             return self._with_reserve(log[0] - boosts[0] + boosts, vocabulary)
 
         return TokenState(predict, reach, len(self.tokenizer))
 
+    @property
+    def _log_unreserved(self) -> float:
+        return math.log1p(-RESERVED_PROBABILITY * len(self._reserved))
+
     def _with_reserve(self, logs: Array, tokens: Array) -> Array:
-        logs += math.log1p(-RESERVED_PROBABILITY * len(self._reserved))
+        logs += self._log_unreserved
         for token in self._reserved:
             logs[tokens == token] = math.log(RESERVED_PROBABILITY)
         return logs

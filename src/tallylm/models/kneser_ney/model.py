@@ -1,5 +1,6 @@
 """The `kn` model behind the common interface."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,16 +12,17 @@ import numpy as np
 from tallylm import progress
 from tallylm.arrays import Array, frozen, spans
 from tallylm.errors import require
-from tallylm.interface import Stored
+from tallylm.interface import PEAK_FLOOR, Peaks, Stored
 from tallylm.models.kneser_ney.arpa_writer import write_arpa
 from tallylm.models.kneser_ney.building import as_symbols, build, counted_levels
 from tallylm.models.kneser_ney.estimation import FALLBACK_DISCOUNTS
 from tallylm.models.kneser_ney.listed import with_every_suffix
 from tallylm.models.kneser_ney.scoring import (
     BLOCK,
+    LN_10,
     Block,
+    find_rivals,
     likeliest_children,
-    rank_block,
     score_tokens,
     spread_block,
 )
@@ -144,14 +146,21 @@ class KneserNeyModel:
         return likeliest_children(self.trie)
 
     def log_probs_and_hits(self, docs: Documents) -> tuple[Array, Array]:
-        logs, hits = np.empty(len(docs.tokens)), np.empty(len(docs.tokens), np.bool_)
+        logs, rivals = self._score_with_rivals(docs, 0.0)
+        return logs, rivals <= logs
+
+    def peaks(self, docs: Documents) -> Peaks:
+        logs, rivals = self._score_with_rivals(docs, math.log10(PEAK_FLOOR))
+        return Peaks(logs, np.maximum(np.exp(rivals), PEAK_FLOOR))
+
+    def _score_with_rivals(self, docs: Documents, floor: float) -> tuple[Array, Array]:
+        logs, rivals = np.empty((2, len(docs.tokens)))
         block = Block.for_trie(self.trie)
         for start, stop in spans(len(logs), BLOCK - self.order):
-            size = self._score(docs, start, block, logs[start:stop])
-            rank_block(self.trie, self._likeliest, block, size - (stop - start), hits[start:stop])
-        openings = docs.offsets[:-1][docs.lengths > 0]
-        hits[openings] = self._unigrams[docs.tokens[openings]] == self._unigrams.max()
-        return logs, hits
+            first = self._score(docs, start, block, logs[start:stop]) - (stop - start)
+            find_rivals(self.trie, self._likeliest, block, first, floor, rivals[start:stop])
+        rivals[docs.offsets[:-1][docs.lengths > 0]] = float(self._unigrams.max()) * LN_10
+        return logs, rivals
 
     @cached_property
     def _unigrams(self) -> Array:

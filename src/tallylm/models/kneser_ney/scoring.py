@@ -127,44 +127,54 @@ def score_tokens(
 
 
 @kernel
-def rank_block(trie: Trie, best: Array, block: Block, first: int, hits: Array) -> None:
-    """Mark the places from `first` on in a scored block whose symbol no other outranks."""
+def find_rivals(
+    trie: Trie, best: Array, block: Block, first: int, floor: float, logs: Array
+) -> None:
+    """For the places from `first` on in a scored block, write the natural log of a likelier symbol.
+
+    Where there is none, that is the place's own. Given a `floor` below 0, in log10, it is the
+    likeliest symbol or else the floor. Otherwise any likelier one will do.
+    """
     rows = block.rows
-    for i in range(first, first + len(hits)):
-        outranked, passed = False, 0.0
+    for i in range(first, first + len(logs)):
+        own = block.logs[i]
+        found, passed = max(own, floor) if floor < 0 else own, 0.0
         longest = 0 if i == 0 or rows[STARTS, i] else len(trie.layout) - 1
         for level in range(longest, -1, -1):
             context = int64(rows[NODES + level - 1, i - 1]) if level else 0
-            if context != NO_NODE and not outranked:
-                outranked = _has_rival(trie, best, block, i, level, longest, context, passed)
+            if context != NO_NODE and (floor < 0 or found == own):
+                found = _rival(trie, best, block, i, level, longest, passed, found, floor < 0)
                 if level:
                     passed += float_at(
                         trie, node_origin(trie, level - 1)[0] + 4 * context + BACKOFF
                     )
-        hits[i - first] = not outranked
+        logs[i - first] = found * LN_10
 
 
 @subroutine
-def _has_rival(
+def _rival(
     trie: Trie,
     best: Array,
     block: Block,
     i: int,
     level: int,
     longest: int,
-    context: int,
     passed: float,
-) -> bool:
-    """Whether this context lists a likelier symbol that no longer context overrides."""
+    found: float,
+    thorough: bool,
+) -> float:
+    """A score above `found` that this level lists and no longer context overrides, or `found`."""
     rows = block.rows
     origin, stride = node_origin(trie, level)
     start, stop, top = 1, trie.layout[0, 1], int64(best[len(best) - 1])
     if level:
+        context = int64(rows[NODES + level - 1, i - 1])
         start, stop = row_of(trie, level, context)
         top = int64(best[node_origin(trie, level - 1)[0] // 4 + context])
     for step in range(stop - start):
         node = start + (top - start + step) % (stop - start)
-        if float_at(trie, origin + node * stride + PROB) + passed > block.logs[i] + 1e-9:
+        score = float_at(trie, origin + node * stride + PROB) + passed
+        if score > found + 1e-9:
             rows[_WANTED, 0] = read(trie.words, origin + node * stride) & SYMBOL_MASK
             overridden = rows[_WANTED, 0] == START
             for longer in range(level + 1, longest + 1):
@@ -172,10 +182,12 @@ def _has_rival(
                 find_children(trie, longer, rows[_QUERIES][:1], rows[_WANTED][:1], block.work)
                 overridden |= rows[_QUERIES, 0] != NO_NODE
             if not overridden:
-                return True
+                found = score
+                if step == 0 or not thorough:
+                    break
         elif step == 0:
             break
-    return False
+    return found
 
 
 def likeliest_children(trie: Trie) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tallylm import progress
 from tallylm.arrays import Array, spans
-from tallylm.models.ram.duplicates import later_copies
+from tallylm.models.duplicates import later_copies
 from tallylm.models.ram.tape import read_tape
 from tallylm.models.ram.tree import Tree
 from tallylm.models.ram.wiring import Wiring

@@ -1,4 +1,4 @@
-"""Spreading probability over the tree: next-token distributions, and top-1 hits."""
+"""Spreading probability over the tree: next-token distributions, and the likeliest tokens."""
 
 from typing import NamedTuple
 
@@ -21,8 +21,6 @@ from tallylm.models.ram.neurons import (
 )
 from tallylm.models.ram.tape import Tape, link_addresses
 from tallylm.tables.addresses import fill_addresses
-
-_OUTRANKED = -1
 
 
 class Frontier(NamedTuple):
@@ -97,9 +95,9 @@ def _spread(
                 child = node + (nodes[node, 1] - nodes[node, 0] if side else 1)
                 if nodes[node, side + 1] - nodes[node, side] == 1:
                     ids[size], probs[size] = network.tree.tokens[nodes[node, side]], mass
-                    if champion >= 0 and mass > floor and ids[size] != champion:
-                        return _OUTRANKED
                     size += 1
+                    if champion >= 0 and mass > floor and ids[size - 1] != champion:
+                        return size
                 elif frontier.children[column, side] != NO_COLUMN:
                     frontier.masses[frontier.children[column, side]] = mass
                 elif mass >= floor:
@@ -112,26 +110,30 @@ def _spread(
 
 
 @kernel
-def find_hits(
+def find_rivals(
     network: Network,
     tape: Tape,
     runs: Array,
     bench: Bench,
     frontier: Frontier,
     probs: Array,
-    hits: Array,
+    past_own: bool,
 ) -> None:
-    """Mark the tokens that no other outranks, given each one's own probability."""
+    """Raise each of `probs` to the probability of a likelier token, if there is one.
+
+    With `past_own` they are the tokens' own, and any likelier token will do. Else it is the best.
+    """
     bench.cursor[0] = bench.cursor[1] = 0
     while bench.cursor[0] < len(runs):
         for lookup in range(look_up(network, tape, runs, bench)):
             position = bench.places[lookup, 0]
-            hits[position] = True
             if probs[position] <= 0.5:
                 gather(network, tape, bench, lookup)
-                token, root = int64(tape.tokens[position]), int64(0)
+                token, root = int64(tape.tokens[position] if past_own else -1), int64(0)
                 size = _spread(network, tape, bench, frontier, lookup, root, probs[position], token)
-                hits[position] = size != _OUTRANKED
+                for outcome in range(size):
+                    if frontier.ids[outcome] >= 0 and frontier.ids[outcome] != token:
+                        probs[position] = max(probs[position], frontier.probs[outcome])
 
 
 @kernel

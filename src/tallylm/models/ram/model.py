@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
 from tallylm.arrays import Array, frozen, spans
-from tallylm.interface import Stored
+from tallylm.interface import PEAK_FLOOR, Peaks, Stored
 from tallylm.models.ram.fields import TRAITS
 from tallylm.models.ram.fitting import fit_network, update_network
-from tallylm.models.ram.frontier import Frontier, find_hits
+from tallylm.models.ram.frontier import Frontier, find_rivals
 from tallylm.models.ram.gate import Gate, Learner
 from tallylm.models.ram.neurons import Bench, Network
 from tallylm.models.ram.paths import floored_log, walk_paths
@@ -26,6 +26,7 @@ from tallylm.text.tokenizers import Tokenizer
 
 _SECTION = 1 << 20  # tokens on one tape
 _SHARD = 1 << 13
+_Bar = Literal["own", "floor"] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,24 +95,28 @@ class RamModel:
         return RamState(self._running, self.traits, self.recency)
 
     def log_probs(self, docs: Documents) -> Array:
-        return self._score(docs, False)[0]
+        return floored_log(self._score(docs, None)[0])
 
     def log_probs_and_hits(self, docs: Documents) -> tuple[Array, Array]:
-        return self._score(docs, True)
+        probs, rivals = self._score(docs, "own")
+        return floored_log(probs), rivals <= probs
 
-    def _score(self, docs: Documents, ranked: bool) -> tuple[Array, Array]:
-        logs, hits = np.empty(len(docs.tokens)), np.empty(len(docs.tokens), np.bool_)
+    def peaks(self, docs: Documents) -> Peaks:
+        probs, rivals = self._score(docs, "floor")
+        return Peaks(floored_log(probs), rivals)
+
+    def _score(self, docs: Documents, rivals_past: _Bar) -> Array:
+        """Each token's probability, and if asked that of a rival: see `find_rivals`."""
+        found = np.empty((2, len(docs.tokens)))
         for start, stop in spans(len(docs.tokens), _SECTION):
             section = docs.section(start, stop, HORIZON + self.wiring.reach)
             tape = read_tape(section, self.wiring, self.traits, self.network.tree, self.recency)
-            probs, ranked_first = self._score_tape(section, tape, ranked)
-            logs[start:stop] = floored_log(probs[start - stop :])
-            hits[start:stop] = ranked_first[start - stop :]
-        return logs, hits
+            found[:, start:stop] = self._score_tape(section, tape, rivals_past)[:, start - stop :]
+        return found
 
-    def _score_tape(self, docs: Documents, tape: Tape, ranked: bool) -> tuple[Array, Array]:
-        network = self._running
-        probs, hits = np.ones(len(docs.tokens)), np.zeros(len(docs.tokens), np.bool_)
+    def _score_tape(self, docs: Documents, tape: Tape, rivals_past: _Bar) -> Array:
+        network, found = self._running, np.ones((2, len(docs.tokens)))
+        probs, rivals = found
         starts, stops = docs.offsets[:-1] + docs.given, docs.offsets[1:]
         idle = Learner.idle()
 
@@ -121,8 +126,10 @@ class RamModel:
             runs = np.column_stack([*bounds, np.full(bounds.shape[1], self.recency)])
             bench = Bench.for_network(network)
             walk_paths(network, tape, runs, bench, probs, idle, 0.0, 1)
-            if ranked:
-                find_hits(network, tape, runs, bench, Frontier.for_network(network), probs, hits)
+            if rivals_past:
+                own, least = rivals_past == "own", probs[slice(*span)]
+                rivals[slice(*span)] = least if own else np.maximum(least, PEAK_FLOOR)
+                find_rivals(network, tape, runs, bench, Frontier.for_network(network), rivals, own)
 
         list(map_shards(score, spans(len(probs), _SHARD)))
-        return probs, hits
+        return found

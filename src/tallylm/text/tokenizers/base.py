@@ -72,6 +72,7 @@ class Tokenizer(ABC):
     pieces: Texts
     end: int
     unknown: int = NO_TOKEN
+    leads: bool = True  # not for a model with a start token of its own
 
     @abstractmethod
     def encode(self, framed: Framed) -> Encoded: ...
@@ -113,6 +114,15 @@ class Tokenizer(ABC):
         if self.unit != "stream":
             names[self.end] = END_NAME
         return tuple(names)
+
+    def has_tokens_of(self, other: "Tokenizer") -> bool:
+        """Whether both cut text into the same ids, apart from a record's end marker."""
+        shared = min(len(self), len(other))
+        extra = sum(each.unit == "record" and ":" in each.spec for each in (self, other)) == 1
+        alike = self.spec == other.spec or (":" in self.spec and ":" in other.spec)
+        if not alike or abs(len(self) - len(other)) != extra:
+            return False
+        return self._names()[:shared] == other._names()[:shared]
 
     def _names(self) -> list[str]:
         return [

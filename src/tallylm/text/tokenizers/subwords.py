@@ -117,6 +117,7 @@ class SubwordTokenizer(Tokenizer):
         yield text[start:]
 
     def encode(self, framed: Framed) -> Encoded:
+        framed = framed._replace(opened=framed.opened and self.leads)
         chunked = [list(self._chunks(text)) for text in framed.texts.strings()]
         fast = self.unknown == NO_TOKEN  # only spelling needs the offsets
         encode = self._backend.encode_batch_fast if fast else self._backend.encode_batch

@@ -1,4 +1,4 @@
-"""Finding copied text. Copies in the tables would teach the gate to trust long contexts blindly."""
+"""Finding copied text. A model validated on copies learns to trust long contexts blindly."""
 
 import numpy as np
 

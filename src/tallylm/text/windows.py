@@ -1,10 +1,11 @@
 """Cutting documents into blocks that start with no context."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from tallylm.arrays import offsets_of, ranges, spans
+from tallylm.arrays import Array, offsets_of, ranges, spans
 from tallylm.errors import require
 from tallylm.text.documents import Documents
 
@@ -17,24 +18,36 @@ def check_window(window: int | None, stride: int | None) -> None:
     require(stride is None or 1 <= stride <= (window or 0), "--stride must be from 1 to --window")
 
 
-def windows(docs: Documents, window: int | None, stride: int | None) -> Iterator[Documents]:
+class Blocks(NamedTuple):
+    """Stretches of a token array. The first `given` tokens of each are context alone."""
+
+    starts: Array
+    stops: Array
+    given: Array
+
+
+def blocks_of(docs: Documents, window: int, stride: int) -> Blocks:
     """Blocks of `window` tokens, `stride` apart. Where they overlap, the overlap is given.
 
     A document's own given tokens stay in front of its first block.
     """
-    if window is None:
-        yield docs
-        return
-    stride = stride or window
     counts = 1 + np.maximum(0, -((window + docs.given - docs.lengths) // stride))
     owner = np.repeat(np.arange(len(docs)), counts)
     rank = ranges(np.zeros(len(docs), np.int64), counts)
     starts = (docs.offsets[:-1] + docs.given)[owner] + rank * stride
     stops = np.minimum(starts + window, docs.offsets[owner + 1])
     starts[rank == 0] = docs.offsets[:-1]
-    given = np.where(rank == 0, docs.given[owner], window - stride)
+    return Blocks(starts, stops, np.where(rank == 0, docs.given[owner], window - stride))
+
+
+def windows(docs: Documents, window: int | None, stride: int | None) -> Iterator[Documents]:
+    """Each of `blocks_of` as a document of its own."""
+    if window is None:
+        yield docs
+        return
+    starts, stops, given = blocks_of(docs, window, stride or window)
     longest = int((stops - starts).max(initial=1))
-    for span in spans(len(owner), max(1, _TOKENS_AT_ONCE // max(longest, 1))):
+    for span in spans(len(starts), max(1, _TOKENS_AT_ONCE // max(longest, 1))):
         part = slice(*span)
         lengths = stops[part] - starts[part]
         yield Documents(

@@ -1,0 +1,45 @@
+"""GPT-2 mixed with `ram` on the word-level WikiText-2 files."""
+
+from dataclasses import replace
+
+import numpy as np
+
+import tallylm
+from benchmarks.tools import GPT2, WINDOW, row, table, tokens_of, wikitext
+from tallylm.interface import Peaks
+from tallylm.text.documents import Documents
+
+EVERY = 8
+
+
+class Remembering:
+    """GPT-2 is the slow part, so each block goes through it once."""
+
+    def __init__(self, model):
+        self.tokenizer, self.start, self.model, self.known = model.tokenizer, model.start, model, {}
+
+    def peaks(self, docs):
+        for tokens in docs:
+            if tokens.tobytes() not in self.known:
+                self.known[tokens.tobytes()] = self.model.peaks(Documents.of([tokens]))
+        parts = (self.known[tokens.tobytes()] for tokens in docs)
+        return Peaks(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def log_probs(self, docs):
+        return self.peaks(docs).log_probs
+
+
+def run(options, folder):
+    gpt2, ram = tallylm.load(GPT2), tallylm.fit(wikitext("train"), tokens=GPT2)
+    gpt2 = replace(gpt2, core=Remembering(gpt2.core))
+    models = {"GPT-2 small": gpt2, "`ram`": ram}
+    for name, fixed in (("Fixed blend", True), ("By confidence", False)):
+        tuning = {"window": WINDOW, "tune_tokens": 20_000, "fixed": fixed}
+        models[name] = tallylm.mix([gpt2, ram], wikitext("valid"), **tuning)
+    tokens = tokens_of(gpt2, wikitext("test").read_text("utf-8"))
+    docs = Documents.of([tokens[at : at + WINDOW] for at in range(0, len(tokens), EVERY * WINDOW)])
+    table(f"{len(docs.tokens):,} test tokens", "Model", "Perplexity", "Against GPT-2")
+    own = np.exp(-gpt2.log_probs(docs).mean())
+    for name, model in models.items():
+        perplexity = np.exp(-model.log_probs(docs).mean())
+        row(name, f"{perplexity:.2f}", f"{perplexity / own - 1:+.1%}")

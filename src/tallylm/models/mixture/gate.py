@@ -1,0 +1,126 @@
+"""The weights of a blend: a small network on how sure each model is, and on the last token."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from tallylm.arrays import Array
+
+NO_LAST_TOKEN = -1
+_HIDDEN = 24
+_COMMON = 10  # times that a token must be seen to get weights of its own
+_TOO_FEW = 500  # tokens to tune anything but a fixed blend on
+_STEPS, _BATCH, _RATE, _DECAY, _CHECK_EVERY = 600, 512, 0.02, 0.1, 20
+_LEAST_WEIGHT = 1e-6
+
+
+class Gate(NamedTuple):
+    """With no hidden units it is a fixed blend."""
+
+    bias: Array  # [models]
+    inputs: Array  # [features, hidden]
+    by_token: Array  # [1 + common tokens, hidden]; row 0 is for any other
+    outputs: Array  # [hidden, models]
+    common: Array  # sorted token ids
+
+    @classmethod
+    def fixed(cls, weights: Array) -> "Gate":
+        models, logs = len(weights), np.log(np.maximum(weights / weights.sum(), 1e-300))
+        nothing = np.zeros((3 * models + 1, 0)), np.zeros((1, 0)), np.zeros((0, models))
+        return cls(logs, *nothing, np.zeros(0, np.int64))
+
+    @classmethod
+    def restore(cls, arrays: Mapping[str, Array], models: int) -> "Gate":
+        hidden, common = len(arrays["outputs"]), len(arrays["common"])
+        shapes = (models,), (3 * models + 1, hidden), (1 + common, hidden), (hidden, models), common
+        return cls(*(arrays[name].reshape(s) for name, s in zip(cls._fields, shapes, strict=True)))
+
+    @property
+    def is_fixed(self) -> bool:
+        return not len(self.outputs)
+
+    def log_weights(self, highest: Array, last: Array) -> Array:
+        """For each place, from each model's highest probability there and the token before."""
+        return self._forward(_features(highest), self._rows(last))[1]
+
+    def _rows(self, last: Array) -> Array:
+        return np.searchsorted(self.common, last, "right") * np.isin(last, self.common)
+
+    def _forward(self, features: Array, rows: Array) -> tuple[Array, Array]:
+        hidden = np.tanh(features @ self.inputs + self.by_token[rows])
+        logits = hidden @ self.outputs + self.bias
+        return hidden, logits - log_sum(logits)[:, None]
+
+
+def log_sum(logs: Array) -> Array:
+    """The log of each row's sum of probabilities."""
+    top = logs.max(1)
+    sums: Array = top + np.log(np.exp(logs - top[:, None]).sum(1))
+    return sums
+
+
+def tune_fixed(logs: Array) -> Gate:
+    """The best fixed blend of scores `[tokens, models]`, by expectation-maximisation."""
+    probs = np.exp(logs - logs.max(1, keepdims=True))
+    weights = np.full(logs.shape[1], 1 / logs.shape[1])
+    for _ in range(1000):
+        before, weights = weights, weights * ((1 / (probs @ weights)) @ probs) / len(probs)
+        weights = np.maximum(weights, _LEAST_WEIGHT)
+        if np.abs(weights - before).max() < 1e-6:
+            break
+    return Gate.fixed(weights)
+
+
+def tune(logs: Array, highest: Array, last: Array, seed: int) -> Gate:
+    """Start from the fixed blend, and keep what does best on a sixth that is set aside."""
+    best = tune_fixed(logs)
+    if len(logs) < _TOO_FEW:
+        return best
+    chance, features = np.random.default_rng(seed), _features(highest)
+    is_aside = np.arange(len(logs)) * 48 // len(logs) % 6 == 5
+    taught, aside = np.flatnonzero(~is_aside), np.flatnonzero(is_aside)
+    tokens, counts = np.unique(last[taught], return_counts=True)
+    common = tokens[counts >= _COMMON].astype(np.int64)
+    gate = Gate(
+        np.maximum(
+            best.bias, np.log(0.02)
+        ),  # a model that is rarely the best may still have its day
+        chance.normal(0, 0.3, (features.shape[1], _HIDDEN)),
+        np.zeros((1 + len(common), _HIDDEN)),
+        np.zeros((_HIDDEN, logs.shape[1])),
+        common,
+    )
+    rows = gate._rows(last)
+    least = -log_sum(best.bias + logs[aside]).mean()
+    moments = [np.zeros((2, *weights.shape)) for weights in gate[:4]]
+    for step in range(1, _STEPS + 1):
+        batch = chance.choice(taught, _BATCH)
+        gradients = _gradients(gate, features[batch], rows[batch], logs[batch])
+        rate = _RATE * (1 - step / _STEPS) * np.sqrt(1 - 0.999**step) / (1 - 0.9**step)
+        for weights, gradient, (first, second) in zip(gate, gradients, moments, strict=False):
+            first += 0.1 * (gradient - first)
+            second += 0.001 * (gradient**2 - second)
+            weights -= rate * (first / (np.sqrt(second) + 1e-8) + _DECAY * weights)
+        if step % _CHECK_EVERY == 0:
+            loss = -log_sum(gate._forward(features[aside], rows[aside])[1] + logs[aside]).mean()
+            if loss < least:
+                least, best = loss, Gate(*(array.copy() for array in gate))
+    return best
+
+
+def _gradients(gate: Gate, features: Array, rows: Array, logs: Array) -> list[Array]:
+    hidden, log_weights = gate._forward(features, rows)
+    joint = log_weights + logs
+    at_logits = (np.exp(log_weights) - np.exp(joint - log_sum(joint)[:, None])) / len(logs)
+    at_hidden = at_logits @ gate.outputs.T * (1 - hidden**2)
+    by_token = np.zeros_like(gate.by_token)
+    np.add.at(by_token, rows, at_hidden)
+    return [at_logits.sum(0), features.T @ at_hidden, by_token, hidden.T @ at_logits]
+
+
+def _features(highest: Array) -> Array:
+    """Three views of each probability, for its middle and both ends, and a constant."""
+    highest = np.minimum(highest, 1)
+    views = [3 * highest - 1, np.log(highest) + 1.5, np.log(1.003 - highest) / 1.5 + 0.7]
+    return np.column_stack([*views, np.ones(len(highest))])

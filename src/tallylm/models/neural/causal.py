@@ -1,0 +1,165 @@
+"""The batch path and the step path of a network with a limited context.
+
+Past its context a network reads in windows that move on by half their size. Both paths use the
+same windows, so they agree at any length.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tallylm.arrays import Array, spans
+from tallylm.interface import PEAK_FLOOR, Peaks
+from tallylm.models.neural.devices import torch_threads
+from tallylm.models.states import check_rewind, check_token
+from tallylm.text.documents import Documents
+from tallylm.text.tokenizers import Tokenizer
+from tallylm.text.windows import Blocks, blocks_of, last_window
+
+_LOGITS_AT_ONCE = 1 << 26
+_TOKENS_AT_ONCE = {"cpu": 1 << 11, "gpu": 1 << 15}
+_NORMALISED_AT_ONCE = 1 << 19  # stays in a CPU's cache
+_LEADERS = 32
+
+
+class Reader(Protocol):
+    """One pass of a network along some rows of tokens."""
+
+    def read(self, inputs: Tensor, keep: int) -> Tensor:
+        """Go on through `inputs`. Return the logits after each of the last `keep`."""
+
+    def crop(self, length: int) -> bool:
+        """Go back to just after the first `length` inputs, or say that it cannot."""
+
+
+class CausalModel(ABC):
+    """The first input of every window is `start_token`."""
+
+    tokenizer: Tokenizer
+    start_token: int
+    window: int  # inputs, with the start token
+    device: torch.device
+
+    @abstractmethod
+    def reader(self, cached: bool) -> Reader:
+        """Without `cached`, it is asked to read only once."""
+
+    @property
+    def stride(self) -> int:
+        return max(1, self.window // 2)
+
+    def log_probs(self, docs: Documents) -> Array:
+        return self._score(docs, 0)[0]
+
+    def log_probs_and_hits(self, docs: Documents) -> tuple[Array, Array]:
+        logs, _, leader_logs = self._score(docs, 1)
+        return logs, logs >= leader_logs[:, 0]
+
+    def peaks(self, docs: Documents) -> Peaks:
+        logs, leaders, leader_logs = self._score(docs, min(_LEADERS, len(self.tokenizer)))
+        probs = np.exp(leader_logs)
+        return Peaks(logs, np.maximum(probs[:, 0], PEAK_FLOOR, dtype=np.float64), leaders, probs)
+
+    def start(self) -> "CausalState":
+        return CausalState(self)
+
+    def _score(self, docs: Documents, count: int) -> tuple[Array, Array, Array]:
+        """Each token's score, and the `count` likeliest tokens in its place with theirs."""
+        size = len(docs.tokens)
+        logs = np.zeros(size)
+        leaders, leader_logs = np.zeros((size, count), np.int32), np.zeros((size, count), "f")
+        rows = _NORMALISED_AT_ONCE if self.device.type == "cpu" else _LOGITS_AT_ONCE
+        with torch_threads(), torch.inference_mode():
+            for places, logits in self._logits(docs):
+                for span in spans(len(places), max(1, rows // logits.shape[1])):
+                    part = slice(*span)
+                    wanted = places[part] >= 0
+                    chosen = places[part][wanted]
+                    targets = torch.tensor(docs.tokens[places[part], None], device=self.device)
+                    normalised = logits[part].float().log_softmax(1)
+                    logs[chosen] = normalised.gather(1, targets.long()).cpu().numpy()[wanted, 0]
+                    if count:
+                        best = normalised.max(1, True) if count == 1 else normalised.topk(count)
+                        leader_logs[chosen] = best.values.cpu().numpy()[wanted]
+                        leaders[chosen] = best.indices.cpu().numpy()[wanted]
+        return logs, leaders, leader_logs
+
+    def _logits(self, docs: Documents) -> Iterator[tuple[Array, Tensor]]:
+        """Rows of logits, and the place of the token that each predicts, or -1 for none."""
+        at_once = _TOKENS_AT_ONCE["cpu" if self.device.type == "cpu" else "gpu"]
+        at_once = max(1, min(at_once, _LOGITS_AT_ONCE // len(self.tokenizer)))
+        for starts, stops, given in _batches(self._blocks(docs), at_once):
+            width = int((stops - starts).max())
+            places = starts[:, None] + np.arange(width)
+            # Padding follows the text, where a causal network cannot see it.
+            inputs = docs.tokens[np.clip(places - 1, 0, stops[:, None] - 1)].astype(np.int64)
+            inputs[:, 0] = self.start_token
+            places[(places >= stops[:, None]) | (places < (starts + given)[:, None])] = -1
+            reader = self.reader(width > at_once)
+            for start, stop in spans(width, at_once):
+                keep = int(np.clip(stop - given.min(), 1, stop - start))
+                logits = reader.read(torch.tensor(inputs[:, start:stop], device=self.device), keep)
+                yield places[:, stop - keep : stop].ravel(), logits.flatten(0, 1)
+
+    def _blocks(self, docs: Documents) -> Blocks:
+        starts, stops, overlap = blocks_of(docs.none_given(), self.window, self.stride)
+        owner = np.searchsorted(docs.offsets[:-1], starts, "right") - 1
+        given = np.maximum(overlap, (docs.offsets[:-1] + docs.given)[owner] - starts)
+        needed = starts + given < stops
+        return Blocks(starts[needed], stops[needed], given[needed])
+
+
+class CausalState:
+    """Pushing only notes the token. The network catches up when it is next asked to predict."""
+
+    def __init__(self, model: CausalModel) -> None:
+        self._model = model
+        self._reader: Reader | None = None
+        self._tokens: list[int] = []
+        self._read: list[int] = []
+        self._logs = np.zeros(0)
+
+    def push(self, token: int) -> None:
+        check_token(token, len(self._model.tokenizer))
+        self._tokens.append(token)
+
+    def rewind(self, count: int) -> None:
+        check_rewind(count, len(self._tokens))
+        del self._tokens[len(self._tokens) - count :]
+
+    def next_log_probs(self) -> Array:
+        model = self._model
+        inputs = [model.start_token, *last_window(self._tokens, 0, model.window, model.stride)]
+        if inputs != self._read:
+            kept = _shared_length(self._read, inputs[:-1])
+            reader, self._reader = self._reader, None  # an interrupted read leaves none
+            with torch_threads(), torch.inference_mode():
+                if not (reader and kept and (kept == len(self._read) or reader.crop(kept))):
+                    reader, kept = model.reader(True), 0
+                logits = reader.read(torch.tensor([inputs[kept:]], device=model.device), 1)
+                self._logs = logits[0, 0].cpu().double().log_softmax(0).numpy()
+            self._reader, self._read = reader, inputs
+        return self._logs.copy()
+
+
+def _batches(blocks: Blocks, tokens: int) -> Iterator[Blocks]:
+    """Blocks of like length together, so that little is padding."""
+    lengths = blocks.stops - blocks.starts
+    order = np.lexsort((blocks.given, -lengths))
+    while len(order):
+        longest = lengths[order[0]]
+        chosen = order[: max(1, tokens // longest)]
+        chosen = chosen[lengths[chosen] >= 0.85 * longest - 2]
+        yield Blocks(*(column[chosen] for column in blocks))
+        order = order[len(chosen) :]
+
+
+def _shared_length(one: list[int], other: list[int]) -> int:
+    if one == other[: len(one)]:
+        return len(one)
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((place for place, (a, b) in pairs if a != b), len(other))

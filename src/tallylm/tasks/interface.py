@@ -1,0 +1,38 @@
+"""What every task offers, and what it reports."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+Label = Literal["computed", "taught", "learned"]
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    task: str
+    score: float
+    """The hardest headline figure, from 0 to 1: the worst split, as a mean over seeds."""
+    baseline: float
+    """What a trivial answer scores."""
+    reference: str
+    """What others have published."""
+    label: Label
+    """Whether code gives the answer, intermediate labels fill the tables, or pairs alone do."""
+    structure: str
+    """What the solver is given rather than learns."""
+    table: dict[str, dict[str, float]]
+    """Figures by split."""
+    detail: dict[str, Any] = field(default_factory=dict)
+    seconds: float = 0.0
+    folder: str | None = None
+
+
+class Task(Protocol):
+    """Its class takes the task's own options as keywords, and the first line of its docstring
+    is its entry in `task --list`."""
+
+    def run(self, seeds: range, folder: Path | None) -> TaskResult:
+        """`folder` exists, and is for plots and checkpoints."""
+
+    @property
+    def default_seeds(self) -> int: ...
