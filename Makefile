@@ -7,7 +7,7 @@ demo: .venv/installed
 	.venv/bin/tallylm demo
 
 test: .venv-dev/installed
-	.venv-dev/bin/pytest
+	.venv-dev/bin/pytest --numprocesses 2 --dist worksteal
 
 # The tests again, with every array access of the kernels checked.
 bounds: .venv-dev/installed
@@ -35,5 +35,5 @@ bench: .venv-dev/installed
 
 .venv-dev/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-dev
-	.venv-dev/bin/pip install --quiet --editable '.[dev]'
+	.venv-dev/bin/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@

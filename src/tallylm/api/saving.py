@@ -136,6 +136,9 @@ def read_model(path: Path, tokens: str | None) -> tuple[LanguageModel, Origin, s
 
 def _read_tally(path: Path) -> tuple[LanguageModel, Origin, str]:
     settings, arrays, checksum = store.read(path)
+    if "ramnet" in settings or "checkpoint_of" in settings:
+        what = "opens with tallylm.ramnet.load" if "ramnet" in settings else "is a checkpoint"
+        raise ModelFileError(f"{path} is no language model: it {what}")
     try:
         return *rebuild(Stored(settings, arrays)), checksum
     except OptionError as error:

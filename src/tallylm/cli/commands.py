@@ -210,6 +210,7 @@ def info(model: str, as_json: bool, **options: Any) -> None:
 @option("--seeds", metavar="N", type=int, help="How many runs.")
 @option("--seed", metavar="N", type=int, help="The first seed. [0]")
 @option("--examples", metavar="N", type=int, help="Test examples in each generated split.")
+@option("--control", metavar="NAME", help="Weightless tasks: erased, shuffled or renamed.")
 @option("--variant", metavar="NAME", help="brackets: first-error, balanced or three-errors.")
 @option("--train", metavar="FILE", type=PATH, help="custom: records with `prompt` and `answer`.")
 @option("--test", metavar="FILE", type=PATH, help="custom: the same, to test on.")

@@ -1,10 +1,23 @@
 """What every task offers, and what it reports."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 Label = Literal["computed", "taught", "learned"]
+
+
+class Example(NamedTuple):
+    """Two sequences of symbols, such as strings."""
+
+    prompt: Sequence[Any]
+    answer: Sequence[Any]
+
+
+class Split(NamedTuple):
+    examples: list[Example]
+    headline: bool = True  # whether it counts toward the score
 
 
 @dataclass(frozen=True)

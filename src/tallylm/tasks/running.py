@@ -24,6 +24,14 @@ BUILT_IN_TASKS = {
     "addition": "tallylm.tasks.prompted.addition:Addition",
     "joint": "tallylm.tasks.prompted.joint:Joint",
     "custom": "tallylm.tasks.prompted.custom:Custom",
+    "parity": "tallylm.tasks.weightless.sweeps:Parity",
+    "sorting": "tallylm.tasks.weightless.sorting:Sorting",
+    "arithmetic": "tallylm.tasks.weightless.sweeps:Arithmetic",
+    "deduction": "tallylm.tasks.weightless.deduction:Deduction",
+    "babi": "tallylm.tasks.weightless.babi:Babi",
+    "scan": "tallylm.tasks.weightless.scan:Scan",
+    "listops": "tallylm.tasks.weightless.listops:ListOps",
+    "code": "tallylm.tasks.weightless.code:Code",
 }
 _RESULT = "result.json"
 

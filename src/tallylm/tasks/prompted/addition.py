@@ -3,7 +3,8 @@
 from random import Random
 from typing import ClassVar
 
-from tallylm.tasks.prompted.base import Example, PromptTask, Split
+from tallylm.tasks.interface import Example, Split
+from tallylm.tasks.prompted.base import PromptTask
 
 SIZES = (2, 3, 4, 5)
 

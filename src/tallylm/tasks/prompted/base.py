@@ -5,24 +5,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from random import Random
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from tallylm.errors import needing_neural_extra
-from tallylm.tasks.interface import TaskResult
+from tallylm.tasks.interface import Example, Split, TaskResult
 
 _VALIDATION_EXAMPLES = 400
-
-
-class Example(NamedTuple):
-    """Two sequences of symbols, such as strings. The separator and the end mark are added."""
-
-    prompt: Sequence[str]
-    answer: Sequence[str]
-
-
-class Split(NamedTuple):
-    examples: list[Example]
-    headline: bool = True  # whether it counts toward the score
 
 
 class PromptTask(ABC):

@@ -7,7 +7,8 @@ import numpy as np
 
 from tallylm.models.transformer.design import Recipe
 from tallylm.models.transformer.training import IGNORED, Rows
-from tallylm.tasks.prompted.base import Example, PromptTask
+from tallylm.tasks.interface import Example
+from tallylm.tasks.prompted.base import PromptTask
 
 _PADDING, _SEPARATOR, _END = range(3)
 _POOL = 16  # steps whose examples are drawn and sorted together

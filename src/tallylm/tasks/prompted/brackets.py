@@ -5,7 +5,8 @@ from random import Random
 from typing import Any, ClassVar
 
 from tallylm.errors import require
-from tallylm.tasks.prompted.base import Example, PromptTask, Split
+from tallylm.tasks.interface import Example, Split
+from tallylm.tasks.prompted.base import PromptTask
 
 OPENERS, CLOSERS = "([{", ")]}"
 DEPTHS = (2, 4, 6, 8, 10, 12, 16, 20)

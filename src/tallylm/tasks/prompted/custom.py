@@ -9,7 +9,8 @@ from typing import Any
 import xxhash
 
 from tallylm.errors import InputError, require
-from tallylm.tasks.prompted.base import Example, PromptTask, Split
+from tallylm.tasks.interface import Example, Split
+from tallylm.tasks.prompted.base import PromptTask
 from tallylm.text.batches import BadRecord, Reading
 from tallylm.text.readers import read_inputs
 from tallylm.text.records import find_field

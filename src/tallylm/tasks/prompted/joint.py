@@ -3,8 +3,9 @@
 from random import Random
 from typing import Any, ClassVar
 
+from tallylm.tasks.interface import Example, Split
 from tallylm.tasks.prompted.addition import Addition
-from tallylm.tasks.prompted.base import Example, PromptTask, Split
+from tallylm.tasks.prompted.base import PromptTask
 from tallylm.tasks.prompted.brackets import Brackets
 
 

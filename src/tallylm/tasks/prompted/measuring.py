@@ -12,7 +12,7 @@ from tallylm.models.transformer.attention import pick
 from tallylm.models.transformer.looping import Trace
 from tallylm.models.transformer.network import Network
 from tallylm.models.transformer.training import IGNORED, Rows, summed_loss
-from tallylm.tasks.prompted.base import Example
+from tallylm.tasks.interface import Example
 from tallylm.tasks.prompted.batches import Coder, by_length
 
 TOKENS_AT_ONCE = 1536

@@ -1,8 +1,15 @@
 """Public data sets: found under `$TALLYLM_DATA` or in the user's cache, or else downloaded."""
 
 import hashlib
+import io
+import json
 import os
+import tarfile
 import urllib.request
+import zipfile
+from functools import lru_cache
+from http.client import HTTPException
+from importlib import resources
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -10,25 +17,10 @@ from platformdirs import user_cache_path
 from tallylm.errors import InputError
 from tallylm.files import replacing
 
-_WIKITEXT = "https://raw.githubusercontent.com/pytorch/examples/main/word_language_model/data"
-FILES = {
-    "tinyshakespeare/input.txt": (
-        "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt",
-        "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",
-    ),
-    "wikitext-2/wiki.train.tokens": (
-        f"{_WIKITEXT}/wikitext-2/train.txt",
-        "9e9fa1ad55b1c2c95b08e37dd8e653f638fac2c6de904b79e813611eefbc985f",
-    ),
-    "wikitext-2/wiki.valid.tokens": (
-        f"{_WIKITEXT}/wikitext-2/valid.txt",
-        "f0737ed31fc1329026e95cb8b98e19c2a182c39c240ab909dc31abf2f8af58e8",
-    ),
-    "wikitext-2/wiki.test.tokens": (
-        f"{_WIKITEXT}/wikitext-2/test.txt",
-        "d790b833ef8cf03a90db7bf1271b7520b83c45ce07ba3c1a9699df81e239eca0",
-    ),
-}
+FILES: dict[str, list[str]] = json.loads(
+    resources.files(__name__).joinpath("files.json").read_bytes()
+)
+"""Each file's address and sha256. After a `#` comes its name inside an archive."""
 
 
 def find(name: str) -> Path | None:
@@ -44,9 +36,15 @@ def fetch(name: str) -> Path:
         return path
     address, sha256 = FILES[name]
     try:
-        with urllib.request.urlopen(address, timeout=60) as response:
-            data = response.read()
-    except OSError as error:
+        data = _contents(address)
+    except (
+        OSError,
+        HTTPException,
+        EOFError,
+        KeyError,
+        tarfile.TarError,
+        zipfile.BadZipFile,
+    ) as error:
         raise InputError(
             f"cannot download {address} ({error}); put it at $TALLYLM_DATA/{name}"
         ) from None
@@ -57,3 +55,20 @@ def fetch(name: str) -> Path:
     with replacing(path) as file:
         file.write(data)
     return path
+
+
+def _contents(address: str) -> bytes:
+    address, _, member = address.partition("#")
+    if not member:
+        return _download(address)
+    if address.endswith(".zip"):
+        return zipfile.ZipFile(io.BytesIO(_download(address))).read(member)
+    with tarfile.open(fileobj=io.BytesIO(_download(address))) as archive:
+        return (archive.extractfile(member) or io.BytesIO()).read()
+
+
+@lru_cache(1)  # an archive gives many files in a row
+def _download(address: str) -> bytes:
+    with urllib.request.urlopen(address, timeout=60) as response:
+        data: bytes = response.read()
+    return data

@@ -1,0 +1,158 @@
+"""Feed-forward parts. Each maps tokens `[..., bits]` one by one, by a rule or by tables."""
+
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tallylm.arrays import Array
+from tallylm.errors import require
+from tallylm.ramnet.bits import as_bits, from_bits, to_bits
+from tallylm.ramnet.layers import RAMLayer, random_wiring
+from tallylm.ramnet.networks import RAMNetwork
+from tallylm.ramnet.parts import Part
+from tallylm.ramnet.recurrent import RecurrentRAM
+
+OPERATIONS = ("increment", "decrement", "add", "subtract", "complement", "caesar", "rot13")
+_LETTERS = 26
+
+
+class ComputedFFN(Part):
+    """Arithmetic on a token as an unsigned number, with no training.
+
+    Sums stop at 0 and at the largest token. `caesar` and `rot13` turn the values below 26, and
+    leave the rest.
+    """
+
+    def __init__(self, bits: int, operation: str, constant: int = 1) -> None:
+        require(operation in OPERATIONS, f"the operation is one of {', '.join(OPERATIONS)}")
+        least = 5 if operation in ("caesar", "rot13") else 1
+        require(least <= bits <= 62, f"{operation} takes tokens of {least} to 62 bits")
+        self.bits, self.operation, self.constant = bits, operation, constant
+
+    def __call__(self, x: ArrayLike) -> Array:
+        values, top = from_bits(as_bits(x, self.bits)), 2**self.bits - 1
+        steps = {"increment": 1, "decrement": -1, "subtract": -self.constant, "rot13": 13}
+        step = steps.get(self.operation, self.constant)
+        if self.operation == "complement":
+            values = top - values
+        elif self.operation in ("caesar", "rot13"):
+            values = np.where(values < _LETTERS, (values + step % _LETTERS) % _LETTERS, values)
+        else:
+            values = np.clip(values + max(-top, min(step, top)), 0, top)
+        return to_bits(values, self.bits)
+
+
+class _LayerFFN(Part):
+    """A counting neuron for each output bit. With `flip` it says whether to flip the input's."""
+
+    def __init__(self, bits: int, wiring: list[range], flip: bool) -> None:
+        self.layer, self.flip = RAMLayer(bits, wiring, "counting"), flip
+
+    def __call__(self, x: ArrayLike) -> Array:
+        output: Array = self.layer(x) ^ as_bits(x) * np.uint8(self.flip)
+        return output
+
+    def fit(self, inputs: ArrayLike, targets: ArrayLike) -> None:
+        x = as_bits(inputs, self.layer.inputs)
+        self.erase()
+        self.layer.write(x, as_bits(targets, len(self.layer)) ^ x * np.uint8(self.flip))
+
+
+class TableFFN(_LayerFFN):
+    """Reads the whole token, so it learns anything and knows only the tokens that it saw."""
+
+    def __init__(self, bits: int, flip: bool = False) -> None:
+        super().__init__(bits, [range(bits)] * bits, flip)
+
+
+class GroupFFN(_LayerFFN):
+    """Each group of `size` bits is mapped on its own."""
+
+    def __init__(self, bits: int, size: int = 4, flip: bool = False) -> None:
+        require(size >= 1, "a group has at least 1 bit")
+        starts = (bit - bit % size for bit in range(bits))
+        super().__init__(bits, [range(start, min(start + size, bits)) for start in starts], flip)
+
+
+class BitFFN(_LayerFFN):
+    """Each output bit reads the `lower` bits, a `window` about itself, or one `shifted` bit."""
+
+    def __init__(
+        self,
+        bits: int,
+        context: Literal["lower", "window", "shifted"] = "lower",
+        reach: int = 1,
+        flip: bool = True,
+    ) -> None:
+        contexts = {
+            "lower": lambda bit: range(bit + flip, bits),
+            "window": lambda bit: range(max(0, bit - reach), min(bits, bit + reach + 1)),
+            "shifted": lambda bit: range((bit + reach) % bits, (bit + reach) % bits + 1),
+        }
+        require(context in contexts, f"the context is one of {', '.join(contexts)}")
+        # One other bit cannot say whether this one must flip.
+        super().__init__(
+            bits, list(map(contexts[context], range(bits))), flip and context != "shifted"
+        )
+
+
+class RecurrentFFN(Part):
+    """One small table swept from the lowest bit up, so it carries over to tokens of any width."""
+
+    def __init__(self, most_states: int = 4, seed: int = 0) -> None:
+        self.machine, self.seed = RecurrentRAM(2, 2, most_states), seed
+
+    def __call__(self, x: ArrayLike) -> Array:
+        bits = as_bits(x)
+        output = self.machine(self._swept(bits))[:, ::-1]
+        return as_bits(output == 1).reshape(bits.shape)
+
+    def fit(self, inputs: ArrayLike, targets: ArrayLike) -> None:
+        self.machine.fit(self._swept(inputs), self._swept(targets), seed=self.seed)
+
+    def _swept(self, x: ArrayLike) -> Array:
+        bits = as_bits(x)
+        return bits.reshape(-1, bits.shape[-1])[:, ::-1].astype(np.int64)
+
+
+class GatedLayer(RAMLayer):
+    """Gives 1 only where a second layer, with its own wiring, does too."""
+
+    def __init__(self, inputs: int, wiring: Array, gate: RAMLayer) -> None:
+        super().__init__(inputs, wiring)
+        self.gate = gate
+
+    def __call__(self, x: ArrayLike) -> Array:
+        output: Array = super().__call__(x) & self.gate(x)
+        return output
+
+    def write(self, x: ArrayLike, targets: ArrayLike, overwrite: bool = False) -> int:
+        wanted = np.asarray(targets).astype(np.int64)
+        # One closed side is enough for a 0, so the gate closes only where the other is open.
+        for_gate = np.where((wanted == 1) | (super().__call__(x) == 1), wanted, -1)
+        return self.gate.write(x, for_gate, overwrite) + super().write(
+            x, np.where(wanted == 1, 1, -1), overwrite
+        )
+
+
+class TwoLayerFFN(Part):
+    """A hidden layer four times as wide as the token, perhaps gated, trained through by EDRA."""
+
+    def __init__(self, bits: int, wires: int = 8, gated: bool = False, seed: int = 0) -> None:
+        hidden, own = 4 * bits, min(bits, wires)
+        wiring = random_wiring(bits, hidden, own, seed)
+        gate = RAMLayer.random(bits, hidden, own, seed=seed + 1)
+        first = GatedLayer(bits, wiring, gate) if gated else RAMLayer(bits, wiring)
+        second = RAMLayer.random(hidden, bits, min(hidden, wires), seed=seed + 2)
+        self.network, self.seed = RAMNetwork([first, second]), seed
+
+    def __call__(self, x: ArrayLike) -> Array:
+        return self.network(x)
+
+    def fit(self, inputs: ArrayLike, targets: ArrayLike) -> None:
+        width = self.network.layers[0].inputs
+        pairs = np.concatenate([as_bits(inputs, width), as_bits(targets, width)], -1)
+        x, y = np.split(np.unique(pairs.reshape(-1, 2 * width), axis=0), 2, 1)
+        self.erase()
+        self.network.fit(x, y, seed=self.seed)

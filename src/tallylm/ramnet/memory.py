@@ -1,0 +1,154 @@
+"""The cells of some neurons, by address. A back end only says where a cell is kept."""
+
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+import numpy as np
+
+from tallylm.arrays import Array, offsets_of
+from tallylm.errors import require
+from tallylm.kernels.hashing import slots_for
+from tallylm.ramnet import kernels
+from tallylm.ramnet.parts import Part
+
+Cells = Literal["ternary", "four-level", "counting"]
+Backend = Literal["auto", "dense", "sparse"]
+
+EMPTY, FALSE, TRUE = range(3)
+LEVEL_OF_CODE = np.array([1, 0, 2, 3], np.uint8)  # so that a code of 0 is the first level, 1
+# By code and target: the next code, and whether the cell disagreed.
+_FILL = np.array([[[1, 0], [2, 0]], [[1, 0], [1, 1]], [[2, 1], [2, 0]], [[3, 0], [3, 0]]])
+_OVERWRITE = np.array([[[1, 0], [2, 0]], [[1, 0], [2, 1]], [[1, 1], [2, 0]], [[3, 0], [3, 0]]])
+_NUDGE = np.array([[[1, 0], [2, 0]], [[1, 0], [0, 1]], [[0, 1], [3, 0]], [[2, 1], [3, 0]]])
+_AUTO_DENSE_BYTES, _MOST_DENSE_BYTES = 1 << 27, 1 << 32
+_LOOK_ONLY = np.zeros((0, 0), np.int64)
+
+
+class Memory(Part):
+    """Addresses, targets and results are `[neurons, rows]`. A target of -1 writes nothing."""
+
+    _used: int  # sparse cells
+    _masks: Array  # of each dense neuron's addresses
+    _starts: Array
+
+    def __init__(
+        self, widths: Sequence[int], cells: Cells, labels: int = 2, backend: Backend = "auto"
+    ) -> None:
+        require(cells in get_args(Cells), f"cells are {', '.join(get_args(Cells))}")
+        require(backend in get_args(Backend), f"the back end is {', '.join(get_args(Backend))}")
+        require(
+            len(widths) and 0 <= min(widths) <= max(widths) <= 64, "a neuron reads 0 to 64 bits"
+        )
+        require(
+            labels >= 1 if cells == "counting" else labels == 2, "only counting cells have labels"
+        )
+        self.widths, self.cells, self.labels = list(map(int, widths)), cells, labels
+        size = sum(1 << width for width in self.widths) * (
+            4 * labels if cells == "counting" else 0.25
+        )
+        self.dense = size <= _AUTO_DENSE_BYTES if backend == "auto" else backend == "dense"
+        require(not self.dense or size <= _MOST_DENSE_BYTES, "that is over 4 GB dense; use sparse")
+        self.erase()
+
+    def erase(self) -> None:
+        self.conflicts = 0
+        self.keys = np.zeros((1, 2), np.uint64)  # the neuron and address of each sparse cell
+        self.contents = self._blank(sum(1 << w for w in self.widths) if self.dense else 1)
+        self._restored()
+
+    def codes(self, addresses: Array) -> Array:
+        cells, codes = self._find(addresses), np.empty(addresses.shape, np.uint8)
+        kernels.read_codes(self.contents, cells, codes)
+        return codes
+
+    def tallies(self, addresses: Array) -> Array:
+        tallies: Array = self.contents[self._find(addresses)]
+        return tallies
+
+    def winners(self, addresses: Array) -> Array:
+        winners, votes = np.empty(addresses.shape[1], np.int64), np.zeros(self.labels, np.int32)
+        kernels.bleached_winners(self.contents, self._find(addresses), votes, winners)
+        return winners
+
+    def write(
+        self,
+        addresses: Array,
+        targets: Array,
+        overwrite: bool = False,
+        amounts: Array | None = None,
+    ) -> int:
+        """One row of `targets` serves every neuron. Return how many cells disagreed."""
+        self.check_targets(targets)
+        targets = np.ascontiguousarray(targets, np.int64)
+        cells = self._find(addresses, targets)
+        if self.cells == "counting":
+            each = np.broadcast_to(1 if amounts is None else amounts, cells.shape[1]).astype(
+                np.int64
+            )
+            require(each.min(initial=0) >= 0, "an amount is 0 or more")
+            kernels.add_tallies(self.contents, cells, targets, each)
+            return 0
+        rule = _NUDGE if self.cells == "four-level" else _OVERWRITE if overwrite else _FILL
+        conflicts = kernels.write_codes(self.contents, cells, targets, rule)
+        self.conflicts += conflicts
+        return conflicts
+
+    def check_targets(self, targets: Array) -> None:
+        valid = not targets.size or (
+            targets.dtype.kind in "iub"
+            and -1 <= int(targets.min()) <= int(targets.max()) < self.labels
+        )
+        require(valid, f"a target is a whole number from 0 to {self.labels - 1}, or -1 for none")
+
+    def _find(self, addresses: Array, create: Array = _LOOK_ONLY) -> Array:
+        addresses = np.ascontiguousarray(addresses, np.uint64)
+        if self.dense:  # the mask keeps any address inside its neuron
+            cells: Array = addresses.view(np.int64) & self._masks
+            cells += self._starts
+            return cells
+        cells = np.empty(addresses.shape, np.int64)
+        if len(create) and self._used + addresses.size > len(self.keys):
+            self._grow(2 * self._used + addresses.size)
+        self._used = kernels.find_cells(
+            self._slots, self.keys, self._used, addresses, create, cells
+        )
+        return cells
+
+    def _blank(self, count: int) -> Array:
+        if self.cells == "counting":
+            return np.zeros((count, self.labels), np.uint32)
+        return np.zeros(-(-count // 4), np.uint8)
+
+    def _grow(self, room: int) -> None:
+        require(room < 2**32, "a sparse memory holds at most 2 billion cells")
+        keys, contents = np.zeros((room, 2), np.uint64), self._blank(room)
+        keys[: len(self.keys)], contents[: len(self.contents)] = self.keys, self.contents
+        self.keys, self.contents = keys, contents
+        self._index()
+
+    def _index(self) -> None:
+        self._slots = np.zeros(slots_for(len(self.keys)) // 2, np.uint32)
+        kernels.index_keys(self.keys, self._used, self._slots)
+
+    def _state(self) -> dict[str, object]:
+        if self.dense:
+            return super()._state()
+        length = len(self._blank(self._used))
+        return super()._state() | {
+            "keys": self.keys[: self._used],
+            "contents": self.contents[:length],
+        }
+
+    def _restored(self) -> None:
+        sizes = [1 << width for width in self.widths]
+        self._used, self.keys = (
+            len(self.keys),
+            self.keys.astype(np.uint64).reshape(len(self.keys), 2),
+        )
+        blank = self._blank(sum(sizes) if self.dense else max(1, self._used))
+        if (self.contents.shape, self.contents.dtype) != (blank.shape, blank.dtype):
+            raise ValueError("the cells do not match the neurons")
+        if self.dense:
+            self._masks, self._starts = np.array(sizes)[:, None] - 1, offsets_of(sizes)[:-1, None]
+        else:
+            self._index()

@@ -1,0 +1,106 @@
+"""What all parts of a weightless network share: they can be erased, saved and loaded."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tallylm import store
+from tallylm.arrays import Array
+from tallylm.errors import ModelFileError, OptionError, require
+from tallylm.files import check_destination
+
+
+class Part:
+    """Its public attributes are its whole state: numbers, strings, arrays, parts, and lists,
+    tuples and dictionaries of those."""
+
+    _kinds: ClassVar[dict[str, type["Part"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        own = cls.__module__.startswith("tallylm.")
+        cls._name = cls.__name__ if own else f"{cls.__module__}:{cls.__qualname__}"
+        Part._kinds[cls._name] = cls
+
+    _name: ClassVar[str]
+
+    def erase(self) -> None:
+        """Empty every cell. The wiring stays."""
+        for part in _parts_in(self._state()):
+            part.erase()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one checked file, never pickle, which `ramnet.load` reads."""
+        path = Path(path)
+        check_destination(path)
+        if path.is_file() and path.stat().st_size:
+            with path.open("rb") as file:
+                ours = store.is_model_file(file.read(256))
+            require(ours, f"{path} is no model, and would be overwritten")
+        arrays: dict[str, Array] = {}
+        store.write(path, {"ramnet": _encoded(self, arrays)}, arrays)
+
+    def _state(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def _restored(self) -> None:
+        """Check the state that a file gave, and rebuild what is private."""
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """The part that `save` wrote."""
+    settings, arrays, _ = store.read(Path(path))
+    if "ramnet" not in settings:
+        raise ModelFileError(f"{path} is a language model; open it with tallylm.load")
+    try:
+        return _decoded(settings["ramnet"], arrays)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise store.damaged(Path(path), error) from None
+
+
+def _parts_in(value: Any) -> Iterator[Part]:
+    if isinstance(value, Part):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _parts_in(member)
+
+
+def _encoded(value: Any, arrays: dict[str, Array]) -> Any:
+    if isinstance(value, Part):
+        state = {name: _encoded(own, arrays) for name, own in value._state().items()}
+        return {"part": value._name, "state": state}
+    if isinstance(value, np.ndarray):
+        arrays[name := str(len(arrays))] = value
+        return {"array": name}
+    if isinstance(value, dict):
+        return {"pairs": _encoded(list(value.items()), arrays)}
+    if isinstance(value, list | tuple):
+        members = [_encoded(member, arrays) for member in value]
+        return members if isinstance(value, list) else {"tuple": members}
+    if isinstance(value, np.generic):
+        return value.item()
+    if not (value is None or isinstance(value, int | float | str)):
+        raise OptionError(f"a {type(value).__name__} cannot be saved")
+    return value
+
+
+def _decoded(value: Any, arrays: dict[str, Array]) -> Any:
+    if isinstance(value, list):
+        return [_decoded(member, arrays) for member in value]
+    if not isinstance(value, dict):
+        return value
+    if "array" in value:
+        return arrays[value["array"]].copy()
+    if "pairs" in value:
+        return dict(_decoded(value["pairs"], arrays))
+    if "tuple" in value:
+        return tuple(_decoded(value["tuple"], arrays))
+    if value["part"] not in Part._kinds:
+        raise ValueError(f"it holds a {value['part']}, which must be imported first")
+    part = object.__new__(Part._kinds[value["part"]])
+    vars(part).update({name: _decoded(own, arrays) for name, own in value["state"].items()})
+    part._restored()
+    return part

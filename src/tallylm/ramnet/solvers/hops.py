@@ -1,0 +1,157 @@
+"""Attention over a story's sentences, by equal words and recency, and what can be read there."""
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+
+from tallylm.arrays import Array
+from tallylm.kernels.jit import inlined, kernel
+
+LATEST, BEFORE, EVERY, NEXT = range(4)
+NO_SLOT = -1
+_MOST_FOR_EVERY = 8
+_ODD = np.random.default_rng(0).integers(2**63, size=256, dtype=np.uint64) * np.uint64(
+    2
+) + np.uint64(1)
+
+Key = tuple[int, int, int, int]
+"""A step of the chain and a slot there, whose word must stand in one of two slots."""
+Hop = tuple[int, int, tuple[Key, ...]]
+"""Which of the matching sentences to take, a slot that they must have filled, and the keys."""
+Wire = tuple[str, int, int]
+"""What to read, with a step and a slot or class where they apply."""
+
+
+class Stories(NamedTuple):
+    """Each question after its own copy of its story. A chain is a row of sentence numbers."""
+
+    sentences: Array  # as `WordClasses.read` gives them
+    starts: Array  # for each sentence, the first of its story
+    owners: Array  # for each sentence, its question's number
+    questions: Array  # the sentence of each question
+    newest: Array  # for each sentence and slot, whether no later statement has that word
+    classes: Array  # of each slot
+
+    @classmethod
+    def of(cls, sentences: Array, lengths: Sequence[int], classes: Sequence[int]) -> "Stories":
+        owners, questions = np.repeat(np.arange(len(lengths)), lengths), np.cumsum(lengths) - 1
+        keys = owners[:, None] * (sentences.max() + 1) + sentences[:, :-1]
+        latest = np.zeros(keys.max(initial=0) + 1, np.int64)
+        places = np.arange(len(owners))[:, None]
+        np.maximum.at(latest, keys, places * (places != questions[owners, None]))
+        newest = (latest[keys] == places) & (sentences[:, :-1] > 0)
+        starts = (questions + 1 - lengths)[owners]
+        return cls(sentences, starts, owners, questions, newest, np.array(classes, np.int64))
+
+    def follow(self, chains: Array, hop: Hop) -> Array:
+        mode, needed, keys = hop
+        room = len(chains) * (_MOST_FOR_EVERY if mode == EVERY else 1)
+        longer = np.empty((room, chains.shape[1] + 1), np.int64)
+        table = np.array(keys, np.int64).reshape(-1, 4)
+        count = _follow(self.sentences, self.starts, chains, mode, needed, table, longer)
+        return longer[:count].copy()
+
+    def hops_from(self, chains: Array) -> Iterator[Hop]:
+        """The simplest first. Of two keys, one must come from the question."""
+        steps = chains.shape[1]
+        keys: list[Key] = []
+        for step, slot in zip(
+            *np.nonzero((self.sentences[chains, :-1] > 0).mean(0) > 0.1), strict=True
+        ):
+            own = np.flatnonzero(self.classes == self.classes[slot]).tolist()
+            targets = dict.fromkeys([(own[0], own[-1]), (own[0], own[0]), (own[-1], own[-1])])
+            keys += [(int(step), int(slot), *target) for target in targets]
+        if steps > 1:
+            yield from ((NEXT, NO_SLOT, ()), (EVERY, NO_SLOT, ()))
+        modes = (LATEST, BEFORE, EVERY) if steps > 1 else (LATEST, EVERY)
+        needs = [NO_SLOT, *np.unique(self.classes, return_index=True)[1].tolist()]
+        yield from ((mode, need, (key,)) for need in needs for key in keys for mode in modes)
+        for pair in combinations(keys, 2):
+            if pair[0][0] == 0 and pair[0][:2] != pair[1][:2]:
+                yield from ((mode, NO_SLOT, pair) for mode in modes)
+
+    def wires(self, steps: int) -> list[Wire]:
+        whole = [
+            (what, 0, c) for what in ("same", "words") for c in np.unique(self.classes).tolist()
+        ]
+        frames = [("frame", step, 0) for step in range(steps)]
+        slots = [(step, slot) for step in range(steps) for slot in range(len(self.classes))]
+        single = [(what, *at) for what in ("word", "newest") for at in slots]
+        return [*whole, ("frames", 0, 0), ("order", 0, 0), *frames, *single]
+
+    def read(self, chains: Array, wire: Wire) -> Array:
+        """A hash for each chain. An address is the sum of its wires' hashes."""
+        what, step, slot = wire
+        if what in ("same", "words"):
+            values = self.sentences[:, np.flatnonzero(self.classes == slot)][chains]
+            values = values.reshape(len(chains), values.shape[1] * values.shape[2])
+            if what == "same":
+                _rename_by_first_place(values)
+        elif what == "frames":
+            values = self.sentences[chains, -1]
+        elif what == "order":
+            values = chains.argsort(1)
+        else:
+            table = self.newest if what == "newest" else self.sentences
+            values = table[chains[:, step], -1 if what == "frame" else slot, None]
+        kind = ("same", "words", "frames", "order", "frame", "word", "newest").index(what)
+        salt = _ODD[[16 + kind, 32 + step, 64 + slot % 192]].prod()
+        hashes: Array = values.astype(np.uint64) @ _ODD[: values.shape[1]] * salt
+        return hashes
+
+
+@inlined
+def _matches(sentences: Array, chain: Array, candidate: int, needed: int, keys: Array) -> bool:
+    for step in range(len(chain)):
+        if chain[step] == candidate:
+            return False
+    for key in range(len(keys)):
+        word = sentences[chain[keys[key, 0]], keys[key, 1]]
+        first, second = sentences[candidate, keys[key, 2]], sentences[candidate, keys[key, 3]]
+        if word == 0 or (word != first and word != second):
+            return False
+    return bool(needed == NO_SLOT or sentences[candidate, needed] > 0)
+
+
+@kernel
+def _follow(
+    sentences: Array,
+    starts: Array,
+    chains: Array,
+    mode: int,
+    needed: int,
+    keys: Array,
+    longer: Array,
+) -> int:
+    """Add a step to each chain. Those of one chain come out in the story's order."""
+    count = 0
+    for chain in chains:
+        first, stop = starts[chain[0]], chain[-1] if mode == BEFORE else chain[0]
+        if mode == NEXT:
+            first, stop = chain[-1] + 1, min(chain[-1] + 2, stop)
+        begun, most = count, _MOST_FOR_EVERY if mode == EVERY else 1
+        for candidate in range(stop - 1, first - 1, -1):
+            if _matches(sentences, chain, candidate, needed, keys):
+                for step in range(len(chain)):
+                    longer[count, step] = chain[step]
+                longer[count, -1] = candidate
+                count += 1
+                if count - begun == most:
+                    break
+        for i in range((count - begun) // 2):
+            a, b = begun + i, count - 1 - i
+            longer[a, -1], longer[b, -1] = longer[b, -1], longer[a, -1]
+    return count
+
+
+@kernel
+def _rename_by_first_place(values: Array) -> None:
+    """Leave only which words of a row are equal, and which are missing."""
+    for row in values:
+        for place in range(len(row) - 1, -1, -1):
+            first = 0
+            while row[first] != row[place]:
+                first += 1
+            row[place] = first + 1 if row[place] else 0

@@ -1,0 +1,1 @@
+"""Reasoning tasks for the solvers of `ramnet`. A task holds data, never a way to solve it."""

@@ -1,0 +1,106 @@
+"""Completing the files of a real project, token by token."""
+
+import string
+import sysconfig
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+
+import numpy as np
+
+from tallylm.errors import InputError
+from tallylm.interface import RanksTokens
+from tallylm.models.kneser_ney import KneserNeyModel
+from tallylm.models.ram import RamModel
+from tallylm.tasks.interface import TaskResult
+from tallylm.tasks.weightless.base import ControlledTask, Figures, Location
+from tallylm.text.batches import Reading
+from tallylm.text.documents import Documents, Texts
+from tallylm.text.readers import read_inputs
+from tallylm.text.tokenizers import Framed, new_tokenizer
+
+_TOKENS = "bpe:4096"
+_ORDERS = (3, 5, 8)
+_COPIED = 0.5  # of a file's longer lines
+_MOST_BYTES = 20_000_000
+_SPLIT = "held-out files"
+
+
+def without_copies(files: list[str]) -> list[str]:
+    """Drop each file of which half the lines, apart from short ones, stood in earlier files."""
+    seen: set[str] = set()
+    kept = []
+    for text in files:
+        lines = {own for line in text.splitlines() if len(own := " ".join(line.split())) > 15}
+        if len(lines & seen) < _COPIED * len(lines):
+            kept.append(text)
+            seen |= lines
+    return kept
+
+
+class Code(ControlledTask):
+    """`ram` against Kneser-Ney at the next token of unseen source files."""
+
+    reference = "none published; the baseline is Kneser-Ney, its order tuned on other files"
+    structure = "`ram`'s wiring and recency neurons; its gate is trained by gradient descent"
+
+    def __init__(self, *, data: Location | None = None, control: str | None = None) -> None:
+        """`data` is a project's folder. Without it, Python's own top-level modules serve."""
+        super().__init__(control=control)
+        paths = [Path(data)] if data else sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+        files, size = [], 0
+        for batch in read_inputs(paths, Reading("file", format="text")):
+            files += batch.texts.strings()
+            if (size := size + int(batch.texts.sizes.sum())) > _MOST_BYTES:
+                raise InputError(f"{data} passes this task's limit of 20 MB; name a part of it")
+        self.files = without_copies(files)
+        if len(self.files) < 3:
+            raise InputError(f"{data} must hold at least 3 source files that are not copies")
+
+    def trial(self, seed: int) -> Figures:
+        chance = Random(seed)
+        files = chance.sample(self.files, len(self.files))
+        if self.control == "renamed":
+            lower = "".join(chance.sample(string.ascii_lowercase, 26))
+            names = str.maketrans(string.ascii_letters, lower + lower.upper())
+            files = [text.translate(names) for text in files]
+        tenth = max(1, len(files) // 10)
+        tokenizer, train = new_tokenizer(_TOKENS, "stream").learn(
+            [Framed(Texts.of(files[2 * tenth :]))]
+        )
+        test, validation = (
+            tokenizer.encode_all([Framed(Texts.of(files[start : start + tenth]))])
+            for start in (0, tenth)
+        )
+        taught = train
+        if self.control == "shuffled":
+            taught = replace(train, tokens=np.random.default_rng(seed).permutation(train.tokens))
+        ram = RamModel.fit(taught, tokenizer, seed=seed)
+        if self.control == "erased":
+            tables = ram.network.tables._replace(directory=0 * ram.network.tables.directory)
+            tables.directory.flags.writeable = False
+            ram = replace(ram, network=ram.network._replace(tables=tables), recency=False)
+        rivals = (KneserNeyModel.fit(train, tokenizer, order=order) for order in _ORDERS)
+        rival = max(rivals, key=lambda model: _accuracy(model, validation))
+        figures = {
+            "accuracy": _accuracy(ram, test),
+            "baseline": _accuracy(rival, test),
+            "headline": True,
+            "without_recency": _accuracy(ram.with_options(recency=False), test),
+            "commonest_token": float((test.tokens == np.bincount(train.tokens).argmax()).mean()),
+            "kneser_ney_order": rival.order,
+            "tokens": len(test.tokens),
+        }
+        return {_SPLIT: figures}
+
+    def run(self, seeds: range, folder: Path | None) -> TaskResult:
+        result = super().run(seeds, folder)
+        means = {
+            name: float(np.mean([run[_SPLIT][name] for run in result.detail["runs"]]))
+            for name in ("without_recency", "commonest_token")
+        }
+        return replace(result, detail={"files": len(self.files), **means, **result.detail})
+
+
+def _accuracy(model: RanksTokens, docs: Documents) -> float:
+    return float(model.log_probs_and_hits(docs)[1].mean())

@@ -1,0 +1,88 @@
+"""Proofs from random Horn rules, deeper than any that were shown; and ProofWriter."""
+
+from collections.abc import Iterator, Sequence
+from random import Random
+
+from tallylm import progress
+from tallylm.errors import InputError
+from tallylm.ramnet.solvers import Chainer
+from tallylm.tasks.interface import Example, Split
+from tallylm.tasks.weightless.base import GeneratedTask, Location, Problem
+from tallylm.tasks.weightless.files import locate_pairs
+from tallylm.tasks.weightless.proofwriter import read_proofwriter
+
+Rule = tuple[str, ...]
+"""Its conditions, then its conclusion. A fact has no conditions."""
+
+_TRAINED_DEPTH, _TESTED_DEPTHS = 2, (2, 4, 6, 8, 10)
+
+
+def proof_depths(rules: Sequence[Rule]) -> dict[str, int]:
+    """The oracle: each symbol that follows, and the least depth of its proof."""
+    depths: dict[str, int] = {}
+    for depth in range(len(rules)):
+        found = [rule[-1] for rule in rules if depths.keys() >= set(rule[:-1])]
+        if depths.keys() >= set(found):
+            break
+        depths = dict.fromkeys(found, depth) | depths
+    return depths
+
+
+def deduction_example(chance: Random, depth: int) -> Example:
+    """A proof of that depth among other rules. Half are spoiled by the loss of one fact."""
+    while True:
+        names = [f"{chance.getrandbits(48):x}" for _ in range(2 * depth + 9)]
+        facts, idle, steps = names[:4], names[4 : depth + 9], names[depth + 9 :]
+        rules: list[Rule] = []
+        for level, step in enumerate(steps):
+            needed = steps[level - 1] if level else facts[0]
+            others = [name for name in (*facts, *steps[:level]) if name != needed]
+            conditions = [needed, *chance.sample(others, chance.randint(0, 2))]
+            rules.append((*chance.sample(conditions, len(conditions)), step))
+        rules += [
+            tuple(chance.sample(names, chance.randint(2, 4)))
+            for _ in range(chance.randint(0, depth + 3))
+        ]
+        goal = (facts[:1] + steps)[-1]
+        whole, spoiled = (
+            rules + [(fact,) for fact in own] for own in (facts, [idle[0], *facts[1:]])
+        )
+        if proof_depths(whole).get(goal) == depth and goal not in proof_depths(spoiled):
+            chosen, answer = chance.choice([(whole, "yes"), (spoiled, "no")])
+            return Example((*chance.sample(chosen, len(chosen)), (goal,)), (answer,))
+
+
+class Deduction(GeneratedTask):
+    """One table learns when a rule fires from proofs of depth 2, and goes on to depth 10."""
+
+    solver = Chainer
+    reference = "RuleTaker, on English rules: 0.99"
+    structure = (
+        "a set of proved symbols; bits that say which of a sentence's are in it; a loop until "
+        "nothing changes. ProofWriter's English is turned into rules by fixed patterns"
+    )
+
+    def __init__(
+        self, *, data: Location | None = None, examples: int = 200, control: str | None = None
+    ) -> None:
+        """`data` holds ProofWriter's `train.json` and `test.json`."""
+        super().__init__(examples=examples, control=control)
+        try:
+            self.files = list(locate_pairs(data, {"": "proofwriter/{}.json"}).values())
+        except InputError as error:
+            if data is not None:
+                raise
+            progress.notice(f"ProofWriter is left out: {error}")
+            self.files = []
+
+    def problems(self, chance: Random) -> Iterator[Problem]:
+        tests = {
+            f"depth {depth}": Split(
+                [deduction_example(chance, depth) for _ in range(self.examples)]
+            )
+            for depth in _TESTED_DEPTHS
+        }
+        depths = (chance.randint(0, _TRAINED_DEPTH) for _ in range(2000))
+        yield Problem([deduction_example(chance, depth) for depth in depths], tests)
+        for train, test in (map(read_proofwriter, pair) for pair in self.files):
+            yield Problem(chance.sample(train, len(train)), {"ProofWriter": Split(test, False)})
