@@ -8,7 +8,8 @@ from pathlib import Path
 from benchmarks.tools import describe_machine
 
 QUICK = ["quality", "speed", "against_kenlm", "filtering"]
-SUITES = [*QUICK, "compute", "sizes", "gpt", "looped", "follow_ups", "pretrained", "mixing"]
+NEURAL = ["compute", "sizes", "gpt", "looped", "follow_ups", "pretrained", "mixing"]
+SUITES = [*QUICK, *NEURAL, "reasoning", "ramnet"]
 
 
 def main():

@@ -44,11 +44,13 @@ def report(name, result, prefixes=("cap", "peak")):
         if split[-2:] in (" 2", "20")
     ]
     each = " / ".join(f"{100 * share:.1f}" for share in by_seed)
-    row(name, f"{result.detail['parameters']:,}", *cells, each, *notes)
+    row(name, f"{result.detail['parameters']:,}", *cells, each, "; ".join(notes))
 
 
 def run(options, folder):
-    table("Brackets, mean % over depths", "Run", "Parameters", *COLUMNS, "Each seed, as trained")
+    table(
+        "Brackets, mean % over depths", "Run", "Parameters", *COLUMNS, "Each seed, as trained", ""
+    )
     for name, settings in STUDIES.items():
         report(name, tallylm.task("brackets", **SHORT | settings))
     # Brackets have 70% of the joint task's tokens, so each task gets what it gets alone.
