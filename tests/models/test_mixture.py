@@ -93,6 +93,8 @@ def test_run_time_options_reach_the_members(models):
     assert (plain.protocol["loops"], plain.protocol["recency"]) == (4, True)
     assert (changed.protocol["loops"], changed.protocol["recency"]) == (0, False)
     assert changed.cross_entropy != plain.cross_entropy
+    with pytest.raises(tallylm.OptionError, match="set loops on the mixture"):
+        tallylm.mix([models["ram"], models["looped"].with_options(loops=1)], weights=[1, 1])
 
 
 def test_the_command_saves_a_model_that_stands_alone(models, cli):

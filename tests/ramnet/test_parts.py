@@ -164,6 +164,20 @@ def test_residuals_are_xor():
     assert_array_equal(RAMTransformerBlock(shift, turn, residual=False)(x), turn(shift(x)))
 
 
+@pytest.mark.parametrize("residual", [False, True])
+@pytest.mark.parametrize("ffn", [ComputedFFN(6, "rot13"), ramnet.TableFFN(6)])
+def test_a_block_learns_what_its_own_design_makes(residual, ffn):
+    oracle = RAMTransformerBlock(
+        PositionOnlyAttention(6, "reverse"), ComputedFFN(6, "rot13"), residual
+    )
+    block, inputs = (
+        RAMTransformerBlock(PositionOnlyAttention(6), ffn, residual),
+        sequences(90, range(2, 9), range(16)),
+    )
+    assert block.fit(inputs, list(map(oracle, inputs))) == 1
+    assert agrees(block, oracle, sequences(4, range(30, 40), range(16)))
+
+
 def test_a_stack_is_trained_through_residuals_and_computed_parts():
     shift, mask = PositionOnlyAttention(6, "shift"), ComputedFFN(6, "complement")
 

@@ -9,10 +9,11 @@ import torch
 
 import tallylm
 from tallylm.models.transformer.network import Network
-from tallylm.tasks.prompted import Example, PromptTask, Split
+from tallylm.tasks.prompted import Example, PromptTask, Split, study
 from tallylm.tasks.prompted.addition import addition_example
 from tallylm.tasks.prompted.batches import Coder
 from tallylm.tasks.prompted.brackets import OPENERS, Brackets, balanced_string, first_error
+from tallylm.tasks.prompted.custom import Custom
 from tallylm.tasks.prompted.measuring import measure
 
 from support import jsonl, write
@@ -114,6 +115,27 @@ def test_brackets_writes_its_figures_and_plots(cli):
     assert "nest of 35" in cli(*command, "--seeds", 1, "--seed", 1, "--threads", 1)
     alone = json.loads(Path("brackets-results-2/result.json").read_text())
     assert alone["detail"]["runs"][0]["splits"] == result["detail"]["runs"][1]["splits"]
+
+
+def test_a_killed_run_keeps_its_folder_for_itself(cli, monkeypatch):
+    def die(*arguments):
+        raise KeyboardInterrupt
+
+    command = ["task", "addition", "--seeds", 1, "--examples", 2, *SETTINGS, "--json", "--steps"]
+    with monkeypatch.context() as patch:
+        patch.setattr(study, "measure", die)
+        cli(*command, 3, status=130)
+    assert json.loads(cli(*command, 4))["folder"] == "addition-results-2"
+    assert json.loads(cli(*command, 3))["folder"] == "addition-results"
+    assert "Resuming at step 3" in cli.err
+    cli(*command, 3, "--model", "gpt", "-o", "addition-results")
+    names = sorted(path.name for path in Path("addition-results").iterdir())
+    assert names == ["accuracy.png", "result.json", "training.png"]
+
+
+def test_a_small_file_still_gets_enough_steps(here):
+    path = write("a.jsonl", jsonl({"prompt": str(n), "answer": n % 7} for n in range(100)))
+    assert Custom(train=path, test=path).study.recipe.steps == 600
 
 
 def test_joint_training_reports_both_tasks():

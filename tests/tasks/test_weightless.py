@@ -8,6 +8,7 @@ from itertools import product
 from pathlib import Path
 from random import Random
 
+import numpy as np
 import pytest
 
 import tallylm
@@ -75,7 +76,7 @@ def run(name, data, control=None):
         "deduction": {"data": data, "examples": 40},
         "babi": {"data": data},
         "scan": {"data": data},
-        "listops": {"data": data, "examples": 6000},
+        "listops": {"data": data, "examples": 10_000},
         "code": {"data": data / "code"},
     }.get(name, {"examples": 30 if name == "parity" else 3})
     return tallylm.task(name, seeds=1, control=control, **options)
@@ -88,7 +89,7 @@ def run(name, data, control=None):
 def test_a_task_is_learned_and_falls_under_its_controls(name, control, data):
     result = run(name, data, control)
     if control in (None, "renamed"):
-        assert result.score >= (0.6 if name == "listops" else 1)
+        assert result.score >= (0.7 if name == "listops" else 1)
         assert result.baseline < 0.7 * result.score
     else:
         assert result.score <= result.baseline + 0.1
@@ -101,7 +102,10 @@ def test_code_beats_kneser_ney_and_falls_under_its_controls(data):
     for control in ("erased", "shuffled"):
         result = run("code", data, control)
         assert result.score < result.baseline + 0.03  # recency still learns from the test file
-        assert result.detail["without_recency"] < plain.detail["commonest_token"] + 0.02
+        assert (
+            result.table["the same, without recency"]["mean"]
+            < plain.detail["commonest_token"] + 0.02
+        )
 
 
 def test_copied_files_are_dropped():
@@ -169,6 +173,44 @@ def test_deduction_examples_have_their_depth_and_near_misses():
         (*rules, (goal,)), (answer,) = deduction_example(Random(seed), 7)
         assert proof_depths(rules).get(goal) == (7 if answer == "yes" else None)
         assert any(rule[-1] == goal for rule in rules)
+
+
+def test_deep_deduction_cannot_be_answered_by_shallow_reasoning():
+    chance, right = Random(0), []
+    for _ in range(300):
+        (*rules, (goal,)), (answer,) = deduction_example(chance, 10)
+        shallow = {name for name, depth in proof_depths(rules).items() if depth <= 3}
+        assert goal not in shallow
+        blind = max(proof_depths(rules).values()) >= 10
+        given = {rule[-1] for rule in rules}
+        backward = any(rule[-1] == goal and given >= set(rule) for rule in rules)
+        right.append([blind == (answer == "yes"), backward == (answer == "yes")])
+    assert (np.mean(right, 0) < 0.62).all()
+
+
+def test_solvers_use_all_of_a_small_set_and_can_be_fitted_again():
+    words = [((f"w{n}",), (f"W{n}",)) for n in range(70)]
+    gates = {"and": min, "or": max}
+    logic = [((g, a, b, "."), (gates[g](a, b),)) for g, a, b in product(gates, "01", "01")]
+    pairs = [((a, "then", b), (x, y)) for ((a,), (x,)), ((b,), (y,)) in product(words, repeat=2)]
+    for solver, examples in [
+        (ramnet.Transducer(), words),
+        (ramnet.TreeFolder(), logic),
+        (ramnet.Rewriter(), words + pairs),
+    ]:
+        prompts, answers = zip(*examples, strict=True)
+        for _ in range(2):
+            solver.fit(prompts, answers)
+            assert solver(prompts[:70]) == list(answers[:70])
+
+
+def test_solvers_refuse_what_passes_their_limits():
+    with pytest.raises(tallylm.OptionError, match="at most 46 answers"):
+        ramnet.StoryReader().fit([[("ask", n)] for n in range(70)], [(-n - 1,) for n in range(70)])
+    with pytest.raises(tallylm.OptionError, match="own sentences"):
+        ramnet.StoryReader().fit([[("a",), ("b",)]], [("a",)], supports=[[1]])
+    with pytest.raises(tallylm.OptionError, match="at most 256 words"):
+        ramnet.Rewriter().fit([["a"] * 1200], [["b"]])
 
 
 def test_columns_and_english_are_read_as_stated(data):

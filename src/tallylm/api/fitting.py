@@ -51,7 +51,10 @@ def fit(
         require(not names_arpa(Path(output)) or issubclass(kind, WritesArpa), NO_ARPA)
         if "checkpoint" in inspect.signature(kind.fit).parameters:
             options.setdefault("checkpoint", Path(output).with_name(f".{Path(output).name}.resume"))
-            refuse_overwriting((), [Path(output), Path(options["checkpoint"] or "")])
+    if checkpoint := options.get("checkpoint"):
+        written = [Path(path) for path in (output, shared.get("rejects"), checkpoint) if path]
+        refuse_overwriting((), written)
+        refuse_overwriting(paths_among(texts) + paths_among(vocab_from), [Path(checkpoint)])
     with reading_with(cast(ReadOptions, shared), kind.default_docs, texts) as reading:
         spec = tokens or kind.default_tokens
         # Made first, so that a bad name does not wait for the text. Only records can change it.
@@ -80,8 +83,8 @@ def fit(
         fitted = Model(kind.fit(docs, tokenizer, seed=seed, **options), origin)
         if output is not None:
             fitted.save(output)
-    if options.get("checkpoint"):  # only now that the model is safe
-        Path(options["checkpoint"]).unlink(missing_ok=True)
+    if checkpoint:  # only now that the model is safe
+        Path(checkpoint).unlink(missing_ok=True)
     return fitted
 
 

@@ -62,7 +62,10 @@ def mix(
     loaded = [model if isinstance(model, Model) else load(model) for model in models]
     outputs = [Path(path) for path in (output, options.get("rejects")) if path]
     refuse_overwriting([model.path for model in loaded if model.path], outputs)
-    members = [adjusted(model.core, **{"device": device} if device else {}) for model in loaded]
+    own_loops = any("loops" in dict(model.chosen) for model in loaded)
+    require(not own_loops, "a member runs the loops that it trained with; set loops on the mixture")
+    placed = {"device": device} if device else {}
+    members = [adjusted(model.core, **dict(model.chosen) | placed) for model in loaded]
     tokenizer = shared_tokenizer(members)
     docs = next(model.origin.docs for model in loaded if model.tokenizer is tokenizer)
     mixture = Mixture(tokenizer, [model.kind for model in loaded], members, [], {})

@@ -203,7 +203,11 @@ class Model:
 
     def with_options(self, **options: Any) -> "Model":
         """The same model with other run-time settings: `recency`, `loops` or `device`."""
-        known = {"recency", *(self.core.options if isinstance(self.core, Adjustable) else ())}
+        known = {
+            "recency",
+            "device",
+            *(self.core.options if isinstance(self.core, Adjustable) else ()),
+        }
         refuse_unknown(options, known, f"this {self.kind} model has")
         chosen = tuple(
             pair for pair in (dict(self.chosen) | options).items() if pair[1] is not None

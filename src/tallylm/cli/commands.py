@@ -13,7 +13,7 @@ from click import option
 import tallylm
 from tallylm import progress
 from tallylm.cli import options as shared
-from tallylm.cli.options import PATH, fractions, given, load, numbers
+from tallylm.cli.options import PATH, fractions, given, load, numbers, with_own
 from tallylm.cli.terminal import show, show_filter_report, show_task
 
 
@@ -63,7 +63,7 @@ def demo(seed: int) -> None:
 def fit(files: list[Path], output: Path, own: Any, as_json: bool, **options: Any) -> None:
     """Fit a model on text."""
     started = time.perf_counter()
-    fitted = tallylm.fit(files, **dict(own) | given(options | {"output": output}))
+    fitted = tallylm.fit(files, **with_own(own, options | {"output": output}))
     _show_written(fitted, output, started, as_json)
 
 
@@ -164,7 +164,8 @@ def filter_(
     model: str, files: list[Path], against: str | None, as_json: bool, **options: Any
 ) -> None:
     """Keep the records that a model finds most like its text."""
-    rival = tallylm.load(against) if against else None
+    rival = tallylm.load(against, threads=options["threads"]) if against else None
+    rival = rival and rival.with_options(device=options["device"])
     report = load(model, options).filter(files, against=rival, **given(options))
     with redirect_stdout(
         sys.stderr if "-" in (options["output"], options["dropped"]) else sys.stdout
@@ -228,5 +229,6 @@ def task(name: str | None, listing: bool, own: Any, as_json: bool, **options: An
     elif name is None:
         raise click.UsageError("name a task; --list shows them")
     else:
-        options = {"output": free_folder(name)} | dict(own) | given(options)
+        options = with_own(own, options)
+        options.setdefault("output", free_folder(name, options))
         show_task(asdict(tallylm.task(name, **options)), as_json)

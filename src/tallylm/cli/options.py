@@ -79,6 +79,14 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None and value != ()}
 
 
+def with_own(own: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """The given options and those of `--set`, which is only for what has no flag."""
+    for name, _ in own:
+        if name in options or name in ("texts", "name"):
+            raise click.UsageError(f"--set cannot take {name}, which has its own place")
+    return dict(own) | given(options)
+
+
 def numbers(text: str) -> list[int]:
     """`1,2,3` or `1 2 3`."""
     try:

@@ -1,10 +1,11 @@
 """Progress on standard error, and results as aligned text or JSON."""
 
 import json
-import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
+
+from tallylm.parallel import is_follower
 
 Step = TypeVar("Step")
 
@@ -43,8 +44,8 @@ class Terminal:
 
 
 def show(facts: Mapping[str, Any], as_json: bool = False) -> None:
-    if os.environ.get("LOCAL_RANK", "0") != "0" and "torch" in sys.modules:
-        return  # under torchrun every process has the same result
+    if is_follower() and "torch" in sys.modules:
+        return
     if as_json:
         print(json.dumps(facts))
         return

@@ -74,7 +74,9 @@ class PretrainedModel(CausalModel):
         return {"device": str(self.device)}
 
     def with_options(self, **options: Any) -> Self:
-        return replace(self, device=choose_device(options.get("device", str(self.device))))
+        return replace(
+            self, device=choose_device(options["device"]) if "device" in options else self.device
+        )
 
     def describe(self) -> Mapping[str, Any]:
         return {

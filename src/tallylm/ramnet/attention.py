@@ -1,7 +1,7 @@
 """Trained attention: heads vote on each pair of tokens. A sequence is `[length, bits]`."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from tallylm.arrays import Array, offsets_of
 from tallylm.errors import require
 from tallylm.ramnet.bits import as_bits, from_bits
+from tallylm.ramnet.ffn import TableFFN
 from tallylm.ramnet.layers import RAMLayer
 from tallylm.ramnet.pairs import Pairs, fields_of, pairs_of
 from tallylm.ramnet.parts import Part
@@ -22,6 +23,13 @@ _HEAD_SHARE = 0.7  # of the sequences, from which each head chooses its wiring
 _LEAST_GAIN = 0.005
 _ALIGNING_ROUNDS = 12
 _SETTLED = 0.9  # merit a query, at which unchanged keys are taken as the values
+
+
+class Above(NamedTuple):
+    """What becomes of an attention's output before it is held to the target."""
+
+    result: Callable[[Array, Array], Array]  # from queries, and the keys that they read
+    mapped: bool  # whether a table that is yet to be trained comes after that
 
 
 def as_sequence(x: ArrayLike, bits: int | None = None) -> Array:
@@ -89,7 +97,11 @@ class VotingAttention(Part):
         return output
 
     def _fit(
-        self, queries: Sequence[ArrayLike], keys: Sequence[ArrayLike], targets: Sequence[ArrayLike]
+        self,
+        queries: Sequence[ArrayLike],
+        keys: Sequence[ArrayLike],
+        targets: Sequence[ArrayLike],
+        above: Above | None = None,
     ) -> None:
         """Which key each query should read is a hidden choice: any whose value is its target."""
         asked = [as_sequence(x, self.query_bits) for x in queries]
@@ -116,6 +128,16 @@ class VotingAttention(Part):
             return Rows(questions, (self.values(tokens) == goals).all(1).astype(np.int64), folds, 1)
 
         self.changes.erase()
+        if above:
+            results = above.result(np.concatenate(asked)[questions], tokens)
+            if above.mapped:
+                chosen = _aligned(questions, columns, from_bits(results), from_bits(goals))
+                table = TableFFN(self.value_bits)
+                table.fit(results[chosen], goals[chosen])
+                results = table(results)
+            right = (results == goals).all(1).astype(np.int64)
+            self._fit_heads(Rows(questions, right, folds, 1), columns, bits)
+            return
         merit = self._wire(rows(), columns)[0]
         reads = np.flatnonzero(goals.any(1))  # zeros need no key: they are what no votes give
         if self.content and merit < _SETTLED * len(np.unique(questions[reads])) and len(reads):
@@ -164,7 +186,7 @@ class VotingAttention(Part):
 
     def _pairs(self, queries: Array, keys: Array) -> Pairs:
         back = np.arange(len(queries))[:, None] - np.arange(len(keys))
-        reach = self.window if self.mask == "window" else len(keys)
+        reach = self.window if self.mask == "window" else len(queries)
         allowed = (self.mask == "full") | ((back >= 0) & (back < reach))
         return pairs_of(queries, keys, allowed, self.content)
 
@@ -183,8 +205,11 @@ class SoftRAMAttention(VotingAttention):
         sequence = as_sequence(x, self.key_bits)
         return self._weights(sequence, sequence)
 
-    def fit(self, inputs: Sequence[ArrayLike], targets: Sequence[ArrayLike]) -> None:
-        self._fit(inputs, inputs, targets)
+    def fit(
+        self, inputs: Sequence[ArrayLike], targets: Sequence[ArrayLike], above: Above | None = None
+    ) -> None:
+        """With `above`, only the routing is learned, and keys pass unchanged."""
+        self._fit(inputs, inputs, targets, above)
 
 
 class RAMCrossAttention(VotingAttention):

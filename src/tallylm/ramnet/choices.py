@@ -11,13 +11,17 @@ from tallylm.ramnet.parts import Part
 
 Case = TypeVar("Case")
 Key = tuple[int, ...]
+"""Where a cell is. Its first number is its subject, such as a word."""
 Options = Sequence[tuple[int, int]]
 """The values that a cell may take, each with its cost."""
 Read = Callable[[Key, Options], int]
+_Guess = tuple[int, dict[Key, int]]  # its cost, and its cells
+_Beam = list[_Guess]
 
 _BEAM, _SETTLED_BEAM = 400, 8
 _SETTLES_AFTER = 300  # cases in a row that needed no new cell
 _TRIES = 20_000  # runs for one case
+_RECHECKED = 200  # cases, the latest first
 _GIVE_UP_AFTER = 10  # more unexplained cases than a tenth of those explained
 
 
@@ -46,28 +50,41 @@ class ChoiceTable(Part):
     def learn(self, explains: Callable[[Case, Read], bool], cases: Iterable[Case]) -> None:
         """Keep the cheapest sets of cells that explain each case in turn, and write the best.
 
-        A case that none can explain is passed over. Easy cases should come first.
+        Where none can explain a case, all the cells about one subject are found again. If that
+        fails too, the case is passed over. Easy cases should come first.
         """
-        beam: list[tuple[int, dict[Key, int]]] = [(0, {})]
+        beam: _Beam = [(0, {})]
+        explained: list[Case] = []
         missed = steady = 0
-        for seen, case in enumerate(cases):
+        for case in cases:
             width = _SETTLED_BEAM if steady > _SETTLES_AFTER else _BEAM
-            survivors = _extended(beam, explains, case, width)
+            survivors = _extended(beam, explains, case, width, _TRIES)
             steady = steady + 1 if survivors and survivors[0][1] is beam[0][1] else 0
-            beam, missed = survivors or beam, missed + (not survivors)
-            if missed > _GIVE_UP_AFTER + (seen - missed) // 10:
+            if survivors := survivors or _rethought(beam[0], explains, [case, *explained[::-1]]):
+                beam = survivors
+                explained.append(case)
+            elif (missed := missed + 1) > _GIVE_UP_AFTER + len(explained) // 10:
                 break
         self.erase()
         for key, value in beam[0][1].items():
             self.table.add(key, value)
 
 
+def _rethought(best: _Guess, explains: Callable[[Case, Read], bool], cases: list[Case]) -> _Beam:
+    """A guess made on too little can fill the beam, and push the right one out."""
+    cost, cells = best
+    for subject in dict.fromkeys(key[0] for key in reversed(cells)):
+        beam = [(cost, {key: value for key, value in cells.items() if key[0] != subject})]
+        for case in cases[:_RECHECKED]:
+            beam = _extended(beam, explains, case, _BEAM, _TRIES // 10)
+        if beam:
+            return beam
+    return []
+
+
 def _extended(
-    beam: list[tuple[int, dict[Key, int]]],
-    explains: Callable[[Case, Read], bool],
-    case: Case,
-    width: int,
-) -> list[tuple[int, dict[Key, int]]]:
+    beam: _Beam, explains: Callable[[Case, Read], bool], case: Case, width: int, tries: int
+) -> _Beam:
     def read(key: Key, options: Options) -> int:
         if key not in cells:
             raise EmptyCellError(key, options)
@@ -75,8 +92,8 @@ def _extended(
 
     turn = count()
     waiting = [(cost, next(turn), cells) for cost, cells in beam]
-    survivors: list[tuple[int, dict[Key, int]]] = []
-    for _ in range(_TRIES):
+    survivors: _Beam = []
+    for _ in range(tries):
         if not waiting or len(survivors) == width:
             break
         cost, _, cells = heapq.heappop(waiting)

@@ -7,12 +7,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tallylm.arrays import Array
+from tallylm.errors import require
 
 _FOR_EACH_WORD = 40
 
 
 def stages(difficulties: ArrayLike, count: int) -> Iterator[Array]:
     """The indices in play at each stage. Easier examples stay, and the last stage has all."""
+    require(count >= 1, "a curriculum has at least 1 stage")
     own = np.asarray(difficulties)
     levels = np.unique(own)
     ends = np.unique(np.ceil(np.arange(1, count + 1) * len(levels) / count).astype(int))
@@ -20,11 +22,15 @@ def stages(difficulties: ArrayLike, count: int) -> Iterator[Array]:
 
 
 def word_by_word(
-    prompts: Sequence[Sequence[Hashable]], answers: Sequence[Sequence[Hashable]], chance: Random
+    prompts: Sequence[Sequence[Hashable]],
+    answers: Sequence[Sequence[Hashable]],
+    chance: Random,
+    more: int,
 ) -> list[int]:
-    """Every index, so that new words come as few at a time as can be, each with some practice.
+    """Indices in which new words come as few at a time as can be, each with some practice.
 
-    Of two prompts as short, the one with the longer answer shows more and comes first.
+    Up to `more` others follow. Of two prompts as short, the one with the longer answer shows more
+    and comes first.
     """
     waiting = chance.sample(range(len(prompts)), len(prompts))
     waiting.sort(key=lambda index: (len(prompts[index]), -len(answers[index])))
@@ -38,4 +44,4 @@ def word_by_word(
         waiting = [index for index in waiting if not words[index] <= known]
         order += ready[:_FOR_EACH_WORD]
         rest += ready[_FOR_EACH_WORD:]
-    return order + chance.sample(rest, len(rest))
+    return order + chance.sample(rest, min(more, len(rest)))

@@ -43,6 +43,12 @@ class ComputedFFN(Part):
         return to_bits(values, self.bits)
 
 
+def _paired(inputs: ArrayLike, targets: ArrayLike, bits: int) -> tuple[Array, Array]:
+    x, y = as_bits(inputs, bits), as_bits(targets, bits)
+    require(x.shape == y.shape, "give a target for each token")
+    return x, y
+
+
 class _LayerFFN(Part):
     """A counting neuron for each output bit. With `flip` it says whether to flip the input's."""
 
@@ -54,9 +60,9 @@ class _LayerFFN(Part):
         return output
 
     def fit(self, inputs: ArrayLike, targets: ArrayLike) -> None:
-        x = as_bits(inputs, self.layer.inputs)
+        x, y = _paired(inputs, targets, self.layer.inputs)
         self.erase()
-        self.layer.write(x, as_bits(targets, len(self.layer)) ^ x * np.uint8(self.flip))
+        self.layer.write(x, y ^ x * np.uint8(self.flip))
 
 
 class TableFFN(_LayerFFN):
@@ -152,7 +158,7 @@ class TwoLayerFFN(Part):
 
     def fit(self, inputs: ArrayLike, targets: ArrayLike) -> None:
         width = self.network.layers[0].inputs
-        pairs = np.concatenate([as_bits(inputs, width), as_bits(targets, width)], -1)
+        pairs = np.concatenate(_paired(inputs, targets, width), -1)
         x, y = np.split(np.unique(pairs.reshape(-1, 2 * width), axis=0), 2, 1)
         self.erase()
         self.network.fit(x, y, seed=self.seed)

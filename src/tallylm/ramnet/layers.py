@@ -162,12 +162,11 @@ class RAMTable(Part):
     """One counting neuron, wired to every bit of some whole numbers, each below its size."""
 
     def __init__(self, sizes: Sequence[int], labels: int) -> None:
-        self.widths = [(size - 1).bit_length() for size in sizes]
-        self.memory = Memory([sum(self.widths)], "counting", labels, self._backend(labels))
-
-    def _backend(self, labels: int) -> Backend:
-        """Small tables are made by the thousand, so only the smallest are dense."""
-        return "dense" if labels << sum(self.widths) <= 1 << 16 else "sparse"
+        self.sizes = list(map(int, sizes))
+        width = sum((size - 1).bit_length() for size in self.sizes)
+        # Tables are made by the thousand, so only the smallest are dense.
+        backend: Backend = "dense" if labels << width <= 1 << 16 else "sparse"
+        self.memory = Memory([width], "counting", labels, backend)
 
     def add(
         self, fields: Sequence[ArrayLike], labels: ArrayLike, amounts: Array | None = None
@@ -188,8 +187,9 @@ class RAMTable(Part):
 
     def _addresses(self, fields: Sequence[Array]) -> Array:
         addresses = np.zeros((1, fields[0].size), np.uint64)
-        for width, field in zip(self.widths, fields, strict=True):
+        for size, field in zip(self.sizes, fields, strict=True):
             values = field.ravel().astype(np.uint64)
-            require(int(values.max(initial=0)) >> width == 0, "a field is outside its size")
-            addresses = addresses << np.uint64(width) | values
+            inside = field.dtype.kind in "iub" and int(values.max(initial=0)) < size
+            require(inside or not field.size, "a field is outside its size, or not a whole number")
+            addresses = addresses << np.uint64((size - 1).bit_length()) | values
         return addresses

@@ -77,6 +77,8 @@ class _Reconstructing(Part):
         """
         rows, wanted = list(map(as_bits, inputs)), as_bits(targets)
         require(len(rows) == len(wanted) > 0, "give some inputs, and a target for each")
+        width = len(self._steps(rows[0])[-1].layer)
+        require(wanted.shape[1:] == (width,), f"a target is a row of {width} bits")
         chance, right = np.random.default_rng(seed), 0.0
         for attempt in range(restarts):
             if attempt:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tallylm.arrays import Array
 from tallylm.errors import require
@@ -31,8 +32,10 @@ class RecurrentRAM(Part):
         self.inputs, self.outputs, self.most_states = inputs, outputs, most_states
         self._start(1)
 
-    def __call__(self, inputs: Array) -> Array:
+    def __call__(self, rows: ArrayLike) -> Array:
         """`[rows, length]` symbols in and out. After an empty cell, or an input of -1, it is -1."""
+        inputs = np.asarray(rows)
+        require(inputs.ndim == 2, "give rows of symbols, all of one length")
         states = np.zeros(inputs.shape, np.int64)
         for step in range(1, inputs.shape[1]):
             states[:, step] = self.move.best([inputs[:, step - 1], states[:, step - 1]])
@@ -51,11 +54,14 @@ class RecurrentRAM(Part):
 
         States that reproduce the outputs are drawn and counted, round after round, in
         `curriculum` stages by length. The fewest states that do best on an eighth of the examples
-        are kept. Return the share of that eighth that comes out right.
+        are kept, and then count that eighth too. Return the share of it that they got right.
         """
         lengths = np.array(list(map(len, inputs)))
         alike = len(lengths) and lengths.tolist() == list(map(len, outputs))
         require(alike, "give some sequences, each with as many outputs as inputs")
+        x, y = np.concatenate(list(inputs)), np.concatenate(list(outputs))
+        known = (x >= 0) & (x < self.inputs) & (y >= NO_OUTPUT) & (y < self.outputs)
+        require(known.all(), "a symbol is outside the numbers of inputs and outputs")
         chance = np.random.default_rng(seed)
         aside = np.arange(len(lengths)) % _VALIDATE_EVERY == _VALIDATE_EVERY - 1
 
@@ -82,6 +88,7 @@ class RecurrentRAM(Part):
             if score == 1:
                 break
         score, self.states, self.move, self.emit = best
+        self._recount(batches(np.arange(len(lengths))), chance)
         return score
 
     def _share_right(self, batches: list[_Batch]) -> float:

@@ -8,11 +8,12 @@ from numpy.typing import ArrayLike
 
 from tallylm.arrays import Array
 from tallylm.errors import require
-from tallylm.ramnet.attention import SoftRAMAttention, as_sequence
+from tallylm.ramnet.attention import Above, SoftRAMAttention, as_sequence
 from tallylm.ramnet.parts import Part
 from tallylm.ramnet.recurrent import NO_OUTPUT, RecurrentRAM
 
 PATTERNS = ("copy", "shift", "reverse", "first", "last", "broadcast")
+_MOST_PAIRS = 1000  # a table of 15 cells needs no more
 
 
 class PositionOnlyAttention(Part):
@@ -42,10 +43,12 @@ class PositionOnlyAttention(Part):
         output: Array = sequence[source * inside] * inside[:, None]
         return output
 
-    def fit(self, inputs: Sequence[ArrayLike], targets: Sequence[ArrayLike]) -> None:
+    def fit(
+        self, inputs: Sequence[ArrayLike], targets: Sequence[ArrayLike], above: Above | None = None
+    ) -> None:
         require(self.router, "a computed pattern has nothing to learn")
         assert self.router
-        self.router.fit(inputs, targets)
+        self.router.fit(inputs, targets, above)
 
 
 class ComputedSortingAttention(Part):
@@ -83,12 +86,19 @@ class RAMSortingAttention(Part):
     def __init__(self, seed: int = 0) -> None:
         self.comparator, self.seed = RecurrentRAM(5, 2, 3), seed
 
-    def __call__(self, x: ArrayLike) -> Array:
+    def order(self, x: ArrayLike) -> Array | None:
+        """None if a comparison meets an empty cell."""
         sequence = as_sequence(x)
         first, second = np.indices((len(sequence),) * 2).reshape(2, -1)
-        after = self.comparator(self._side_by_side(sequence[first], sequence[second]))[:, -1] == 1
-        output: Array = sequence[np.bincount(first, after, len(sequence)).argsort(kind="stable")]
-        return output
+        after = self.comparator(self._side_by_side(sequence[first], sequence[second]))[:, -1]
+        after[first == second] = 0
+        ranks = np.bincount(first, after, len(sequence))
+        return None if (after < 0).any() else ranks.argsort(kind="stable")
+
+    def __call__(self, x: ArrayLike) -> Array:
+        """Where it cannot tell the order, it leaves the sequence as it is."""
+        order = self.order(x)
+        return as_sequence(x) if order is None else as_sequence(x)[order]
 
     def fit(self, inputs: Sequence[ArrayLike], targets: Sequence[ArrayLike]) -> None:
         """A target that is not its input in another order says nothing, and is passed over."""
@@ -98,6 +108,7 @@ class RAMSortingAttention(Part):
         self.erase()
         if not (pairs := [pair for y in ordered for pair in combinations(y, 2)]):
             return
+        pairs = pairs[:: 1 + len(pairs) // _MOST_PAIRS]
         early, late = np.array(pairs).swapaxes(0, 1)
         x = self._side_by_side(np.concatenate([early, late]), np.concatenate([late, early]))
         y = np.full(x.shape, NO_OUTPUT)

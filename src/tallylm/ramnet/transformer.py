@@ -8,15 +8,21 @@ from numpy.typing import ArrayLike
 
 from tallylm.arrays import Array
 from tallylm.errors import require
-from tallylm.ramnet.attention import RAMCrossAttention, as_sequence
+from tallylm.ramnet.attention import Above, RAMCrossAttention, SoftRAMAttention, as_sequence
 from tallylm.ramnet.bits import from_bits, to_bits
 from tallylm.ramnet.parts import Part
+from tallylm.ramnet.routing import PositionOnlyAttention
 
 _MOST_BITS_TO_INVERT = 20
+_ROUTERS = SoftRAMAttention, PositionOnlyAttention
 
 
 def _trainable(part: Any) -> bool:
     return bool(getattr(part, "trainable", hasattr(part, "fit")))
+
+
+def _share_right(part: Any, inputs: Sequence[ArrayLike], targets: Sequence[ArrayLike]) -> float:
+    return float(np.mean(list(map(np.array_equal, map(part, inputs), targets))))
 
 
 class RAMTransformerBlock(Part):
@@ -32,16 +38,33 @@ class RAMTransformerBlock(Part):
     def __call__(self, x: ArrayLike) -> Array:
         return self._through(self.ffn, self._through(self.attention, as_sequence(x)))
 
-    def fit(self, inputs: Sequence[ArrayLike], targets: Sequence[ArrayLike]) -> None:
-        """Attention aims at what a computed FFN needs. A trained FFN then mends what is left."""
+    def fit(self, inputs: Sequence[ArrayLike], targets: Sequence[ArrayLike]) -> float:
+        """Return the share of the sequences that then come out right."""
         xs, ys = list(map(as_sequence, inputs)), list(map(as_sequence, targets))
         alike = xs and [x.shape for x in xs] == [y.shape for y in ys]
         require(alike, "give some sequences, each with a target of its own shape")
-        if _trainable(self.attention):
+        # Either the attention maps values as well, or it only routes and leaves that to the FFN.
+        routes = self.ffn is not None and isinstance(self.attention, _ROUTERS)
+        share = self._fit(xs, ys, False)
+        if share < 1 and routes and _trainable(self.attention):
+            if (other := self._fit(xs, ys, True)) >= share:
+                return other
+            self._fit(xs, ys, False)
+        return share
+
+    def _fit(self, xs: list[Array], ys: list[Array], only_routes: bool) -> float:
+        def result(queries: Array, keys: Array) -> Array:
+            hidden = self._joined(queries, keys)
+            return hidden if _trainable(self.ffn) else self._through(self.ffn, hidden)
+
+        if only_routes:
+            self.attention.fit(xs, ys, Above(result, _trainable(self.ffn)))
+        elif _trainable(self.attention):
             self.attention.fit(xs, list(map(self._joined, xs, self.before_ffn(ys))))
         if _trainable(self.ffn):
             hidden = np.concatenate([self._through(self.attention, x) for x in xs])
             self.ffn.fit(hidden, self._joined(hidden, np.concatenate(ys)))
+        return _share_right(self, xs, ys)
 
     def before_ffn(self, targets: list[Array]) -> list[Array]:
         """Tokens that a computed FFN turns into the targets, where there are any."""
@@ -73,10 +96,11 @@ class RAMTransformer(Part):
             sequence = block(sequence)
         return sequence
 
-    def fit(self, inputs: Sequence[ArrayLike], targets: Sequence[ArrayLike]) -> None:
+    def fit(self, inputs: Sequence[ArrayLike], targets: Sequence[ArrayLike]) -> float:
         """Train the blocks from the bottom up, each to come as near the targets as it can.
 
         The targets are first taken back through any computed FFNs at the top of the stack.
+        Return the share of the sequences that then come out right.
         """
         xs, ys = list(map(as_sequence, inputs)), list(map(as_sequence, targets))
         require(len(xs) == len(ys) > 0, "give some sequences, and a target for each")
@@ -87,6 +111,7 @@ class RAMTransformer(Part):
             if block.trainable:
                 block.fit(xs, ys)
             xs = list(map(block, xs))
+        return _share_right(self, inputs, targets)
 
 
 class RAMEncoderDecoder(Part):

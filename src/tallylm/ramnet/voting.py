@@ -17,7 +17,7 @@ from tallylm.ramnet.layers import RAMTable
 
 Wire = TypeVar("Wire", bound=Hashable)
 
-MAX_ACTIONS = 63
+MAX_ACTIONS = 62  # with one more for the total, they are the bits of a signed word
 DOUBT = 1.5  # added to a cell's total, so that a rare cell is not trusted
 _MOST_WIRES = 24
 

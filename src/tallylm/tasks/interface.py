@@ -38,6 +38,7 @@ class TaskResult:
     detail: dict[str, Any] = field(default_factory=dict)
     seconds: float = 0.0
     folder: str | None = None
+    files: Sequence[str] = ()
 
 
 class Task(Protocol):
@@ -45,7 +46,7 @@ class Task(Protocol):
     is its entry in `task --list`."""
 
     def run(self, seeds: range, folder: Path | None) -> TaskResult:
-        """`folder` exists, and is for plots and checkpoints."""
+        """`folder` outlasts a kill. At the end its files are published, but for hidden ones."""
 
     @property
     def default_seeds(self) -> int: ...

@@ -4,7 +4,9 @@ import inspect
 import json
 import os
 import re
+import shutil
 import time
+from contextlib import suppress
 from dataclasses import asdict, replace
 from importlib import metadata
 from itertools import count
@@ -12,10 +14,12 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+import xxhash
+
 from tallylm.api.options import check_keywords
 from tallylm.errors import OptionError, require
 from tallylm.files import replacing
-from tallylm.parallel import limit_threads
+from tallylm.parallel import is_follower, limit_threads
 from tallylm.tasks.interface import Task, TaskResult
 
 ENTRY_POINT_GROUP = "tallylm.tasks"
@@ -49,32 +53,64 @@ def task(
 
     `output` is a folder for `result.json` and any plots. A killed run resumes from it.
     """
+    scratch_name = _scratch_name(name, options | {"seeds": seeds, "seed": seed})
     kind = _find(name) if isinstance(name, str) else name
     check_keywords(kind, options, f"task {name}")
     chosen = kind(**options)
     seeds = chosen.default_seeds if seeds is None else seeds
     require(1 <= seeds <= 1000, "--seeds must be from 1 to 1,000")
     require(seed >= 0, "--seed must be 0 or more")
-    folder = None if output is None else Path(output)
-    started = time.perf_counter()
+    folder = None if output is None or is_follower() else Path(output)
+    require(not (folder and folder.is_file()), f"{folder} is a file; a task writes a folder")
+    scratch, started = folder / scratch_name if folder else None, time.perf_counter()
     with limit_threads(threads):
-        if folder:
-            require(not folder.is_file(), f"{folder} is a file; a task writes a folder")
-            folder.mkdir(parents=True, exist_ok=True)
-        result = chosen.run(range(seed, seed + seeds), folder)
-    seconds = round(time.perf_counter() - started, 1)
-    result = replace(result, seconds=seconds, folder=str(folder) if folder else None)
-    if folder:
-        with replacing(folder / _RESULT) as file:
-            file.write(json.dumps(asdict(result), indent=1).encode())
-    return result
+        if scratch:
+            scratch.mkdir(parents=True, exist_ok=True)
+        try:
+            result = chosen.run(range(seed, seed + seeds), scratch)
+        except BaseException:
+            with suppress(OSError):  # only what is still empty goes
+                for own in (scratch, folder) if scratch and folder else ():
+                    own.rmdir()
+            raise
+    result = replace(result, seconds=round(time.perf_counter() - started, 1))
+    return _published(result, scratch) if scratch else result
 
 
-def free_folder(name: str) -> Path:
-    """The first of `NAME-results`, `NAME-results-2` and so on that holds no finished run."""
-    stem = re.sub(r"\W+", "-", name) + "-results"
+def free_folder(name: str, options: dict[str, Any]) -> Path:
+    """The first of `NAME-results`, `NAME-results-2` and so on that no other run has used."""
+    stem, own = re.sub(r"\W+", "-", name) + "-results", _scratch_name(name, options)
     folders = (Path(stem if number == 1 else f"{stem}-{number}") for number in count(1))
-    return next(path for path in folders if not (path.is_file() or (path / _RESULT).exists()))
+    return next(
+        path
+        for path in folders
+        if not path.exists() or (path.is_dir() and all(p.name == own for p in path.iterdir()))
+    )
+
+
+def _scratch_name(name: object, options: dict[str, Any]) -> str:
+    given = {key: str(value) for key, value in ({"seed": 0} | options).items() if value is not None}
+    settings = sorted(pair for pair in given.items() if pair[0] not in ("threads", "output"))
+    return ".run-" + xxhash.xxh3_64_hexdigest(ascii([name, settings]).encode())
+
+
+def _published(result: TaskResult, scratch: Path) -> TaskResult:
+    """Put this run's files in the place of any earlier run's."""
+    folder, made = scratch.parent, sorted(scratch.glob("[!.]*"))
+    result = replace(result, folder=str(folder), files=[path.name for path in made])
+    earlier = []
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        earlier = [
+            folder / Path(own).name for own in json.loads((folder / _RESULT).read_bytes())["files"]
+        ]
+    with replacing(folder / _RESULT) as file:
+        file.write(json.dumps(asdict(result), indent=1).encode())
+    for path in earlier:
+        path.unlink(missing_ok=True)
+    for path in made:
+        path.replace(folder / path.name)
+    shutil.rmtree(scratch)
+    return result
 
 
 def list_tasks() -> dict[str, str]:
@@ -84,7 +120,7 @@ def list_tasks() -> dict[str, str]:
 
 def _targets() -> dict[str, str]:
     installed = metadata.entry_points(group=ENTRY_POINT_GROUP)
-    return BUILT_IN_TASKS | {point.name: point.value for point in installed} | BUILT_IN_TASKS
+    return BUILT_IN_TASKS | {p.name: p.value for p in installed if p.name not in BUILT_IN_TASKS}
 
 
 def _find(name: str) -> type[Task]:

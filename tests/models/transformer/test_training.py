@@ -9,12 +9,13 @@ import pytest
 import torch
 
 import tallylm
+from tallylm.models.neural.devices import choose_device, torch_threads
 from tallylm.models.transformer import training
 
 from support import TINY, held_out_prose, prose, write
 
 TEXT, PROBE = prose()[:8000], held_out_prose()[:300]
-SETTINGS = [word for name, value in TINY.items() for word in ("--set", f"{name}={value}")]
+SETTINGS = [f"--steps={v}" if name == "steps" else f"--set={name}={v}" for name, v in TINY.items()]
 
 # torchrun would listen on every address, but takes up a store that already has its port.
 TORCHRUN_ON_LOOPBACK = """
@@ -119,8 +120,9 @@ def test_a_killed_run_resumes_to_the_same_model(options, here, monkeypatch):
 def test_a_checkpoint_never_replaces_another_file(cli):
     write("a.txt", TEXT)
     command = ["fit", "a.txt", "-o", "m.tally", "--model", "gpt", *SETTINGS, "--checkpoint"]
-    assert "not a whole checkpoint" in cli.refuses(*command, "a.txt")
-    assert Path("a.txt").read_text() == TEXT
+    assert "is an input" in cli.refuses(*command, "a.txt")
+    assert "not a whole checkpoint" in cli.refuses(*command, write("b.txt", "mine"))
+    assert (Path("a.txt").read_text(), Path("b.txt").read_text()) == (TEXT, "mine")
     cli.refuses(*command, "m.tally")
 
 
@@ -165,13 +167,43 @@ def test_the_callers_random_state_and_threads_are_left_alone():
         (["--set", "norm=batch"], "norm takes"),
         (["--set", "rate=fast"], "rate must be a number"),
         (["--set", "width=6000000"], "parameters"),
+        (["--set", "seed=x"], "its own place"),
+        (["--set", "kind=x"], "no option 'kind'"),
+        (["--set", "checkpoint_seconds=x"], "must be a number"),
+        (["--set", "checkpoint_seconds=0", "--set", "rate=1e9"], "diverged"),
         (["--device", "abacus"], "no device 'abacus'"),
-        (["--steps", 9, "--set", "rate=1e9", "--set", "matrix_rate=1e9"], "diverged"),
     ],
 )
 def test_mistakes_are_named(options, cause, cli):
     write("a.txt", TEXT)
     assert cause in cli.refuses("fit", "a.txt", "-o", "m.tally", "--model", "gpt", *options)
+    assert [path.name for path in Path().iterdir()] == ["a.txt"]
+
+
+def test_a_late_divergence_keeps_the_best_weights(monkeypatch):
+    step = training._Run._step
+
+    def step_then_blow_up(run, *arguments):
+        step(run, *arguments)
+        run.optimizer.weights *= torch.nan if run.state.step == 7 else 1
+
+    monkeypatch.setattr(training._Run, "_step", step_then_blow_up)
+    model = tallylm.fit(TEXT, "gpt", validations=4, **TINY)
+    assert model.info()["kept_step"] == 6
+    assert np.isfinite(scores(model))
+
+
+def test_an_unusable_gpu_is_not_touched_when_the_cpu_is_chosen(looped, cli, monkeypatch, request):
+    looped.save("m.tally"), write("new.txt", PROBE)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    choose_device.cache_clear(), request.addfinalizer(choose_device.cache_clear)
+    printed = json.loads(cli("eval", "m.tally", "new.txt", "--device", "cpu", "--json"))
+    assert printed["protocol"]["device"] == "cpu"
+
+
+def test_running_out_of_memory_is_one_line():
+    with pytest.raises(tallylm.OptionError, match="out of memory"), torch_threads():
+        torch.empty(2**60, dtype=torch.uint8)
 
 
 @pytest.mark.parametrize(

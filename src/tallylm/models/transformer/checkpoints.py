@@ -9,7 +9,7 @@ import xxhash
 
 from tallylm import progress, store
 from tallylm.arrays import Array
-from tallylm.errors import ModelFileError, OptionError
+from tallylm.errors import ModelFileError, OptionError, require
 from tallylm.files import check_destination
 
 CHECKPOINT_SECONDS = 30.0
@@ -25,7 +25,7 @@ class RunState:
     @property
     def best(self) -> dict[str, Any]:
         """The point of the curve whose weights are kept."""
-        return min(self.curve[::-1], key=lambda point: point["loss"])
+        return min(self.curve[::-1], key=lambda point: point.get("error", point["loss"]))
 
 
 def mark_of(settings: object, *data: Array) -> str:
@@ -40,6 +40,7 @@ class Checkpoint:
 
     def __init__(self, path: Path, run: str, every: float) -> None:
         check_destination(path)
+        require(isinstance(every, int | float), "checkpoint_seconds must be a number")
         self._path, self._run, self._every = path, run, every
         self._saved = time.monotonic()
 
@@ -51,7 +52,7 @@ class Checkpoint:
             run = settings.pop("checkpoint_of")
         except (ModelFileError, KeyError):
             raise OptionError(
-                f"{self._path} is not a whole checkpoint; move or delete it"
+                f"{self._path} is not a whole checkpoint; name another place"
             ) from None
         if run != self._run:
             raise OptionError(
@@ -64,6 +65,9 @@ class Checkpoint:
             state.arrays.setdefault(owner, {})[own] = array.copy()  # the file will be replaced
         progress.notice(f"Resuming at step {state.step:,} from {self._path}.")
         return state
+
+    def discard(self) -> None:
+        self._path.unlink(missing_ok=True)
 
     @property
     def due(self) -> bool:

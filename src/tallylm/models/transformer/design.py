@@ -98,11 +98,11 @@ class Recipe:
         warmed = min(1.0, (step + 1) / max(self.warmup, 1))
         return warmed * (self.final_rate + (1 - self.final_rate) * left)
 
-    def for_data(self, steps_in_a_pass: float) -> "Recipe":
-        """This recipe, cut to its `passes` over a small set."""
+    def for_data(self, steps_in_a_pass: float, least: int) -> "Recipe":
+        """This recipe, cut to its `passes` over a small set, but not below `least` steps."""
         if not self.passes:
             return self
-        most = max(2 * self.warmup, math.ceil(self.passes * steps_in_a_pass))
+        most = max(least, math.ceil(self.passes * steps_in_a_pass))
         return replace(self, steps=min(self.steps or most, most))
 
 
@@ -110,7 +110,7 @@ class Design(NamedTuple):
     shape: Shape
     recipe: Recipe
 
-    def changed(self, **settings: Any) -> "Design":
+    def changed(self, /, **settings: Any) -> "Design":
         """With other settings by name. A budget given here replaces all of the old one."""
         settings = {name: value for name, value in settings.items() if value is not None}
         if settings.keys() & {"steps", "seconds"}:
@@ -134,4 +134,4 @@ def _check_fields(settings: Any, at_least_one: tuple[str, ...]) -> None:
         else:
             least, what = int(name in at_least_one), "a whole number" if kind is int else "a number"
             fits = isinstance(value, int if kind is int else int | float) and least <= value < 2**31
-            require(fits, f"{name} must be {what}, {least} or more")
+            require(fits and not isinstance(value, bool), f"{name} must be {what}, {least} or more")

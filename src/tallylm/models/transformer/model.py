@@ -83,7 +83,7 @@ class TransformerModel(CausalModel):
         """`settings` are fields of `Shape` and `Recipe`, such as `steps`, `seconds` and `loops`."""
         design, place = design_of(cls.kind, preset, **settings), choose_device(device)
         batches = TextBatches(docs, tokenizer, design, seed)
-        recipe = design.recipe.for_data(batches.steps_in_a_pass)
+        recipe = design.recipe.for_data(batches.steps_in_a_pass, 2 * design.recipe.warmup)
         keeper = None
         if checkpoint:
             run = mark_of((design, seed, tokenizer.vocabulary), docs.tokens, docs.offsets)
@@ -91,16 +91,17 @@ class TransformerModel(CausalModel):
         network = Network.seeded(design.shape, int((batches.counts > 0).sum()), seed)
         state = train(network, recipe, batches, batches.validate, seed, place, keeper)
         best = state.best
+        team = Team.join(place)
         training = {
             "preset": preset,
             "steps": state.step,
             "kept_step": best["step"],
             "held_out": {"cross_entropy": best["loss"]} if batches.holds_out else None,
-            "trained_on": place.type,
-            "processes": Team.join(place).size,
+            "trained_on": team.device.type,
+            "processes": team.size,
             "curve": state.curve,
         }
-        return cls._of(tokenizer, network, batches.counts, training, place)
+        return cls._of(tokenizer, network, batches.counts, training, team.device)
 
     @classmethod
     def _of(
@@ -132,7 +133,7 @@ class TransformerModel(CausalModel):
     def with_options(self, **options: Any) -> Self:
         loops = options.get("loops", self.loops) if self.network.loop else 0
         self.network.shape.check_loops(loops)
-        device = choose_device(options.get("device", str(self.device)))
+        device = choose_device(options["device"]) if "device" in options else self.device
         return replace(self, loops=loops, device=device)
 
     def describe(self) -> Mapping[str, Any]:

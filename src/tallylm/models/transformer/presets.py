@@ -101,7 +101,7 @@ PRESETS = {
 }
 
 
-def design_of(kind: str, preset: str = "default", **settings: Any) -> Design:
+def design_of(kind: str, preset: str = "default", /, **settings: Any) -> Design:
     require(kind in PRESETS, f"--model takes {' or '.join(PRESETS)} here, not {kind!r}")
     known = ", ".join(PRESETS[kind])
     require(preset in PRESETS[kind], f"--model {kind} has no preset {preset!r}; choose {known}")

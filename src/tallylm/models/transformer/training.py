@@ -43,7 +43,7 @@ Batches = Callable[[int, float], Sequence[Rows]]
 """The rows of a step, from its number and the share of the budget spent, and from nothing else."""
 
 Validate = Callable[[Network], dict[str, float]]
-"""Figures for the curve. The weights with the least `loss` are kept."""
+"""Figures for the curve. The weights with the least `error` are kept, or else the least `loss`."""
 
 
 def train(
@@ -63,6 +63,14 @@ def train(
         ticks = (round(done * _TICKS) for done in run.steps(batches))
         for _ in progress.track(pairwise(ticks), "Training", _TICKS, lambda two: two[1] - two[0]):
             pass
+    kept = run.state.best["step"]
+    if run.diverged and checkpoint and not kept:
+        checkpoint.discard()
+    require(kept or not run.diverged, "training diverged; try a lower --set rate=X")
+    if run.diverged:
+        progress.notice(f"Training diverged, so it ends early with the weights of step {kept:,}.")
+    elif not kept:
+        progress.notice("Training never did better on held-out data, so the network is untrained.")
     network.load_arrays(run.state.arrays["best"])
     network.cpu().eval().zero_grad()
     return run.state
@@ -90,6 +98,7 @@ class _Run:
         self.optimizer = Optimizer(network, recipe)
         self.experts = [part for part in network.modules() if isinstance(part, Experts)]
         self.half = _trains_in_bfloat(recipe, network.shape.width, team.device)
+        self.diverged = False
         self.losses: list[Tensor] = []
         self.loads: list[list[float]] = []
         self.state = team.agree(self.checkpoint.load() if self.checkpoint else None) or RunState()
@@ -117,6 +126,8 @@ class _Run:
                 state.seconds = self.team.agree(state.seconds)
             if int(self.done * recipe.validations + 1e-9) > int(done * recipe.validations + 1e-9):
                 self._check()
+            if self.diverged:
+                return
             if self.checkpoint and (self.checkpoint.due or self.done == 1):
                 now = {"network": self.network.arrays(), "optimizer": self.optimizer.arrays()}
                 state.arrays |= now
@@ -153,7 +164,9 @@ class _Run:
         state = self.state
         with torch.no_grad():
             figures = self.team.agree(self.validate(self.network.eval()))
-        require(math.isfinite(figures["loss"]), "training has diverged; lower the rate")
+        if not math.isfinite(figures["loss"]):
+            self.diverged = True
+            return
         point: dict[str, Any] = {"step": state.step, "seconds": round(state.seconds, 2), **figures}
         if self.losses:
             point["training_loss"] = torch.stack(self.losses).mean().item()

@@ -18,6 +18,7 @@ class Solver(Part):
 
     def fit(self, prompts: Sequence[Symbols], answers: Sequence[Symbols], **hints: Any) -> None:
         require(len(prompts) == len(answers) > 0, "give some prompts, and an answer for each")
+        self.fitted = False
         self._learn(prompts, answers, **hints)
         self.fitted = True
 

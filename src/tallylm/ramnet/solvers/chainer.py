@@ -22,7 +22,7 @@ class Chainer(Solver):
     def _learn(self, prompts: Sequence[Symbols], answers: Sequence[Symbols]) -> None:
         self.answers = Vocabulary([map(tuple, answers)])
         values = max(MOST_SYMBOLS, len(self.answers))
-        self.cells = ChoiceTable([3, MOST_SYMBOLS + 1, 2**MOST_SYMBOLS], values)
+        self.cells = ChoiceTable([MOST_SYMBOLS + 1, 3, 2**MOST_SYMBOLS], values)
         cases = zip(prompts, self.answers.encode(map(tuple, answers)), strict=True)
 
         def explains(case: tuple[Symbols, int], read: Read) -> bool:
@@ -54,10 +54,10 @@ class Chainer(Solver):
             size = len(held)
             for sentence in prompt[:-1]:
                 places = [(place, 0) for place in range(len(sentence))]
-                yielded = sentence[read((_YIELDS, len(sentence), 0), places)]
+                yielded = sentence[read((len(sentence), _YIELDS, 0), places)]
                 if yielded not in held and read(
-                    (_FIRES, len(sentence), matches(sentence)), _NO_YES
+                    (len(sentence), _FIRES, matches(sentence)), _NO_YES
                 ):
                     held.add(yielded)
         labels = [(label, 0) for label in range(len(self.answers))]
-        return read((_ANSWERS, len(prompt[-1]), matches(prompt[-1])), labels)
+        return read((len(prompt[-1]), _ANSWERS, matches(prompt[-1])), labels)

@@ -5,6 +5,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from tallylm.arrays import Array
 from tallylm.kernels.jit import inlined, kernel
@@ -12,9 +13,8 @@ from tallylm.kernels.jit import inlined, kernel
 LATEST, BEFORE, EVERY, NEXT = range(4)
 NO_SLOT = -1
 _MOST_FOR_EVERY = 8
-_ODD = np.random.default_rng(0).integers(2**63, size=256, dtype=np.uint64) * np.uint64(
-    2
-) + np.uint64(1)
+# Saved addresses depend on these, so they must never change.
+_ODD = np.array([xxhash.xxh3_64_intdigest(bytes([n])) | 1 for n in range(256)], np.uint64)
 
 Key = tuple[int, int, int, int]
 """A step of the chain and a slot there, whose word must stand in one of two slots."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from random import Random
 from typing import NamedTuple
 
+from tallylm.errors import require
 from tallylm.ramnet.choices import ChoiceTable, EmptyCellError, Read
 from tallylm.ramnet.curriculum import word_by_word
 from tallylm.ramnet.solvers.base import Answer, Solver, Symbols, Vocabulary
@@ -15,7 +16,8 @@ _YES_NO = (1, 0), (0, 1)  # where both readings fit, the earlier operator binds 
 _STOP, _FIRST_ARGUMENT, _FIRST_SYMBOL = 0, 1, 3
 _LONGEST_TEMPLATE = 12
 _LONGEST_OUTPUT = 10_000
-_CASES = 2000
+_MORE_CASES = 1500
+MOST_WORDS = 256  # in a prompt
 
 
 class _Node(NamedTuple):
@@ -33,12 +35,12 @@ class Rewriter(Solver):
     def _learn(self, prompts: Sequence[Symbols], answers: Sequence[Symbols]) -> None:
         self.words, self.outputs = Vocabulary(prompts), Vocabulary(answers)
         size = max(len(self.words) + 1, _LONGEST_TEMPLATE)
-        self.cells = ChoiceTable([3, size, size], _FIRST_SYMBOL + len(self.outputs))
+        self.cells = ChoiceTable([size, 3, size], _FIRST_SYMBOL + len(self.outputs))
 
         def explains(case: tuple[list[int], list[int]], read: Read) -> bool:
             return self._run(case[0], read, case[1]) == case[1]
 
-        order = word_by_word(prompts, answers, Random(self.seed))[:_CASES]
+        order = word_by_word(prompts, answers, Random(self.seed), _MORE_CASES)
         cases = ((self.words.encode(prompts[i]), self.outputs.encode(answers[i])) for i in order)
         self.cells.learn(explains, cases)
 
@@ -55,6 +57,7 @@ class Rewriter(Solver):
         return list(map(answer, prompts))
 
     def _run(self, words: list[int], read: Read, wanted: list[int] | None) -> list[int] | None:
+        require(len(words) <= MOST_WORDS, f"a prompt has at most {MOST_WORDS} words")
         tree, output = _parse(words, len(self.words), read), list[int]()
         return output if tree and _write(tree, read, output, wanted) else None
 
@@ -65,12 +68,12 @@ def _parse(words: list[int], joiner: int, read: Read) -> _Node | None:
 
     def reduce(before: int | None) -> None:
         while operators and (
-            before is None or read((_BINDS_FIRST, operators[-1], before), _YES_NO)
+            before is None or read((operators[-1], _BINDS_FIRST, before), _YES_NO)
         ):
             values[-2:] = [_Node(operators.pop(), (*values[-2:],))]
 
     for word in words:
-        role, has_value = read((_ROLE, word, 0), _ROLES), len(values) > len(operators)
+        role, has_value = read((word, _ROLE, 0), _ROLES), len(values) > len(operators)
         if role == _VALUE:
             if has_value:
                 reduce(joiner)
@@ -97,7 +100,7 @@ def _write(node: _Node, read: Read, output: list[int], wanted: list[int] | None)
         due = wanted[len(output) : len(output) + 1] if wanted else []
         # An operator that writes a symbol of its own is the less likely story.
         symbols = [(_FIRST_SYMBOL + symbol, 3 if node.arguments else 1) for symbol in due]
-        piece = read((_TEMPLATE, node.word, place), pieces + symbols)
+        piece = read((node.word, _TEMPLATE, place), pieces + symbols)
         if piece == _STOP:
             break
         if piece < _FIRST_SYMBOL:

@@ -44,7 +44,9 @@ class StoryReader(Solver):
         copied = [own.all() and row[own].all() for row, own in zip(present, words, strict=True)]
         recalled = {answer for answer, own in zip(wanted, copied, strict=True) if not own}
         commonest = [answer for answer, _ in Counter(wanted).most_common() if answer in recalled]
-        self.answers = commonest[: MAX_ACTIONS - MOST_SLOTS]
+        room = MAX_ACTIONS - MOST_SLOTS
+        require(len(commonest) <= room, f"at most {room} answers may be absent from their stories")
+        self.answers = commonest
         self.lists = any(len(answer) > 1 for answer in wanted if answer not in recalled)
         copies = np.zeros_like(present)
         for row, own, whole in zip(copies, words, copied, strict=True):
@@ -52,6 +54,12 @@ class StoryReader(Solver):
         labels = [self.answers.index(a) if a in self.answers else -1 for a in wanted]
         supporting = None
         if supports is not None:
+            inside = (
+                0 <= n < len(p) - 1 for p, own in zip(prompts, supports, strict=False) for n in own
+            )
+            require(
+                len(supports) == len(prompts) and all(inside), "give each prompt's own sentences"
+            )
             supporting = np.zeros(len(stories.owners), np.bool_)
             for start, own in zip(stories.starts[stories.questions], supports, strict=True):
                 supporting[start + np.array(own, int)] = True

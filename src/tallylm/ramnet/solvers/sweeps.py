@@ -50,8 +50,11 @@ class Sorter(Solver):
         self.attention.fit(list(map(self._bits, prompts)), list(map(self._bits, answers)))
 
     def _answer(self, prompts: Sequence[Symbols]) -> list[Answer]:
-        ordered = (self.attention(self._bits(prompt)).tolist() for prompt in prompts)
-        return [tuple(map(self.digits.decode, items)) for items in ordered]
+        orders = (self.attention.order(self._bits(prompt)) for prompt in prompts)
+        return [
+            None if order is None else tuple(prompt[place] for place in order)
+            for prompt, order in zip(prompts, orders, strict=True)
+        ]
 
     def _bits(self, items: Symbols) -> Array:
         require(len(set(map(len, items))) <= 1, "items must be of one length")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import combinations_with_replacement
+from random import Random
 from typing import NamedTuple
 
 import numpy as np
@@ -9,15 +10,16 @@ import numpy as np
 from tallylm.arrays import Array
 from tallylm.errors import require
 from tallylm.ramnet.choices import ChoiceTable, EmptyCellError, Read
+from tallylm.ramnet.curriculum import word_by_word
 from tallylm.ramnet.layers import RAMTable
 from tallylm.ramnet.solvers.base import Answer, Solver, Symbols, Vocabulary
 
 MOST_ARGUMENTS = 8
 _VALUE, _OPENS, _CLOSES = range(3)
+_ROLES = ((_VALUE, 0),), ((_OPENS, 0), (_CLOSES, 0))  # of a value, and of any other symbol
 _FOLD = 0
 _PLACES = list(combinations_with_replacement(range(MOST_ARGUMENTS), 2))
 _ROUNDS = 2
-_PARSING_CASES = 500
 _VALIDATE_EVERY = 5
 
 
@@ -45,13 +47,13 @@ class TreeFolder(Solver):
         self.symbols = Vocabulary([self.values.symbols, *prompts])
         size, count = len(self.symbols), len(self.values)
         self.roles = ChoiceTable([size], 3)
-        cases = sorted(prompts[: 10 * _PARSING_CASES], key=len)[::10]
-        self.roles.learn(lambda case, read: self._parse([case], read).roots[0] >= 0, cases)
+        cases = (prompts[i] for i in word_by_word(prompts, answers, Random(self.seed), 0))
+        self.roles.learn(lambda case, read: self._root_of(case, read, []) >= 0, cases)
         self.pairs = RAMTable([size, count, count], count)
         self.picks = RAMTable([size, MOST_ARGUMENTS + 1, count, count], count)
         self.plans = RAMTable([size, MOST_ARGUMENTS + 1], 1 + size * len(_PLACES))
         self.ranks = np.zeros((size, count), np.int64)
-        forest = self._parse(prompts, self.roles.reader())
+        forest = self._parse(prompts)
         nested = forest.roots >= count
         tops = forest.roots[nested] - count
         results = np.array(self.values.encode(answer[0] for answer in answers))[nested]
@@ -63,37 +65,32 @@ class TreeFolder(Solver):
             self._count(forest.operators[tops[known]], arguments[known], results[known])
 
     def _answer(self, prompts: Sequence[Symbols]) -> list[Answer]:
-        forest = self._parse(prompts, self.roles.reader())
+        forest = self._parse(prompts)
         return [self.values.decode([value]) for value in self._evaluate(forest)[forest.roots]]
 
-    def _parse(self, prompts: Sequence[Symbols], read: Read) -> _Forest:
-        count, learning = len(self.values), len(prompts) == 1 and not self.fitted
-        options = ((_VALUE, 0),), ((_OPENS, 0), (_CLOSES, 0))
-        nodes: list[list[int]] = []  # the operator, the height, then the arguments
+    def _root_of(self, prompt: Symbols, read: Read, nodes: list[list[int]]) -> int:
+        """Add its nodes: each the operator, the height, then the arguments."""
+        count, stack = len(self.values), [[0, 0]]
+        for symbol in self.symbols.encode(prompt):
+            role = read((symbol,), _ROLES[symbol >= count])
+            if role == _VALUE:
+                stack[-1].append(symbol)
+            elif role == _OPENS:
+                stack.append([symbol, 0])
+            elif len(stack) == 1 or not 2 < len(stack[-1]) <= 2 + MOST_ARGUMENTS:
+                return -1
+            else:
+                nodes.append(stack.pop())
+                stack[-1][1] = max(stack[-1][1], nodes[-1][1] + 1)
+                stack[-1].append(count + len(nodes) - 1)
+        return stack[0][2] if len(stack) == 1 and len(stack[0]) == 3 else -1
 
-        def root_of(prompt: Symbols) -> int:
-            stack = [[0, 0]]
-            for symbol in self.symbols.encode(prompt):
-                role = read((symbol,), options[symbol >= count])
-                if role == _VALUE:
-                    stack[-1].append(symbol)
-                elif role == _OPENS:
-                    stack.append([symbol, 0])
-                elif len(stack) == 1 or not 2 < len(stack[-1]) <= 2 + MOST_ARGUMENTS:
-                    return -1
-                else:
-                    nodes.append(stack.pop())
-                    stack[-1][1] = max(stack[-1][1], nodes[-1][1] + 1)
-                    stack[-1].append(count + len(nodes) - 1)
-            return stack[0][2] if len(stack) == 1 and len(stack[0]) == 3 else -1
-
-        roots = []
+    def _parse(self, prompts: Sequence[Symbols]) -> _Forest:
+        read, nodes, roots = self.roles.reader(), list[list[int]](), []
         for prompt in prompts:
             try:
-                roots.append(root_of(prompt))
+                roots.append(self._root_of(prompt, read, nodes))
             except EmptyCellError:
-                if learning:
-                    raise
                 roots.append(-1)
         padding = [-1] * (2 + MOST_ARGUMENTS)
         table = np.array([node + padding[len(node) :] for node in nodes], int).reshape(

@@ -5,6 +5,7 @@ from random import Random
 
 import numpy as np
 
+from tallylm.errors import require
 from tallylm.models.transformer.design import Recipe
 from tallylm.models.transformer.training import IGNORED, Rows
 from tallylm.tasks.interface import Example
@@ -23,6 +24,16 @@ class Coder:
     def __init__(self, symbols: Sequence[str]) -> None:
         self._ids = {symbol: token for token, symbol in enumerate(symbols, _END + 1)}
         self.vocabulary = len(self._ids) + _END + 1
+
+    def check(self, examples: Sequence[Example], context: int) -> None:
+        require(examples, "a split has no examples")
+        require(
+            max(map(length_of, examples)) <= context, f"an example passes the context of {context}"
+        )
+        unknown = {
+            own for example in examples for part in example for own in part
+        } - self._ids.keys()
+        require(not unknown, f"the task's symbols lack {min(map(repr, unknown), default='')}")
 
     def rows(self, examples: Sequence[Example]) -> Rows:
         token_of = self._ids.__getitem__

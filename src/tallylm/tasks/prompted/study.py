@@ -25,6 +25,8 @@ from tallylm.tasks.prompted.batches import Coder, TaskBatches, by_length
 from tallylm.tasks.prompted.measuring import TOKENS_AT_ONCE, measure, validate
 
 LOOP_COUNTS = (1, 2, 4, 8, 16, 32)
+_LEAST_STEPS = 600
+_ENOUGH_TO_CHOOSE = 50  # validation examples
 
 
 class Study:
@@ -38,7 +40,7 @@ class Study:
         shape, recipe = design.changed(**settings)
         require(shape.context >= task.context, f"this task needs a context of {task.context}")
         if task.training_size and not recipe.batch:
-            recipe = recipe.for_data(task.training_size / recipe.batch_tokens)
+            recipe = recipe.for_data(task.training_size / recipe.batch_tokens, _LEAST_STEPS)
         self.task, self.model, self.preset = task, model, preset
         self.shape, self.recipe, self.device = shape, recipe, choose_device(device)
         looped = shape.loop != "none" and shape.shared
@@ -51,18 +53,27 @@ class Study:
         result = self._result(runs)
         if folder:
             self._plot(result, folder)
-            for seed in seeds:
-                self._checkpoint_path(folder, seed).unlink(missing_ok=True)
         return result
 
     def _checkpoint_path(self, folder: Path, seed: int) -> Path:
+        """Of these very settings and data, since a file may change under the same options."""
         run = type(self.task).__qualname__, self.task.facts(), self.shape, self.recipe, seed
         return folder / f".{mark_of((*run, self.task.symbols))}.resume"
 
     def _trial(self, folder: Path | None, seed: int) -> dict[str, Any]:
         task, coder = self.task, Coder(self.task.symbols)
-        held_out = by_length(task.validation(Random(f"validate {seed}")), TOKENS_AT_ONCE)
-        check = partial(validate, batches=list(map(coder.rows, held_out)))
+        held_out = task.validation(Random(f"validate {seed}"))
+        tests = task.splits(Random(f"test {seed}"))
+        for examples in (held_out, *(split.examples for split in tests.values())):
+            coder.check(examples, self.shape.context)
+        validation = list(map(coder.rows, by_length(held_out, TOKENS_AT_ONCE)))
+
+        def check(network: Network) -> dict[str, float]:
+            figures = validate(network, validation)
+            if task.training_size:  # on a fixed set, the loss rises long before the answers worsen
+                figures["error"] = (1 - figures["accuracy"]) * (len(held_out) >= _ENOUGH_TO_CHOOSE)
+            return figures
+
         path = folder and self._checkpoint_path(folder, seed)
         checkpoint = Checkpoint(path, path.name, CHECKPOINT_SECONDS) if path else None
         network = Network.seeded(self.shape, coder.vocabulary, seed)
@@ -74,7 +85,7 @@ class Study:
             splits = {
                 name: measure(network, coder, split.examples, self.counts, trivial)
                 | {"headline": split.headline}
-                for name, split in task.splits(Random(f"test {seed}")).items()
+                for name, split in tests.items()
             }
         facts = {"seed": seed, "parameters": network.size, "kept_step": state.best["step"]}
         return facts | {"curve": state.curve, "splits": splits}
@@ -103,6 +114,8 @@ class Study:
             "preset": self.preset,
             "parameters": runs[0]["parameters"],
             "seeds": len(runs),
+            "steps": runs[0]["curve"][-1]["step"],
+            "earliest_kept_step": min(run["kept_step"] for run in runs),
             "worst_seed": float(scored.min()),
             "most_lost_to_more_loops": float(np.max((means := scored.mean(0))[:, :1] - means)),
             **self.task.facts(),

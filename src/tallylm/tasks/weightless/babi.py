@@ -52,7 +52,11 @@ class Babi(SolverTask):
 
     solver = StoryReader
     reference = "MemNN, with supporting facts: 0.93; MemN2N: 0.876; LSTM: 0.49"
-    structure = "sentences of words; up to 3 hops by equal words and recency; copy or recall"
+    structure = (
+        "sentences of words; rules that find word classes and join names; up to 3 hops to the "
+        "latest, earlier, next or all sentences with an equal word; wires for equality, order and "
+        "recency; copy a word or recall an answer; lists joined in story order"
+    )
 
     def __init__(self, *, data: Location | None = None, control: str | None = None) -> None:
         super().__init__(control=control)

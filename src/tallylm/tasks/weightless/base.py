@@ -76,6 +76,14 @@ class SolverTask(ControlledTask):
         commonest = Counter(tuple(example.answer) for example in train).most_common(1)[0][0]
         return lambda prompt: commonest
 
+    def shuffled(self, answers: list[Any], chance: Random) -> list[Any]:
+        """Answers change places with others of their length, so each still fits its prompt."""
+        by_length = defaultdict(list)
+        for index in chance.sample(range(len(answers)), len(answers)):
+            by_length[len(answers[index])].append(index)
+        source = {own[n]: own[n - 1] for own in by_length.values() for n in range(len(own))}
+        return [answers[source[index]] for index in range(len(answers))]
+
     def trial(self, seed: int) -> Figures:
         figures: Figures = {}
         chance = Random(f"control {seed}")
@@ -85,7 +93,7 @@ class SolverTask(ControlledTask):
             solver, trivial = self.solver(seed), self.trivial(train)
             solver.fit(
                 [rename(example.prompt) for example in train],
-                _shuffled(answers, chance) if self.control == "shuffled" else answers,
+                self.shuffled(answers, chance) if self.control == "shuffled" else answers,
                 **hints,
             )
             if self.control == "erased":
@@ -123,12 +131,3 @@ def _renamer(chance: Random) -> Callable[[Any], Any]:
         return tuple(rename(own) if isinstance(own, tuple) else name_of(own) for own in symbols)
 
     return rename
-
-
-def _shuffled(answers: list[Any], chance: Random) -> list[Any]:
-    """Answers change places with others of their length, so that each still fits its prompt."""
-    by_length = defaultdict(list)
-    for index in chance.sample(range(len(answers)), len(answers)):
-        by_length[len(answers[index])].append(index)
-    source = {own[n]: own[n - 1] for own in by_length.values() for n in range(len(own))}
-    return [answers[source[index]] for index in range(len(answers))]

@@ -42,7 +42,10 @@ class Code(ControlledTask):
     """`ram` against Kneser-Ney at the next token of unseen source files."""
 
     reference = "none published; the baseline is Kneser-Ney, its order tuned on other files"
-    structure = "`ram`'s wiring and recency neurons; its gate is trained by gradient descent"
+    structure = (
+        "`ram`'s wiring; recency neurons that count the file so far, which Kneser-Ney lacks; "
+        "a gate trained by gradient descent"
+    )
 
     def __init__(self, *, data: Location | None = None, control: str | None = None) -> None:
         """`data` is a project's folder. Without it, Python's own top-level modules serve."""
@@ -76,7 +79,7 @@ class Code(ControlledTask):
         if self.control == "shuffled":
             taught = replace(train, tokens=np.random.default_rng(seed).permutation(train.tokens))
         ram = RamModel.fit(taught, tokenizer, seed=seed)
-        if self.control == "erased":
+        if self.control == "erased":  # the recency neurons are tables too
             tables = ram.network.tables._replace(directory=0 * ram.network.tables.directory)
             tables.directory.flags.writeable = False
             ram = replace(ram, network=ram.network._replace(tables=tables), recency=False)
@@ -86,20 +89,20 @@ class Code(ControlledTask):
             "accuracy": _accuracy(ram, test),
             "baseline": _accuracy(rival, test),
             "headline": True,
-            "without_recency": _accuracy(ram.with_options(recency=False), test),
             "commonest_token": float((test.tokens == np.bincount(train.tokens).argmax()).mean()),
             "kneser_ney_order": rival.order,
             "tokens": len(test.tokens),
         }
-        return {_SPLIT: figures}
+        frozen = {"accuracy": _accuracy(ram.with_options(recency=False), test), "headline": False}
+        return {_SPLIT: figures, "the same, without recency": figures | frozen}
 
     def run(self, seeds: range, folder: Path | None) -> TaskResult:
         result = super().run(seeds, folder)
-        means = {
-            name: float(np.mean([run[_SPLIT][name] for run in result.detail["runs"]]))
-            for name in ("without_recency", "commonest_token")
-        }
-        return replace(result, detail={"files": len(self.files), **means, **result.detail})
+        commonest = float(
+            np.mean([run[_SPLIT]["commonest_token"] for run in result.detail["runs"]])
+        )
+        detail = {"files": len(self.files), "commonest_token": commonest}
+        return replace(result, detail=detail | result.detail)
 
 
 def _accuracy(model: RanksTokens, docs: Documents) -> float:

@@ -29,27 +29,31 @@ def proof_depths(rules: Sequence[Rule]) -> dict[str, int]:
 
 
 def deduction_example(chance: Random, depth: int) -> Example:
-    """A proof of that depth among other rules. Half are spoiled by the loss of one fact."""
+    """Two chains of that depth among other rules, and a question about the end of either.
+
+    One is a proof. The other is a near miss: at one level it needs a symbol that nothing gives.
+    """
+
+    def fresh(count: int) -> list[str]:
+        return [f"{chance.getrandbits(48):x}" for _ in range(count)]
+
     while True:
-        names = [f"{chance.getrandbits(48):x}" for _ in range(2 * depth + 9)]
-        facts, idle, steps = names[:4], names[4 : depth + 9], names[depth + 9 :]
-        rules: list[Rule] = []
-        for level, step in enumerate(steps):
-            needed = steps[level - 1] if level else facts[0]
-            others = [name for name in (*facts, *steps[:level]) if name != needed]
-            conditions = [needed, *chance.sample(others, chance.randint(0, 2))]
-            rules.append((*chance.sample(conditions, len(conditions)), step))
-        rules += [
-            tuple(chance.sample(names, chance.randint(2, 4)))
-            for _ in range(chance.randint(0, depth + 3))
-        ]
-        goal = (facts[:1] + steps)[-1]
-        whole, spoiled = (
-            rules + [(fact,) for fact in own] for own in (facts, [idle[0], *facts[1:]])
-        )
-        if proof_depths(whole).get(goal) == depth and goal not in proof_depths(spoiled):
-            chosen, answer = chance.choice([(whole, "yes"), (spoiled, "no")])
-            return Example((*chance.sample(chosen, len(chosen)), (goal,)), (answer,))
+        facts, idle, chains = fresh(3), fresh(3), (fresh(depth + 1), fresh(depth + 1))
+        rules: list[Rule] = [(fact,) for fact in facts]
+        for steps, broken in zip(chains, (-1, chance.randint(0, depth)), strict=True):
+            rules += [(steps[0],)] * (broken != 0)
+            for level in range(1, depth + 1):
+                others = chance.sample([*facts, *steps[: level - 1]], 2)
+                others = [idle[0], others[0]] if level == broken else others
+                conditions = [steps[level - 1], *others[: chance.randint(level == broken, 2)]]
+                rules.append((*chance.sample(conditions, len(conditions)), steps[level]))
+        names = [*facts, *idle, *chains[0], *chains[1]]
+        sizes = chance.choices((2, 3, 4), k=chance.randint(0, depth + 3))
+        rules += [tuple(chance.sample(names, size)) for size in sizes]
+        depths, (proved, missed) = proof_depths(rules), (steps[-1] for steps in chains)
+        if depths.get(proved) == depth and missed not in depths:
+            goal, answer = chance.choice([(proved, "yes"), (missed, "no")])
+            return Example((*chance.sample(rules, len(rules)), (goal,)), (answer,))
 
 
 class Deduction(GeneratedTask):

@@ -60,7 +60,10 @@ class ListOps(SolverTask):
 
     solver = TreeFolder
     reference = "LSTM: 0.744; TreeLSTM, given the parse: 0.987"
-    structure = "a stack; a table is folded along a list, or reads two places of it once sorted"
+    structure = (
+        "a stack; lists that open with an operator and close; the answer symbols are the values; "
+        "a table is folded along a list, or reads two places of it once sorted"
+    )
 
     def __init__(
         self, *, data: Location | None = None, examples: int = 90_000, control: str | None = None

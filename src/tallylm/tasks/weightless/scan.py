@@ -28,7 +28,10 @@ class Scan(SolverTask):
 
     solver = Rewriter
     reference = "neural-symbolic stack machine: 1.00; plain seq2seq fails length and add jump"
-    structure = "a stack; values, postfix and infix operators; templates; new words one at a time"
+    structure = (
+        "a stack; values, postfix and infix operators, and one that joins neighbours; templates; "
+        "a preference for short templates and for binding from the left; new words one at a time"
+    )
 
     def __init__(self, *, data: Location | None = None, control: str | None = None) -> None:
         super().__init__(control=control)

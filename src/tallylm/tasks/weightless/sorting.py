@@ -46,6 +46,10 @@ class Sorting(GeneratedTask):
         """The list as it came."""
         return lambda prompt: prompt
 
+    def shuffled(self, answers: list[Any], chance: Random) -> list[Any]:
+        """Another list's answer would still show the order, so each is shuffled in itself."""
+        return [chance.sample(answer, len(answer)) for answer in answers]
+
     def trial(self, seed: int) -> Figures:
         lists = np.random.default_rng(seed).integers(2**_BITS, size=(self.examples, _LONGEST))
         given = [from_bits(ComputedSortingAttention()(own)) for own in to_bits(lists, _BITS)]
