@@ -6,7 +6,7 @@ import tallylm
 from benchmarks.tools import row, table
 
 SHORT = {"steps": 1500, "seeds": 2, "examples": 100}
-SOFTMAX = {"attention": "softmax", "rotary_base": 100}
+SOFTMAX = {"variant": "three-errors", "attention": "softmax", "rotary_base": 100}
 STUDIES = {
     "The default, trained on 1 to 4 loops": {},
     "Trained on 4 loops only": {"vary_loops": False},
@@ -17,7 +17,9 @@ STUDIES = {
     "Learned halting, 4 loops": {"vary_loops": False, "halting": True},
     "Balanced or not": {"variant": "balanced"},
     "Three errors": {"variant": "three-errors"},
-    "Three errors, softmax attention": {"variant": "three-errors", **SOFTMAX},
+    "Three errors, softmax attention": SOFTMAX,
+    "The same, trained on 4 loops only": SOFTMAX | {"vary_loops": False},
+    "The same, trained on 1 loop only": SOFTMAX | {"vary_loops": False, "loops": 1},
     "`--model gpt`": {"model": "gpt", "batch_tokens": 512},
 }
 SUMS = tuple(f"{digits} digits" for digits in range(2, 6))

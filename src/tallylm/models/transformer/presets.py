@@ -16,7 +16,6 @@ _QUICK: dict[str, Any] = {"biases": True, "tied": False}
 _QUICK_TRAINING: dict[str, Any] = {
     "beta2": 0.98,
     "weight_decay": 0.01,
-    "passes": 12,
     "curriculum": 0.2,
 }
 
@@ -24,7 +23,7 @@ PRESETS = {
     "gpt": {
         "default": Design(
             Shape(96, 3, 192, 64, rotary_base=100, activation="swiglu", init="zeroed", **_QUICK),
-            Recipe(1500, 0.01, matrix_rate=0.02, **_QUICK_TRAINING),
+            Recipe(1500, 0.01, matrix_rate=0.02, passes=6, **_QUICK_TRAINING),
         ),
         "small": Design(
             Shape(48, 4, 192, 32, **_NANOGPT),
@@ -66,7 +65,13 @@ PRESETS = {
                 **_QUICK,
             ),
             Recipe(
-                3000, 0.007, matrix_rate=0.007, batch_tokens=512, vary_loops=True, **_QUICK_TRAINING
+                3000,
+                0.007,
+                matrix_rate=0.007,
+                passes=12,
+                batch_tokens=512,
+                vary_loops=True,
+                **_QUICK_TRAINING,
             ),
         ),
         "reference": Design(
