@@ -4,6 +4,7 @@ import numpy as np
 
 import tallylm
 from benchmarks.tools import row, table
+from tallylm.tasks.prompted.addition import Addition
 
 SHORT = {"steps": 1500, "seeds": 2, "examples": 100}
 SOFTMAX = {"variant": "three-errors", "attention": "softmax", "rotary_base": 100}
@@ -59,4 +60,5 @@ def run(options, folder):
     joint = tallylm.task("joint", **SHORT | {"steps": 2150})
     report("Brackets, trained with addition", joint)
     report("Addition, trained with brackets", joint, SUMS)
-    report("Addition alone", tallylm.task("addition", **SHORT | {"steps": 650}), SUMS)
+    alike = {name: joint.detail["settings"][name] for name in Addition.defaults} | {"steps": 650}
+    report("Addition alone", tallylm.task("addition", **SHORT | alike), SUMS)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import tallylm
+from tallylm import ramnet
 from tallylm.store import FORMAT_VERSION
 
 RELEASED = Path(__file__).parent / "released"
@@ -22,3 +23,6 @@ def test_released_files(version):
         if "updated" in expected:
             scores = model.update(texts).score(texts).bits_per_byte
             assert scores == pytest.approx(expected["updated"], abs=1e-4)
+    for name, (given, expected) in stored["ramnet"].items():
+        part = ramnet.load(RELEASED / str(version) / f"ramnet-{name}.tally")
+        assert list(map(list, part(given))) == expected

@@ -21,7 +21,13 @@ class Addition(PromptTask):
     symbols = "0123456789+"
     context = 32
     reference = "OpenMythos: 1.00 at 4 loops, and less with more"
-    defaults: ClassVar = {"steps": 3500}
+    # With short sums first, heads can set hard before the longest come in.
+    defaults: ClassVar = {
+        "steps": 4200,
+        "positions": "learned",
+        "curriculum": 0,
+        "weight_decay": 0.04,
+    }
 
     def draw(self, chance: Random, level: float) -> Example:
         return addition_example(chance, chance.choice(SIZES[: 2 + int(level * (len(SIZES) - 2))]))

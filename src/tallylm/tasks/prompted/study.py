@@ -36,7 +36,7 @@ class Study:
         require(1 <= task.examples <= 10**6, "--examples must be from 1 to 1,000,000")
         design = design_of(model, preset, context=task.context)
         if preset == "default":  # an answer may name a place in the prompt
-            design = design.changed(positions="digits", **task.defaults)
+            design = design.changed(**{"positions": "digits", **task.defaults})
         shape, recipe = design.changed(**settings)
         require(shape.context >= task.context, f"this task needs a context of {task.context}")
         if task.training_size and not recipe.batch:
@@ -141,7 +141,7 @@ class Study:
         shape = self.shape
         parts = {
             "a loop": shape.loop != "none",
-            "each token's index as digits": shape.positions == "digits",
+            "each token's index": shape.positions != "none",
             "attention that counts and finds the nearest or first match": shape.attention
             == "stick",
             "short examples first": self.recipe.curriculum and not self.task.training_size,
