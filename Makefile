@@ -1,7 +1,7 @@
 PYTHON ?= python3
 SOURCES := $(shell find src -name '*.py')
 
-.PHONY: demo test lint bounds peers bench
+.PHONY: demo test lint bounds peers network-peers bench
 
 demo: .venv/installed
 	.venv/bin/tallylm demo
@@ -24,6 +24,11 @@ lint: .venv-dev/installed
 peers: .venv-dev/installed
 	.venv-dev/bin/pip install --quiet kenlm pygtrie
 	.venv-dev/bin/pip install --quiet --no-deps pyctcdecode
+
+# The peers of the benchmarks on networks. OpenMythos pins a PyTorch that it does not need.
+network-peers: .venv-dev/installed
+	.venv-dev/bin/pip install --quiet --no-deps open-mythos
+	.venv-dev/bin/pip install --quiet wisardpkg
 
 bench: .venv-dev/installed
 	.venv-dev/bin/python -m benchmarks

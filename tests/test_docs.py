@@ -29,7 +29,8 @@ def test_examples_run_and_links_lead_somewhere(page, cli, monkeypatch):
     for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
         if language == "python":
             exec(code, vars(sys.modules["example"]))
-        for command in re.findall(r"^tallylm (.*)", code, re.MULTILINE):
-            cli(*shlex.split(command))
+        elif language == "sh":  # `text` marks commands that need a download or the user's files
+            for command in re.findall(r"^tallylm (.*)", code, re.MULTILINE):
+                cli(*shlex.split(command))
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists()

@@ -76,7 +76,7 @@ def test_grouping_a_large_vocabulary_changes_no_draw(settings):
 
 @pytest.mark.parametrize("kind", BUILT_IN_KINDS)
 def test_a_seed_repeats_and_a_stream_is_the_same_text(kind):
-    model = tallylm.fit(prose()[:20_000], kind, tokens="char")
+    model = tallylm.fit(prose()[:1500], kind, tokens="char")
     text = model.generate("The ", length=80, seed=1)
     assert len(text) == 80
     assert (

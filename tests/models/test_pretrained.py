@@ -82,6 +82,7 @@ def test_a_record_follows_the_start_token_and_ends_in_a_newline(hf, cli):
 def test_what_is_no_causal_model_is_refused(save_hf, cli, here):
     assert "not causal" in cli.refuses("info", save_hf("bert", **ATTENTION))
     assert "cannot load hf:" in cli.refuses("info", f"hf:{here}")
+    assert "no such folder" in cli.refuses("info", "hf:./absent")
     assert "`mix`" in cli.refuses(
         "fit", write("a.txt", TEXT), "-o", "m.tally", "--model", "hf:gpt2"
     )

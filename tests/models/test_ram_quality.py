@@ -27,11 +27,12 @@ def test_beats_beam_on_little_text(size):
     assert ram.cross_entropy < beam.cross_entropy
 
 
-def test_wikitext():
-    model = tallylm.fit(public("wikitext-2/wiki.train.tokens"), tokens="word")
-    result = model.evaluate(public("wikitext-2/wiki.test.tokens"))
-    assert (result.tokens, result.oov) == (245_569, 0)
-    assert result.perplexity <= 99
+def test_words_of_wikitext():
+    """A twentieth of it. The benchmarks fit it all."""
+    train, test = (public(f"wikitext-2/wiki.{part}.tokens").read_text() for part in ("train", "valid"))
+    models = (tallylm.fit(train[:500_000], kind, tokens="word") for kind in ("ram", "kn"))
+    ram, kn = (model.evaluate(test[:50_000]).bits_per_byte for model in models)
+    assert ram < 0.93 * kn
 
 
 def test_beats_xz(ram):

@@ -256,7 +256,9 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         """A loaded model pickles as its path, so that processes share one mapping."""
         if self.path:
-            return _reload, (self.path, self.tokenizer.spec, self.checksum, self.chosen)
+            is_arpa = self.kind == "kn" and self.origin.tokens is None
+            tokens = self.tokenizer.spec if is_arpa else None
+            return _reload, (self.path, tokens, self.checksum, self.chosen)
         return _unflatten, (flatten(self.core, self.origin), type(self.core), self.chosen)
 
     def __repr__(self) -> str:

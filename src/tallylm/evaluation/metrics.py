@@ -10,6 +10,7 @@ import numpy as np
 from tallylm.arrays import Array
 from tallylm.errors import InputError
 from tallylm.interface import Adjustable, LanguageModel, RanksTokens
+from tallylm.models.states import distributions
 from tallylm.parallel import map_shards
 from tallylm.text.batches import Batch
 from tallylm.text.documents import Documents
@@ -80,11 +81,6 @@ def evaluate(
 def _log_probs_and_hits(model: LanguageModel, docs: Documents) -> tuple[Array, Array]:
     if isinstance(model, RanksTokens):
         return model.log_probs_and_hits(docs)
-    hits = []
-    for tokens in docs:
-        state = model.start()
-        for token in tokens.tolist():
-            log_probs = state.next_log_probs()
-            hits.append(log_probs[token] == log_probs.max())
-            state.push(token)
+    steps = zip(distributions(model, docs), docs.tokens, strict=True)
+    hits = [logs[token] == logs.max() for logs, token in steps]
     return model.log_probs(docs), np.array(hits, np.bool_)

@@ -38,6 +38,8 @@ class PretrainedModel(CausalModel):
     def open(cls, name: str) -> Self:
         """A model of the hub or a folder. No code that comes with it is run."""
         name = str(Path(name).absolute()) if name and Path(name).is_dir() else name
+        if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+            raise ModelFileError(f"cannot load hf:{name}: there is no such folder")
         with _loading(name):
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             require(not config.is_encoder_decoder, "it is an encoder-decoder")

@@ -1,9 +1,11 @@
-"""The step path of a model that needs only its last few tokens."""
+"""What the step paths of several models share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from tallylm.arrays import Array
 from tallylm.errors import OptionError
+from tallylm.interface import LanguageModel
+from tallylm.text.documents import Documents
 
 
 def check_token(token: int, vocabulary: int) -> None:
@@ -14,6 +16,15 @@ def check_token(token: int, vocabulary: int) -> None:
 def check_rewind(count: int, length: int) -> None:
     if not 0 <= count <= length:
         raise OptionError(f"cannot rewind {count} tokens of {length}")
+
+
+def distributions(model: LanguageModel, docs: Documents) -> Iterator[Array]:
+    """The whole distribution before each token: the slow way, which any model allows."""
+    for tokens in docs:
+        state = model.start()
+        for token in tokens.tolist():
+            yield state.next_log_probs()
+            state.push(token)
 
 
 class TokenState:

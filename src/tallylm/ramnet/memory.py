@@ -20,7 +20,8 @@ LEVEL_OF_CODE = np.array([1, 0, 2, 3], np.uint8)  # so that a code of 0 is the f
 _FILL = np.array([[[1, 0], [2, 0]], [[1, 0], [1, 1]], [[2, 1], [2, 0]], [[3, 0], [3, 0]]])
 _OVERWRITE = np.array([[[1, 0], [2, 0]], [[1, 0], [2, 1]], [[1, 1], [2, 0]], [[3, 0], [3, 0]]])
 _NUDGE = np.array([[[1, 0], [2, 0]], [[1, 0], [0, 1]], [[0, 1], [3, 0]], [[2, 1], [3, 0]]])
-_AUTO_DENSE_BYTES, _MOST_DENSE_BYTES = 1 << 27, 1 << 32
+_AUTO_DENSE_BYTES = 1 << 23  # past this, touching fresh pages costs more than hashing
+_MOST_DENSE_BYTES = 1 << 32
 _LOOK_ONLY = np.zeros((0, 0), np.int64)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from tallylm.arrays import Array
 from tallylm.errors import OptionError
 from tallylm.interface import PEAK_FLOOR, FindsPeaks, LanguageModel, Peaks, Reframable, State
-from tallylm.models.states import check_rewind
+from tallylm.models.states import check_rewind, distributions
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
 
@@ -40,12 +40,7 @@ def brought_to(tokenizer: Tokenizer, model: LanguageModel) -> LanguageModel:
 def peaks_of(model: LanguageModel, docs: Documents) -> Peaks:
     if isinstance(model, FindsPeaks):
         return model.peaks(docs)
-    highest = []
-    for tokens in docs:
-        state = model.start()
-        for token in tokens.tolist():
-            highest.append(state.next_log_probs().max())
-            state.push(token)
+    highest = [logs.max() for logs in distributions(model, docs)]
     return Peaks(model.log_probs(docs), np.maximum(np.exp(highest), PEAK_FLOOR))
 
 
