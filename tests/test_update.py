@@ -46,7 +46,9 @@ def test_ram_takes_in_new_tokens_and_keeps_its_gate(tokens):
     assert new.evaluate(NEW).seen == 1
 
 
-@pytest.mark.parametrize(("tokens", "old"), [("char", 50_000), ("word", 160_000), ("char", 250_000)])
+@pytest.mark.parametrize(
+    ("tokens", "old"), [("char", 50_000), ("word", 160_000), ("char", 250_000)]
+)
 def test_ram_lands_within_two_percent_of_a_refit(tokens, old):
     train, test = shakespeare()
     first, second = train[:old], train[old:300_000]

@@ -11,6 +11,7 @@ from tallylm.errors import InputError, ModelFileError, OptionError, TallyError
 
 if TYPE_CHECKING:
     from tallylm.api import Evaluation, FilterReport, Model, Scores, demo, fit, load, mix, update
+    from tallylm.api.searching import SearchResult, search_wiring
     from tallylm.tasks import TaskResult, list_tasks, task
 
 __version__ = "0.1.0"
@@ -22,6 +23,7 @@ __all__ = [
     "ModelFileError",
     "OptionError",
     "Scores",
+    "SearchResult",
     "TallyError",
     "TaskResult",
     "demo",
@@ -29,15 +31,18 @@ __all__ = [
     "list_tasks",
     "load",
     "mix",
+    "search_wiring",
     "task",
     "update",
 ]
+
+_HOMES = {"task": "tallylm.tasks", "search": "tallylm.api.searching"}
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `tallylm --help` does not wait for Numba.
     if name in __all__:
-        home = "tallylm.tasks" if "task" in name.lower() else "tallylm.api"
+        home = next((own for word, own in _HOMES.items() if word in name.lower()), "tallylm.api")
         return getattr(import_module(home), name)
     raise AttributeError(f"module 'tallylm' has no attribute {name!r}")
 

@@ -17,6 +17,8 @@ BUILT_IN_KINDS = {
     "ram": "tallylm.models.ram:RamModel",
     "kn": "tallylm.models.kneser_ney:KneserNeyModel",
     "beam": "tallylm.models.beam:BeamModel",
+    "token-clusters": "tallylm.models.weightless:TokenClusters",
+    "bit-clusters": "tallylm.models.weightless:BitClusters",
     "gpt": "tallylm.models.transformer:GptModel",
     "looped": "tallylm.models.transformer:LoopedModel",
 }
@@ -132,6 +134,26 @@ class Updatable(Protocol):
         """A model of the old text and this. `tokenizer` is the old one, perhaps grown."""
 
 
+class Adaptation(RanksTokens, Protocol):
+    """Scores text in the order that it comes, and learns from each token after its score."""
+
+    @property
+    def every(self) -> int:
+        """How many tokens it reads, at first, before it learns from them."""
+
+
+@runtime_checkable
+class Adapts(Protocol):
+    def adapting(self) -> Adaptation:
+        """A copy that learns. The model itself stays as it is."""
+
+
+@runtime_checkable
+class Wired(Protocol):
+    def wiring_settings(self) -> Mapping[str, Any]:
+        """What its `fit` takes as `wiring`."""
+
+
 @runtime_checkable
 class WritesArpa(Protocol):
     def write_arpa(self, file: BinaryIO) -> None: ...
@@ -148,6 +170,7 @@ class Groups(Protocol):
         """Split `group`, first `ALL_TOKENS`, until no group left has probability `floor`.
 
         Return int64 ids, negative for groups, and their float64 probabilities within `group`.
+        A group's may be a bound from above, if what is in it is given as a share of that bound.
         Both arrays may be reused by the next call.
         """
 

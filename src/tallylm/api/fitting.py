@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,9 +14,10 @@ from tallylm.corpus.outputs import Output, refuse_overwriting
 from tallylm.errors import require
 from tallylm.interface import ASSEMBLED_KINDS, ModelKind, WritesArpa, find_kind
 from tallylm.text.batches import Batch
+from tallylm.text.documents import Documents
 from tallylm.text.framing import frame
 from tallylm.text.readers import Inputs, read_inputs
-from tallylm.text.tokenizers import Unit, new_tokenizer
+from tallylm.text.tokenizers import Tokenizer, Unit, new_tokenizer
 
 
 def fit(
@@ -37,6 +38,24 @@ def fit(
     With `output` the model is also saved, to a place that is checked first.
     `options` are those of `ReadOptions` and the kind's own, such as `orders`.
     """
+    return fit_after(
+        None, texts, model, tokens, vocab_from, vocab_size, seed=seed, output=output, **options
+    )
+
+
+def fit_after(
+    choose: Callable[[Documents, Tokenizer, Mapping[str, Any]], dict[str, Any]] | None,
+    texts: Inputs,
+    model: str | type[ModelKind],
+    tokens: str | None = None,
+    vocab_from: Inputs | None = None,
+    vocab_size: int | None = None,
+    *,
+    seed: int,
+    output: Output | None,
+    **options: Any,
+) -> Model:
+    """`fit`, where `choose` sees the encoded text first and may change the kind's options."""
     name = model if isinstance(model, str) else f"{model.__module__}:{model.__qualname__}"
     assembled = name.partition(":")[0] in ASSEMBLED_KINDS
     require(not assembled, f"--model {name} is not fitted; `mix` adapts a model to text")
@@ -80,6 +99,7 @@ def fit(
             name, reading.docs, count_tokens(docs, tokenizer, batches), sketch_of(batches), fixed
         )
         del batches
+        options = choose(docs, tokenizer, options) if choose else options
         fitted = Model(kind.fit(docs, tokenizer, seed=seed, **options), origin)
         if output is not None:
             fitted.save(output)

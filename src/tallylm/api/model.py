@@ -2,14 +2,22 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
 from tallylm.api.options import ReadOptions, as_paths, reading_with, refuse_unknown
-from tallylm.api.saving import Origin, flatten, read_model, read_pretrained, rebuild, write_model
+from tallylm.api.saving import (
+    Origin,
+    flatten,
+    read_model,
+    read_pretrained,
+    rebuild,
+    write_model,
+    write_wiring,
+)
 from tallylm.api.updating import updated
 from tallylm.arrays import Array
 from tallylm.corpus.filtering import FilterReport, filter_files, plan_filtering
@@ -18,10 +26,11 @@ from tallylm.corpus.outputs import Output, refuse_overwriting
 from tallylm.corpus.scoring import plan_scoring, write_scores
 from tallylm.decoding.generation import generate_text, state_after
 from tallylm.decoding.sampling import Sampling
-from tallylm.errors import ModelFileError, require
+from tallylm.errors import ModelFileError, OptionError, require
+from tallylm.evaluation.adapting import adaptation_of
 from tallylm.evaluation.metrics import Evaluation, evaluate
 from tallylm.evaluation.scores import Scores, score_batch
-from tallylm.interface import Adjustable, Describable, LanguageModel, State, Stored, adjusted
+from tallylm.interface import Adjustable, Describable, LanguageModel, State, Stored, Wired, adjusted
 from tallylm.parallel import limit_threads, map_shards
 from tallylm.text.documents import Documents
 from tallylm.text.framing import prompt_tokens
@@ -66,12 +75,18 @@ class Model:
         window: int | None = None,
         stride: int | None = None,
         recency: bool | None = None,
+        adapt: bool = False,
         **options: Unpack[ReadOptions],
     ) -> Evaluation:
-        """One result for all the text. Recency is on unless it is turned off."""
+        """One result for all the text. Recency is on unless it is turned off.
+
+        With `adapt`, a copy of the model learns from each token once it has scored it.
+        """
         with reading_with(options, self.origin.docs, texts) as reading:
             core, batches = self._core(recency, True), read_inputs(texts, reading, "Evaluating")
-            return evaluate(core, batches, reading.docs, window, stride, self.origin.sketch)
+            learner = adaptation_of(core, self.origin.tokens or 0) if adapt else None
+            sketch = self.origin.sketch
+            return evaluate(core, batches, reading.docs, window, stride, sketch, learner)
 
     def score(
         self, texts: Inputs, *, recency: bool | None = None, **options: Unpack[ReadOptions]
@@ -238,7 +253,18 @@ class Model:
         """
         write_model(Path(path), self.core, self.origin)
 
-    export = save
+    def export(self, path: Output) -> None:
+        """`save`, or write the model's wiring alone if the name ends in `.toml`."""
+        if Path(path).suffix.lower() == ".toml":
+            write_wiring(Path(path), self.kind, self.wiring())
+        else:
+            self.save(path)
+
+    def wiring(self) -> Mapping[str, Any]:
+        """What each neuron reads, as `fit` takes it."""
+        if not isinstance(self.core, Wired):
+            raise OptionError(f"a {self.kind} model has no wiring")
+        return self.core.wiring_settings()
 
     def update(self, texts: Inputs, *, seed: int = 0, **options: Unpack[ReadOptions]) -> "Model":
         """A new model that has also learned from this text. The old text is not needed."""

@@ -1,6 +1,6 @@
 """What a model file holds: the kind's own data, its tokenizer, and facts about its training."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast, get_args
@@ -11,8 +11,9 @@ from tallylm import __version__, store
 from tallylm.arrays import under
 from tallylm.corpus.outputs import Output, open_output, refuse_overwriting
 from tallylm.errors import ModelFileError, OptionError, require
-from tallylm.files import check_destination, is_within
+from tallylm.files import check_destination, is_within, replacing
 from tallylm.interface import LanguageModel, ModelKind, Stored, WritesArpa, find_kind
+from tallylm.models.wirings import is_wiring, wiring_text
 from tallylm.text.batches import DOCS
 from tallylm.text.sketch import Sketch
 from tallylm.text.sources import STANDARD_INPUT, head_of, is_model, without_compression
@@ -103,6 +104,20 @@ def write_model(path: Path, model: LanguageModel, origin: Origin) -> None:
             model.write_arpa(file)
     else:
         raise OptionError(NO_ARPA)
+
+
+def check_side_file(path: Path, suffix: str) -> None:
+    """An earlier wiring or plot may be replaced, but not another program's settings."""
+    require(path.suffix.lower() == suffix, f"the name {path} must end in {suffix}")
+    check_destination(path)
+    if suffix == ".toml" and path.is_file() and path.stat().st_size:
+        require(is_wiring(head_of(path)), f"{path} is no wiring, and would be overwritten")
+
+
+def write_wiring(path: Path, kind: str, settings: Mapping[str, Any]) -> None:
+    check_side_file(path, ".toml")
+    with replacing(path) as file:
+        file.write(wiring_text(kind, settings).encode())
 
 
 def read_pretrained(name: str) -> tuple[LanguageModel, Origin]:

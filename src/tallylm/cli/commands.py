@@ -45,10 +45,14 @@ def demo(seed: int) -> None:
 @app.command()
 @shared.files
 @shared.model_output
-@option("--model", metavar="KIND", help="ram, kn, beam, gpt, looped or module:Class. [ram]")
-@option("--tokens", metavar="T", help="char, byte, char+byte, word, bpe:SIZE or hf:NAME.")
-@option("--vocab-from", metavar="FILE", type=PATH, help="Take the vocabulary from this text alone.")
-@option("--vocab-size", metavar="N", type=int, help="Keep the N commonest words or characters.")
+@option(
+    "--model",
+    metavar="KIND",
+    help="ram, kn, beam, token-clusters, bit-clusters, gpt, looped or module:Class. [ram]",
+)
+@shared.vocabulary
+@shared.effort
+@option("--wiring", metavar="FILE", type=PATH, help="A wiring file, or a model to take it from.")
 @option("--seed", metavar="N", type=int, help="The same seed gives the same model. [0]")
 @option("--order", metavar="N", type=int, help="kn: the longest n-gram. [5]")
 @option("--prune", metavar="N,N,...", type=numbers, help="kn: by order, drop counts up to N. [0]")
@@ -67,10 +71,40 @@ def fit(files: list[Path], output: Path, own: Any, as_json: bool, **options: Any
     _show_written(fitted, output, started, as_json)
 
 
-def _show_written(model: "tallylm.Model", output: Path, started: float, as_json: bool) -> None:
+@app.command()
+@shared.files
+@shared.model_output
+@option("--model", metavar="KIND", help="ram, token-clusters or bit-clusters. [ram]")
+@option("--method", metavar="NAME", help="tabu, genetic or random. [tabu]")
+@option("--seconds", metavar="X", type=float, help="The time for searching and fitting. [300]")
+@option("--evaluations", metavar="N", type=int, help="Score N genomes; such a run repeats exactly.")
+@option("--fitness", metavar="NAME", help="loss, accuracy or harmonic. [loss]")
+@option("--population", metavar="N", type=int, help="Genomes in a round. [tabu 16, others 50]")
+@option("--wiring", metavar="FILE", type=PATH, help="Start from this wiring. [the default one]")
+@option("--from-random", is_flag=True, help="Start from random wiring.")
+@option("--save-wiring", metavar="X.toml", type=PATH, help="Write the wiring that was found.")
+@option("--plot", metavar="X.png", type=PATH, help="Draw the run.")
+@option("--checkpoint", metavar="FILE", type=PATH, help="Resume from here. [by MODEL]")
+@option("--device", metavar="NAME", help="bit-clusters: use PyTorch on cuda, mps or cpu.")
+@option("--seed", metavar="N", type=int, help="Where the search's chance starts. [0]")
+@shared.vocabulary
+@shared.effort
+@shared.own_settings
+@shared.reading
+@shared.as_json
+def search(files: list[Path], output: Path, own: Any, as_json: bool, **options: Any) -> None:
+    """Find a wiring that suits a text, and fit a model with it."""
+    started = time.perf_counter()
+    result = tallylm.search_wiring(files, **with_own(own, options | {"output": output}))
+    _show_written(result.model, output, started, as_json, **result.summary())
+
+
+def _show_written(
+    model: "tallylm.Model", output: Path, started: float, as_json: bool, **more: Any
+) -> None:
     facts = {name: value for name, value in model.info().items() if name != "privacy"}
     seconds = round(time.perf_counter() - started, 2)
-    show(facts | {"file_bytes": output.stat().st_size, "seconds": seconds}, as_json)
+    show(facts | more | {"file_bytes": output.stat().st_size, "seconds": seconds}, as_json)
 
 
 @app.command()
@@ -109,7 +143,7 @@ def mix(models: list[str], output: Path, as_json: bool, **options: Any) -> None:
 @shared.model
 @shared.model_output
 def export(model: str, output: Path, **options: Any) -> None:
-    """Convert between .tally and ARPA."""
+    """Convert between .tally and ARPA, or write a wiring as .toml."""
     load(model, options).export(output)
 
 
@@ -118,6 +152,7 @@ def export(model: str, output: Path, **options: Any) -> None:
 @shared.files
 @option("--window", metavar="N", type=int, help="Cut into blocks that start with no context.")
 @option("--stride", metavar="N", type=int, help="Start a block every N tokens. [the window]")
+@option("--adapt", is_flag=True, help="Let the tables learn from the text as it is scored.")
 @shared.running
 @shared.recency("on")
 @shared.reading

@@ -29,20 +29,35 @@ running = together(
     click.option("--loops", metavar="N", type=int, help="looped: how many loops. [as trained]"),
     device,
 )
+own_settings = click.option(
+    "--set",
+    "own",
+    metavar="NAME=VALUE",
+    type=lambda pair: setting(pair),
+    multiple=True,
+    help="Any other setting of the model kind. Repeatable.",
+)
+vocabulary = together(
+    click.option("--tokens", metavar="T", help="char, byte, char+byte, word, bpe:SIZE or hf:NAME."),
+    click.option(
+        "--vocab-from", metavar="FILE", type=PATH, help="Take the vocabulary from this text alone."
+    ),
+    click.option(
+        "--vocab-size", metavar="N", type=int, help="Keep the N commonest words or characters."
+    ),
+)
+effort = click.option(
+    "--effort",
+    type=click.Choice(["fast", "default", "max"]),
+    help="ram: speed or quality. [default]",
+)
 training = together(
     click.option("--preset", metavar="NAME", help="gpt, looped: a named design. [default]"),
     click.option("--steps", metavar="N", type=int, help="gpt, looped: train for N steps."),
     click.option("--seconds", metavar="X", type=float, help="gpt, looped: train for so long."),
     click.option("--loops", metavar="N", type=int, help="looped: the loops to train with. [4]"),
     device,
-    click.option(
-        "--set",
-        "own",
-        metavar="NAME=VALUE",
-        type=lambda pair: setting(pair),
-        multiple=True,
-        help="Any other setting of a network or a plug-in. Repeatable.",
-    ),
+    own_settings,
 )
 files = click.argument("files", metavar="FILE...", nargs=-1, required=True, type=PATH)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")

@@ -9,7 +9,7 @@ import numpy as np
 
 from tallylm.arrays import Array
 from tallylm.errors import InputError
-from tallylm.interface import Adjustable, LanguageModel, RanksTokens
+from tallylm.interface import Adaptation, Adjustable, LanguageModel, RanksTokens
 from tallylm.models.states import distributions
 from tallylm.parallel import map_shards
 from tallylm.text.batches import Batch
@@ -43,6 +43,7 @@ def evaluate(
     window: int | None = None,
     stride: int | None = None,
     trained_on: Sketch | None = None,
+    adaptation: Adaptation | None = None,
 ) -> Evaluation:
     check_window(window, stride)
 
@@ -52,19 +53,23 @@ def evaluate(
         tokens, nats, hits = 0, 0.0, 0
         for blocks in windows(documents, window, stride):
             predicted = blocks.predicted()
-            log_probs, ranked_first = _log_probs_and_hits(model, blocks)
+            log_probs, ranked_first = log_probs_and_hits(adaptation or model, blocks)
             tokens += int(predicted.sum())
             nats -= log_probs[predicted].sum(dtype=np.float64)
             hits += int(ranked_first[predicted].sum())
         overlap = trained_on.overlap(batch.texts) if trained_on else (0, 0)
         return [tokens, framing.sizes.sum(), oov.sum(), nats, spelling.sum(), hits, *overlap]
 
-    totals = sum(map(np.array, map_shards(measure, batches)), np.zeros(8))
+    measured = map(measure, batches) if adaptation else map_shards(measure, batches)
+    totals = sum(map(np.array, measured), np.zeros(8))
     tokens, size, oov, nats, spelling, hits, repeated, sampled = totals.tolist()
     if not tokens:
         raise InputError("there is no text to evaluate")
     protocol = {"tokenizer": model.tokenizer.spec, "docs": docs, "window": window}
     protocol["stride"] = stride or window
+    protocol["adapt"] = bool(adaptation)
+    if adaptation:
+        protocol["adapt_every"] = adaptation.every
     return Evaluation(
         tokens=int(tokens),
         bytes=int(size),
@@ -78,9 +83,10 @@ def evaluate(
     )
 
 
-def _log_probs_and_hits(model: LanguageModel, docs: Documents) -> tuple[Array, Array]:
+def log_probs_and_hits(model: LanguageModel | RanksTokens, docs: Documents) -> tuple[Array, Array]:
     if isinstance(model, RanksTokens):
         return model.log_probs_and_hits(docs)
     steps = zip(distributions(model, docs), docs.tokens, strict=True)
-    hits = [logs[token] == logs.max() for logs, token in steps]
+    # Of tied tokens only the first is a hit, or a uniform model would always be right.
+    hits = [logs.argmax() == token for logs, token in steps]
     return model.log_probs(docs), np.array(hits, np.bool_)

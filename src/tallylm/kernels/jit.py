@@ -1,5 +1,6 @@
 """The decorators that turn a function into a cached, GIL-free kernel."""
 
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -50,16 +51,28 @@ def specialised(function: Function, *arguments: Any) -> Function:
     return cast(Function, cast(Any, function).compile(tuple(map(numba.typeof, arguments))))
 
 
-class _CompileNotice(event.Listener):  # type: ignore[misc]
-    given = False
+class _CompileWatch(event.Listener):  # type: ignore[misc]
+    def __init__(self) -> None:
+        self.given, self.depth, self.began = False, 0, 0.0
+        self.spells: list[tuple[float, float]] = []
 
     def on_start(self, started: Any) -> None:
+        self.began = self.began if self.depth else time.monotonic()
+        self.depth += 1
         if not self.given and started.data["dispatcher"].py_func.__module__.startswith("tallylm"):
             self.given = True
             progress.notice("Compiling kernels for this machine. Later runs start at once.")
 
     def on_end(self, ended: Any) -> None:
-        pass
+        self.depth -= 1
+        if not self.depth:
+            self.spells.append((self.began, time.monotonic()))
 
 
-event.register("numba:compile", _CompileNotice())
+_watch = _CompileWatch()
+event.register("numba:compile", _watch)
+
+
+def compile_seconds(since: float) -> float:
+    """The time spent compiling after this reading of `time.monotonic`."""
+    return sum(stop - start for start, stop in _watch.spells if start >= since)

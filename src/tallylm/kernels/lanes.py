@@ -131,6 +131,19 @@ def sqrt(typing: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def lane_sum(typing: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        total, half = args[0], WIDTH // 2
+        while half:
+            turned = _INTEGERS([(lane + half) % WIDTH for lane in range(WIDTH)])
+            total = builder.fadd(total, builder.shuffle_vector(total, total, turned))
+            half //= 2
+        return builder.extract_element(total, ir.IntType(32)(0))
+
+    return types.float32(vector), generate
+
+
+@intrinsic
 def _exponent(typing: Any, vector: Any) -> Any:
     def emit(builder: Any, x: Any) -> Any:
         biased = builder.lshr(builder.bitcast(x, _INTEGERS), _INTEGERS([23] * WIDTH))

@@ -3,6 +3,7 @@
 from tallylm.ramnet.attention import RAMCrossAttention, SoftRAMAttention
 from tallylm.ramnet.bits import from_bits, to_bits
 from tallylm.ramnet.choices import ChoiceTable
+from tallylm.ramnet.clusters import LabelClusters
 from tallylm.ramnet.contrastive import train_contrastive
 from tallylm.ramnet.curriculum import stages
 from tallylm.ramnet.ffn import BitFFN, ComputedFFN, GroupFFN, RecurrentFFN, TableFFN, TwoLayerFFN
@@ -31,6 +32,7 @@ __all__ = [
     "ComputedMinMaxAttention",
     "ComputedSortingAttention",
     "GroupFFN",
+    "LabelClusters",
     "Part",
     "PositionOnlyAttention",
     "RAMCrossAttention",

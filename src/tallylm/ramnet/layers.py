@@ -33,6 +33,19 @@ def random_wiring(inputs: int, neurons: int, bits: int, seed: int = 0) -> Array:
     return wiring
 
 
+def padded_wiring(wiring: Sequence[Sequence[int]] | Array) -> Array:
+    padded = np.full((len(wiring), max(map(len, wiring), default=0)), NO_WIRE)
+    for own, wires in zip(padded, wiring, strict=True):
+        own[: len(wires)] = wires
+    return padded
+
+
+def check_wires(wiring: Array, inputs: int) -> None:
+    inside = ((wiring >= NO_WIRE) & (wiring < inputs)).all()
+    require(inputs >= 1 and inside, f"a wire must name one of the {inputs} inputs")
+    require((wiring != NO_WIRE).sum(1).max(initial=0) <= 64, "a neuron reads 0 to 64 bits")
+
+
 class RAMLayer(Part):
     """Neurons that each read some input bits, high bit first, as the address of a cell.
 
@@ -49,10 +62,7 @@ class RAMLayer(Part):
         backend: Backend = "auto",
     ) -> None:
         """`wiring` lists the inputs of each neuron. They may differ in number."""
-        self.inputs = inputs
-        self.wiring = np.full((len(wiring), max(map(len, wiring), default=0)), NO_WIRE)
-        for own, wires in zip(self.wiring, wiring, strict=True):
-            own[: len(wires)] = wires
+        self.inputs, self.wiring = inputs, padded_wiring(wiring)
         self.memory = Memory((self.wiring != NO_WIRE).sum(1).tolist(), cells, labels, backend)
         self._restored()
 
@@ -139,8 +149,7 @@ class RAMLayer(Part):
         self.wiring = self.wiring.astype(np.int64).reshape(
             len(self.memory.widths), self.wiring.shape[1]
         )
-        inside = ((self.wiring >= NO_WIRE) & (self.wiring < self.inputs)).all()
-        require(self.inputs >= 1 and inside, f"a wire must name one of the {self.inputs} inputs")
+        check_wires(self.wiring, self.inputs)
 
 
 class RAMNeuron(RAMLayer):

@@ -1,7 +1,7 @@
 """What all parts of a weightless network share: they can be erased, saved and loaded."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -39,8 +39,8 @@ class Part:
             with path.open("rb") as file:
                 ours = store.is_model_file(file.read(256))
             require(ours, f"{path} is no model, and would be overwritten")
-        arrays: dict[str, Array] = {}
-        store.write(path, {"ramnet": _encoded(self, arrays)}, arrays)
+        settings, arrays = flatten(self)
+        store.write(path, {"ramnet": settings}, arrays)
 
     def _state(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
@@ -55,9 +55,15 @@ def load(path: str | os.PathLike[str]) -> Any:
     if "ramnet" not in settings:
         raise ModelFileError(f"{path} is a language model; open it with tallylm.load")
     try:
-        return _decoded(settings["ramnet"], arrays)
+        return rebuild(settings["ramnet"], arrays)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise store.damaged(Path(path), error) from None
+
+
+def flatten(part: Part) -> tuple[Any, dict[str, Array]]:
+    """A part as JSON values and arrays, which `rebuild` takes."""
+    arrays: dict[str, Array] = {}
+    return _encoded(part, arrays), arrays
 
 
 def _parts_in(value: Any) -> Iterator[Part]:
@@ -87,20 +93,20 @@ def _encoded(value: Any, arrays: dict[str, Array]) -> Any:
     return value
 
 
-def _decoded(value: Any, arrays: dict[str, Array]) -> Any:
+def rebuild(value: Any, arrays: Mapping[str, Array]) -> Any:
     if isinstance(value, list):
-        return [_decoded(member, arrays) for member in value]
+        return [rebuild(member, arrays) for member in value]
     if not isinstance(value, dict):
         return value
     if "array" in value:
         return arrays[value["array"]].copy()
     if "pairs" in value:
-        return dict(_decoded(value["pairs"], arrays))
+        return dict(rebuild(value["pairs"], arrays))
     if "tuple" in value:
-        return tuple(_decoded(value["tuple"], arrays))
+        return tuple(rebuild(value["tuple"], arrays))
     if value["part"] not in Part._kinds:
         raise ValueError(f"it holds a {value['part']}, which must be imported first")
     part = object.__new__(Part._kinds[value["part"]])
-    vars(part).update({name: _decoded(own, arrays) for name, own in value["state"].items()})
+    vars(part).update({name: rebuild(own, arrays) for name, own in value["state"].items()})
     part._restored()
     return part

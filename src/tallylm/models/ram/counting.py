@@ -1,22 +1,25 @@
 """Counting a text into the neurons' tables: all of it, and without each fold."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tallylm import progress
 from tallylm.arrays import Array, spans
+from tallylm.kernels.hashing import GOLDEN, new_map
 from tallylm.models.duplicates import later_copies
-from tallylm.models.ram.tape import read_tape
+from tallylm.models.ram.tape import NO_LINK, Tape, link_addresses
 from tallylm.models.ram.tree import Tree
 from tallylm.models.ram.wiring import Wiring
 from tallylm.parallel import map_shards
-from tallylm.tables.addresses import addresses_of
+from tallylm.tables.addresses import NO_ADDRESS, addresses_of
 from tallylm.tables.counts import SHARD_TOKENS, Counts, KeyShape, count_successors, leave_out, merge
 from tallylm.tables.packed import Tables, pack
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
+
+_STRETCHES = 24
 
 
 class Text(NamedTuple):
@@ -45,6 +48,16 @@ class Text(NamedTuple):
         spells_unknown = counts[tokenizer.unknown] >= (counts[learned] == 1).sum()
         return cls(docs, tokenizer, counted, counts, learned & ~(from_elsewhere | spells_unknown))
 
+    def sample(self, tokens: int) -> "Text":
+        """About so many of its tokens, in long stretches from all over it."""
+        size = len(self.docs.tokens)
+        if len(self.counted) <= tokens:
+            return self
+        starts = [number * size // _STRETCHES for number in range(_STRETCHES)]
+        length = tokens * size // len(self.counted) // _STRETCHES
+        docs = Documents.join([self.docs.section(start, start + length, 1) for start in starts])
+        return Text.of(docs, self.tokenizer)
+
     @property
     def stand_ins(self) -> Array:
         """Tokens seen once also count as `<unk>`, so that the tables know where it stands."""
@@ -55,7 +68,7 @@ class Text(NamedTuple):
 def count_tables(
     text: Text,
     wiring: Wiring,
-    traits: Array,
+    tape: Tape,
     tree: Tree,
     folds: Sequence[Array],
     rest: Array,
@@ -63,11 +76,12 @@ def count_tables(
     earlier: Callable[[int], Counts] | None,
 ) -> list[Tables]:
     """The tables without each fold, then those of all the text. Each includes `earlier` counts."""
-    tape = read_tape(text.docs, wiring, traits, tree, False)
     parts = [_shards(text, tree, positions) for positions in (*folds, rest)]
 
     def count(table: int) -> list[Tables]:
         addresses = addresses_of(wiring.taps, table, tape.fields, tape.history)
+        if distance := wiring.once_within(table):
+            addresses[_repeats(addresses, tape.tokens, distance)] = NO_ADDRESS
         counts = [
             merge(count_successors(addresses, *shard, shape) for shard in part) for part in parts
         ]
@@ -76,8 +90,19 @@ def count_tables(
         return [*without, pack(total, shape)]
 
     tables = range(len(wiring.counted))
-    packed = progress.track(map_shards(count, tables), "Counting", len(tables))
+    packed: Iterable[list[Tables]] = map_shards(count, tables)
+    if len(tables) > 1:
+        packed = progress.track(packed, "Counting", len(tables))
     return [Tables.join(column) for column in zip(*packed, strict=True)]
+
+
+def _repeats(addresses: Array, tokens: Array, distance: int) -> Array:
+    """A mask of the tokens that also followed their address within `distance` before."""
+    pairs = (addresses + 2 * tokens.astype(np.uint64)) * GOLDEN
+    links = np.empty(len(pairs), np.int32)
+    link_addresses(pairs, 0, new_map(len(pairs)), links)
+    repeats: Array = (links != NO_LINK) & (np.arange(len(links), dtype=np.int32) - links < distance)
+    return repeats
 
 
 def _shards(text: Text, tree: Tree, positions: Array) -> list[tuple[Array, Array]]:

@@ -10,7 +10,7 @@ from tallylm.text.documents import Documents
 FOLDS = 6
 # Blocks are long, so that the tables know as little of their subject as of a new document's.
 _BLOCKS = 12
-_MOST_HELD_OUT = 600_000
+MOST_HELD_OUT = 600_000
 _TEST_SHARE = 0.04
 _SHORTEST_PIECE, _LONGEST_PIECE = 16, 512
 _WITHOUT_RECENCY, _IN_PIECES = 0.2, 0.45
@@ -32,14 +32,16 @@ class Lessons(NamedTuple):
     test: Array
 
 
-def split_text(counted: Array) -> Split:
+def split_text(counted: Array, most: int = MOST_HELD_OUT, shift: float = 0.0) -> Split:
+    """Hold out up to `most` tokens. A `shift` from 0 to 1 moves the blocks along the text."""
     edges = np.arange(_BLOCKS + 1) * len(counted) // _BLOCKS
-    sizes = np.minimum(np.diff(edges), _MOST_HELD_OUT // _BLOCKS)
+    sizes = np.minimum(np.diff(edges), max(1, most // _BLOCKS))
+    starts = np.minimum(edges[:-1] + (shift * np.diff(edges)).astype(int), edges[1:] - sizes)
     blocks = [
-        counted[start : start + size] for start, size in zip(edges, sizes, strict=False) if size
+        counted[start : start + size] for start, size in zip(starts, sizes, strict=True) if size
     ]
     folds = [blocks[fold::FOLDS] for fold in range(min(FOLDS, len(blocks)))]
-    return Split(folds, counted[ranges(edges[:-1] + sizes, np.diff(edges) - sizes)])
+    return Split(folds, np.delete(counted, ranges(starts, sizes)))
 
 
 def plan_lessons(

@@ -137,6 +137,32 @@ def find_rivals(
 
 
 @kernel
+def list_leaders(
+    network: Network,
+    tape: Tape,
+    runs: Array,
+    bench: Bench,
+    frontier: Frontier,
+    floors: Array,
+    found: Array,
+) -> int:
+    """List the tokens that pass each place's floor as `place << 32 | token`, and count them."""
+    bench.cursor[0] = bench.cursor[1] = count = done = 0
+    while bench.cursor[0] < len(runs):
+        for lookup in range(look_up(network, tape, runs, bench)):
+            gather(network, tape, bench, lookup)
+            floor = floors[done]
+            for i in range(
+                _spread(network, tape, bench, frontier, lookup, int64(0), floor, int64(-1))
+            ):
+                if frontier.ids[i] >= 0 and frontier.probs[i] > floor:
+                    found[count] = bench.places[lookup, 0] << 32 | frontier.ids[i]
+                    count += 1
+            done += 1
+    return count
+
+
+@kernel
 def next_outcomes(
     network: Network,
     traits: Array,
@@ -155,7 +181,7 @@ def next_outcomes(
         fill_fields(traits, tape.tokens, tape.history, max(prepared - 1, 0), position, tape.fields)
         address = bench.addresses[0][:1]
         for neuron in range(len(tape.links)):
-            table = len(bench.addresses) + neuron
+            table = network.gate.neurons - len(network.recall) + neuron
             for place in range(prepared, position + 1):
                 fill_addresses(network.taps, table, tape.fields, tape.history, place, address)
                 link_addresses(address, place, last_seen[neuron], tape.links[neuron])

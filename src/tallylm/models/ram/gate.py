@@ -11,6 +11,7 @@ run across nodes and no column depends on another. With `n` neurons the first ro
 Each layer's outputs follow. The last layer gives one weight for each signed number.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -84,21 +85,37 @@ class Gate(NamedTuple):
         output[-1, [0, 2 * self.neurons]] = 0.3  # the first neuron and the leaf counts always speak
         return gate
 
-    def first_neurons(self, count: int) -> "Gate":
-        """A smaller gate that gives the same answers while the other neurons are silent."""
-        small = Gate.shaped(count, tuple(self.layers[:-1, _OUTPUTS].tolist()))
-        signed = [*range(2 * count), 2 * self.neurons, 2 * self.neurons + 1]
-        facts = self.signed + 2 * self.neurons
-        plain = [*range(self.signed, self.signed + 2 * count), *range(facts, facts + FACTS)]
-        old, new = self.matrices(), small.matrices()
-        first = np.zeros((len(new[0]), old[0].shape[1]), np.float32)
-        first[: len(signed)], first[-1] = old[0][signed], old[0][-1]
-        first[small.signed : small.signed + len(plain)] = old[0][plain]
-        old[0] = first
-        old[-1] = old[-1][:, signed]
-        for source, target in zip(old, new, strict=True):
-            target[:, : source.shape[1]] = source
-        return small
+    def rewired(self, sources: Sequence[int | None]) -> "Gate":
+        """A gate whose neuron `i` has the weights of neuron `sources[i]` here, or none.
+
+        It gives the same answers while the neurons that it lacks are silent.
+        """
+        gate = Gate.shaped(len(sources), tuple(self.layers[:-1, _OUTPUTS].tolist()))
+        kept = [(old, new) for new, old in enumerate(sources) if old is not None]
+
+        def rows(owner: Gate, side: int) -> Array:
+            own = [row for pair in kept for row in owner.rows_of(pair[side])]
+            one = owner.layers[0, _INPUTS] - 1
+            return np.array([*own, *owner.fact_rows(), 2 * owner.neurons + 1, one])
+
+        before, after, last = rows(self, 0), rows(gate, 1), len(self.layers) - 1
+        for layer, (old, new) in enumerate(zip(self.matrices(), gate.matrices(), strict=True)):
+            inputs = (before, after) if layer == 0 else [np.arange(len(old))] * 2
+            outputs = [np.arange(old.shape[1])] * 2
+            if layer == last:
+                outputs = [before[before < self.signed], after[after < gate.signed]]
+            new[np.ix_(inputs[1], outputs[1])] = old[np.ix_(inputs[0], outputs[0])]
+        return gate
+
+    def rows_of(self, neuron: int) -> list[int]:
+        """The rows of the tile that `tally_rows` points to."""
+        plain = self.signed + 2 * neuron
+        return [2 * neuron, plain, 2 * neuron + 1, plain + 1]
+
+    def fact_rows(self) -> list[int]:
+        """The rows of the prior and the facts."""
+        first = self.signed + 2 * self.neurons
+        return [2 * self.neurons, *range(first, first + FACTS)]
 
     def new_tile(self) -> Array:
         tile = aligned_zeros((self.layers[-1, _OUT_ROW] + self.signed + 2) * STRIDE)

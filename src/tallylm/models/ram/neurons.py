@@ -10,14 +10,18 @@ from tallylm.kernels.lanes import WIDTH, add_within, load, splat, store
 from tallylm.kernels.memory import choose, keep_rolled, read, write
 from tallylm.models.ram import gate as gates
 from tallylm.models.ram.gate import COLUMNS, STRIDE, Gate, fact_row, prior_row, tally_rows
-from tallylm.models.ram.tape import HORIZON, Tape
+from tallylm.models.ram.tape import HORIZON, NO_LINK, Tape
 from tallylm.models.ram.tree import Tree
+from tallylm.models.ram.vectors import SILENT, Vectors, read_context, share_right
 from tallylm.tables.addresses import Taps, fill_addresses
 from tallylm.tables.packed import Tables, cursor_of, find_rows, prefetch_entry, symbol_at, total_at
 
 LOOKUPS = 256  # places whose rows are found together, so that their cache misses overlap
 NO_COLUMN = -1
 _NARROW = 32  # a row up to this wide is scanned; a wider one is searched
+_LEARNED = 96  # how many places of the tape a learning table adds to its row
+_ROW_ROOM = _NARROW + _LEARNED + 16  # an odd number of cache lines
+_SURE, _HEDGED = 1000.0, 3.0  # the vector neuron speaks as if it had counted so many tokens
 _MAX_PLACE = 4096
 # The rows of `Bench.columns`.
 NODE, PARENT, OWNER, TURN, _LOW, _MIDDLE, _HIGH = range(7)
@@ -34,9 +38,10 @@ class Network(NamedTuple):
     tables: Tables
     tree: Tree
     gate: Gate
+    vectors: Vectors
 
     def without_recency(self) -> "Network":
-        gate = self.gate.first_neurons(len(self.tables.layout))
+        gate = self.gate.rewired(range(self.gate.neurons - len(self.recall)))
         return self._replace(recall=self.recall[:0], gate=gate)
 
 
@@ -57,14 +62,16 @@ class Bench(NamedTuple):
     columns: Array  # about each column of the tile
     bounds: Array  # each column's (low, middle, high), as floats
     tile: Array
+    context: Array  # the vector neuron's
 
     @classmethod
     def for_network(cls, network: Network) -> "Bench":
         tables = len(network.tables.layout)
-        sizes = [_NARROW] * tables + [int(size) + WIDTH for size in network.recall[:, 0]]
+        lasting = network.gate.neurons - len(network.recall)
+        sizes = [_ROW_ROOM] * lasting + [int(size) + WIDTH for size in network.recall[:, 0]]
         lists = np.zeros((len(sizes), 4), np.int64)
         lists[:, _START] = offsets_of(sizes)[:-1]
-        lists[tables:, _LIMIT] = lists[tables:, _START] + network.recall[:, 0]
+        lists[lasting:, _LIMIT] = lists[lasting:, _START] + network.recall[:, 0]
         return cls(
             np.zeros(2, np.int64),
             np.zeros((LOOKUPS, 2), np.int64),
@@ -80,6 +87,7 @@ class Bench(NamedTuple):
             np.zeros((7, COLUMNS), np.int64),
             np.zeros((3, STRIDE), np.float32),
             network.gate.new_tile(),
+            np.zeros(network.vectors.nodes.shape[1], np.float32),
         )
 
 
@@ -131,7 +139,7 @@ def gather(network: Network, tape: Tape, bench: Bench, lookup: int) -> None:
         start, stop = _row(bench, table, lookup)
         write(bench.wide, wide + 1, table)
         wide += stop - start > _NARROW
-        size, before = table * _NARROW, int64(0)
+        size, before = table * _ROW_ROOM, int64(0)
         for entry in range(start, choose(stop - start > _NARROW, start, stop)):
             keep_rolled()
             total = total_at(entries, cursor, entry)
@@ -144,8 +152,33 @@ def gather(network: Network, tape: Tape, bench: Bench, lookup: int) -> None:
     write(bench.wide, 0, wide)
     for neuron in range(tables, len(lists)):
         write(lists, 4 * neuron + _STOP, read(lists, 4 * neuron + _START))
+    position = bench.places[lookup, 0]
+    if len(tape.learned):
+        _add_learned(tape, bench, position)
+    if len(bench.context):
+        history = int64(read(tape.history, position))
+        read_context(network.vectors, tape.tokens, position, history, bench.context)
     if bench.places[lookup, 1]:
-        _recall(network, tape, bench, bench.places[lookup, 0])
+        _recall(network, tape, bench, position)
+
+
+@subroutine
+def _add_learned(tape: Tape, bench: Bench, position: int) -> None:
+    """Add to each table's list what followed its address on the tape."""
+    successors, lists = bench.successors, bench.lists
+    for table in range(len(tape.learned)):
+        earlier = tape.learned[table, position]
+        for _ in range(_LEARNED):
+            if earlier == NO_LINK:
+                break
+            i, stop = lists[table, _START], lists[table, _STOP]
+            while i < stop and successors[0, i] != tape.leaves[earlier]:
+                i += 1
+            if i == stop:
+                successors[0, i], successors[1, i], successors[2, i] = tape.leaves[earlier], 0, 1
+                lists[table, _STOP] += 1
+            successors[1, i] += 1
+            earlier = tape.learned[table, earlier]
 
 
 @subroutine
@@ -153,10 +186,10 @@ def _recall(network: Network, tape: Tape, bench: Bench, position: int) -> None:
     """List the recency neurons' successors, each weighted by how long ago it stood."""
     successors, lists, chasing = bench.successors, bench.lists, bench.chasing
     room, length = successors.shape[1], tape.links.shape[1]
-    tables = len(bench.addresses)
+    lasting = len(lists) - len(network.recall)
     oldest = position - min(read(tape.history, position), HORIZON)
     active = 0
-    for neuron in range(tables, len(lists)):
+    for neuron in range(lasting, len(lists)):
         if network.taps.bounds[neuron] == network.taps.bounds[neuron + 1]:
             # With no taps every link leads one step back, so there is nothing to chase.
             start = lists[neuron, _START]
@@ -166,7 +199,7 @@ def _recall(network: Network, tape: Tape, bench: Bench, position: int) -> None:
                 write(successors, room + start + i, np.int32(count - i))
             lists[neuron, _STOP] = start + count
         else:
-            lists[neuron, _LINK] = read(tape.links, (neuron - tables) * length + position)
+            lists[neuron, _LINK] = read(tape.links, (neuron - lasting) * length + position)
             write(chasing, active, neuron)
             active += lists[neuron, _LINK] >= oldest
     while active:  # the chains take turns, so that their cache misses overlap
@@ -176,13 +209,13 @@ def _recall(network: Network, tape: Tape, bench: Bench, position: int) -> None:
             earlier, size = read(lists, 4 * neuron + _LINK), read(lists, 4 * neuron + _STOP)
             write(successors, size, read(tape.leaves, earlier))
             write(successors, room + size, position - earlier)
-            earlier = int64(read(tape.links, (neuron - tables) * length + earlier))
+            earlier = int64(read(tape.links, (neuron - lasting) * length + earlier))
             write(lists, 4 * neuron + _LINK, earlier)
             write(lists, 4 * neuron + _STOP, size + 1)
             write(chasing, active, neuron)
             active += (earlier >= oldest) & (size + 1 < read(lists, 4 * neuron + _LIMIT))
-    for neuron in range(tables, len(lists)):
-        recall = network.recall[neuron - tables]
+    for neuron in range(lasting, len(lists)):
+        recall = network.recall[neuron - lasting]
         slow, fast = splat(recall[1]), splat(recall[2])
         for i in range(room + lists[neuron, _START], room + lists[neuron, _STOP], WIDTH):
             keep_rolled()
@@ -234,6 +267,21 @@ def tally(network: Network, tape: Tape, bench: Bench, lookup: int, first: int, l
             store(tile, rows[3] + column, other_right)
     if bench.wide[0]:
         _search_wide_rows(network.tables, gate, bench, lookup, first, last)
+    if len(bench.context):
+        _tally_vectors(network.vectors, gate, bench, first, last)
+
+
+@subroutine
+def _tally_vectors(vectors: Vectors, gate: Gate, bench: Bench, first: int, last: int) -> None:
+    rows = tally_rows(gate, len(bench.addresses))
+    for column in range(first, last):
+        row = int64(vectors.node_rows[bench.columns[NODE, column]])
+        if row != SILENT:
+            right = share_right(vectors, row, bench.context)
+            write(bench.tile, rows[0] + column, _SURE * (1 - right))
+            write(bench.tile, rows[1] + column, _SURE * right)
+            write(bench.tile, rows[2] + column, _HEDGED * (1 - right))
+            write(bench.tile, rows[3] + column, _HEDGED * right)
 
 
 @inlined
@@ -308,7 +356,8 @@ def _search_wide_rows(
             before = total_at(entries, cursor, max(low - 1, start)) * (low > start)
             between = total_at(entries, cursor, max(middle - 1, start)) * (middle > start)
             after = total_at(entries, cursor, max(high - 1, start)) * (high > start)
-            write(bench.tile, rows[0] + column, between - before)
-            write(bench.tile, rows[1] + column, after - between)
-            write(bench.tile, rows[2] + column, middle - low)
-            write(bench.tile, rows[3] + column, high - middle)
+            tile, left, right = bench.tile, rows[0] + column, rows[1] + column
+            write(tile, left, read(tile, left) + np.float32(between - before))
+            write(tile, right, read(tile, right) + np.float32(after - between))
+            write(tile, rows[2] + column, middle - low)
+            write(tile, rows[3] + column, high - middle)

@@ -1,9 +1,12 @@
 """Walking the tree to each known token: the kernel that scores text and trains the gate."""
 
+from functools import cache
+from typing import NamedTuple
+
 import numpy as np
 
-from tallylm.arrays import Array
-from tallylm.kernels.jit import int64, kernel, subroutine
+from tallylm.arrays import Array, frozen
+from tallylm.kernels.jit import inlined, int64, kernel, subroutine
 from tallylm.kernels.memory import read, write
 from tallylm.models.ram.gate import COLUMNS, Gate, Learner, backward, forward, logit_row, step
 from tallylm.models.ram.neurons import (
@@ -26,29 +29,48 @@ def floored_log(probs: Array) -> Array:
     return logs
 
 
+_NOTHING_ASKED = frozen([], np.int32)
+_NO_RECORD = np.zeros((0, 0, 0, 0), np.float32)
+_idle = cache(Learner.idle)
+
+
+class Walk(NamedTuple):
+    """What a walk does beside scoring the tape's own tokens."""
+
+    learner: Learner
+    rate: float  # the gate learns if this is positive
+    tiles_per_step: int
+    asked: Array  # if any, the leaf to walk to from each place of the runs, and `probs` is as long
+    record: Array  # if any, room for each tile before the gate, and perhaps after it
+
+    @classmethod
+    def plain(cls, asked: Array = _NOTHING_ASKED, record: Array = _NO_RECORD) -> "Walk":
+        return cls(_idle(), 0.0, 1, frozen(asked, np.int32), record)
+
+    @classmethod
+    def learning(cls, learner: Learner, rate: float, tiles_per_step: int = 2) -> "Walk":
+        return cls(learner, rate, tiles_per_step, _NOTHING_ASKED, _NO_RECORD)
+
+
 @kernel
 def walk_paths(
-    network: Network,
-    tape: Tape,
-    runs: Array,
-    bench: Bench,
-    probs: Array,
-    learner: Learner,
-    rate: float,
-    tiles_per_step: int,
+    network: Network, tape: Tape, runs: Array, bench: Bench, probs: Array, walk: Walk
 ) -> None:
-    """Multiply `probs` by each token's probability, and train the gate if `rate` is positive.
+    """Multiply `probs` by each token's probability.
 
     Paths are laid end to end in the tile, so the gate always runs on full vectors.
     """
     nodes = network.tree.nodes
-    used = int64(0)
+    used = tiles = walked = int64(0)
     bench.cursor[0] = bench.cursor[1] = 0
     while bench.cursor[0] < len(runs):
         for lookup in range(look_up(network, tape, runs, bench)):
             gather(network, tape, bench, lookup)
-            position = bench.places[lookup, 0]
-            leaf = read(tape.leaves, position)
+            owner = bench.places[lookup, 0]
+            leaf = int64(read(tape.leaves, owner))
+            if len(walk.asked):
+                owner, leaf = walked, int64(walk.asked[walked])
+            walked += 1
             node, first, arrived = int64(0), used, False
             while not arrived:
                 place_node(network, bench, used, node, used - 1 if used > first else NO_COLUMN)
@@ -56,30 +78,43 @@ def walk_paths(
                 right = leaf >= middle
                 arrived = (read(nodes, 4 * node + 2) - middle if right else middle - low) == 1
                 node += middle - low if right else 1
-                write(bench.columns, OWNER * COLUMNS + used, position)
+                write(bench.columns, OWNER * COLUMNS + used, owner)
                 write(bench.columns, TURN * COLUMNS + used, right)
                 used += 1
                 if arrived or used == COLUMNS:
                     tally(network, tape, bench, lookup, first, used)
                 if used == COLUMNS:
-                    _settle(network.gate, bench, used, probs)
-                    if rate > 0:
-                        backward(network.gate, bench.tile, learner)
-                        learner.steps[1] += 1
-                        if learner.steps[1] % tiles_per_step == 0:
-                            step(network.gate, learner, rate)
+                    settle(network.gate, bench.tile, bench.columns, used, probs, walk, tiles)
                     first = used = int64(0)
-    _settle(network.gate, bench, used, probs)
+                    tiles += 1
+    settle(network.gate, bench.tile, bench.columns, used, probs, walk, tiles)
 
 
 @subroutine
-def _settle(gate: Gate, bench: Bench, used: int, probs: Array) -> None:
-    """Run the gate, credit each turn to its token, and leave the errors in the logit row."""
-    forward(gate, bench.tile, used)
-    logits = logit_row(bench.tile)
+def settle(
+    gate: Gate, tile: Array, columns: Array, used: int, probs: Array, walk: Walk, number: int
+) -> None:
+    """Run the gate, credit each turn to its token, and learn from a full tile."""
+    _record(tile, walk.record, number, 0)
+    forward(gate, tile, used)
+    _record(tile, walk.record, number, 1)
+    logits = logit_row(tile)
     for column in range(used):
-        sign = np.float32(2 * read(bench.columns, TURN * COLUMNS + column) - 1)
-        taken = 1.0 / (1.0 + np.exp(-sign * read(bench.tile, logits + column)))
-        owner = read(bench.columns, OWNER * COLUMNS + column)
+        sign = np.float32(2 * read(columns, TURN * COLUMNS + column) - 1)
+        taken = 1.0 / (1.0 + np.exp(-sign * read(tile, logits + column)))
+        owner = read(columns, OWNER * COLUMNS + column)
         write(probs, owner, read(probs, owner) * taken)
-        write(bench.tile, logits + column, sign * (taken - 1.0))
+        write(tile, logits + column, sign * (taken - 1.0))
+    if walk.rate > 0 and used == COLUMNS:
+        backward(gate, tile, walk.learner)
+        walk.learner.steps[1] += 1
+        if walk.learner.steps[1] % walk.tiles_per_step == 0:
+            step(gate, walk.learner, walk.rate)
+
+
+@inlined
+def _record(tile: Array, record: Array, number: int, stage: int) -> None:
+    if number < len(record) and stage < record.shape[1]:
+        for row in range(record.shape[2]):
+            for column in range(COLUMNS):
+                record[number, stage, row, column] = tile[row, column]

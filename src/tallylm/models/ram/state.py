@@ -8,7 +8,7 @@ from tallylm.kernels.hashing import slots_for
 from tallylm.kernels.jit import specialised
 from tallylm.models.ram.frontier import Frontier, next_outcomes
 from tallylm.models.ram.neurons import Bench, Network
-from tallylm.models.ram.paths import floored_log
+from tallylm.models.ram.paths import Walk, floored_log, walk_paths
 from tallylm.models.ram.tape import Tape, unlink_addresses
 from tallylm.models.states import check_rewind, check_token
 from tallylm.tables.addresses import fill_addresses
@@ -49,11 +49,11 @@ class RamState:
         check_rewind(count, self._length)
         self._length -= count
         if self._prepared > self._length:
-            tape, tables = self._tape, len(self._bench.addresses)
+            tape, lasting = self._tape, self._network.gate.neurons - self._recent
             addresses = np.empty(self._prepared - self._length, np.uint64)
             for neuron, links in enumerate(tape.links):
                 taps, start = self._network.taps, self._length
-                fill_addresses(taps, tables + neuron, tape.fields, tape.history, start, addresses)
+                fill_addresses(taps, lasting + neuron, tape.fields, tape.history, start, addresses)
                 unlink_addresses(addresses, start, self._last_seen[neuron], links)
             self._prepared = self._length
 
@@ -67,6 +67,13 @@ class RamState:
         size = self._kernel(*arguments, frontier, self._prepared, ~group, floor)
         self._prepared = self._length + 1
         return frontier.ids[:size], frontier.probs[:size]
+
+    def probabilities(self, tokens: Array) -> Array:
+        """Of these tokens, at the place that `outcomes` was last asked about."""
+        probs, runs = np.ones(len(tokens)), np.repeat(self._run, len(tokens), axis=0)
+        walk = Walk.plain(asked=self._network.tree.leaves[tokens])
+        walk_paths(self._network, self._tape, runs, self._bench, probs, walk)
+        return probs
 
     def next_log_probs(self) -> Array:
         tokens, probs = self.outcomes(ALL_TOKENS, 0.0)

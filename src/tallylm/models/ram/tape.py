@@ -31,6 +31,7 @@ class Tape(NamedTuple):
     history: Array
     fields: Array
     links: Array
+    learned: Array  # like links for each table, where tables learn from the tape
 
     @classmethod
     def allocate(cls, size: int, recent: int) -> "Tape":
@@ -40,6 +41,7 @@ class Tape(NamedTuple):
             np.arange(size, dtype=np.int32),
             np.empty((len(Field), size), np.uint32),
             np.empty((recent, size), np.int32),
+            np.empty((0, size), np.int32),
         )
 
 
@@ -51,7 +53,7 @@ def read_tape(docs: Documents, wiring: Wiring, traits: Array, tree: Tree, recenc
     fill_fields(traits, tape.tokens, tape.history, 0, size, tape.fields)
 
     def link(neuron: int) -> None:
-        table = len(wiring.counted) + neuron
+        table = wiring.lasting + neuron
         addresses = addresses_of(wiring.taps, table, tape.fields, tape.history)
         link_addresses(addresses, 0, new_map(size), tape.links[neuron])
 

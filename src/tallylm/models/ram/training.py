@@ -10,13 +10,12 @@ from tallylm import progress
 from tallylm.arrays import Array
 from tallylm.models.ram.gate import Gate, Learner
 from tallylm.models.ram.neurons import Bench, Network
-from tallylm.models.ram.paths import floored_log, walk_paths
+from tallylm.models.ram.paths import Walk, floored_log, walk_paths
 from tallylm.models.ram.tape import Tape
 from tallylm.parallel import map_shards
 from tallylm.tables.packed import Tables
 
 _RATE = 0.001
-_TILES_PER_STEP = 2
 # Copies of the gate learn side by side and are averaged after each round. Their number is fixed,
 # so that the model does not depend on the number of threads.
 _REPLICAS = 2
@@ -62,25 +61,22 @@ def train_gate(network: Network, courses: Sequence[Course]) -> None:
         for tables, tape, runs, _ in replica.courses:
             part = runs[len(runs) * done // rounds : len(runs) * (done + 1) // rounds]
             own = network._replace(tables=tables, gate=replica.gate)
-            walk_paths(
-                own, tape, part, replica.bench, ignored, replica.learner, rate, _TILES_PER_STEP
-            )
+            walk = Walk.learning(replica.learner, rate)
+            walk_paths(own, tape, part, replica.bench, ignored, walk)
         return replica.gate.weights
 
     for done in progress.track(range(rounds), "Training the gate", rounds):
         gate.weights[:] = np.mean(list(map_shards(partial(learn, done), replicas)), axis=0)
 
 
-def held_out_loss(network: Network, courses: Sequence[Course]) -> dict[str, float] | None:
-    """The loss on tokens that neither the tables nor the gate learned from."""
+def held_out_nats(network: Network, courses: Sequence[Course]) -> tuple[float, int]:
+    """The loss on tokens that neither the tables nor the gate learned from, and their number."""
 
     def log_probs(course: Course) -> Array:
         probs, own = np.ones(len(course.tape.tokens)), network._replace(tables=course.tables)
-        walk_paths(
-            own, course.tape, course.test, Bench.for_network(own), probs, Learner.idle(), 0.0, 1
-        )
+        walk_paths(own, course.tape, course.test, Bench.for_network(own), probs, Walk.plain())
         return floored_log(probs)
 
     tokens = sum(int(np.diff(course.test[:, :2]).sum()) for course in courses)
     nats = -sum(float(logs.sum()) for logs in map_shards(log_probs, courses))
-    return {"cross_entropy": nats / tokens, "tokens": tokens} if tokens else None
+    return nats, tokens

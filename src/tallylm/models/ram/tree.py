@@ -6,12 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tallylm.arrays import Array, frozen, offsets_of, ranges
-from tallylm.kernels.jit import kernel
-from tallylm.kernels.lanes import WIDTH, load, store
+from tallylm.models.ram.likeness import sparse_product
 
 CODE_BITS = 32
-_NEIGHBOURS = 2048  # a token is described by how often the commonest tokens stand beside it
-_DIMENSIONS = 64
+_HOSTS = 2048
 _REFINEMENTS = 5
 _LIGHTEST_SIDE = 0.15
 _UNSEEN_MASS = 0.02
@@ -60,6 +58,27 @@ class Tree(NamedTuple):
             raise ValueError("the token tree is not a tree")
         return tree
 
+    def depths(self) -> Array:
+        """The number of turns on each token's path."""
+        low, _, high, _ = self.nodes.T
+        size = len(self.tokens) + 1
+        steps = np.bincount(low, minlength=size) - np.bincount(high, minlength=size)
+        depths: Array = np.cumsum(steps)[self.leaves]
+        return depths
+
+    def paths(self, tokens: Array) -> tuple[Array, Array, Array]:
+        """The tokens' paths end to end: whose each step is, its node, and if it turns right."""
+        offsets, leaves = offsets_of(self.depths()[tokens]), self.leaves[tokens]
+        nodes, turns = np.zeros(offsets[-1], np.int64), np.zeros(offsets[-1], np.bool_)
+        walking, node, depth = np.arange(len(tokens)), np.zeros(len(tokens), np.int64), 0
+        while len(walking):
+            (low, middle), steps = self.nodes[node, :2].T, offsets[walking] + depth
+            nodes[steps], turns[steps] = node, leaves[walking] >= middle
+            going = steps + 1 < offsets[walking + 1]
+            node = (node + np.where(turns[steps], middle - low, 1))[going]
+            walking, depth = walking[going], depth + 1
+        return np.repeat(np.arange(len(tokens)), np.diff(offsets)), nodes, turns
+
     def codes(self) -> Array:
         """Each token's first turns, from the highest bit down. A prefix names a token class."""
         _, middle, high, depth = self.nodes[self.nodes[:, 3] < CODE_BITS].astype(np.int64).T
@@ -70,12 +89,11 @@ class Tree(NamedTuple):
         return codes
 
 
-def grow_tree(left: Array, right: Array, counts: Array, rng: np.random.Generator) -> Tree:
-    """Cluster tokens by the neighbours in the pairs `left[i], right[i]`, balancing `counts`.
+def grow_tree(vectors: Array, counts: Array, rng: np.random.Generator) -> Tree:
+    """Cluster tokens by their vectors, balancing `counts`.
 
     Every cluster of one depth is split at once, so the work is a few array passes a level.
     """
-    vectors = _embed(left, right, counts, rng)
     mass = counts + _UNSEEN_MASS
     tokens = np.arange(len(counts))
 
@@ -91,18 +109,20 @@ def grow_tree(left: Array, right: Array, counts: Array, rng: np.random.Generator
     return Tree.of(nodes, running[nodes[:, 2]] - running[nodes[:, 0]], tokens)
 
 
-def find_hosts(tokens: Array, counts: Array, known: int, rng: np.random.Generator) -> Array:
-    """For each token after the `known` ones, a known one with like neighbours in this text."""
-    vectors = _embed(tokens[:-1], tokens[1:], counts, rng)
-    candidates = np.argsort(-counts[:known], kind="stable")[:_NEIGHBOURS]
+def find_hosts(vectors: Array, counts: Array, known: int) -> Array:
+    """For each token after the `known` ones, the common known one that is most like it."""
+    candidates = np.argsort(-counts[:known], kind="stable")[:_HOSTS]
     new = np.array_split(vectors[known:], 1 + (len(vectors) - known) // 1024)
     return np.concatenate(
         [candidates[(part @ vectors[candidates].T).argmax(axis=1)] for part in new]
     )
 
 
-def graft(tree: Tree, hosts: Array) -> Tree:
-    """The tree with new tokens, each in a small subtree where its host's leaf was."""
+def graft(tree: Tree, hosts: Array) -> tuple[Tree, Array]:
+    """The tree with new tokens, each in a small subtree where its host's leaf was.
+
+    With it comes what each node was in the old tree, or -1.
+    """
     old_leaves = np.concatenate([tree.leaves, tree.leaves[hosts]])
     tokens = np.argsort(old_leaves, kind="stable")
     old_leaves = old_leaves[tokens]
@@ -124,7 +144,8 @@ def graft(tree: Tree, hosts: Array) -> Tree:
 
     nodes = _split_down(len(tokens), split)
     node, is_old = old_nodes(nodes[:, 0], nodes[:, 2])
-    return Tree.of(nodes, np.where(is_old, tree.masses[node], nodes[:, 2] - nodes[:, 0]), tokens)
+    masses = np.where(is_old, tree.masses[node], nodes[:, 2] - nodes[:, 0])
+    return Tree.of(nodes, masses, tokens), np.where(is_old, node, -1)
 
 
 def _split_down(leaves: int, left_sizes: Callable[[Array, Array], Array]) -> Array:
@@ -143,30 +164,6 @@ def _split_down(leaves: int, left_sizes: Callable[[Array, Array], Array]) -> Arr
     return nodes
 
 
-def _embed(left: Array, right: Array, counts: Array, rng: np.random.Generator) -> Array:
-    """Square-rooted neighbour frequencies, cut to their main directions and to unit length."""
-    size, common = len(counts), min(len(counts), _NEIGHBOURS)
-    rank = np.argsort(np.argsort(-counts, kind="stable"))
-    keys, tallies = np.unique(left.astype(np.int64) * size + right, return_counts=True)
-    before, after = np.divmod(keys, size)
-    rows = np.concatenate([before, after])
-    columns = np.concatenate([2 * rank[after], 2 * rank[before] + 1])
-    kept = columns < 2 * common
-    rows, columns, tallies = rows[kept], columns[kept], np.tile(tallies, 2)[kept]
-    totals = np.bincount(rows, tallies, size)[rows]
-    profile = np.sqrt(tallies / totals)
-    basis = rng.standard_normal((2 * common, _DIMENSIONS), np.float32)
-    for _ in range(3):
-        vectors = _sparse_product(rows, columns, profile, basis, size)
-        turned = _sparse_product(columns, rows, profile * np.sqrt(totals), vectors, 2 * common)
-        axes = np.linalg.qr(turned)[0]
-        basis[:] = 0
-        basis[:, : axes.shape[1]] = axes
-    vectors = _sparse_product(rows, columns, profile, basis, size)
-    unit: Array = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-9)
-    return unit
-
-
 def _bisect(
     vectors: Array, mass: Array, sizes: Array, rng: np.random.Generator
 ) -> tuple[Array, Array]:
@@ -177,7 +174,7 @@ def _bisect(
     weights = np.sqrt(mass).astype(np.float32)
 
     def total(factors: Array) -> Array:
-        return _sparse_product(cluster, np.arange(len(mass)), factors, vectors, len(sizes))
+        return sparse_product(cluster, np.arange(len(mass)), factors, vectors, len(sizes))
 
     def mean(factors: Array) -> Array:
         means: Array = total(factors) / np.maximum(np.add.reduceat(factors, starts), 1e-9)[:, None]
@@ -207,20 +204,3 @@ def _bisect(
     centres = share - mass[order] / np.add.reduceat(mass, starts)[cluster] / 2
     left_sizes = np.add.reduceat(centres < wanted[cluster], starts, dtype=np.int64)
     return order, np.clip(left_sizes, 1, sizes - 1)
-
-
-def _sparse_product(rows: Array, columns: Array, values: Array, dense: Array, height: int) -> Array:
-    """The matrix that has `values` at `rows, columns`, times `dense`."""
-    product = np.zeros((height, _DIMENSIONS), np.float32)
-    _add_rows(
-        rows, columns, values.astype(np.float32), dense.astype(np.float32, copy=False), product
-    )
-    return product
-
-
-@kernel
-def _add_rows(rows: Array, columns: Array, values: Array, dense: Array, product: Array) -> None:
-    for i in range(len(rows)):
-        for lane in range(0, _DIMENSIONS, WIDTH):
-            at, part = rows[i] * _DIMENSIONS + lane, load(dense, columns[i] * _DIMENSIONS + lane)
-            store(product, at, load(product, at) + part * values[i])

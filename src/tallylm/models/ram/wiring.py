@@ -1,9 +1,11 @@
-"""Wirings: which parts of the context each neuron reads, and the defaults.
+"""Wirings: which parts of the context each neuron reads.
 
 A neuron is written as its taps. `2` is the token two back, `1-3` the last three, `1-3:4` the
 first four code bits of each of them, `word` a derived field and `shapes:12` its first 12 bits.
+With `once`, a table does not count what it has just counted: `once:256` within 256 tokens.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,12 +16,15 @@ import numpy as np
 from tallylm.arrays import Array, frozen
 from tallylm.models.ram.fields import Field
 from tallylm.models.ram.tree import CODE_BITS
+from tallylm.models.ram.vectors import MAX_WIDTH
 from tallylm.tables.addresses import Tap, Taps
-from tallylm.text.tokenizers import Tokenizer
 
 MAX_NEURONS = 1024
+MAX_TAPS = 1024
 MAX_DISTANCE = 1024
 MAX_RECALL = 1 << 16
+_ONCE_WITHIN = 4096
+_PART = re.compile(r"(?:([a-z_]+)|(\d{1,9})(?:-(\d{1,9}))?)(?::(\d{1,9}))?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -30,17 +35,44 @@ class Wiring:
     counted: tuple[str, ...]
     recent: tuple[tuple[str, int, float, float], ...]
     hidden: tuple[int, ...]  # the gate's layers
+    vectors: int = 0  # the width of the vector neuron, if there is one
+    lessons: int = 450_000  # the tokens that the gate learns from
 
     @classmethod
     def restore(cls, stored: Mapping[str, Any]) -> "Wiring":
-        wiring = cls(*(tuple(stored[name]) for name in ("counted", "recent", "hidden")))
-        if not (wiring.counted and wiring.neurons <= MAX_NEURONS and len(wiring.hidden) <= 8):
-            raise ValueError("the wiring has an impossible size")
-        return wiring
+        """Take a wiring from a file. `ValueError` says what is wrong with it."""
+        match {"recent": [], "vectors": 0, "lessons": cls.lessons, **stored}:
+            case {
+                "counted": [*counted],
+                "recent": [*recent],
+                "hidden": [*hidden],
+                "vectors": int(vectors),
+                "lessons": int(lessons),
+                **rest,
+            } if not rest:
+                pass
+            case _:
+                raise ValueError("it takes the lists counted, recent and hidden, vectors and lessons")
+        if not (counted and len(counted) + len(recent) < MAX_NEURONS):
+            raise ValueError(f"it needs a counted neuron, and fewer than {MAX_NEURONS} in all")
+        if len(hidden) > 8 or not all(size in range(4, 1025, 4) for size in hidden):
+            raise ValueError("hidden takes up to 8 multiples of 4, each up to 1024")
+        if vectors not in range(0, MAX_WIDTH + 1, 16):
+            raise ValueError(f"vectors takes a multiple of 16, up to {MAX_WIDTH}")
+        if not 1000 <= lessons <= 10**8:
+            raise ValueError("lessons takes 1,000 to 100,000,000 tokens")
+        for neuron in counted:
+            parse_taps(neuron)
+        return cls(tuple(counted), tuple(map(_recent, recent)), tuple(map(int, hidden)), vectors, lessons)
+
+    @property
+    def lasting(self) -> int:
+        """The neurons that speak without recency: the tables, then the vector neuron."""
+        return len(self.counted) + bool(self.vectors)
 
     @property
     def neurons(self) -> int:
-        return len(self.counted) + len(self.recent)
+        return self.lasting + len(self.recent)
 
     @property
     def reach(self) -> int:
@@ -49,103 +81,48 @@ class Wiring:
 
     @cached_property
     def taps(self) -> Taps:
-        neurons = [*self.counted, *(taps for taps, *_ in self.recent)]
+        neurons = [*self.counted, *[""] * bool(self.vectors), *(taps for taps, *_ in self.recent)]
         return Taps.of([parse_taps(neuron) for neuron in neurons])
 
     @cached_property
     def recall(self) -> Array:
-        recall = np.array([numbers for _, *numbers in self.recent], np.float32).reshape(-1, 3)
-        if not ((recall >= 1).all() and (recall[:, 0] <= MAX_RECALL).all()):
-            raise ValueError("a recency neuron is out of range")
-        return frozen(recall, np.float32)
+        return frozen(np.reshape([numbers for _, *numbers in self.recent], (-1, 3)), np.float32)
+
+    def once_within(self, table: int) -> int:
+        """The distance within which a table does not count the same thing again."""
+        parts = (part.partition(":") for part in self.counted[table].lower().split())
+        return max((int(n or _ONCE_WITHIN) for name, _, n in parts if name == "once"), default=0)
+
+
+def _recent(neuron: object) -> tuple[str, int, float, float]:
+    match neuron:
+        case [str(taps), int(recall), int(slow) | float(slow), int(fast) | float(fast)] if (
+            1 <= recall <= MAX_RECALL and 1 <= slow <= 1e9 and 1 <= fast <= 1e9
+        ):
+            parse_taps(taps)
+            return taps, recall, slow, fast
+    raise ValueError(
+        f"{neuron!r:.60} is not a recency neuron: it takes taps, a recall from 1 to "
+        f"{MAX_RECALL}, and two distances"
+    )
 
 
 def parse_taps(neuron: str) -> list[Tap]:
+    if not isinstance(neuron, str):
+        raise ValueError(f"{neuron!r:.60} is not a neuron: its taps stand in quotes")
     taps = []
     for part in neuron.split():
-        name, _, bits = part.partition(":")
+        match = _PART.fullmatch(part.lower())
+        name, first, last, bits = match.groups() if match else ("?", None, None, None)
+        if name == "once":
+            continue
+        field = Field.__members__.get(name.upper()) if name else Field.CODE if bits else Field.TOKEN
+        distances = range(int(first or 1), int(last or first or 1) + 1)
         dropped = CODE_BITS - int(bits or CODE_BITS)
-        if name.upper() in Field.__members__:
-            field, first, last = Field[name.upper()], 1, 1
-        else:
-            field = Field.CODE if bits else Field.TOKEN
-            first, last = int(name.split("-")[0]), int(name.split("-")[-1])
-        if not (1 <= first <= last <= MAX_DISTANCE and 0 <= dropped < CODE_BITS):
-            raise ValueError(f"{part!r} is not a tap")
-        taps += [Tap(int(field), distance, dropped) for distance in range(first, last + 1)]
+        inside = 1 <= distances.start < distances.stop <= MAX_DISTANCE + 1
+        if field is None or not (inside and 0 <= dropped < CODE_BITS):
+            raise ValueError(f"{part!r:.60} is not a tap")
+        taps += [Tap(int(field), distance, dropped) for distance in distances]
+        if len(taps) > MAX_TAPS:
+            raise ValueError(f"a neuron has at most {MAX_TAPS} taps")
     return taps
-
-
-_FAR = 65536
-
-LETTERS = Wiring(
-    counted=(
-        *("", "1", "1-2", "1-3", "1-4", "1-6", "1-8", "1-12", "1-28"),
-        *("word 1", "word 1 last_word", "word 1 earlier_word"),
-        *("shapes:24 1 brackets:4", "column shapes:4", "1 indent last_line"),
-    ),
-    recent=(
-        ("", 128, _FAR, 32),
-        ("1", 24, _FAR, 32),
-        ("1-2", 24, _FAR, 64),
-        ("1-3", 16, _FAR, 128),
-        ("1-4", 16, _FAR, 128),
-        ("1-6", 12, _FAR, 128),
-        ("1-10", 8, _FAR, 128),
-        ("1-20", 4, _FAR, 128),
-        ("word 1", 24, _FAR, 128),
-        ("word 1 last_word", 8, _FAR, 128),
-        ("column 1", 8, 4096, 64),
-    ),
-    hidden=(32,),
-)
-
-SYLLABLES = Wiring(
-    counted=(
-        *("", "1", "1-2", "1-3", "1-4", "1-6", "1-10", "1-22"),
-        *("2", "1 3", "2-3", "1:7", "1-2:6", "1 2:5"),
-        *("word 1", "shapes:24 1 brackets:4", "column shapes:4", "1 indent last_line"),
-    ),
-    recent=(
-        ("", 2048, 2048, 32),
-        ("1", 64, _FAR, 64),
-        ("1-2", 32, _FAR, 64),
-        ("1-3", 16, _FAR, 128),
-        ("1-4", 16, _FAR, 128),
-        ("1-6", 12, _FAR, 128),
-        ("1-12", 8, _FAR, 128),
-        ("2", 32, 4096, 128),
-        ("1:6", 128, 4096, 128),
-        ("word 1", 16, _FAR, 128),
-        ("column 1", 8, 4096, 64),
-    ),
-    hidden=(64,),
-)
-
-WORDS = Wiring(
-    counted=(
-        *("", "1", "1-2", "1-3", "1-4", "1-8", "2", "3", "1 3", "2-3"),
-        *("1:4", "1:9", "1-2:10", "1 2:6", "1:6 2", "1-2:5 3:4"),
-        *("rare", "shapes:16 brackets:4"),
-    ),
-    recent=(
-        ("", 3072, 2048, 32),
-        ("1", 64, 8192, 128),
-        ("1-2", 16, _FAR, 128),
-        ("1-3", 8, _FAR, 128),
-        ("1-6", 4, _FAR, 128),
-        ("2", 32, 4096, 128),
-        ("1:9", 32, 4096, 128),
-        ("1:4", 256, 4096, 128),
-        ("rare", 16, 4096, 128),
-    ),
-    hidden=(96, 48),
-)
-
-
-def default_wiring(tokenizer: Tokenizer, counts: Array) -> Wiring:
-    """By the kind of token. Subwords, and scripts with thousands of characters, are syllables."""
-    if tokenizer.spec == "word":
-        return WORDS
-    beyond_an_alphabet = np.sort(counts)[:-256].sum() / counts.sum()
-    return SYLLABLES if beyond_an_alphabet > 0.01 else LETTERS

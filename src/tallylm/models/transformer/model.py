@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from tallylm.arrays import Array
+from tallylm.checkpoints import CHECKPOINT_SECONDS, Checkpoint, mark_of
 from tallylm.interface import Stored
 from tallylm.models.neural.causal import CausalModel
 from tallylm.models.neural.devices import choose_device
 from tallylm.models.transformer.cache import Cache
-from tallylm.models.transformer.checkpoints import CHECKPOINT_SECONDS, Checkpoint, mark_of
 from tallylm.models.transformer.design import Shape
 from tallylm.models.transformer.network import Network
 from tallylm.models.transformer.presets import design_of

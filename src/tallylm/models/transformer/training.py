@@ -13,13 +13,14 @@ from torch.nn.functional import cross_entropy
 
 from tallylm import progress
 from tallylm.arrays import Array
+from tallylm.checkpoints import Checkpoint
 from tallylm.errors import require
 from tallylm.models.neural.devices import torch_threads
 from tallylm.models.transformer.blocks import Experts
-from tallylm.models.transformer.checkpoints import Checkpoint, RunState
 from tallylm.models.transformer.design import Recipe
 from tallylm.models.transformer.network import Network
 from tallylm.models.transformer.optimizer import Optimizer
+from tallylm.models.transformer.run_state import RunState
 from tallylm.models.transformer.team import Team
 
 IGNORED = -1
@@ -101,7 +102,7 @@ class _Run:
         self.diverged = False
         self.losses: list[Tensor] = []
         self.loads: list[list[float]] = []
-        self.state = team.agree(self.checkpoint.load() if self.checkpoint else None) or RunState()
+        self.state = team.agree(RunState.load(self.checkpoint)) or RunState()
         if self.state.step:
             network.load_arrays(self.state.arrays["network"])
             self.optimizer.load_arrays(self.state.arrays["optimizer"])
@@ -131,7 +132,7 @@ class _Run:
             if self.checkpoint and (self.checkpoint.due or self.done == 1):
                 now = {"network": self.network.arrays(), "optimizer": self.optimizer.arrays()}
                 state.arrays |= now
-                self.checkpoint.save(state)
+                state.save(self.checkpoint)
             yield self.done
 
     def _step(self, batch: Sequence[Rows], done: float) -> None:

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from tallylm import progress
+from tallylm.checkpoints import CHECKPOINT_SECONDS, Checkpoint, mark_of
 from tallylm.errors import require
 from tallylm.models.neural.devices import choose_device, torch_threads
-from tallylm.models.transformer.checkpoints import CHECKPOINT_SECONDS, Checkpoint, mark_of
 from tallylm.models.transformer.network import Network
 from tallylm.models.transformer.presets import design_of
 from tallylm.models.transformer.team import Team
@@ -149,7 +149,7 @@ class Study:
         return "; ".join(part for part, present in parts.items() if present) or "none"
 
     def _plot(self, result: TaskResult, folder: Path) -> None:
-        from tallylm.reports.plots import curves, heat_map
+        from tallylm.plots import curves, heat_map
 
         heat_map(folder / "accuracy.png", f"{result.task}: exact answers", result.table)
         losses = {

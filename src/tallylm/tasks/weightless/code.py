@@ -7,6 +7,7 @@ from pathlib import Path
 from random import Random
 
 import numpy as np
+from tallylm.arrays import frozen
 
 from tallylm.errors import InputError
 from tallylm.interface import RanksTokens
@@ -80,9 +81,10 @@ class Code(ControlledTask):
             taught = replace(train, tokens=np.random.default_rng(seed).permutation(train.tokens))
         ram = RamModel.fit(taught, tokenizer, seed=seed)
         if self.control == "erased":  # the recency neurons are tables too
-            tables = ram.network.tables._replace(directory=0 * ram.network.tables.directory)
-            tables.directory.flags.writeable = False
-            ram = replace(ram, network=ram.network._replace(tables=tables), recency=False)
+            (member,) = ram.members
+            tables = member.network.tables
+            tables = tables._replace(directory=frozen(0 * tables.directory, np.uint32))
+            ram = replace(ram, members=[member.changed(tables=tables)], recency=False)
         rivals = (KneserNeyModel.fit(train, tokenizer, order=order) for order in _ORDERS)
         rival = max(rivals, key=lambda model: _accuracy(model, validation))
         figures = {

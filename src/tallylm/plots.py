@@ -29,13 +29,26 @@ def heat_map(path: Path, title: str, shares: Mapping[str, Mapping[str, float]]) 
         axes.figure.colorbar(image, label="%")
 
 
-def curves(path: Path, title: str, x: str, y: str, lines: Mapping[str, Line]) -> None:
-    """Lines by name, on a logarithmic y axis."""
+def curves(
+    path: Path,
+    title: str,
+    x: str,
+    y: str,
+    lines: Mapping[str, Line],
+    log_y: bool = True,
+    log_x: bool = False,
+) -> None:
+    """Lines by name."""
     with _axes(path, title, (8, 4.5)) as axes:
         colours = matplotlib.colormaps["tab20" if len(lines) > 10 else "tab10"]
         for index, (name, line) in enumerate(lines.items()):
             axes.plot(*line, ".-", label=name, color=colours(index % colours.N))
-        axes.set(xlabel=x, ylabel=y, yscale="log")
+        axes.set(
+            xlabel=x,
+            ylabel=y,
+            xscale="log" if log_x else "linear",
+            yscale="log" if log_y else "linear",
+        )
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter("")
         axes.grid(alpha=0.3)

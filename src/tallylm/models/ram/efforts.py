@@ -1,0 +1,131 @@
+"""What each `--effort` spends on each kind of token: its wiring, trees and training."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tallylm.errors import require
+from tallylm.models.ram.counting import Text
+from tallylm.models.ram.likeness import Likeness
+from tallylm.models.ram.wiring import Wiring
+from tallylm.models.wirings import WiringSource, read_wiring
+
+EFFORTS = ("fast", "default", "max")
+
+
+class Plan(NamedTuple):
+    wiring: Wiring
+    trees: tuple[Likeness, ...] = (Likeness(),)
+
+
+_FAR = 65536
+
+LETTERS = Wiring(
+    counted=(
+        *("", "1", "1-2", "1-3", "1-4", "1-6", "1-8", "1-12", "1-28"),
+        *("word 1", "word 1 last_word", "word 1 earlier_word"),
+        *("shapes:24 1 brackets:4", "column shapes:4", "1 indent last_line"),
+    ),
+    recent=(
+        ("", 128, _FAR, 32),
+        ("1", 24, _FAR, 32),
+        ("1-2", 24, _FAR, 64),
+        ("1-3", 16, _FAR, 128),
+        ("1-4", 16, _FAR, 128),
+        ("1-6", 12, _FAR, 128),
+        ("1-10", 8, _FAR, 128),
+        ("1-20", 4, _FAR, 128),
+        ("word 1", 24, _FAR, 128),
+        ("word 1 last_word", 8, _FAR, 128),
+        ("column 1", 8, 4096, 64),
+    ),
+    hidden=(32,),
+)
+
+SYLLABLES = Wiring(
+    counted=(
+        *("", "1", "1-2", "1-3", "1-4", "1-6", "1-10", "1-22"),
+        *("2", "1 3", "2-3", "1:7", "1-2:6", "1 2:5"),
+        *("word 1", "shapes:24 1 brackets:4", "column shapes:4", "1 indent last_line"),
+    ),
+    recent=(
+        ("", 2048, 2048, 32),
+        ("1", 64, _FAR, 64),
+        ("1-2", 32, _FAR, 64),
+        ("1-3", 16, _FAR, 128),
+        ("1-4", 16, _FAR, 128),
+        ("1-6", 12, _FAR, 128),
+        ("1-12", 8, _FAR, 128),
+        ("2", 32, 4096, 128),
+        ("1:6", 128, 4096, 128),
+        ("word 1", 16, _FAR, 128),
+        ("column 1", 8, 4096, 64),
+    ),
+    hidden=(64,),
+)
+
+WORDS = Wiring(
+    counted=(
+        *("", "1", "1-2", "1-3", "1-4", "1-8", "2", "3", "1 3", "2-3"),
+        *("1:4", "1:9", "1-2:10", "1 2:6", "1:6 2", "1-2:5 3:4"),
+        *("rare", "shapes:16 brackets:4"),
+    ),
+    recent=(
+        ("", 3072, 2048, 32),
+        ("1", 64, 8192, 128),
+        ("1-2", 16, _FAR, 128),
+        ("1-3", 8, _FAR, 128),
+        ("1-6", 4, _FAR, 128),
+        ("2", 32, 4096, 128),
+        ("1:9", 32, 4096, 128),
+        ("1:4", 256, 4096, 128),
+        ("rare", 16, 4096, 128),
+    ),
+    hidden=(96, 48),
+)
+
+
+_FAST_LETTERS = Wiring(
+    ("1-2", "1-3", "1-5", "word 1"), (("1-3", 8, _FAR, 128), ("1-6", 4, _FAR, 128)), (8,)
+)
+_FAST_WORDS = Wiring(("", "1", "1-2", "1-3"), (("", 256, 2048, 32), ("1", 8, _FAR, 128)), (8,))
+_MAX_LETTERS = replace(LETTERS, hidden=(64, 32))
+_MAX_SYLLABLES = replace(SYLLABLES, hidden=(64, 32), vectors=128)
+_MAX_WORDS = replace(WORDS, vectors=128)
+
+_WIDE = Likeness((1, -1, 2, -2), 0.0, 0.7)
+_FOUR_TREES = (
+    Likeness((1, -1, 2, -2), 0.5, 0.7),
+    Likeness((-1, -2), 0.5, 0.7),
+    Likeness((1, -1), 1.5, 0.5),
+    Likeness((1, -1), 0.0, 0.7),
+)
+_PLANS = {
+    "letters": (
+        Plan(_FAST_LETTERS),
+        Plan(LETTERS),
+        Plan(_MAX_LETTERS, _FOUR_TREES),
+    ),
+    "syllables": (
+        Plan(_FAST_WORDS),
+        Plan(SYLLABLES),
+        Plan(_MAX_SYLLABLES, _FOUR_TREES),
+    ),
+    "words": (
+        Plan(_FAST_WORDS),
+        Plan(WORDS, (_WIDE,)),
+        Plan(_MAX_WORDS, _FOUR_TREES),
+    ),
+}
+
+
+def choose_plan(effort: str, wiring: WiringSource | None, text: Text) -> Plan:
+    """Subwords, and scripts with thousands of characters, are syllables."""
+    require(effort in EFFORTS, f"--effort takes fast, default or max, not {effort!r}")
+    beyond_an_alphabet = np.sort(text.counts)[:-256].sum() / text.counts.sum()
+    kind = "syllables" if beyond_an_alphabet > 0.01 else "letters"
+    plan = _PLANS["words" if text.tokenizer.spec == "word" else kind][EFFORTS.index(effort)]
+    if wiring is None:
+        return plan
+    return plan._replace(wiring=read_wiring(wiring, "ram", Wiring.restore))

@@ -1,0 +1,93 @@
+"""The batch path: what the members of a model make of the tokens on their tapes."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from tallylm.arrays import Array
+from tallylm.interface import PEAK_FLOOR
+from tallylm.models.ram.frontier import Frontier, find_rivals, list_leaders
+from tallylm.models.ram.neurons import Bench, Network
+from tallylm.models.ram.paths import Walk, walk_paths
+from tallylm.models.ram.tape import Tape
+from tallylm.text.documents import Documents
+
+Bar = Literal["own", "floor"] | None
+"""Which rivals to seek: any that passes the token's own probability, or the best past the floor."""
+
+_FIRST_FLOOR = 1 / 8
+
+
+class Reader:
+    """One member on one tape, for one thread."""
+
+    def __init__(self, network: Network, tape: Tape, recency: bool) -> None:
+        self.network, self.tape, self.recency = network, tape, recency
+        self.bench = Bench.for_network(network)
+
+    def runs_in(self, docs: Documents, span: tuple[int, int]) -> Array:
+        starts, stops = docs.offsets[:-1] + docs.given, docs.offsets[1:]
+        part = slice(np.searchsorted(stops, span[0], "right"), np.searchsorted(starts, span[1]))
+        return self._runs(*np.clip([starts[part], stops[part]], *span))
+
+    def ask(self, places: Array, tokens: Array) -> Array:
+        """The probability of each token at its place."""
+        probs, leaves = np.ones(len(tokens)), self.network.tree.leaves[tokens]
+        runs = self._runs(places, places + 1)
+        walk_paths(self.network, self.tape, runs, self.bench, probs, Walk.plain(asked=leaves))
+        return probs
+
+    def leaders(self, places: Array, floors: Array) -> Array:
+        """The places and tokens that pass each place's floor, as `place << 32 | token`."""
+        frontier = Frontier.for_network(self.network)
+        room = np.minimum(1 / np.maximum(floors, 1e-9) + 1, len(frontier.ids)).sum()
+        found, runs = np.empty(int(room) + 1, np.int64), self._runs(places, places + 1)
+        size = list_leaders(self.network, self.tape, runs, self.bench, frontier, floors, found)
+        return found[:size]
+
+    def _runs(self, starts: Array, stops: Array) -> Array:
+        return np.column_stack([starts, stops, np.full(len(starts), self.recency)])
+
+
+def score_span(
+    readers: Sequence[Reader], docs: Documents, span: tuple[int, int], bar: Bar, found: Array
+) -> None:
+    """Fill a span of `found`, which is all ones, with tokens' probabilities and their rivals'."""
+    (probs, rivals), part, runs = found, slice(*span), readers[0].runs_in(docs, span)
+    total = np.zeros(span[1] - span[0])
+    for reader in readers:
+        probs[part] = 1
+        walk_paths(reader.network, reader.tape, runs, reader.bench, probs, Walk.plain())
+        total += probs[part]
+    probs[part] = total / len(readers)
+    if not bar:
+        return
+    rivals[part] = probs[part] if bar == "own" else np.maximum(probs[part], PEAK_FLOOR)
+    if len(readers) > 1:
+        _find_rivals_of_mean(readers, span[0] + np.flatnonzero(probs[part] <= 0.5), bar, found)
+    else:
+        network, tape, bench = readers[0].network, readers[0].tape, readers[0].bench
+        frontier = Frontier.for_network(network)
+        find_rivals(network, tape, runs, bench, frontier, rivals, bar == "own")
+
+
+def _find_rivals_of_mean(readers: Sequence[Reader], places: Array, bar: Bar, found: Array) -> None:
+    """A token can pass a bar in the mean only if it does so in some member.
+
+    The first member's favourites mostly settle it, so they are tried first.
+    """
+    probs, rivals = found
+    proposers, floor = readers[:1], _FIRST_FLOOR
+    while len(places):
+        floors = np.maximum(rivals[places], floor)
+        listed = np.unique(np.concatenate([each.leaders(places, floors) for each in proposers]))
+        at, tokens = listed >> 32, listed & 0xFFFFFFFF
+        other = tokens != readers[0].tape.tokens[at]
+        at, tokens = at[other], tokens[other]
+        np.maximum.at(rivals, at, np.mean([each.ask(at, tokens) for each in readers], axis=0))
+        if bar == "own":
+            places = places[rivals[places] <= probs[places]]
+        if len(proposers) == len(readers):
+            places = places[rivals[places] < floor]
+        proposers, floor = readers, floor / 8

@@ -1,0 +1,173 @@
+"""What both weightless models share: fitting, storage and the two paths."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from tallylm.arrays import Array, spans
+from tallylm.errors import require
+from tallylm.interface import Stored
+from tallylm.models.duplicates import later_copies
+from tallylm.models.states import TokenState
+from tallylm.models.weightless.wiring import MAX_CONTEXT, MAX_NEURONS, BitWiring
+from tallylm.models.wirings import WiringSource, read_wiring
+from tallylm.parallel import map_shards
+from tallylm.ramnet.odds import fit_gain
+from tallylm.ramnet.parts import flatten, rebuild
+from tallylm.text.documents import Documents
+from tallylm.text.tokenizers import Tokenizer
+
+_CONTEXT = 4
+_BLOCKS, _HELD_SHARE = 20, 0.1
+_SHARD = 1 << 12
+
+
+class Verdict(NamedTuple):
+    """On some rows, as functions of the gain."""
+
+    log_probs: Callable[[float], Array]
+    hits: Callable[[float], Array]
+
+
+def split_places(docs: Documents, tokenizer: Tokenizer, most: int) -> tuple[Array, Array]:
+    """The places to write, and up to `most` held out in blocks. Long copies are in neither."""
+    places = np.flatnonzero(docs.predicted())
+    places = places[~later_copies(docs.tokens[places], tokenizer.pieces.sizes, tokenizer.end)]
+    share = min(_HELD_SHARE, most / len(places))
+    held = np.arange(len(places)) * _BLOCKS / len(places) % 1 >= 1 - share
+    return places[~held], places[held]
+
+
+@dataclass(frozen=True, eq=False)
+class WeightlessModel(ABC):
+    default_tokens: ClassVar[str] = "char+byte"
+    default_docs: ClassVar[str] = "file"
+    name: ClassVar[str]
+
+    tokenizer: Tokenizer
+    wiring: BitWiring
+    layer: Any
+    gain: float
+
+    @classmethod
+    @abstractmethod
+    def widths(cls, ids: int, tokens: int, neurons: int | None, bits: int | None) -> Array:
+        """`[clusters, neurons]` address widths for a text of this size."""
+
+    @classmethod
+    @abstractmethod
+    def new_layer(cls, wiring: BitWiring, ids: int, tokens: int) -> Any: ...
+
+    @abstractmethod
+    def write(self, docs: Documents, places: Array) -> None: ...
+
+    @abstractmethod
+    def verdict(self, rows: Array, tokens: Array) -> Verdict: ...
+
+    @abstractmethod
+    def distribution(self, row: Array) -> Array: ...
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raise `ValueError` unless the layer, the wiring and the tokenizer fit each other."""
+
+    @classmethod
+    def fit(
+        cls,
+        docs: Documents,
+        tokenizer: Tokenizer,
+        *,
+        seed: int = 0,
+        wiring: WiringSource | None = None,
+        context: int | None = None,
+        neurons: int | None = None,
+        bits: int | None = None,
+    ) -> Self:
+        """`neurons` is the number in each cluster, and `bits` the width of their addresses."""
+        own = cls.wiring_for(docs, tokenizer, seed, wiring, context, neurons, bits)
+        model = cls(tokenizer, own, cls.new_layer(own, len(tokenizer), len(docs.tokens)), 1.0)
+        written, held = split_places(docs, tokenizer, 10_000)
+        model.write(docs, written)
+        if len(held):
+            verdict = model.verdict(own.rows(docs, held, docs.history()), docs.tokens[held])
+            model.write(docs, held)
+            return replace(model, gain=fit_gain(verdict.log_probs))
+        return model
+
+    @classmethod
+    def wiring_for(
+        cls,
+        docs: Documents,
+        tokenizer: Tokenizer,
+        seed: int,
+        wiring: WiringSource | None = None,
+        context: int | None = None,
+        neurons: int | None = None,
+        bits: int | None = None,
+    ) -> BitWiring:
+        token_bits, sizes = len(tokenizer).bit_length(), (context, neurons, bits)
+        if wiring is not None:
+            require(sizes == (None,) * 3, "--wiring already sets context, neurons and bits")
+            own = read_wiring(wiring, cls.name, BitWiring.restore)
+            problem = f"the wiring is for tokens of {own.token_bits} bits, not {token_bits}"
+            require(own.token_bits == token_bits, problem)
+            return own
+        limits = {"context": MAX_CONTEXT, "neurons": MAX_NEURONS // 24, "bits": 64}
+        for size, (name, most) in zip(sizes, limits.items(), strict=True):
+            valid = size is None or (isinstance(size, int) and 1 <= size <= most)
+            require(valid, f"{name} must be from 1 to {most}")
+        widths = cls.widths(len(tokenizer), len(docs.tokens), neurons, bits)
+        empty = BitWiring(context or _CONTEXT, token_bits, ())
+        return empty.drawn(widths, np.random.default_rng(seed))
+
+    @classmethod
+    def restore(cls, stored: Stored, tokenizer: Tokenizer) -> Self:
+        settings = stored.settings
+        wiring, gain = BitWiring.restore(settings["wiring"]), float(settings["gain"])
+        model = cls(tokenizer, wiring, rebuild(settings["layer"], stored.arrays), gain)
+        sizes = model.layer.inputs, len(model.layer)
+        if sizes != (wiring.inputs, len(wiring.neurons)) or not 0 < gain <= 200:
+            raise ValueError("the neurons do not match their wiring")
+        model.check()
+        return model
+
+    def stored(self) -> Stored:
+        layer, arrays = flatten(self.layer)
+        return Stored({"wiring": self.wiring_settings(), "gain": self.gain, "layer": layer}, arrays)
+
+    def wiring_settings(self) -> Mapping[str, Any]:
+        return asdict(self.wiring)
+
+    def describe(self) -> Mapping[str, Any]:
+        widths = list(map(len, self.wiring.neurons))
+        return {
+            "context": self.wiring.context,
+            "neurons": len(widths),
+            "address_bits": [min(widths), max(widths)],
+            "temperature": 1 / self.gain,
+        }
+
+    def log_probs(self, docs: Documents) -> Array:
+        return self.log_probs_and_hits(docs)[0]
+
+    def log_probs_and_hits(self, docs: Documents) -> tuple[Array, Array]:
+        size, history = len(docs.tokens), docs.history()
+        logs, hits = np.empty(size), np.empty(size, np.bool_)
+
+        def score(span: tuple[int, int]) -> None:
+            places = np.arange(*span)
+            verdict = self.verdict(self.wiring.rows(docs, places, history), docs.tokens[places])
+            logs[places], hits[places] = verdict.log_probs(self.gain), verdict.hits(self.gain)
+
+        list(map_shards(score, spans(size, _SHARD)))
+        return logs, hits
+
+    def start(self) -> TokenState:
+        def predict(context: list[int]) -> Array:
+            docs, last = Documents.of([[*context, 0]]), np.array([len(context)])
+            return self.distribution(self.wiring.rows(docs, last, docs.history()))
+
+        return TokenState(predict, self.wiring.context, len(self.tokenizer))

@@ -1,0 +1,79 @@
+"""A cluster of counting neurons for each bit of the next token's id."""
+
+from typing import ClassVar
+
+import numpy as np
+
+from tallylm.arrays import Array, offsets_of, spans
+from tallylm.errors import require
+from tallylm.models.weightless.base import Verdict, WeightlessModel
+from tallylm.models.weightless.wiring import BitWiring
+from tallylm.ramnet.bits import to_bits
+from tallylm.ramnet.layers import RAMLayer
+from tallylm.ramnet.odds import LOG_TALLIES, bit_logits, bit_shares, id_log_probs, is_likeliest_id
+from tallylm.text.documents import Documents
+
+_NEURONS = 8
+_ROWS_AT_ONCE = 1 << 14
+
+
+def id_bits(ids: int) -> int:
+    return max(1, (ids - 1).bit_length())
+
+
+def verdict_of(logits: Array, tokens: Array, ids: int) -> Verdict:
+    bits = np.ascontiguousarray(to_bits(tokens, len(logits)).T, np.bool_)
+    return Verdict(
+        lambda gain: id_log_probs(bit_shares(logits, gain), bits, ids),
+        lambda gain: is_likeliest_id(bit_shares(logits, gain), bits, ids),
+    )
+
+
+class BitClusters(WeightlessModel):
+    name: ClassVar[str] = "bit-clusters"
+
+    @classmethod
+    def widths(cls, ids: int, tokens: int, neurons: int | None, bits: int | None) -> Array:
+        width = bits or int(np.clip(tokens.bit_length() - 3, 2, 16))
+        return np.full((id_bits(ids), neurons or _NEURONS), width)
+
+    @classmethod
+    def new_layer(cls, wiring: BitWiring, ids: int, tokens: int) -> RAMLayer:
+        clusters = id_bits(ids)
+        require(len(wiring.clusters) == clusters, f"the wiring must have {clusters} clusters")
+        cells = sum(1 << len(wires) for wires in wiring.neurons)
+        dense = cells <= min(tokens * len(wiring.neurons), 1 << 28)
+        backend = "dense" if dense else "sparse"
+        return RAMLayer(wiring.inputs, wiring.neurons, "counting", backend=backend)  # type: ignore[arg-type]
+
+    @property
+    def _sizes(self) -> Array:
+        return np.array(list(map(len, self.wiring.clusters)))
+
+    def write(self, docs: Documents, places: Array) -> None:
+        history, sizes = docs.history(), self._sizes
+        for span in spans(len(places), _ROWS_AT_ONCE):
+            part = places[slice(*span)]
+            targets = to_bits(docs.tokens[part], len(sizes)).repeat(sizes, axis=1)
+            self.layer.write(self.wiring.rows(docs, part, history), targets)
+
+    def _logits(self, rows: Array) -> Array:
+        responses = LOG_TALLIES.take(self.layer.tallies(rows), mode="clip").swapaxes(0, 1)
+        return bit_logits(np.add.reduceat(responses, offsets_of(self._sizes)[:-1]), self._sizes)
+
+    def verdict(self, rows: Array, tokens: Array) -> Verdict:
+        return verdict_of(self._logits(rows), tokens, len(self.tokenizer))
+
+    def distribution(self, row: Array) -> Array:
+        products = np.ones(1)
+        for one in bit_shares(self._logits(row), self.gain)[::-1, 0]:
+            products = np.concatenate([products * (1 - one), products * one])
+        real = products[: len(self.tokenizer)]
+        logs: Array = np.log(real / real.sum())
+        return logs
+
+    def check(self) -> None:
+        counting = isinstance(self.layer, RAMLayer) and self.layer.memory.cells == "counting"
+        fits = len(self.wiring.clusters) == id_bits(len(self.tokenizer))
+        if not (counting and self.layer.memory.labels == 2 and fits):
+            raise ValueError("the clusters do not match the tokens")

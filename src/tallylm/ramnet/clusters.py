@@ -1,0 +1,168 @@
+"""A cluster of neurons for each of very many labels."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tallylm.arrays import Array, spans
+from tallylm.errors import require
+from tallylm.kernels.hashing import GOLDEN
+from tallylm.kernels.jit import kernel
+from tallylm.kernels.memory import keep_rolled, read, write
+from tallylm.parallel import map_shards
+from tallylm.ramnet.bits import as_bits, packed
+from tallylm.ramnet.kernels import gather_addresses
+from tallylm.ramnet.layers import check_wires, padded_wiring
+from tallylm.ramnet.parts import Part
+from tallylm.tables.counts import Counts, KeyShape, count_successors, merge
+from tallylm.tables.packed import Tables, cursor_of, find_rows, pack, symbol_at
+
+_ROWS_AT_ONCE = 512
+
+
+class Ballots(NamedTuple):
+    """What a softmax over the labels needs to know of each row's votes."""
+
+    own: Array  # the votes for the row's own label
+    spread: Array  # [rows, votes]: how many labels have so many
+    leader: Array  # the first label with the most
+
+
+class LabelClusters(Part):
+    """Ternary neurons, of which a label's own are written TRUE; an empty cell counts as FALSE.
+
+    All clusters share one wiring. So an address lists the labels that hold TRUE there, and a row
+    costs no more than those, however many labels there are.
+    """
+
+    def __init__(self, inputs: int, wiring: Sequence[Sequence[int]] | Array, labels: int) -> None:
+        self.inputs, self.wiring, self.labels = inputs, padded_wiring(wiring), labels
+        self.erase()
+
+    @classmethod
+    def join(cls, parts: Sequence["LabelClusters"]) -> "LabelClusters":
+        """The neurons of all the parts, with what they have learned."""
+        joined = cls(parts[0].inputs, [w for part in parts for w in part.wiring], parts[0].labels)
+        joined._keep(Tables.join([part._tables for part in parts]))
+        return joined
+
+    def __len__(self) -> int:
+        return len(self.wiring)
+
+    def erase(self) -> None:
+        require(len(self) and self.labels >= 1, "there must be a neuron and a label")
+        self._keep(Tables.join([pack(Counts.allocate(0), self._shape)] * len(self)))
+
+    def write(self, x: ArrayLike, labels: ArrayLike) -> None:
+        words, wanted = packed(as_bits(x, self.inputs)), self._checked(labels)
+        require(words.shape[1] == len(wanted), "give one label for each row")
+        rows = np.arange(len(wanted))
+
+        def written(neuron: int) -> Tables:
+            new = count_successors(self._addresses(words, neuron), rows, wanted, self._shape)
+            keys, tallies = merge([self._tables.unpack(neuron), new])
+            return pack(Counts(keys, np.ones_like(tallies)), self._shape)
+
+        self._keep(Tables.join(list(map_shards(written, range(len(self))))))
+
+    def votes(self, x: ArrayLike) -> Array:
+        """`[rows, labels]`: how many of each label's neurons hold TRUE."""
+        rows = self._rows(as_bits(x, self.inputs))
+        votes = np.zeros((rows.shape[1], self._room), np.int32)
+        _add_votes(self._tables, rows, votes)
+        return votes[:, : self.labels]
+
+    def ballots(self, x: ArrayLike, labels: ArrayLike) -> Ballots:
+        bits, wanted = as_bits(x, self.inputs), self._checked(labels)
+        require(len(bits) == len(wanted), "give one label for each row")
+        own, leader = np.zeros((2, len(bits)), np.int64)
+        ballots = Ballots(own, np.zeros((len(bits), len(self) + 1), np.int32), leader)
+
+        def count(span: tuple[int, int]) -> None:
+            part, scratch = slice(*span), np.zeros((2, self._room + 1), np.int32)
+            mine = Ballots(*(column[part] for column in ballots))
+            _count_ballots(self._tables, self._rows(bits[part]), wanted[part], scratch, mine)
+
+        list(map_shards(count, spans(len(bits), _ROWS_AT_ONCE)))
+        ballots.spread[:, 0] = self.labels - ballots.spread.sum(axis=1)
+        return ballots
+
+    def sizes(self) -> dict[str, int]:
+        return self._tables.describe()
+
+    @property
+    def _shape(self) -> KeyShape:
+        return KeyShape.for_symbols(self.labels, 40)
+
+    @property
+    def _room(self) -> int:
+        """No stored symbol can pass it, even in an altered file."""
+        return 1 << self._shape.symbol_bits
+
+    def _checked(self, labels: ArrayLike) -> Array:
+        wanted = np.asarray(labels)
+        whole = wanted.ndim == 1 and (wanted.dtype.kind in "iu" or not len(wanted))
+        inside = whole and 0 <= wanted.min(initial=0) <= wanted.max(initial=0) < self.labels
+        require(inside, f"a label is a whole number from 0 to {self.labels - 1}")
+        return wanted.astype(np.int32)
+
+    def _addresses(self, words: Array, neuron: int) -> Array:
+        found = np.empty((1, words.shape[1]), np.uint64)
+        gather_addresses(words, self.wiring[neuron : neuron + 1], found)
+        hashed: Array = (found[0] ^ found[0] >> np.uint64(32)) * GOLDEN | np.uint64(1)
+        return hashed
+
+    def _rows(self, bits: Array) -> Array:
+        words, rows = packed(bits), np.empty((len(self) + 1, len(bits), 2), np.int64)
+        for neuron in range(len(self)):
+            find_rows(self._tables, neuron, self._addresses(words, neuron), rows[neuron], rows[-1])
+        return rows[:-1]
+
+    def _keep(self, tables: Tables) -> None:
+        self.cells = tables._asdict()
+        self._restored()
+
+    def _restored(self) -> None:
+        self.wiring = self.wiring.astype(np.int64).reshape(len(self.wiring), self.wiring.shape[1])
+        check_wires(self.wiring, self.inputs)
+        self._tables = Tables.restore(self.cells, len(self))
+        if any(self._tables.shape(neuron) != self._shape for neuron in range(len(self))):
+            raise ValueError("the cells do not match the labels")
+
+
+@kernel
+def _add_votes(tables: Tables, rows: Array, votes: Array) -> None:
+    for neuron in range(len(rows)):
+        cursor = cursor_of(tables, neuron)
+        for row in range(len(votes)):
+            for entry in range(rows[neuron, row, 0], rows[neuron, row, 1]):
+                votes[row, symbol_at(tables.entries, cursor, entry)] += 1
+
+
+@kernel
+def _count_ballots(
+    tables: Tables, rows: Array, labels: Array, scratch: Array, ballots: Ballots
+) -> None:
+    votes, named = scratch[0], scratch[1]
+    for row in range(len(labels)):
+        count = 0
+        for neuron in range(len(rows)):
+            cursor = cursor_of(tables, neuron)
+            for entry in range(rows[neuron, row, 0], rows[neuron, row, 1]):
+                keep_rolled()
+                label = symbol_at(tables.entries, cursor, entry)
+                before = read(votes, label)
+                write(votes, label, before + 1)
+                write(named, count, label)
+                count += before == 0
+        ballots.own[row] = votes[labels[row]]
+        best, spread = 0xFFFFFFFF, ballots.spread[row]
+        for i in range(count):
+            label = read(named, i)
+            own = min(read(votes, label), len(rows))
+            write(spread, own, read(spread, own) + 1)
+            write(votes, label, 0)
+            best = max(best, own << 32 | 0xFFFFFFFF - label)
+        ballots.leader[row] = 0xFFFFFFFF - (best & 0xFFFFFFFF)

@@ -1,0 +1,172 @@
+"""Running a method on a problem, within a budget."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from tallylm import plots, progress
+from tallylm.checkpoints import Checkpoint
+from tallylm.errors import require
+from tallylm.parallel import thread_count
+from tallylm.search.genomes import Genome, Space, genome_of
+from tallylm.search.methods import FITNESSES, METHODS, Score, ranks
+from tallylm.search.monitor import STOP, drift, next_heat
+
+_DEFAULT_SIZES = {"tabu": 16, "genetic": 50, "random": 50}
+_MOST_POPULATION = 10_000
+_NOTICE_SECONDS = 10
+TOO_LITTLE_TEXT = "there is too little text to hold some out for a search; use fit"
+
+
+class Problem(Protocol):
+    space: Space
+    start: Genome
+
+    def score(self, genomes: Sequence[Genome]) -> list[Score]:
+        """A genome's score depends on nothing but the genome."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    method: str = "tabu"
+    fitness: str = "loss"
+    seconds: float | None = None
+    evaluations: int | None = None
+    population: int | None = None  # genomes in a round
+    from_random: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require(self.method in METHODS, "--method takes tabu, genetic or random")
+        require(self.fitness in FITNESSES, "--fitness takes loss, accuracy or harmonic")
+        require(self.seconds is None or 0 < self.seconds < math.inf, "--seconds must be above 0")
+        require(self.evaluations is None or self.evaluations >= 1, "--evaluations must be above 0")
+        require(self.seconds or self.evaluations, "give --seconds or --evaluations")
+        sized = self.population is None or 2 <= self.population <= _MOST_POPULATION
+        require(sized, f"--population must be from 2 to {_MOST_POPULATION:,}")
+        require(self.seed >= 0, "--seed must be 0 or more")
+
+    @property
+    def course(self) -> tuple[object, ...]:
+        """All but the budget, which a resumed search may change."""
+        return self.method, self.fitness, self.population, self.from_random, self.seed
+
+
+@dataclass
+class Outcome:
+    """`best` is the round's leader that did best on the validation data, or else the start."""
+
+    best: Genome
+    score: Score
+    start: Score
+    evaluations: int = 1
+    seconds: float = 0.0
+    heat: int = 1
+    curve: list[dict[str, float]] = field(default_factory=list)  # each round's leader
+
+    @property
+    def stopped_by(self) -> str:
+        return "overfitting" if self.heat == STOP else "budget"
+
+    def plot(self, path: Path) -> None:
+        """Perplexity on the selection and the validation data, as a PNG file."""
+        done = [1.0, *(point["evaluations"] for point in self.curve)]
+        points = [self.start._asdict(), *self.curve]
+        lines = {
+            name: (done, [math.exp(point[key]) for point in points])
+            for name, key in (("selection", "loss"), ("validation", "validation_loss"))
+        }
+        plots.curves(path, "Wiring search", "genomes scored", "perplexity", lines, False)
+
+
+def run_search(
+    problem: Problem, settings: Settings, checkpoint: Checkpoint | None = None, spent: float = 0.0
+) -> Outcome:
+    """`spent` is the part of the time budget that goes on other work."""
+    run = _Run(problem, settings, checkpoint, spent)
+    for _ in progress.track(run.rounds(), "Searching", 1000, lambda step: step):
+        pass
+    return run.outcome
+
+
+class _Run:
+    def __init__(
+        self, problem: Problem, settings: Settings, checkpoint: Checkpoint | None, spent: float
+    ) -> None:
+        self.problem, self.settings, self.checkpoint = problem, settings, checkpoint
+        self.allowed = (settings.seconds or math.inf) - spent
+        self.began = time.monotonic()
+        (start,) = problem.score([problem.start])
+        self.known, self.cost = {problem.start: start}, time.monotonic() - self.began
+        size = settings.population or _DEFAULT_SIZES[settings.method]
+        self.method = METHODS[settings.method](
+            problem.space, settings.fitness, size, settings.from_random, [(problem.start, start)]
+        )
+        self.outcome = Outcome(problem.start, start, start)
+        if saved := checkpoint and checkpoint.load():
+            self._resume(saved[0])
+
+    def rounds(self) -> Iterator[int]:
+        """Yield the thousandths of the budget that each round takes."""
+        outcome, shown, noticed = self.outcome, 0, time.monotonic()
+        while self._used() < 1 and outcome.heat != STOP:
+            rng = np.random.default_rng([self.settings.seed, len(outcome.curve)])
+            self.method.take(self._scored(self.method.propose(outcome.heat, rng)))
+            self._validate(*self.method.kept[0])
+            if self.checkpoint and self.checkpoint.due:
+                self._save(self.checkpoint)
+            if time.monotonic() - noticed >= _NOTICE_SECONDS:
+                noticed = time.monotonic()
+                progress.notice(
+                    f"{outcome.evaluations:,} genomes in {outcome.seconds:.0f} s: validation loss "
+                    f"{outcome.score.validation_loss:.4f}, from {outcome.start.validation_loss:.4f}"
+                )
+            yield -shown + (shown := int(1000 * min(1, self._used())))
+        if self.checkpoint:  # the model has yet to be fitted
+            self._save(self.checkpoint)
+
+    def _used(self) -> float:
+        self.outcome.seconds = time.monotonic() - self.began
+        by_count = self.outcome.evaluations / (self.settings.evaluations or math.inf)
+        return max(by_count, self.outcome.seconds / max(self.allowed, 1e-9))
+
+    def _scored(self, genomes: list[Genome]) -> list[tuple[Genome, Score]]:
+        """As many of them at once as the budget has room for."""
+        outcome, done = self.outcome, 0
+        genomes = genomes[: (self.settings.evaluations or 2**62) - outcome.evaluations]
+        known = dict(self.method.kept) | self.known
+        while done < len(genomes) and (not done or self._used() < 1):
+            room = min((self.allowed - outcome.seconds) / max(self.cost, 1e-9) / 2, len(genomes))
+            part, began = genomes[done : done + max(thread_count(), int(room))], time.monotonic()
+            if new := [genome for genome in dict.fromkeys(part) if genome not in known]:
+                known.update(zip(new, self.problem.score(new), strict=True))
+                self.cost = (time.monotonic() - began) / len(new)
+            done += len(part)
+            outcome.evaluations += len(part)
+        self.known = {genome: known[genome] for genome in genomes[:done]}
+        return [(genome, known[genome]) for genome in genomes[:done]]
+
+    def _validate(self, leader: Genome, score: Score) -> None:
+        outcome, risen = self.outcome, drift(self.outcome.start, score)
+        if ranks([outcome.score, score], self.settings.fitness, validation=True).argmin():
+            outcome.best, outcome.score = leader, score
+        outcome.heat = next_heat(outcome.heat, risen)
+        self._used()
+        facts = {"evaluations": outcome.evaluations, "seconds": outcome.seconds, "drift": risen}
+        outcome.curve.append(facts | score._asdict())
+
+    def _save(self, checkpoint: Checkpoint) -> None:
+        checkpoint.save({"outcome": vars(self.outcome), "method": self.method.state()}, {})
+
+    def _resume(self, saved: dict[str, Any]) -> None:
+        own = saved["outcome"]
+        scores = {name: Score(*own[name]) for name in ("score", "start")}
+        self.outcome = Outcome(**own | scores | {"best": genome_of(own["best"])})
+        self.method.resume(saved["method"])
+        self.began -= self.outcome.seconds
+        progress.notice(f"Resuming after {self.outcome.evaluations:,} genomes.")

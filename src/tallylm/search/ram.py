@@ -1,0 +1,180 @@
+"""Scoring `ram` wirings.
+
+Each neuron is counted once, and its tallies along the paths of some held-out tokens are kept. A
+genome then costs one pass of a small gate over its neurons' tallies. That gate starts from the
+one that the first wiring trained, and scores each token before it learns from it.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from tallylm.arrays import Array, ranges
+from tallylm.errors import require
+from tallylm.kernels.jit import int64, kernel
+from tallylm.kernels.lanes import WIDTH, load, store
+from tallylm.kernels.memory import array_at, prefetch, read
+from tallylm.models.ram.counting import Text, count_tables
+from tallylm.models.ram.efforts import Plan
+from tallylm.models.ram.fitting import lessons_of, plant
+from tallylm.models.ram.folds import Split, split_text
+from tallylm.models.ram.gate import COLUMNS, FACTS, STRIDE, Gate, Learner, logit_row
+from tallylm.models.ram.neurons import OWNER, TURN, Bench, Network
+from tallylm.models.ram.paths import Walk, floored_log, settle, walk_paths
+from tallylm.models.ram.tape import Tape, read_tape
+from tallylm.text.documents import Documents
+from tallylm.models.ram.wiring import Wiring
+from tallylm.parallel import map_shards
+from tallylm.search.engine import TOO_LITTLE_TEXT
+from tallylm.search.genomes import Genome
+from tallylm.search.methods import Score
+from tallylm.search.ram_genes import Genes
+
+_MOST_TOKENS = 2_400_000
+_MOST_HELD_OUT, _HELD_SHARE = 300_000, 0.3
+_TILES = 3_500
+_HIDDEN = (32,)
+_FIRST_RATE, _RATE = 0.0015, 0.0007
+_FIRST_PASSES = 3
+_LESSONS = 1_500_000  # for the last fit: more neurons need a longer-trained gate
+_WARM_UP = 0.15
+_KEPT_NEURONS = 128
+_STRETCH = 128
+_UNCOUNTED = "1024"  # a recency neuron needs a table beside it; this one is quick to count
+
+
+class RamProblem:
+    def __init__(
+        self, text: Text, plan: Plan, rng: np.random.Generator, from_random: bool = False
+    ) -> None:
+        require(len(text.counted) >= 2000, TOO_LITTLE_TEXT)
+        self.sampled = min(1.0, _MOST_TOKENS / len(text.counted))
+        self._text = text = text.sample(_MOST_TOKENS)
+        self._genes = Genes(plan.wiring)
+        self.space = self._genes.space
+        self.start = self.space.random(rng) if from_random else self._genes.genome
+        folds, rest = split_text(
+            text.counted, min(_MOST_HELD_OUT, int(_HELD_SHARE * len(text.counted)))
+        )
+        blocks = sorted((block for fold in folds for block in fold), key=lambda block: block[0])
+        plain = plan._replace(wiring=replace(plan.wiring, vectors=0))
+        self._sapling = plant(text, plain, plan.trees[0], Split([blocks], rest), rng)
+        self._held = np.concatenate(blocks)
+        self._tape = self._read(text.docs, plan.wiring, False)
+        self._docs, runs, _ = lessons_of(text, blocks, len(self._held), rng)
+        self._runs, first_lessons = self._divided(runs)
+        self._tallies = lru_cache(_KEPT_NEURONS + 2 * len(self.start))(self._trace)
+        self._lay_out_paths()
+        self._first, self._first_slots = self._first_gate(first_lessons, rng)
+
+    def settings_of(self, genome: Genome) -> Mapping[str, Any]:
+        wiring = self._genes.wiring(genome)
+        return asdict(replace(wiring, lessons=max(wiring.lessons, _LESSONS)))
+
+    def score(self, genomes: Sequence[Genome]) -> list[Score]:
+        return list(map_shards(self._score, genomes))
+
+    def _score(self, genome: Genome) -> Score:
+        slots = self._genes.slots(genome)
+        gate = self._first.rewired([self._first_slots.get(slot) for slot in slots])
+        tallies = [self._facts, *map_shards(self._tallies, slots.values())]
+        rows = [gate.fact_rows(), *map(gate.rows_of, range(len(slots)))]
+        # Each source row goes to one row of the tile.
+        sources = [own.ctypes.data + i * own.strides[0] for own in tallies for i in range(len(own))]
+        probs, misses = np.ones((2, self._owners + 1))
+        walk = Walk.learning(Learner.for_gate(gate), _RATE, 4)
+        feed = np.array([sources, np.concatenate(rows)], np.int64)
+        _learn(gate, gate.new_tile(), feed, self._columns, walk, probs, misses)
+        logs, hits = floored_log(probs[:-1]), misses[:-1]
+        parts = self._scored & self._selects, self._scored & ~self._selects
+        return Score(*(float(own[part].mean()) for part in parts for own in (-logs, hits)))
+
+    def _read(self, docs: Documents, wiring: Wiring, recency: bool) -> Tape:
+        return read_tape(docs, wiring, self._sapling.traits, self._sapling.tree, recency)
+
+    def _network(self, wiring: Wiring, gate: Gate) -> Network:
+        split, _, tree, vectors, _, shape, _ = self._sapling
+        tables = count_tables(self._text, wiring, self._tape, tree, [], split.rest, shape, None)[0]
+        return Network(wiring.taps, wiring.recall, tables, tree, gate, vectors)
+
+    def _divided(self, runs: Array) -> tuple[Array, Array]:
+        """The runs that genomes are scored on, and the others."""
+        tree = self._sapling.tree
+        steps = np.append(0, np.cumsum(tree.depths()[self._docs.tokens]))
+        enough = int((np.cumsum(steps[runs[:, 1]] - steps[runs[:, 0]]) < _TILES * COLUMNS).sum())
+        scored, others = np.split(runs, [min(enough, len(runs) * 2 // 3)])
+        return scored, others
+
+    def _lay_out_paths(self) -> None:
+        """Which token each column belongs to, which way it turns, and what else the gate reads."""
+        places = ranges(self._runs[:, 0], self._runs[:, 1] - self._runs[:, 0])
+        owners, _, turns = self._sapling.tree.paths(self._docs.tokens[places])
+        tiles = len(owners) // COLUMNS
+        self._owners = int(owners[tiles * COLUMNS - 1])  # the last token may be cut short
+        self._columns = np.zeros((tiles, TURN + 1, COLUMNS), np.int64)
+        self._columns[:, OWNER] = owners[: tiles * COLUMNS].reshape(tiles, COLUMNS)
+        self._columns[:, TURN] = turns[: tiles * COLUMNS].reshape(tiles, COLUMNS)
+        self._scored = np.arange(self._owners) >= _WARM_UP * self._owners
+        within = places[: self._owners] % (len(self._docs.tokens) // 2)  # the text stands twice
+        self._selects = within // max(1, min(_STRETCH, self._owners // 64)) % 3 > 0
+        gate, record = self._record(Wiring((_UNCOUNTED,), (), ()))
+        self._facts = _rows_of(record, gate.fact_rows())
+
+    def _trace(self, neuron: str | tuple[str, int, float, float]) -> Array:
+        wiring = (
+            Wiring((neuron,), (), ())
+            if isinstance(neuron, str)
+            else Wiring((_UNCOUNTED,), (neuron,), ())
+        )
+        gate, record = self._record(wiring)
+        return _rows_of(record, gate.rows_of(gate.neurons - 1))
+
+    def _record(self, wiring: Wiring) -> tuple[Gate, Array]:
+        gate = Gate.shaped(wiring.neurons, ())
+        network, rows = self._network(wiring, gate), gate.signed + 2 * gate.neurons + FACTS
+        record = np.empty((len(self._columns), 1, rows, COLUMNS), np.float32)
+        tape, probs = self._read(self._docs, wiring, True), np.ones(len(self._docs.tokens))
+        bench = Bench.for_network(network)
+        walk_paths(network, tape, self._runs, bench, probs, Walk.plain(record=record))
+        return gate, record
+
+    def _first_gate(self, runs: Array, rng: np.random.Generator) -> tuple[Gate, dict[int, int]]:
+        """The gate of the first wiring, and which of its neurons stands in each slot."""
+        slots = self._genes.slots(self.start)
+        counted = tuple(own for own in slots.values() if isinstance(own, str))
+        wiring = Wiring(
+            counted, tuple(own for own in slots.values() if not isinstance(own, str)), ()
+        )
+        gate = Gate.shaped(wiring.neurons, _HIDDEN).initialised(rng)
+        network, tape = self._network(wiring, gate), self._read(self._docs, wiring, True)
+        bench, learner = Bench.for_network(network), Learner.for_gate(gate)
+        for number, part in enumerate(np.array_split(np.tile(runs, (_FIRST_PASSES, 1)), 8)):
+            walk = Walk.learning(learner, _FIRST_RATE * (1 - number / 10))
+            walk_paths(network, tape, part, bench, np.ones(len(tape.tokens)), walk)
+        return gate, {slot: neuron for neuron, slot in enumerate(slots)}
+
+
+def _rows_of(record: Array, rows: list[int]) -> Array:
+    return np.array([record[:, 0, row] for row in rows])
+
+
+@kernel
+def _learn(
+    gate: Gate, tile: Array, feed: Array, columns: Array, walk: Walk, probs: Array, hits: Array
+) -> None:
+    """`feed` has the address of each row of tallies, and the row of the tile that it fills.
+
+    A token stays a hit while every turn of its path is the likelier one.
+    """
+    for number in range(len(columns)):
+        for i in range(feed.shape[1]):
+            source = array_at(feed[0, i], len(columns) * COLUMNS, np.float32)
+            for column in range(0, COLUMNS, WIDTH):
+                store(tile, feed[1, i] * STRIDE + column, load(source, number * COLUMNS + column))
+                prefetch(source, (number + 1) * COLUMNS + column)
+        settle(gate, tile, columns[number], int64(COLUMNS), probs, walk, number)
+        for column in range(COLUMNS):
+            hits[columns[number, OWNER, column]] *= abs(read(tile, logit_row(tile) + column)) < 0.5
