@@ -9,7 +9,8 @@ from benchmarks.tools import describe_machine
 
 QUICK = ["quality", "speed", "against_kenlm", "filtering"]
 NEURAL = ["compute", "sizes", "gpt", "looped", "follow_ups", "pretrained", "mixing"]
-SUITES = [*QUICK, *NEURAL, "reasoning", "ramnet"]
+SEARCH = ["efforts", "neurons", "frontier", "searching", "population"]
+SUITES = [*QUICK, *NEURAL, "reasoning", "ramnet", *SEARCH, "drift"]
 
 
 def main():

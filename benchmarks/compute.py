@@ -18,7 +18,7 @@ def operations(model, size):
     if model.kind == "kn":  # the same, then 5 to discount and interpolate each n-gram
         return 0, size * facts["order"] + 5 * facts["transitions"], facts["order"]
     if model.kind == "ram":  # the gate runs at each turn of the path
-        masses = model.core.network.tree.masses
+        masses = model.core.members[0].network.tree.masses
         each = 2 * facts["gate_weights"] * masses.sum() / masses[0]
         counting = size * facts["neurons"]
         return facts["gate_weights"], counting + 3 * each * min(size, GATE_TOKENS), each

@@ -10,7 +10,22 @@ from typing import TYPE_CHECKING, Any
 from tallylm.errors import InputError, ModelFileError, OptionError, TallyError
 
 if TYPE_CHECKING:
-    from tallylm.api import Evaluation, FilterReport, Model, Scores, demo, fit, load, mix, update
+    from tallylm.api import (
+        Evaluation,
+        FilterReport,
+        Model,
+        Regulation,
+        Scores,
+        demo,
+        fit,
+        load,
+        mix,
+        prompt_rules,
+        read_trace,
+        regulated,
+        trace_lines,
+        update,
+    )
     from tallylm.api.searching import SearchResult, search_wiring
     from tallylm.tasks import TaskResult, list_tasks, task
 
@@ -22,6 +37,7 @@ __all__ = [
     "Model",
     "ModelFileError",
     "OptionError",
+    "Regulation",
     "Scores",
     "SearchResult",
     "TallyError",
@@ -31,8 +47,12 @@ __all__ = [
     "list_tasks",
     "load",
     "mix",
+    "prompt_rules",
+    "read_trace",
+    "regulated",
     "search_wiring",
     "task",
+    "trace_lines",
     "update",
 ]
 

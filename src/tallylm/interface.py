@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any, BinaryIO, ClassVar, NamedTuple, Protocol, Self, cast, runtime_checkable
@@ -157,6 +157,31 @@ class Wired(Protocol):
 @runtime_checkable
 class WritesArpa(Protocol):
     def write_arpa(self, file: BinaryIO) -> None: ...
+
+
+@runtime_checkable
+class Converses(Protocol):
+    """A pretrained model: it can end its own text, and may have a chat template."""
+
+    @property
+    def stop_tokens(self) -> Collection[int]: ...
+
+    @property
+    def chats(self) -> bool: ...
+
+    def chat_tokens(self, prompt: str, system: str | None) -> list[int]:
+        """The context in which it answers a user's turn."""
+
+
+@runtime_checkable
+class Attends(Protocol):
+    """A state whose middle attention layer can be read and steered."""
+
+    def steer_heads(self, temperatures: Array | None = None, flatness: float = 0.0) -> None:
+        """Record attention from now on, at these temperatures and with a share spread evenly."""
+
+    def attention(self, first_key: bool = False) -> Array | None:
+        """`[heads, keys]`: the mean since the last call of either method, if there is any."""
 
 
 ALL_TOKENS = -1

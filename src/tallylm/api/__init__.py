@@ -2,10 +2,29 @@
 
 from tallylm.api.demonstration import demo
 from tallylm.api.fitting import fit, update
+from tallylm.api.generating import regulated
 from tallylm.api.mixing import mix
 from tallylm.api.model import Model, load
 from tallylm.corpus.filtering import FilterReport
+from tallylm.decoding.regulators.rules import prompt_rules
+from tallylm.decoding.regulators.settings import Regulation
+from tallylm.decoding.regulators.trace import read_trace, trace_lines
 from tallylm.evaluation.metrics import Evaluation
 from tallylm.evaluation.scores import Scores
 
-__all__ = ["Evaluation", "FilterReport", "Model", "Scores", "demo", "fit", "load", "mix", "update"]
+__all__ = [
+    "Evaluation",
+    "FilterReport",
+    "Model",
+    "Regulation",
+    "Scores",
+    "demo",
+    "fit",
+    "load",
+    "mix",
+    "prompt_rules",
+    "read_trace",
+    "regulated",
+    "trace_lines",
+    "update",
+]

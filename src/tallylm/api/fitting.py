@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
+from tallylm.api.generating import regulariser_of
 from tallylm.api.model import Model, load
 from tallylm.api.options import ReadOptions, check_keywords, paths_among, reading_with
 from tallylm.api.saving import NO_ARPA, Origin, check_model_destination, names_arpa
@@ -61,6 +62,10 @@ def fit_after(
     require(not assembled, f"--model {name} is not fitted; `mix` adapts a model to text")
     kind = find_kind(model) if isinstance(model, str) else model
     shared = {key: options.pop(key) for key in ReadOptions.__annotations__ if key in options}
+    if regulariser := regulariser_of(options.pop("regulate", False)):
+        trained = "extra_loss" in inspect.signature(kind.fit).parameters
+        require(trained, "--regulate is for fitting gpt or looped; generate takes it for any model")
+        options["extra_loss"] = regulariser
     check_keywords(kind.fit, options, f"--model {name}")
     require(seed >= 0, "--seed must be 0 or more")
     if output is not None:

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
+from tallylm.api.generating import GenerateOptions, generate
 from tallylm.api.options import ReadOptions, as_paths, reading_with, refuse_unknown
 from tallylm.api.saving import (
     Origin,
@@ -24,8 +25,7 @@ from tallylm.corpus.filtering import FilterReport, filter_files, plan_filtering
 from tallylm.corpus.judging import Judge
 from tallylm.corpus.outputs import Output, refuse_overwriting
 from tallylm.corpus.scoring import plan_scoring, write_scores
-from tallylm.decoding.generation import generate_text, state_after
-from tallylm.decoding.sampling import Sampling
+from tallylm.decoding.generation import state_after
 from tallylm.errors import ModelFileError, OptionError, require
 from tallylm.evaluation.adapting import adaptation_of
 from tallylm.evaluation.metrics import Evaluation, evaluate
@@ -158,37 +158,22 @@ class Model:
             return filter_files(judge, keep, jobs, rest, reading)
 
     def generate(
-        self,
-        prompt: str = "",
-        *,
-        length: int = 200,
-        temperature: float = Sampling.temperature,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        min_p: float = 0.0,
-        allow_loops: bool = False,
-        seed: int | None = None,
-        recency: bool | None = None,
+        self, prompt: str = "", *, recency: bool | None = None, **options: Unpack[GenerateOptions]
     ) -> str:
-        """The next `length` tokens after the prompt, as text. Temperature 0 is greedy.
+        """The text that follows the prompt.
 
         Recency is off unless it is turned on, since it feeds on its own samples.
         """
-        sampling = Sampling(temperature, top_k, top_p, min_p, allow_loops)
-        return "".join(generate_text(self._core(recency, False), prompt, length, sampling, seed))
+        return "".join(self.stream(prompt, recency=recency, **options))
 
     def stream(
-        self,
-        prompt: str = "",
-        *,
-        length: int = 200,
-        seed: int | None = None,
-        recency: bool | None = None,
-        **sampling: Any,
+        self, prompt: str = "", *, recency: bool | None = None, **options: Unpack[GenerateOptions]
     ) -> Iterator[str]:
         """`generate`, a piece at a time."""
-        refuse_unknown(sampling, Sampling.__annotations__)
-        return generate_text(self._core(recency, False), prompt, length, Sampling(**sampling), seed)
+        name = (
+            self.path.name if self.path else self.tokenizer.spec if self.kind == "hf" else self.kind
+        )
+        return generate(self._core(recency, False), name, prompt, options)
 
     def next_log_probs(
         self,

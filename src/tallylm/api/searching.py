@@ -80,7 +80,9 @@ def search_wiring(
     for name, suffix in ((save_wiring, ".toml"), (plot, ".png")):
         if name:
             check_side_file(Path(name), suffix)
-    search = TextSearch(model, settings, wiring, device, Path(checkpoint) if checkpoint else None, began)
+    search = TextSearch(
+        model, settings, wiring, device, Path(checkpoint) if checkpoint else None, began
+    )
     fitted = fit_after(search.run, texts, model, output=output, seed=seed, **options)
     if save_wiring:
         fitted.export(save_wiring)

@@ -62,12 +62,14 @@ def demo(seed: int) -> None:
 @option("--min-count", metavar="X", type=float, help="beam: the scale of reliability. [1]")
 @shared.training
 @option("--checkpoint", metavar="FILE", type=PATH, help="gpt, looped: resume from here. [by MODEL]")
+@option("--regulate", is_flag=True, help="gpt, looped: add the regulators' terms to the loss.")
+@shared.gates
 @shared.reading
 @shared.as_json
 def fit(files: list[Path], output: Path, own: Any, as_json: bool, **options: Any) -> None:
     """Fit a model on text."""
     started = time.perf_counter()
-    fitted = tallylm.fit(files, **with_own(own, options | {"output": output}))
+    fitted = tallylm.fit(files, **with_own(own, shared.regulation(options) | {"output": output}))
     _show_written(fitted, output, started, as_json)
 
 
@@ -216,18 +218,47 @@ def filter_(
 @option("--top-k", metavar="K", type=int, help="Keep the K likeliest tokens.")
 @option("--top-p", metavar="P", type=float, help="Keep the likeliest tokens up to mass P.")
 @option("--min-p", metavar="P", type=float, help="Drop tokens below P times the likeliest.")
+@option("--dry", metavar="X", type=float, help="DRY: the penalty for extending a repeat; try 0.8.")
+@option("--dry-base", metavar="X", type=float, help="How fast it grows with the repeat. [1.75]")
+@option("--dry-allowed", metavar="N", type=int, help="The longest repeat that is free. [2]")
+@option("--chat/--no-chat", default=None, help="Use the chat template. [if the model has one]")
+@option("--system", metavar="TEXT", help="A system prompt, such as `tallylm rules` prints.")
+@option("--regulate", is_flag=True, help="Watch for loops and drift, and rewind past them.")
+@option("--anchor", "anchors", metavar="TEXT", multiple=True, help="A term to hold to. Repeatable.")
+@option(
+    "--trace", metavar="FILE", type=PATH, help="Record what the gates saw, for `tallylm trace`."
+)
+@shared.gates
+@option("--embedder", metavar="NAME", help="tfidf or hf:NAME. [MiniLM for hf: models, else tfidf]")
+@option("--checker", metavar="hf:NAME", help="An entailment model, to notice contradictions.")
+@option("--good-text", metavar="FILE", type=shared.text_in, help="Calibrate the gates on this.")
 @option("--allow-loops", is_flag=True, help="Let the text repeat itself word for word.")
 @option("--seed", metavar="N", type=int, help="The same seed gives the same text.")
 @shared.running
 @shared.recency("off")
 def generate(model: str, prompt: str, **options: Any) -> None:
     """Continue a prompt."""
+    options = shared.regulation(options)
     pieces = load(model, options).stream(prompt, **given(options))
     watched = sys.stdout.isatty()
     sys.stdout.write(prompt if watched else "")
     for piece in pieces:
         print(piece, end="", flush=watched)
     print()
+
+
+@app.command()
+@click.argument("file", type=PATH)
+def trace(file: Path) -> None:
+    """Show what the regulators did in a run of `generate --trace`."""
+    print(*tallylm.trace_lines(tallylm.read_trace(file)), sep="\n")
+
+
+@app.command()
+@shared.gates
+def rules(**options: Any) -> None:
+    """Print the regulators as a system prompt."""
+    print(tallylm.prompt_rules(tallylm.Regulation.of(**shared.gate_settings(options))))
 
 
 @app.command()
@@ -251,7 +282,7 @@ def info(model: str, as_json: bool, **options: Any) -> None:
 @option("--train", metavar="FILE", type=PATH, help="custom: records with `prompt` and `answer`.")
 @option("--test", metavar="FILE", type=PATH, help="custom: the same, to test on.")
 @option("--tokens", metavar="char|word", help="custom: how to cut them. [char]")
-@option("--model", metavar="KIND", help="The transformer: looped or gpt. [looped]")
+@option("--model", metavar="KIND", help="looped or gpt [looped]; for drift, a MODEL [GPT-2].")
 @shared.training
 @option("--threads", metavar="N", type=int, help="How many cores. [all]")
 @shared.as_json

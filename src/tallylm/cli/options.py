@@ -46,6 +46,20 @@ vocabulary = together(
         "--vocab-size", metavar="N", type=int, help="Keep the N commonest words or characters."
     ),
 )
+gates = together(
+    click.option("--profile", metavar="NAME", help="working, conservative or literal. [working]"),
+    click.option(
+        "--gates", metavar="A,B,...", help="Some of wri, wai, way, wdt, wtf, or none. [all]"
+    ),
+    click.option(
+        "--gate",
+        "gate_settings",
+        metavar="NAME=VALUE",
+        type=lambda pair: setting(pair),
+        multiple=True,
+        help="Any other setting of the regulators. Repeatable.",
+    ),
+)
 effort = click.option(
     "--effort",
     type=click.Choice(["fast", "default", "max"]),
@@ -100,6 +114,29 @@ def with_own(own: Any, options: dict[str, Any]) -> dict[str, Any]:
         if name in options or name in ("texts", "name"):
             raise click.UsageError(f"--set cannot take {name}, which has its own place")
     return dict(own) | given(options)
+
+
+def gate_settings(options: dict[str, Any]) -> dict[str, Any]:
+    """Take the regulators' settings out of the options."""
+    flags = ("profile", "gates", "embedder", "checker", "good_text")
+    return dict(options.pop("gate_settings")) | given(
+        {key: options.pop(key, None) for key in flags}
+    )
+
+
+def regulation(options: dict[str, Any]) -> dict[str, Any]:
+    """The options, with the regulators' settings as the value of `regulate`."""
+    settings = gate_settings(options)
+    if settings and not options["regulate"]:
+        raise click.UsageError(f"--{min(settings).replace('_', '-')} needs --regulate")
+    return options | {"regulate": settings if options["regulate"] else None}
+
+
+def text_in(path: str) -> str:
+    try:
+        return Path(path).read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise click.BadParameter(f"{path} is not UTF-8 text") from None
 
 
 def numbers(text: str) -> list[int]:

@@ -1,50 +1,102 @@
 """Continuing a prompt, a token at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 
+from tallylm.arrays import Array
+from tallylm.decoding.dry import Dry
 from tallylm.decoding.loops import LoopGuard
-from tallylm.decoding.sampling import Sampler, Sampling, WholeVocabulary
+from tallylm.decoding.sampling import Outcomes, Sampler, Sampling, WholeVocabulary
 from tallylm.errors import require
-from tallylm.interface import Groups, LanguageModel, State
+from tallylm.interface import Converses, Groups, LanguageModel, State
 from tallylm.text.framing import prompt_tokens
 from tallylm.text.tokenizers import NO_TOKEN
 
+Reshape = Callable[[Array], Array]
+"""From the next token's log-probabilities to others, which need not be normalised."""
 
-def state_after(model: LanguageModel, tokens: list[int]) -> State:
+_EXACT = Sampling(temperature=1.0)
+_REPLAYED = 4096  # as much as the loop guard remembers
+
+
+def state_after(model: LanguageModel, tokens: Sequence[int]) -> State:
     state = model.start()
     for token in tokens:
         state.push(token)
     return state
 
 
-def generate_text(
-    model: LanguageModel, prompt: str, length: int, sampling: Sampling, seed: int | None
-) -> Iterator[str]:
-    """The text of each new token. It is empty for part of a character."""
-    require(length >= 0, "--length must be 0 or more")
+def opening_tokens(
+    model: LanguageModel, prompt: str, chat: bool | None = None, system: str | None = None
+) -> tuple[list[int], bool]:
+    """The context for a prompt, and whether it is a chat, as it is by default where it can be."""
+    talks = isinstance(model, Converses) and model.chats
+    require(talks or not chat, "this model has no chat template")
+    if isinstance(model, Converses) and talks and chat is not False:
+        return model.chat_tokens(prompt, system), True
+    text = f"{system}\n\n{prompt}" if system else prompt
     tokenizer = model.tokenizer
-    context = prompt_tokens(tokenizer, prompt) or [tokenizer.end] * tokenizer.leads
-    tokens = _continue(model, context, length, sampling, seed)
-    return map(tokenizer.printer(prompt), tokens)
+    return prompt_tokens(tokenizer, text) or [tokenizer.end] * tokenizer.leads, False
 
 
-def _continue(
-    model: LanguageModel, context: list[int], length: int, sampling: Sampling, seed: int | None
-) -> Iterator[int]:
-    tokenizer = model.tokenizer
-    state = state_after(model, context)
-    own_groups = state.outcomes if isinstance(state, Groups) else None
-    sampler, guard = Sampler(sampling, seed), LoopGuard(tokenizer)
-    barred, guarded = guard.nothing_more, sampling.guards_loops
-    restart_at = NO_TOKEN if tokenizer.unit == "stream" else tokenizer.end
-    pushed = len(context)
-    for _ in range(length):
-        token = sampler.choose(own_groups or WholeVocabulary(state), barred, guard.certain)
-        yield token
-        if guarded:
-            barred = guard.after(token)
-        if token == restart_at:  # the next line or record starts afresh
-            state.rewind(pushed)
-            pushed = 0
-        state.push(token)
-        pushed += 1
+class Continuation:
+    """What has been generated after a context. Plain and regulated generation both draw here."""
+
+    def __init__(
+        self, model: LanguageModel, context: list[int], sampling: Sampling, seed: int | None
+    ) -> None:
+        self.tokenizer, self.state = model.tokenizer, state_after(model, context)
+        self.stops: Collection[int] = model.stop_tokens if isinstance(model, Converses) else ()
+        self.tokens, self._context = list(context), len(context)
+        self._groups = self.state.outcomes if isinstance(self.state, Groups) else None
+        self._sampler = Sampler(sampling, seed)
+        self._exact = self._sampler.under(_EXACT)
+        self._dry = Dry(self.tokenizer, sampling) if sampling.dry else None
+        self._guard, self._guarded = LoopGuard(self.tokenizer), sampling.guards_loops
+        self._barred = self._guard.nothing_more
+        # A model of lines or records starts afresh after each end marker.
+        self._restart_at = NO_TOKEN if self.tokenizer.unit == "stream" else self.tokenizer.end
+        self._starts = [0]
+
+    def draw(self, reshape: Reshape | None = None, exact: bool = False) -> int:
+        """The next token, not yet pushed. An `exact` draw ignores the temperature and limits."""
+        own: Outcomes | None = None if reshape else self._groups
+        if own is None:
+            logs = self.state.next_log_probs()
+            own = WholeVocabulary(reshape(logs) if reshape else logs)
+        if self._dry:
+            own = self._dry.applied(own, self.tokens)
+        sampler = self._exact if exact else self._sampler
+        return sampler.choose(own, self._barred, self._guard.certain)
+
+    def push(self, token: int) -> None:
+        if self._guarded:
+            self._barred = self._guard.after(token)
+        if token == self._restart_at:
+            self.state.rewind(len(self.tokens) - self._starts[-1])
+            self._starts.append(len(self.tokens))
+        self.state.push(token)
+        self.tokens.append(token)
+
+    def rewind(self, count: int) -> None:
+        if not count:
+            return
+        length = len(self.tokens) - count
+        self.state.rewind(min(count, len(self.tokens) - self._starts[-1]))
+        del self.tokens[length:]
+        if self._starts[-1] >= max(length, 1):
+            self._starts = [0, *(start for start in self._starts[1:] if start < length)]
+            for token in self.tokens[self._starts[-1] :]:
+                self.state.push(token)
+        if self._guarded:
+            self._guard.forget()
+            self._barred = self._guard.nothing_more
+            for token in self.tokens[max(self._context, length - _REPLAYED) :]:
+                self._barred = self._guard.after(token)
+
+    def plain(self, length: int) -> Iterator[int]:
+        """Up to `length` tokens, or to the model's end of text."""
+        for _ in range(length):
+            if (token := self.draw()) in self.stops:
+                return
+            yield token
+            self.push(token)

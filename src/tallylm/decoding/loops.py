@@ -21,7 +21,12 @@ class LoopGuard:
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._sizes = (tokenizer.pieces.sizes + (tokenizer.spec == "word")).clip(1).tolist()
+        self._sizes = tokenizer.printed_sizes
+        self._unknown = tokenizer.unknown
+        self.nothing_more = np.array([self._unknown], np.int64)
+        self.forget()
+
+    def forget(self) -> None:
         self._span: deque[int] = deque()
         self._bytes = 0
         self._followers: dict[tuple[int, ...], list[int]] = {}
@@ -29,8 +34,6 @@ class LoopGuard:
         self._last: list[int] = []
         self._repeated = 0
         self.certain = _CERTAIN
-        self._unknown = tokenizer.unknown
-        self.nothing_more = np.array([self._unknown], np.int64)
 
     def after(self, token: int) -> Array:
         """Note a generated token. Return the unknown token, then those barred from coming next."""

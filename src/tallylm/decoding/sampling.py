@@ -13,7 +13,7 @@ import numpy as np
 
 from tallylm.arrays import Array
 from tallylm.errors import require
-from tallylm.interface import ALL_TOKENS, State
+from tallylm.interface import ALL_TOKENS
 from tallylm.kernels.jit import int64, kernel, subroutine
 
 Outcomes = Callable[[int, float], tuple[Array, Array]]
@@ -33,12 +33,18 @@ class Sampling:
     top_p: float = 1.0
     min_p: float = 0.0
     allow_loops: bool = False
+    dry: float = 0.0  # the nats that a token loses where it first extends a repeat
+    dry_base: float = 1.75
+    dry_allowed: int = 2
 
     def __post_init__(self) -> None:
         require(0 <= self.temperature < math.inf, "--temperature must be 0 or more")
         require(self.top_k is None or self.top_k >= 1, "--top-k must be at least 1")
         require(0 < self.top_p <= 1, "--top-p must be above 0 and at most 1")
         require(0 <= self.min_p <= 1, "--min-p must be from 0 to 1")
+        require(0 <= self.dry <= 100, "--dry must be from 0 to 100")
+        require(1 <= self.dry_base <= 10, "--dry-base must be from 1 to 10")
+        require(1 <= self.dry_allowed <= 32, "--dry-allowed must be from 1 to 32")
 
     @property
     def truncates(self) -> bool:
@@ -52,13 +58,14 @@ class Sampling:
 
 
 class WholeVocabulary:
-    """The outcomes of a state that has no groups of its own, for one step.
+    """The outcomes of one step, from the logs of every token's weight.
 
     Unlikely tokens go into groups by id, so that the temperature need not touch each of them.
     """
 
-    def __init__(self, state: State) -> None:
-        self._probs = np.exp(state.next_log_probs(), dtype=np.float64)
+    def __init__(self, logs: Array) -> None:
+        self._probs = np.exp(logs - logs.max()).astype(np.float64, copy=False)
+        self._probs /= self._probs.sum()
         self._grouped = self._probs
 
     def __call__(self, group: int, floor: float) -> tuple[Array, Array]:
@@ -87,6 +94,12 @@ class Sampler:
         self._truncates = sampling.truncates
         self._uniform = random.Random(None if seed is None else int(seed)).random
         self._dart = np.zeros(2)
+
+    def under(self, sampling: Sampling) -> "Sampler":
+        """A sampler with other settings that takes its chance from the same source."""
+        other = Sampler(sampling, 0)
+        other._uniform = self._uniform
+        return other
 
     def choose(self, outcomes: Outcomes, barred: Array, certain: float = 1.0) -> int:
         """Draw a token. It is never `barred[0]`, nor another of `barred` below `certain`."""

@@ -23,6 +23,7 @@ WIDTH = 16 if _TARGET_IS_HOST and binding.get_host_cpu_features().get("avx512f")
 _FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
 _INTEGERS = ir.VectorType(ir.IntType(32), WIDTH)
 _LN2 = math.log(2)
+_ROUNDER = 1.5 * 2**23  # a float32 this large has no fraction
 
 
 class _LanesType(types.Type):  # type: ignore[misc]
@@ -167,3 +168,21 @@ def rough_log(vector: Any) -> Any:
     fraction = _mantissa(vector) - 1.0
     bend = fraction * (1.0 - fraction) * (0.4228 - 0.1565 * fraction)
     return (_exponent(vector) + fraction + bend) * _LN2
+
+
+@intrinsic
+def _power_of_two(typing: Any, whole: Any) -> Any:
+    def emit(builder: Any, x: Any) -> Any:
+        biased = builder.add(builder.fptosi(x, _INTEGERS), _INTEGERS([127] * WIDTH))
+        return builder.bitcast(builder.shl(biased, _INTEGERS([23] * WIDTH)), _FLOATS)
+
+    return _lanewise(emit, whole)
+
+
+@inlined
+def exp(vector: Any) -> Any:
+    """For numbers within 80 of zero, to about one part in a million."""
+    whole = (vector * (1 / _LN2) + _ROUNDER) - _ROUNDER
+    x = vector - whole * _LN2
+    series = 1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720)))
+    return (1.0 + x * (1.0 + x * (0.5 + x * series))) * _power_of_two(whole)

@@ -1,8 +1,6 @@
 """`hf:NAME`: a Hugging Face causal language model behind the common interface."""
 
-import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -12,15 +10,18 @@ import transformers
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tallylm.errors import ModelFileError, require
+from tallylm.errors import ModelFileError, OptionError, require
 from tallylm.interface import Stored
 from tallylm.models.neural.causal import CausalModel
 from tallylm.models.neural.devices import choose_device
+from tallylm.models.neural.hugging_face import NetworkReader, loading
+from tallylm.text.framing import prompt_tokens
 from tallylm.text.tokenizers import Tokenizer
 from tallylm.text.tokenizers.subwords import SubwordTokenizer
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
 _CONTEXT_IF_UNSTATED = 2048
+_SLOT = "\ue000"  # stands for a text in a chat template
 _UNKNOWN_TO_NETWORK = 30.0  # nats below the likeliest token
 
 
@@ -33,6 +34,7 @@ class PretrainedModel(CausalModel):
     stop_token: int
     window: int
     device: torch.device
+    own_tokenizer: Any
 
     @classmethod
     def open(cls, name: str) -> Self:
@@ -40,7 +42,7 @@ class PretrainedModel(CausalModel):
         name = str(Path(name).absolute()) if name and Path(name).is_dir() else name
         if name.startswith((".", "/", "~")) and not Path(name).is_dir():
             raise ModelFileError(f"cannot load hf:{name}: there is no such folder")
-        with _loading(name):
+        with loading(name):
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             require(not config.is_encoder_decoder, "it is an encoder-decoder")
             network, report = transformers.AutoModelForCausalLM.from_pretrained(
@@ -50,13 +52,18 @@ class PretrainedModel(CausalModel):
             require(not missing, f"it has no weights for {', '.join(missing[:2])}")
             require(_is_causal(network), "it is not causal: later tokens change earlier scores")
             own: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            tokenizer = SubwordTokenizer(f"hf:{name}", "stream", own.backend_tokenizer.to_str())
-            markers = [token for token in (own.bos_token_id, own.eos_token_id) if token is not None]
-            require(markers, "its tokenizer has no start or end token")
+            return replace(cls.around(name, network, own), device=choose_device())
+
+    @classmethod
+    def around(cls, name: str, network: Any, own: Any) -> Self:
+        """From a network and its `transformers` tokenizer."""
+        tokenizer = SubwordTokenizer(f"hf:{name}", "stream", own.backend_tokenizer.to_str())
+        markers = [token for token in (own.bos_token_id, own.eos_token_id) if token is not None]
+        require(markers, "its tokenizer has no start or end token")
         tokenizer.leads = False
         limits = (getattr(network.config.get_text_config(), key, None) for key in _CONTEXT_NAMES)
         window = next((limit for limit in limits if limit and limit > 0), _CONTEXT_IF_UNSTATED)
-        return cls(tokenizer, name, network, markers[0], markers[-1], window, choose_device())
+        return cls(tokenizer, name, network, markers[0], markers[-1], window, network.device, own)
 
     @classmethod
     def restore(cls, stored: Stored, tokenizer: Tokenizer) -> Self:
@@ -88,40 +95,69 @@ class PretrainedModel(CausalModel):
             "context": self.window,
         }
 
+    @property
+    def stop_tokens(self) -> Collection[int]:
+        listed = getattr(self.network.generation_config, "eos_token_id", None)
+        return {self.stop_token, *(listed if isinstance(listed, list) else ())}
+
+    @property
+    def chats(self) -> bool:
+        return bool(self.own_tokenizer.chat_template)
+
+    def chat_tokens(self, prompt: str, system: str | None) -> list[int]:
+        """The spelling of a special token in either text stays text."""
+        own, texts = self.own_tokenizer, {"system": system, "user": prompt}
+        texts = {role: text for role, text in texts.items() if text is not None}
+        tokens: list[int] = []
+        if any(mark in text for mark in own.get_added_vocab() for text in texts.values() if text):
+            frames = self._chat(dict.fromkeys(texts, _SLOT)).split(_SLOT)
+            for frame, text in zip(frames, [*texts.values(), ""], strict=False):
+                tokens += own.encode(frame, add_special_tokens=False)
+                tokens += prompt_tokens(self.tokenizer, text or "")
+        else:
+            tokens = own.encode(self._chat(texts), add_special_tokens=False)
+        return tokens[tokens[:1] == [self.start_token] :]
+
+    def chat_frame(self) -> tuple[str, str]:
+        """What stands just before a user's last turn, and after it."""
+        before, _, after = self._chat({"user": _SLOT}).partition(_SLOT)
+        marks = (before.rfind(mark) for mark in self.own_tokenizer.get_added_vocab())
+        return before[max(0, *marks) :], after
+
+    def placed(self) -> Any:
+        if self.network.device != self.device:
+            with torch.inference_mode(False):
+                self.network.to(self.device)
+        return self.network
+
     def reader(self, cached: bool) -> "_Reader":
         return _Reader(self, cached)
 
+    def _chat(self, texts: Mapping[str, str | None]) -> str:
+        turns = [{"role": role, "content": text} for role, text in texts.items()]
+        try:
+            text = self.own_tokenizer.apply_chat_template(
+                turns, tokenize=False, add_generation_prompt=True
+            )
+        except Exception as error:  # a template may raise anything
+            raise OptionError(
+                f"the chat template refuses this prompt ({error}); try --no-chat"
+            ) from None
+        return str(text)
 
-class _Reader:
+
+class _Reader(NetworkReader):
+    """The logits over our own tokenizer's tokens."""
+
     def __init__(self, model: PretrainedModel, cached: bool) -> None:
-        self._model, self._cached = model, cached
-        self._parameters = inspect.signature(model.network.forward).parameters
-        names = ("cache", "past_key_values", "cache_params")
-        self._cache_name = next((name for name in names if name in self._parameters), "")
-        self._cache: Any = None
-        self._inputs: Tensor | None = None
+        super().__init__(model.network, cached)
+        self._model = model
 
     def read(self, inputs: Tensor, keep: int) -> Tensor:
-        model, network = self._model, self._model.network
-        if network.device != model.device:
-            with torch.inference_mode(False):
-                network.to(model.device)
+        model, network = self._model, self._model.placed()
         size, ends_records = len(model.tokenizer), model.tokenizer.unit == "record"
         known = min(size - ends_records, network.get_input_embeddings().weight.shape[0])
-        inputs = inputs.where(inputs < known, model.start_token)
-        self._inputs = inputs if self._inputs is None else torch.cat([self._inputs, inputs], 1)
-        options: dict[str, Any] = {"use_cache": self._cached} if self._cache_name else {}
-        if "logits_to_keep" in self._parameters:
-            options["logits_to_keep"] = keep
-        # A recurrent state, unlike keys and values, takes only one new token at a time.
-        if self._cache is None or (self._cache_name == "cache_params" and inputs.shape[1] > 1):
-            inputs = self._inputs
-            options["attention_mask"] = torch.ones_like(inputs)  # or it warns of padding tokens
-        else:
-            options[self._cache_name] = self._cache
-        output = network(inputs, **options)
-        self._cache = output.get(self._cache_name)
-        logits: Tensor = output.logits[:, -keep:, :known]
+        logits = super().read(inputs.where(inputs < known, model.start_token), keep)[..., :known]
         if logits.shape[2] < size:
             low = logits.amax(2, keepdim=True) - _UNKNOWN_TO_NETWORK
             logits = pad(logits, (0, size - logits.shape[2]), value=-torch.inf)
@@ -130,37 +166,6 @@ class _Reader:
             ends = [model.stop_token, model.tokenizer.end]
             logits[..., ends] = logits[..., ends[::-1]]
         return logits
-
-    def crop(self, length: int) -> bool:
-        assert self._inputs is not None
-        if not getattr(self._cache, "is_croppable", False):
-            return False
-        try:
-            self._cache.crop(length - self._inputs.shape[1])
-        except RuntimeError:  # a sliding window has let the older keys go
-            return False
-        self._inputs = self._inputs[:, :length]
-        return True
-
-
-@contextmanager
-def _loading(name: str) -> Iterator[None]:
-    """Keep `transformers` quiet, and make its many kinds of failure one line."""
-    logging: Any = transformers.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:
-        reason = " ".join(str(error).split())[:200]
-        raise ModelFileError(f"cannot load hf:{name}: {reason}") from None
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
 
 
 def _is_causal(network: Any) -> bool:

@@ -79,7 +79,10 @@ def search_layer(
     require(whole, f"a label is a whole number from 0 to {_MOST_LABELS - 1}")
     sized = neurons >= 1 and 1 <= bits <= min(rows.shape[1], 64)
     require(sized, "a search needs a neuron, which reads from 1 to 64 of the inputs")
-    defaults: dict[str, Any] = {"from_random": True, "seconds": None if "evaluations" in settings else 60}
+    defaults: dict[str, Any] = {
+        "from_random": True,
+        "seconds": None if "evaluations" in settings else 60,
+    }
     own, wanted = Settings(**defaults | settings), wanted.astype(np.int64)
     keeper = None
     if checkpoint:

@@ -25,13 +25,13 @@ from tallylm.models.ram.gate import COLUMNS, FACTS, STRIDE, Gate, Learner, logit
 from tallylm.models.ram.neurons import OWNER, TURN, Bench, Network
 from tallylm.models.ram.paths import Walk, floored_log, settle, walk_paths
 from tallylm.models.ram.tape import Tape, read_tape
-from tallylm.text.documents import Documents
 from tallylm.models.ram.wiring import Wiring
 from tallylm.parallel import map_shards
 from tallylm.search.engine import TOO_LITTLE_TEXT
 from tallylm.search.genomes import Genome
 from tallylm.search.methods import Score
 from tallylm.search.ram_genes import Genes
+from tallylm.text.documents import Documents
 
 _MOST_TOKENS = 2_400_000
 _MOST_HELD_OUT, _HELD_SHARE = 300_000, 0.3

@@ -39,7 +39,7 @@ class Tallier(Protocol):
 
 
 class _Scratch(NamedTuple):
-    octets: Array  # one byte of a block's addresses
+    octets: Array  # three bytes of a block's addresses
     words: Array  # the same bytes, eight rows to a word
     addresses: Array
     directory: Array  # the cell of each address, or of its hash
@@ -62,7 +62,7 @@ class CompiledTallier:
         rows, (task, neurons) = self._rows, job
         total = np.zeros((len(rows.held_out), rows.labels), np.int32)
         if not hasattr(self._local, "scratch"):
-            octets, cells = np.zeros(_BLOCK, np.uint8), _UNUSED + len(total)
+            octets, cells = np.zeros(3 * _BLOCK, np.uint8), _UNUSED + len(total)
             self._local.scratch = _Scratch(
                 octets,
                 octets.view(np.uint64),
@@ -89,21 +89,22 @@ def _planes(bits: Array) -> Array:
 @subroutine
 def _address_block(planes: Array, wires: Array, width: int, start: int, scratch: _Scratch) -> None:
     """Eight wires fill a byte, so one shift of a word serves eight rows."""
-    words, addresses = scratch.words, scratch.addresses
-    for first in range(0, max(width, 1), 8):
-        for i in range(_BLOCK // 8):
-            write(words, i, 0)
-        for wire in range(first, min(first + 8, width)):
-            plane = planes[wires[wire]][start >> 3 :]
+    words, octets, addresses = scratch.words, scratch.octets, scratch.addresses
+    for first in range(0, max(width, 1), 24):
+        for byte in range(3):
+            own = words[byte * _BLOCK // 8 :]
             for i in range(_BLOCK // 8):
-                write(words, i, read(words, i) << np.uint64(1) | read(plane, i))
+                write(own, i, 0)
+            for wire in range(first + 8 * byte, min(first + 8 * byte + 8, width)):
+                plane = planes[wires[wire]][start >> 3 :]
+                for i in range(_BLOCK // 8):
+                    write(own, i, read(own, i) << np.uint64(1) | read(plane, i))
         shift, kept = np.uint64(first), ~np.uint64(0) if first else np.uint64(0)
         for i in range(_BLOCK):
-            write(
-                addresses,
-                i,
-                read(addresses, i) & kept | np.uint64(read(scratch.octets, i)) << shift,
+            three = (
+                read(octets, i) | read(octets, _BLOCK + i) << 8 | read(octets, 2 * _BLOCK + i) << 16
             )
+            write(addresses, i, read(addresses, i) & kept | np.uint64(three) << shift)
 
 
 @inlined
@@ -111,7 +112,10 @@ def _home(scratch: _Scratch, address: np.uint64, width: int) -> int:
     if width <= _INDEX_BITS:
         return int64(address)
     home = int64((address ^ address >> np.uint64(32)) * GOLDEN >> np.uint64(64 - _INDEX_BITS))
-    while read(scratch.directory, home) and read(scratch.keys, read(scratch.directory, home)) != address:
+    while (
+        read(scratch.directory, home)
+        and read(scratch.keys, read(scratch.directory, home)) != address
+    ):
         home = (home + 1) & ((1 << _INDEX_BITS) - 1)
     return home
 
@@ -146,8 +150,11 @@ def _add_neurons(
                 write(scratch.cells, start + i, cell)
         for start in range(0, len(targets), _BLOCK):
             _address_block(written, wires, width, start, scratch)
-            for i in range(min(_BLOCK, len(targets) - start)):
-                cell = int64(read(index, _home(scratch, read(addresses, i), width)))
+            count = min(_BLOCK, len(targets) - start)
+            for i in range(count):  # apart from the counting, so that the cache misses overlap
+                write(addresses, i, read(index, _home(scratch, read(addresses, i), width)))
+            for i in range(count):
+                cell = int64(read(addresses, i))
                 place = max(cell, i & (_UNUSED - 1)) * labels + read(targets, start + i)
                 write(tallies, place, read(tallies, place) + 1)
         for row in range(rows):

@@ -36,6 +36,7 @@ BUILT_IN_TASKS = {
     "scan": "tallylm.tasks.weightless.scan:Scan",
     "listops": "tallylm.tasks.weightless.listops:ListOps",
     "code": "tallylm.tasks.weightless.code:Code",
+    "drift": "tallylm.tasks.drift:Drift",
 }
 _RESULT = "result.json"
 

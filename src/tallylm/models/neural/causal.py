@@ -5,7 +5,9 @@ same windows, so they agree at any length.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -15,6 +17,7 @@ from torch import Tensor
 from tallylm.arrays import Array, spans
 from tallylm.interface import PEAK_FLOOR, Peaks
 from tallylm.models.neural.devices import torch_threads
+from tallylm.models.neural.probe import AttentionLog
 from tallylm.models.states import check_rewind, check_token
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
@@ -113,15 +116,40 @@ class CausalModel(ABC):
         return Blocks(starts[needed], stops[needed], given[needed])
 
 
-class CausalState:
+class Follower(AttentionLog):
+    """Keeps a reader's cache in step with inputs that grow and shrink."""
+
+    def __init__(self, new_reader: Callable[[], Reader], device: torch.device) -> None:
+        super().__init__()
+        self._new_reader, self.device = new_reader, device
+        self._reader: Reader | None = None
+        self._read: list[int] = []
+        self._logits = torch.zeros(0)
+
+    def logits_after(self, inputs: list[int], skipped: int = 0) -> Tensor:
+        """`skipped` tokens of the text stand before the inputs."""
+        if inputs != self._read:
+            kept = shared_length(self._read, inputs[:-1])
+            reader, self._reader = self._reader, None  # an interrupted read leaves none
+            probing = self.probe.attached() if self.probe else nullcontext()
+            with torch_threads(), torch.inference_mode(), probing:
+                if not (reader and kept and (kept == len(self._read) or reader.crop(kept))):
+                    reader, kept = self._new_reader(), 0
+                self._logits = reader.read(torch.tensor([inputs[kept:]], device=self.device), 1)[
+                    0, 0
+                ]
+            self._reader, self._read = reader, inputs
+            self.note_attention(skipped + len(inputs))
+        return self._logits
+
+
+class CausalState(Follower):
     """Pushing only notes the token. The network catches up when it is next asked to predict."""
 
     def __init__(self, model: CausalModel) -> None:
+        super().__init__(partial(model.reader, True), model.device)
         self._model = model
-        self._reader: Reader | None = None
         self._tokens: list[int] = []
-        self._read: list[int] = []
-        self._logs = np.zeros(0)
 
     def push(self, token: int) -> None:
         check_token(token, len(self._model.tokenizer))
@@ -133,17 +161,9 @@ class CausalState:
 
     def next_log_probs(self) -> Array:
         model = self._model
-        inputs = [model.start_token, *last_window(self._tokens, 0, model.window, model.stride)]
-        if inputs != self._read:
-            kept = _shared_length(self._read, inputs[:-1])
-            reader, self._reader = self._reader, None  # an interrupted read leaves none
-            with torch_threads(), torch.inference_mode():
-                if not (reader and kept and (kept == len(self._read) or reader.crop(kept))):
-                    reader, kept = model.reader(True), 0
-                logits = reader.read(torch.tensor([inputs[kept:]], device=model.device), 1)
-                self._logs = logits[0, 0].cpu().double().log_softmax(0).numpy()
-            self._reader, self._read = reader, inputs
-        return self._logs.copy()
+        window = last_window(self._tokens, 0, model.window, model.stride)
+        logits = self.logits_after([model.start_token, *window], len(self._tokens) - len(window))
+        return logits.cpu().double().log_softmax(0).numpy()
 
 
 def _batches(blocks: Blocks, tokens: int) -> Iterator[Blocks]:
@@ -158,7 +178,7 @@ def _batches(blocks: Blocks, tokens: int) -> Iterator[Blocks]:
         order = order[len(chosen) :]
 
 
-def _shared_length(one: list[int], other: list[int]) -> int:
+def shared_length(one: list[int], other: list[int]) -> int:
     if one == other[: len(one)]:
         return len(one)
     pairs = enumerate(zip(one, other, strict=False))

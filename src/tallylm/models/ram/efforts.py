@@ -26,6 +26,7 @@ LETTERS = Wiring(
         *("", "1", "1-2", "1-3", "1-4", "1-6", "1-8", "1-12", "1-28"),
         *("word 1", "word 1 last_word", "word 1 earlier_word"),
         *("shapes:24 1 brackets:4", "column shapes:4", "1 indent last_line"),
+        *("1-5 shapes:12", "shapes:16"),
     ),
     recent=(
         ("", 128, _FAR, 32),
@@ -69,7 +70,7 @@ WORDS = Wiring(
     counted=(
         *("", "1", "1-2", "1-3", "1-4", "1-8", "2", "3", "1 3", "2-3"),
         *("1:4", "1:9", "1-2:10", "1 2:6", "1:6 2", "1-2:5 3:4"),
-        *("rare", "shapes:16 brackets:4"),
+        *("rare", "shapes:16 brackets:4", "once"),
     ),
     recent=(
         ("", 3072, 2048, 32),
@@ -86,37 +87,40 @@ WORDS = Wiring(
 )
 
 
-_FAST_LETTERS = Wiring(
-    ("1-2", "1-3", "1-5", "word 1"), (("1-3", 8, _FAR, 128), ("1-6", 4, _FAR, 128)), (8,)
-)
-_FAST_WORDS = Wiring(("", "1", "1-2", "1-3"), (("", 256, 2048, 32), ("1", 8, _FAR, 128)), (8,))
-_MAX_LETTERS = replace(LETTERS, hidden=(64, 32))
-_MAX_SYLLABLES = replace(SYLLABLES, hidden=(64, 32), vectors=128)
-_MAX_WORDS = replace(WORDS, vectors=128)
+_NEAR_LETTERS = (("1-3", 8, _FAR, 128), ("1-6", 4, _FAR, 128))
+_NEAR_WORDS = (("", 192, 2048, 32), ("1", 8, _FAR, 128))
+# Wide rows are the slowest to read, but a small text has little else.
+_FAST_LETTERS = Wiring(("1-2", "1-4", "1-7", "word 1"), _NEAR_LETTERS, (8,), lessons=300_000)
+_FAST_FEW_LETTERS = replace(_FAST_LETTERS, counted=("1", "1-2", "1-3", "1-5", "word 1"))
+_FAST_WORDS = Wiring(("", "1", "1-2", "1-3", "1:8"), _NEAR_WORDS, (12,), lessons=300_000)
+_FEW_LETTERS = 700_000
+_FEW_FOR_VECTORS = 150_000
 
-_WIDE = Likeness((1, -1, 2, -2), 0.0, 0.7)
-_FOUR_TREES = (
+
+def _at_most(wiring: Wiring, more: tuple[str, ...], vectors: int, lessons: int) -> Wiring:
+    return Wiring((*wiring.counted, *more), wiring.recent, (64, 32), vectors, lessons)
+
+
+_MAX_LETTERS = _at_most(
+    LETTERS, ("1-3 once", "word 1 once", "1 shapes:24", "last_word"), 0, 1_400_000
+)
+_MAX_SYLLABLES = _at_most(SYLLABLES, ("once", "once:256", "1 once", "shapes:16"), 128, 700_000)
+_MAX_WORDS = _at_most(WORDS, ("once:256", "1 once"), 128, 700_000)
+
+_LETTER_TREES = tuple(map(Likeness, [(1, -1), (-1,), (1, -1, 2, -2), (1,)]))
+_WORD_TREE = Likeness((1, -1, 2, -2), spelling=0.7)
+_WORD_TREES = (
     Likeness((1, -1, 2, -2), 0.5, 0.7),
     Likeness((-1, -2), 0.5, 0.7),
     Likeness((1, -1), 1.5, 0.5),
     Likeness((1, -1), 0.0, 0.7),
+    Likeness((-1, -2, 1), 1.0, 0.7),
+    Likeness((1, -1, 2, -2), 2.0, 0.3),
 )
 _PLANS = {
-    "letters": (
-        Plan(_FAST_LETTERS),
-        Plan(LETTERS),
-        Plan(_MAX_LETTERS, _FOUR_TREES),
-    ),
-    "syllables": (
-        Plan(_FAST_WORDS),
-        Plan(SYLLABLES),
-        Plan(_MAX_SYLLABLES, _FOUR_TREES),
-    ),
-    "words": (
-        Plan(_FAST_WORDS),
-        Plan(WORDS, (_WIDE,)),
-        Plan(_MAX_WORDS, _FOUR_TREES),
-    ),
+    "letters": (Plan(_FAST_LETTERS), Plan(LETTERS), Plan(_MAX_LETTERS, _LETTER_TREES)),
+    "syllables": (Plan(_FAST_WORDS), Plan(SYLLABLES), Plan(_MAX_SYLLABLES, _WORD_TREES)),
+    "words": (Plan(_FAST_WORDS), Plan(WORDS, (_WORD_TREE,)), Plan(_MAX_WORDS, _WORD_TREES)),
 }
 
 
@@ -126,6 +130,10 @@ def choose_plan(effort: str, wiring: WiringSource | None, text: Text) -> Plan:
     beyond_an_alphabet = np.sort(text.counts)[:-256].sum() / text.counts.sum()
     kind = "syllables" if beyond_an_alphabet > 0.01 else "letters"
     plan = _PLANS["words" if text.tokenizer.spec == "word" else kind][EFFORTS.index(effort)]
-    if wiring is None:
-        return plan
-    return plan._replace(wiring=read_wiring(wiring, "ram", Wiring.restore))
+    if wiring is not None:
+        return plan._replace(wiring=read_wiring(wiring, "ram", Wiring.restore))
+    if plan.wiring is _FAST_LETTERS and len(text.counted) < _FEW_LETTERS:
+        return Plan(_FAST_FEW_LETTERS)
+    if plan.wiring.vectors and len(text.counted) < _FEW_FOR_VECTORS:
+        return plan._replace(wiring=replace(plan.wiring, vectors=0))
+    return plan

@@ -30,7 +30,7 @@ _MOST_PASSES = 3
 _GROWTH = 0.25
 _FEWEST_TREE_PLACES, _MOST_TREE_PLACES = 2_000, 1 << 22
 _HELD_FROM_VECTORS = 0.3
-_VECTOR_PASSES, _MOST_VECTOR_TOKENS = 3, 30_000_000
+_VECTOR_PASSES, _MOST_VECTOR_TOKENS = 2, 30_000_000
 _VECTOR_RATE, _LAST_VECTOR_RATE = 0.06, 0.03
 
 
@@ -145,9 +145,7 @@ def lessons_of(text: Text, blocks: list[Array], tokens: int, rng: np.random.Gene
     return Lessons(docs, training, test)
 
 
-def _learn(
-    text: Text, wiring: Wiring, saplings: Sequence[Sapling], seed: int
-) -> Fitted:
+def _learn(text: Text, wiring: Wiring, saplings: Sequence[Sapling], seed: int) -> Fitted:
     """One member at a time, since counting takes the most memory."""
     raised = [
         _raise(text, wiring, sapling, [seed, number] if number else [seed])

@@ -17,15 +17,17 @@ class ForestState:
     that sampling needs.
     """
 
-    def __init__(self, states: Sequence[RamState]) -> None:
-        self._states = states
-        self._listed = np.zeros(0, np.int64)
+    def __init__(self, states: Sequence[RamState], tokens: int) -> None:
+        self._states, self._tokens = states, tokens
+        self._opened: tuple[float, Array, Array] | None = None  # the last split of all tokens
 
     def push(self, token: int) -> None:
+        self._opened = None
         for state in self._states:
             state.push(token)
 
     def rewind(self, count: int) -> None:
+        self._opened = None
         for state in self._states:
             state.rewind(count)
 
@@ -35,27 +37,36 @@ class ForestState:
     def outcomes(self, group: int, floor: float) -> tuple[Array, Array]:
         if group != ALL_TOKENS:
             return self._inside(group, floor)
+        if not (self._opened and self._opened[0] == floor):
+            self._opened = floor, *self._split(floor)
+        return self._opened[1].copy(), self._opened[2].copy()
+
+    def _split(self, floor: float) -> tuple[Array, Array]:
         if floor == 0:
             probs = np.exp(self.next_log_probs())
             return np.arange(len(probs)), probs
-        own = [self._outcomes_of(member, group, floor) for member in range(len(self._states))]
-        ids, probs = map(np.concatenate, zip(*own, strict=True))
-        self._listed, groups = np.unique(ids[ids >= 0]), ids < 0
-        means = self._ask(self._listed).mean(axis=0)
-        return np.append(self._listed, ids[groups]), np.append(means, probs[groups])
-
-    def _inside(self, group: int, floor: float) -> tuple[Array, Array]:
-        node, member = divmod(~group, len(self._states))
-        ids, probs = self._outcomes_of(member, ~node, floor)
-        tokens = np.flatnonzero(ids >= 0)
-        each = self._ask(ids[tokens])
-        counts_here = (each.argmax(axis=0) == member) & ~np.isin(ids[tokens], self._listed)
-        probs[tokens] *= counts_here * each.mean(axis=0) / np.maximum(each[member], 1e-300)
+        own = [state.outcomes(ALL_TOKENS, floor) for state in self._states]
+        listed = np.unique(np.concatenate([ids[(ids >= 0) & (p >= floor / 8)] for ids, p in own]))
+        parts = [(listed, self._ask(listed).mean(axis=0))]
+        for member, (ids, probs) in enumerate(own):
+            rest = ~np.isin(ids, listed)
+            parts.append((self._as_groups(member, ids[rest]), probs[rest]))
+        ids, probs = map(np.concatenate, zip(*parts, strict=True))
         return ids, probs
 
-    def _outcomes_of(self, member: int, group: int, floor: float) -> tuple[Array, Array]:
-        ids, probs = self._states[member].outcomes(group, floor)
-        return np.where(ids < 0, ~(~ids * len(self._states) + member), ids), probs.copy()
+    def _inside(self, group: int, floor: float) -> tuple[Array, Array]:
+        part, member = divmod(~group, len(self._states))
+        if part < self._tokens:
+            ids, probs = self._states[member].outcomes(~part, floor)
+            return self._as_groups(member, ids), probs
+        token = np.array([part - self._tokens])
+        each = self._ask(token)[:, 0]
+        counts_here = each.argmax() == member and not (self._opened and token in self._opened[1])
+        return token, np.array([counts_here * each.mean() / max(each[member], 1e-300)])
+
+    def _as_groups(self, member: int, ids: Array) -> Array:
+        """A single token is a group too, so that the others are asked only if it is drawn."""
+        return ~(np.where(ids < 0, ~ids, self._tokens + ids) * len(self._states) + member)
 
     def _ask(self, tokens: Array) -> Array:
         return np.array([state.probabilities(tokens) for state in self._states])

@@ -109,7 +109,7 @@ class RamModel:
 
     def start(self) -> RamState | ForestState:
         states = [RamState(each.network, each.traits, self.recency) for each in self.running]
-        return ForestState(states) if len(states) > 1 else states[0]
+        return ForestState(states, len(self.tokenizer)) if len(states) > 1 else states[0]
 
     def adapting(self) -> RamAdaptation:
         return RamAdaptation(self.wiring, self.running, self.recency)

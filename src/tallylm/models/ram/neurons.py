@@ -125,7 +125,7 @@ def _row(bench: Bench, table: int, lookup: int) -> tuple[int, int]:
     return read(bench.rows, at), read(bench.rows, at + 1)
 
 
-@subroutine
+@inlined
 def gather(network: Network, tape: Tape, bench: Bench, lookup: int) -> None:
     """List what followed this place's address, for each narrow row and each recency neuron."""
     successors, lists, entries = bench.successors, bench.lists, network.tables.entries
@@ -237,7 +237,7 @@ def place_node(network: Network, bench: Bench, column: int, node: int, parent: i
     write(bench.tile, fact_row(gate, gates.DEPTH) + column, read(nodes, 4 * node + 3) * 0.15)
 
 
-@subroutine
+@inlined
 def tally(network: Network, tape: Tape, bench: Bench, lookup: int, first: int, last: int) -> None:
     """Fill the columns `first:last` of the tile for the place that was last gathered."""
     gate, tile, successors, lists = network.gate, bench.tile, bench.successors, bench.lists
@@ -308,7 +308,7 @@ def _list_queries(bench: Bench, first: int, last: int) -> int:
     return size
 
 
-@subroutine
+@inlined
 def _search_wide_rows(
     tables: Tables, gate: Gate, bench: Bench, lookup: int, first: int, last: int
 ) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from tallylm.arrays import Array, frozen
 from tallylm.kernels.jit import inlined, int64, kernel, subroutine
+from tallylm.kernels.lanes import WIDTH, exp, load, store
 from tallylm.kernels.memory import read, write
 from tallylm.models.ram.gate import COLUMNS, Gate, Learner, backward, forward, logit_row, step
 from tallylm.models.ram.neurons import (
@@ -99,9 +100,15 @@ def settle(
     forward(gate, tile, used)
     _record(tile, walk.record, number, 1)
     logits = logit_row(tile)
+    for column in range(0, used, WIDTH):
+        store(tile, logits + column, exp(load(tile, logits + column)))
     for column in range(used):
-        sign = np.float32(2 * read(columns, TURN * COLUMNS + column) - 1)
-        taken = 1.0 / (1.0 + np.exp(-sign * read(tile, logits + column)))
+        right, odds = (
+            read(columns, TURN * COLUMNS + column),
+            np.float64(read(tile, logits + column)),
+        )
+        sign = 2 * right - 1
+        taken = (right * odds + (1 - right)) / (1.0 + odds)
         owner = read(columns, OWNER * COLUMNS + column)
         write(probs, owner, read(probs, owner) * taken)
         write(tile, logits + column, sign * (taken - 1.0))

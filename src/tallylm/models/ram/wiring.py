@@ -52,7 +52,9 @@ class Wiring:
             } if not rest:
                 pass
             case _:
-                raise ValueError("it takes the lists counted, recent and hidden, vectors and lessons")
+                raise ValueError(
+                    "it takes the lists counted, recent and hidden, vectors and lessons"
+                )
         if not (counted and len(counted) + len(recent) < MAX_NEURONS):
             raise ValueError(f"it needs a counted neuron, and fewer than {MAX_NEURONS} in all")
         if len(hidden) > 8 or not all(size in range(4, 1025, 4) for size in hidden):
@@ -63,7 +65,9 @@ class Wiring:
             raise ValueError("lessons takes 1,000 to 100,000,000 tokens")
         for neuron in counted:
             parse_taps(neuron)
-        return cls(tuple(counted), tuple(map(_recent, recent)), tuple(map(int, hidden)), vectors, lessons)
+        return cls(
+            tuple(counted), tuple(map(_recent, recent)), tuple(map(int, hidden)), vectors, lessons
+        )
 
     @property
     def lasting(self) -> int:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, scaled_dot_product_attention
 
+from tallylm.models.neural.probe import Probe, active_probe
 from tallylm.models.transformer.cache import Cache
 from tallylm.models.transformer.design import Shape
 
@@ -94,6 +95,7 @@ class Attention(nn.Module):
         self.query = nn.Linear(shape.width, shape.width, shape.biases)
         self.key_value = nn.Linear(shape.width, 2 * kv_width, shape.biases)
         self.out = nn.Linear(shape.width, shape.width, False)
+        self.is_middle = False  # a probe reads the middle layer alone
 
     def forward(self, x: Tensor, view: View, loop: int) -> Tensor:
         query = self._heads(self.query(pick(x, view.wanted)))  # [B, H, Q, size]
@@ -103,20 +105,27 @@ class Attention(nn.Module):
             key, value = view.cache.extended((self, loop), torch.stack([key, value]))
         if (group := query.shape[1] // key.shape[1]) > 1:
             key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+        probe = active_probe() if self.is_middle else None
+        query = probe.tempered(query) if probe else query
         if self.shape.attention == "stick":
-            mixed = self._break_sticks(query, key, value, view)
+            mixed = self._break_sticks(query, key, value, view, probe)
         else:
+            if probe:
+                probe.watch(query, key, None, view.mask)
             dropout = self.shape.dropout * self.training
             mixed = scaled_dot_product_attention(
                 query, key, value, view.mask, dropout, is_causal=view.mask is None
             )
+        mixed = probe.flattened(mixed, value) if probe else mixed
         output: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
         return output
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.view(*x.shape[:2], -1, self.size).transpose(1, 2)
 
-    def _break_sticks(self, query: Tensor, key: Tensor, value: Tensor, view: View) -> Tensor:
+    def _break_sticks(
+        self, query: Tensor, key: Tensor, value: Tensor, view: View, probe: Probe | None
+    ) -> Tensor:
         def in_search_order(x: Tensor) -> Tensor:
             if not view.from_start:
                 return x.flip(2).flatten(0, 1)
@@ -129,6 +138,9 @@ class Attention(nn.Module):
                 query.flatten(0, 1).float(), in_search_order(key).mT.float(), alpha=self.size**-0.5
             )
         weights: Tensor = _StickBreaking.apply(scores)  # type: ignore[no-untyped-call]
+        if probe:  # putting keys in search order twice puts them back
+            by_key = weights.view(*query.shape[:3], -1).mT
+            probe.weights = in_search_order(by_key).view(by_key.shape).mT
         return (weights.to(value.dtype) @ in_search_order(value)).view(query.shape)
 
 

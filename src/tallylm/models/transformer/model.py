@@ -23,7 +23,7 @@ from tallylm.models.transformer.network import Network
 from tallylm.models.transformer.presets import design_of
 from tallylm.models.transformer.team import Team
 from tallylm.models.transformer.text_batches import TextBatches
-from tallylm.models.transformer.training import train
+from tallylm.models.transformer.training import ExtraLoss, train
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
 
@@ -78,6 +78,7 @@ class TransformerModel(CausalModel):
         device: str = "auto",
         checkpoint: str | os.PathLike[str] | None = None,
         checkpoint_seconds: float = CHECKPOINT_SECONDS,
+        extra_loss: ExtraLoss | None = None,
         **settings: Any,
     ) -> Self:
         """`settings` are fields of `Shape` and `Recipe`, such as `steps`, `seconds` and `loops`."""
@@ -86,10 +87,12 @@ class TransformerModel(CausalModel):
         recipe = design.recipe.for_data(batches.steps_in_a_pass, 2 * design.recipe.warmup)
         keeper = None
         if checkpoint:
-            run = mark_of((design, seed, tokenizer.vocabulary), docs.tokens, docs.offsets)
+            run = mark_of(
+                (design, seed, extra_loss, tokenizer.vocabulary), docs.tokens, docs.offsets
+            )
             keeper = Checkpoint(Path(checkpoint), run, checkpoint_seconds)
         network = Network.seeded(design.shape, int((batches.counts > 0).sum()), seed)
-        state = train(network, recipe, batches, batches.validate, seed, place, keeper)
+        state = train(network, recipe, batches, batches.validate, seed, place, keeper, extra_loss)
         best = state.best
         team = Team.join(place)
         training = {

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +32,9 @@ class Network(nn.Module):
         self.coda = Block(shape)
         self.norm = new_norm(shape)
         self.head = None if shape.tied else nn.Linear(shape.width, vocabulary, shape.biases)
+        blocks: list[Any] = [*self.prelude, self.coda]
+        middle = self.loop.blocks[-1] if self.loop else blocks[(len(blocks) - 1) // 2]
+        cast(Block, middle).attention.is_middle = True
         self._initialise()
 
     @classmethod

@@ -16,6 +16,7 @@ from tallylm.arrays import Array
 from tallylm.checkpoints import Checkpoint
 from tallylm.errors import require
 from tallylm.models.neural.devices import torch_threads
+from tallylm.models.neural.probe import Probe
 from tallylm.models.transformer.blocks import Experts
 from tallylm.models.transformer.design import Recipe
 from tallylm.models.transformer.network import Network
@@ -47,6 +48,19 @@ Validate = Callable[[Network], dict[str, float]]
 """Figures for the curve. The weights with the least `error` are kept, or else the least `loss`."""
 
 
+class Seen(NamedTuple):
+    """What a pass over whole windows gave."""
+
+    inputs: Tensor
+    logits: Tensor
+    hidden: Tensor  # what the logits were read from
+    attention: Tensor  # of the middle layer, as [rows, heads, queries, keys]
+
+
+ExtraLoss = Callable[[Seen], Tensor]
+"""A mean over rows, which is added to the cross-entropy."""
+
+
 def train(
     network: Network,
     recipe: Recipe,
@@ -55,12 +69,13 @@ def train(
     seed: int,
     device: torch.device,
     checkpoint: Checkpoint | None = None,
+    extra_loss: ExtraLoss | None = None,
 ) -> RunState:
     """Train in place, and leave the network on the CPU with its best validated weights."""
     team = Team.join(device)
     gpus = [team.device.index] if device.type == "cuda" else []
     with torch_threads(), torch.random.fork_rng(gpus):
-        run = _Run(network.to(team.device), recipe, validate, seed, team, checkpoint)
+        run = _Run(network.to(team.device), recipe, validate, seed, team, checkpoint, extra_loss)
         ticks = (round(done * _TICKS) for done in run.steps(batches))
         for _ in progress.track(pairwise(ticks), "Training", _TICKS, lambda two: two[1] - two[0]):
             pass
@@ -92,9 +107,10 @@ class _Run:
         seed: int,
         team: Team,
         checkpoint: Checkpoint | None,
+        extra_loss: ExtraLoss | None,
     ) -> None:
         self.network, self.recipe, self.validate = network, recipe, validate
-        self.seed, self.team = seed, team
+        self.seed, self.team, self.extra_loss = seed, team, extra_loss
         self.checkpoint = checkpoint if team.rank == 0 else None
         self.optimizer = Optimizer(network, recipe)
         self.experts = [part for part in network.modules() if isinstance(part, Experts)]
@@ -147,19 +163,34 @@ class _Run:
         if network.shape.dropout:
             torch.manual_seed(chance.getrandbits(62) + team.rank)
         count = max(1, sum(int((rows.targets != IGNORED).sum()) for rows in batch))
-        total = torch.zeros((), device=team.device)
+        total, all_rows = (
+            torch.zeros((), device=team.device),
+            sum(len(rows.inputs) for rows in batch),
+        )
         for rows in batch:
             inputs, targets, wanted = rows.tensors(team.device, slice(team.rank, None, team.size))
             if len(inputs):
                 with torch.autocast(team.device.type, torch.bfloat16, self.half):
-                    loss: Any = summed_loss(network(inputs, wanted, loops), targets) / count
-                loss.backward()
+                    logits, extra = self._forward(inputs, wanted, loops)
+                    loss: Any = summed_loss(logits, targets) / count
+                (loss + extra * len(inputs) / all_rows if self.extra_loss else loss).backward()
                 total += loss.detach()
         for tensor in (self.optimizer.gradient, total, *(part.load for part in self.experts)):
             team.add_up(tensor)
         self.optimizer.step(step + 1, self.recipe.rate_share(step, done))
         self.losses.append(total)
         self.loads += [part.rebalance() for part in self.experts]
+
+    def _forward(self, inputs: Tensor, wanted: Tensor | None, loops: int) -> tuple[Tensor, Any]:
+        if not self.extra_loss:
+            return self.network(inputs, wanted, loops), 0
+        probe, hidden = Probe(every_query=True), list[Tensor]()
+        keeping = self.network.norm.register_forward_hook(lambda *given: hidden.append(given[2]))
+        with keeping, probe.attached():
+            logits = self.network(inputs, wanted, loops)
+        if probe.weights is None:  # every token halted before the middle layer
+            return logits, 0
+        return logits, self.extra_loss(Seen(inputs, logits, hidden[-1], probe.weights))
 
     def _check(self) -> None:
         state = self.state

@@ -7,8 +7,8 @@ from pathlib import Path
 from random import Random
 
 import numpy as np
-from tallylm.arrays import frozen
 
+from tallylm.arrays import frozen
 from tallylm.errors import InputError
 from tallylm.interface import RanksTokens
 from tallylm.models.kneser_ney import KneserNeyModel
@@ -95,8 +95,8 @@ class Code(ControlledTask):
             "kneser_ney_order": rival.order,
             "tokens": len(test.tokens),
         }
-        frozen = {"accuracy": _accuracy(ram.with_options(recency=False), test), "headline": False}
-        return {_SPLIT: figures, "the same, without recency": figures | frozen}
+        settled = {"accuracy": _accuracy(ram.with_options(recency=False), test), "headline": False}
+        return {_SPLIT: figures, "the same, without recency": figures | settled}
 
     def run(self, seeds: range, folder: Path | None) -> TaskResult:
         result = super().run(seeds, folder)

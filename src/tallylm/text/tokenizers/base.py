@@ -137,6 +137,16 @@ class Tokenizer(ABC):
         return lambda token: decode(pieces[token])
 
     @cached_property
+    def printed_sizes(self) -> list[int]:
+        """The bytes that each token adds to a text, at least one."""
+        sizes: list[int] = (self.pieces.sizes + (self.spec == "word")).clip(1).tolist()
+        return sizes
+
+    @property
+    def by_letters(self) -> bool:
+        return self.spec != "word" and ":" not in self.spec
+
+    @cached_property
     def _piece_list(self) -> list[bytes]:
         return list(self.pieces)
 

@@ -1,0 +1,72 @@
+"""Each `--effort`, `eval --adapt` and the weightless models, on the test texts."""
+
+import math
+import time
+
+import tallylm
+from benchmarks.tools import GPT2, WINDOW, row, seconds, shakespeare, table, wikitext
+
+EFFORTS = ("fast", "default", "max")
+
+
+def run(options, folder):
+    train, test = shakespeare()
+    for effort in EFFORTS:  # leaves out compiling
+        tallylm.fit(train[:200_000], tokens="word", effort=effort).evaluate(test[:500], adapt=True)
+    letters(train, test, folder, options.repeats)
+    words(folder, options.repeats)
+    subwords(folder)
+
+
+def timed_fit(folder, *arguments, **options):
+    started = time.perf_counter()
+    model = tallylm.fit(*arguments, output=folder / "model.tally", **options)
+    size = (folder / "model.tally").stat().st_size
+    return model, f"{time.perf_counter() - started:.1f}", f"{size / 1e6:,.0f}"
+
+
+def speed(model, lines, repeats):
+    (taken,) = seconds(repeats, lambda: model.score(lines))
+    return f"{sum(map(len, lines)) / taken / 1e6:.2f}"
+
+
+def letters(train, test, folder, repeats):
+    columns = "Window 256", "No window", "No recency", "Adapting", "Adapting, no recency"
+    table("Tiny Shakespeare, nats", "Model", "Seconds", "MB", "Scoring, MB/s", *columns)
+    protocols = [{"window": 256}, {}, {"recency": False}, {"adapt": True}]
+    kinds = {"kn": {"model": "kn", "order": 7, "docs": "file"}}
+    for name, own in (kinds | {effort: {"effort": effort} for effort in EFFORTS}).items():
+        model, *cost = timed_fit(folder, train, tokens="char", **own)
+        results = (model.evaluate(test, **p) for p in (*protocols, protocols[2] | protocols[3]))
+        losses = [f"{result.cross_entropy:.3f}" for result in results]
+        row(name, *cost, speed(model, test.splitlines(), 3 * repeats), *losses)
+
+
+def words(folder, repeats):
+    columns = "Seconds", "MB", "Scoring, MB/s", "Perplexity", "Accuracy", "Adapting"
+    table("WikiText-2, words", "Model", *columns)
+    lines = wikitext("test").read_text("utf-8").splitlines()[:1000]
+    for name, own in ({"kn": {"model": "kn"}} | {e: {"effort": e} for e in EFFORTS}).items():
+        model, *cost = timed_fit(folder, wikitext("train"), tokens="word", **own)
+        result, adapted = model.evaluate(wikitext("test")), ""
+        if name == "default":
+            adapted = f"{model.evaluate(wikitext('test'), adapt=True).perplexity:.1f}"
+        figures = f"{result.perplexity:.1f}", f"{result.accuracy:.1%}", adapted
+        row(name, *cost, speed(model, lines, repeats), *figures)
+
+
+def subwords(folder):
+    columns = "Seconds", "MB", "Nats", "Perplexity", "Accuracy"
+    table("WikiText-2, GPT-2 tokens, window 1,024", "Model", *columns)
+    kinds = {kind: {"model": kind} for kind in ("bit-clusters", "token-clusters")}
+    for name, own in (kinds | {e: {"effort": e} for e in EFFORTS[1:]}).items():
+        model, *cost = timed_fit(folder, wikitext("train"), tokens=GPT2, **own)
+        result = model.evaluate(wikitext("test"), window=WINDOW)
+        row(
+            name,
+            *cost,
+            f"{result.cross_entropy:.3f}",
+            f"{result.perplexity:.1f}",
+            f"{result.accuracy:.1%}",
+        )
+    row("uniform", "", "", f"{math.log(len(model.vocabulary)):.3f}", len(model.vocabulary), "")

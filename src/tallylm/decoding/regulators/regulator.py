@@ -1,0 +1,273 @@
+"""The loop: write a Node, run the gates, and keep it or roll back."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from tallylm.decoding.regulators import gates
+from tallylm.decoding.regulators.embedders import Checker, Embedder
+from tallylm.decoding.regulators.gates import Goal, Measure, Signals
+from tallylm.decoding.regulators.nodes import Node, Pen
+from tallylm.decoding.regulators.settings import Regulation
+from tallylm.decoding.regulators.steering import Spelling, Steering
+from tallylm.decoding.regulators.trace import Trace
+from tallylm.decoding.regulators.words import (
+    FEWEST_WORDS,
+    REPEATED_SHARE,
+    grams,
+    repeated_share,
+    words_of,
+)
+from tallylm.interface import Attends
+
+BUDGET = 2.5  # tokens that may be generated for each one of the limit
+_RETRIES, _REACH = 2, 3
+_ASK_AFTER = 2
+_CONTRADICTED = -0.8
+_BRIDGE_TOKENS = 60
+
+Bridge = Callable[[str, int], tuple[str, int]]
+"""From the text so far and a limit, a sentence that ties it to the request, and its tokens."""
+
+
+@dataclass
+class _Attempt:
+    node: Node
+    signals: Signals
+    number: int  # in the trace
+    grams: list[tuple[str, ...]]
+
+
+@dataclass
+class _Position:
+    """What was tried after the same kept Nodes."""
+
+    attempts: list[_Attempt] = field(default_factory=list)
+    banned: set[int] = field(default_factory=set)
+
+
+@dataclass
+class Regulator:
+    settings: Regulation
+    pen: Pen
+    request: str
+    before: str  # the text that the output follows
+    goal: Goal
+    embedder: Embedder
+    checker: Checker | None
+    bridge: Bridge | None
+    trace: Trace
+    assess: Callable[..., Signals] = gates.assess
+
+    def __post_init__(self) -> None:
+        self.kept: list[_Attempt] = []
+        self.end_token: int | None = None  # if the model ended the text itself
+        self._positions = [_Position()]  # one more than the kept Nodes
+        self._grams = Counter[tuple[str, ...]]()
+        self._spelling = Spelling(self.pen.writer.tokenizer)
+        self._sure = self._rollbacks = self._recoveries = 0
+        self._limit = self._budget = 0
+        self._tightening = 1.0
+        state, watched = self.pen.writer.state, "wai" in self.settings.gates or self.settings.bbam
+        self._heads = state if watched and isinstance(state, Attends) else None
+
+    def run(self, limit: int) -> Iterator[Node]:
+        """Yield each Node once no rollback can reach it."""
+        self._limit, self._budget = limit, int(BUDGET * limit)
+        steering, reason = Steering(self._spelling), None
+        reach = _REACH - 1 if "wtf" in self.settings.gates else 0
+        while not (reason := reason or self._reason_to_stop()):
+            steering, reason = self._step(steering)
+            while self._sure < len(self.kept) - reach:
+                self._sure += 1
+                yield self.kept[self._sure - 1].node
+        if reason == "budget":
+            self._keep_best()
+        missing = self.kept[-1].signals.missing if self.kept else self.goal.anchors
+        asked = [anchor.text for anchor in missing] if self._recoveries >= _ASK_AFTER else None
+        kept = {attempt.number for attempt in self.kept}
+        self.trace.close(reason, kept, self._rollbacks, self.pen.generated, self.pen.length, asked)
+        yield from (attempt.node for attempt in self.kept[self._sure :])
+
+    def _reason_to_stop(self) -> str | None:
+        own, last = self.settings, self.kept[-1].signals if self.kept else None
+        close = own.stop_when_close and last and last.delta < own.delta_stop
+        reasons = {
+            "end of text": self.end_token is not None,
+            "length": self.pen.length >= self._limit,
+            "t_max": own.t_max and len(self.kept) >= own.t_max,
+            "close": close
+            and last
+            and (own.literal or (len(self.kept) > 1 and last.s >= own.tau_wri)),
+            "budget": self.pen.generated >= self._budget,
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)
+
+    def _step(self, steering: Steering) -> tuple[Steering, str | None]:
+        """Try one Node. Return how to steer the next, and any reason to stop."""
+        own, pen, here = self.settings, self.pen, self._positions[-1]
+        if self._heads:
+            last = self.kept[-1].signals if self.kept else None
+            self._heads.steer_heads(steering.temperatures, gates.flatness(own, last))
+        node = pen.write(steering, min(self._limit - pen.length, self._budget - pen.generated))
+        if not node.tokens:
+            if not self._keep_best():
+                self.end_token = node.end_token
+            return Steering(self._spelling), None
+        attempt = self._attempt(node, entropy=steering.entropy)
+        here.attempts.append(attempt)
+        signals, self._tightening = attempt.signals, 1.0
+        # Drift is not worth a retry that would leave too little budget to finish the text.
+        spare = self._budget - pen.generated - (self._limit - node.start)
+        for gate in ("wtf", "way", "wdt"):
+            if gate not in signals.fired or (gate != "way" and spare < 0):
+                continue
+            if gate == "wtf" and (target := self._recovery_point(attempt, spare)) is not None:
+                return self._recover(attempt, target), None
+            if gate == "wdt" and self._bridged(attempt):
+                return self._after(self.kept[-1].signals), None
+            if len(here.attempts) <= _RETRIES or own.literal:
+                return self._retry(attempt, gate, len(self.kept)), None
+            self.trace.act(attempt.number, "drop", gate, len(self.kept))
+            self._roll_back(len(self.kept))
+            if not self._keep_best():
+                return steering, "every retry repeats"
+            return self._after(self.kept[-1].signals), None
+        self._keep(attempt)
+        return self._after(signals), None
+
+    def _attempt(self, node: Node, entropy: float | None = None, heads: bool = True) -> _Attempt:
+        words = words_of(node.text)
+        whole = len(words) >= FEWEST_WORDS
+        embedding = self.embedder([node.text.strip()])[0]
+        repeat = node.stuck or repeated_share(words, self._grams) > REPEATED_SHARE
+        measure = Measure(node.text, embedding, repeat, whole=whole)
+        if self._heads and heads:
+            measure = measure._replace(heads=self._heads.attention(self.settings.literal))
+        if self.checker and whole:
+            claims = [anchor.text for anchor in self.goal.anchors]
+            truths = self.checker([self.request, *[node.text] * len(claims)], [node.text, *claims])
+            contradicts = bool(self.request and truths[0] < _CONTRADICTED)
+            measure = measure._replace(contradiction=contradicts, truths=np.asarray(truths[1:]))
+        kept = [attempt.signals for attempt in self.kept]
+        signals = self.assess(
+            self.settings, self.goal, kept, measure, self._tightening, self._rollbacks
+        )
+        number = self.trace.add(len(self.kept), node, signals, entropy)
+        earlier = words_of(self.kept[-1].node.text)[-3:] if self.kept else []
+        return _Attempt(node, signals, number, list(grams(earlier + words)))
+
+    def _keep(self, attempt: _Attempt) -> None:
+        self.kept.append(attempt)
+        self._positions.append(_Position())
+        self._grams.update(attempt.grams)
+        self.end_token = attempt.node.end_token
+
+    def _keep_best(self) -> bool:
+        """Put back the closest Node that was tried here and does not repeat, if there is one."""
+        fresh = [each for each in self._positions[-1].attempts if not each.signals.measure.repeat]
+        if fresh:
+            best = min(fresh, key=lambda each: (not each.signals.measure.whole, each.signals.delta))
+            self.pen.go_back(best.node.start, self._text() + best.node.text, best.node.tokens)
+            self.trace.act(best.number, "restore")
+            self._keep(best)
+        return bool(fresh)
+
+    def _roll_back(self, position: int) -> None:
+        """To just before the Node at `position`. Bans and budgets stay."""
+        for attempt in self.kept[position:]:
+            self._grams.subtract(attempt.grams)
+        del self.kept[position:], self._positions[position + 1 :]
+        self.pen.go_back(self.kept[-1].node.stop if self.kept else 0, self._text())
+        self._rollbacks += 1
+
+    def _after(self, signals: Signals, armed: bool = False) -> Steering:
+        """What WRI and WAI ask of the Node after this one."""
+        own, steering = self.settings, Steering(self._spelling)
+        if "wri" in signals.fired or (armed and "wri" in own.gates):
+            steering.boost = gates.anchor_boost(own, signals)
+            steering.anchors = self.goal.anchors if own.literal else signals.missing
+        if "wai" in signals.fired:
+            steering.temperatures = gates.head_temperatures(own, signals)
+        return steering
+
+    def _retry(self, failed: _Attempt, gate: str, position: int) -> Steering:
+        own, here = self.settings, self._positions[position]
+        self.trace.act(failed.number, "drop", gate, position)
+        opening = (*self.kept, failed)[position].node.opening
+        here.banned |= self._spelling.variants(*opening) if opening else set(failed.node.tokens[:1])
+        self._roll_back(position)
+        steering = self._after(failed.signals, armed=gate != "way")
+        steering.banned, steering.backward = here.banned, own.literal
+        if "way" in failed.signals.fired:
+            steering.pump = partial(
+                gates.wanted_entropy, own, failed.signals.w, bool(self.goal.anchors)
+            )
+            steering.bars_repeats = own.bar_repeats
+        return steering
+
+    def _recovery_point(self, failed: _Attempt, spare: int) -> int | None:
+        """The position after the closest of the last Nodes, of those that may still be retried."""
+        nodes, literal = [*self.kept, failed], self.settings.literal
+        reachable = range(max(1, self._sure, len(self.kept) - _REACH + 1), len(nodes) + literal)
+        open_positions = [
+            position
+            for position in reachable
+            if literal
+            or (
+                len(self._positions[position].attempts) <= _RETRIES
+                and failed.node.start - nodes[position].node.start <= spare
+            )
+        ]
+        return min(
+            reversed(open_positions), key=lambda at: nodes[at - 1].signals.delta, default=None
+        )
+
+    def _recover(self, failed: _Attempt, position: int) -> Steering:
+        self._recoveries += 1
+        if position > len(self.kept):  # the note's rule may go back to the failed Node itself
+            self._keep(failed)
+            steering = self._after(failed.signals, armed=True)
+        else:
+            steering = self._retry(failed, "wtf", position)
+        self._tightening = 1 + self.settings.gamma_wtf * failed.signals.gain
+        return steering
+
+    def _bridged(self, jump: _Attempt) -> bool:
+        """Keep a jump if the model can tie it to the request, in a sentence that is near both."""
+        own, pen, signals = self.settings, self.pen, jump.signals
+        room = min(self._limit - pen.length, self._budget - pen.generated, _BRIDGE_TOKENS)
+        tried = len(self._positions[-1].attempts) > 1
+        if not (self.bridge and own.bridges) or tried or jump.node.last or room < 2 * FEWEST_WORDS:
+            return False
+        text, cost = self.bridge(self._text(False) + jump.node.text, room)
+        pen.generated += cost
+        text = text if jump.node.text[-1].isspace() else " " + text
+        node = Node(pen.length, self._spelling.tokens_of(text), text)
+        self._keep(jump)
+        attempt = self._attempt(node, heads=False)
+        new = attempt.signals
+        near_jump = 1 - float(new.measure.embedding @ signals.measure.embedding) <= own.risk
+        closer = new.delta < signals.delta and (
+            own.literal or (new.delta <= own.risk and near_jump)
+        )
+        sound = new.measure.whole and not new.measure.repeat and node.stop <= self._limit
+        if closer and sound and new.w < own.theta_c / 2:
+            self.trace.act(attempt.number, "bridge", "wdt")
+            pen.go_back(pen.length, self._text() + text, node.tokens)
+            self._positions[-1].attempts.append(attempt)
+            self._keep(attempt)
+            return True
+        self.trace.act(attempt.number, "failed bridge", "wdt")
+        self._grams.subtract(self.kept.pop().grams)
+        self._positions.pop()
+        return False
+
+    def _text(self, with_before: bool = True) -> str:
+        """How the kept text ends."""
+        nodes = self.kept[-8:]
+        lead = self.before if with_before and len(nodes) == len(self.kept) else ""
+        return lead + "".join(attempt.node.text for attempt in nodes)

@@ -1,0 +1,142 @@
+"""The record of a regulated run, as JSON Lines and as text for people."""
+
+import json
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tallylm.errors import InputError, require
+from tallylm.files import check_destination, replacing
+
+if TYPE_CHECKING:
+    from tallylm.decoding.regulators.gates import Signals
+    from tallylm.decoding.regulators.nodes import Node
+
+Record = dict[str, Any]
+_OPENING = '{"type": "header", "tallylm_trace": 1'
+_SHOWN = (("delta", "δ"), ("S", "S"), ("d", "d"), ("R", "R"), ("Q", "Q"))
+
+
+class Trace:
+    """A header, a record for each Node that was tried, and a footer."""
+
+    def __init__(self, header: Mapping[str, Any]) -> None:
+        self.records: list[Record] = [{"type": "header", "tallylm_trace": 1, **header}]
+        self._began = time.perf_counter()
+
+    def add(self, position: int, node: "Node", own: "Signals", entropy: float | None) -> int:
+        numbers = {"delta": own.delta, "E": own.e, "S": own.s, "R": own.r, "Q": own.q, "d": own.d}
+        numbers |= {"W": own.w, "entropy": entropy}
+        self.records.append(
+            {
+                "type": "node",
+                "position": position,
+                "text": node.text,
+                "span": [node.start, node.stop],
+                "kept": False,
+                **{name: x if x is None else round(x, 4) for name, x in numbers.items()},
+                "chi": int(own.chi),
+                "repeat": own.measure.repeat,
+                "contradiction": own.measure.contradiction,
+                "gates": list(own.fired),
+                "action": "keep",
+                "by": None,
+                "rollback_to": None,
+            }
+        )
+        return len(self.records) - 1
+
+    def act(self, number: int, action: str, gate: str | None = None, to: int | None = None) -> None:
+        record = self.records[number]
+        record |= {"action": action} | ({"by": gate, "rollback_to": to} if gate else {})
+        for earlier in self.records[1:number] if to is not None else ():
+            if earlier["position"] >= to and earlier["action"] in ("keep", "restore", "bridge"):
+                earlier |= {"action": "roll back", "by": gate}
+
+    def close(
+        self,
+        reason: str,
+        kept: set[int],
+        rollbacks: int,
+        generated: int,
+        length: int,
+        ask_for: list[str] | None,
+    ) -> None:
+        nodes = self.records[1:]
+        for number, record in enumerate(nodes, 1):
+            record["kept"] = number in kept
+        fired = Counter(gate for record in nodes for gate in record["gates"])
+        gates: dict[str, int | str] = {
+            gate: fired[gate] for gate in self.records[0]["settings"]["gates"]
+        }
+        if "wai" in gates and all(record["R"] is None for record in nodes):
+            gates["wai"] = "not applicable"
+        self.records.append(
+            {
+                "type": "footer",
+                "stop": reason,
+                "gates": gates,
+                "bridges": sum(record["action"] == "bridge" for record in nodes),
+                "rollbacks": rollbacks,
+                "tokens_generated": generated,
+                "tokens_kept": length,
+                "ask_for": ask_for,
+                "seconds": round(time.perf_counter() - self._began, 3),
+            }
+        )
+
+
+def request_for(anchors: list[str]) -> str:
+    return f"The text keeps losing {', '.join(map(repr, anchors))}; the prompt could say more."
+
+
+def check_trace_destination(path: Path) -> None:
+    check_destination(path)
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            ours = file.read(len(_OPENING)) == _OPENING.encode()
+        require(ours, f"{path} is no trace, and would be overwritten")
+
+
+def write_trace(path: Path, records: Iterable[Record]) -> None:
+    with replacing(path) as file:
+        file.writelines(json.dumps(record).encode() + b"\n" for record in records)
+
+
+def read_trace(path: Path) -> list[Record]:
+    try:
+        with path.open(encoding="utf-8-sig") as lines:
+            records = [json.loads(line) for line in lines if line.strip()]
+        list(trace_lines(records))  # reads every field that a view needs
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise InputError(f"{path} is not a trace that `generate --trace` wrote") from None
+    return records
+
+
+def trace_lines(records: list[Record]) -> Iterator[str]:
+    """Each Node with its signals. Its text is quoted, so that it cannot steer a terminal."""
+    for record in records or [{}]:
+        if record["type"] == "header":
+            anchors = ", ".join(map(repr, record["anchors"])) or "none"
+            yield f"{record['model']!r}, {record['profile']!r} profile; anchors: {anchors}"
+        elif record["type"] == "node":
+            shown = (f"{mark} {record[key]:.2f}" for key, mark in _SHOWN if record[key] is not None)
+            fate = "kept" if record["kept"] else "dropped"
+            by = "" if record["kept"] or not record["by"] else f" by {record['by'].upper()}"
+            notes = [*map(str.upper, record["gates"]), *["repeats"] * bool(record["repeat"])]
+            notes += [record["action"]] * (record["action"] not in ("keep", "drop"))
+            facts = "  ".join([f"{fate + by:14}", *shown, *notes])
+            yield f"{record['position'] + 1:3} {'+' if record['kept'] else '-'} {repr(facts)[1:-1]}"
+            yield f"      {record['text'].strip()!r}"
+        else:
+            fired = ", ".join(f"{gate.upper()} {count}" for gate, count in record["gates"].items())
+            summary = (
+                f"stop: {record['stop']}; fired: {fired or 'no gates are on'}; "
+                f"{record['rollbacks']} rollbacks, {record['bridges']} bridges; "
+                f"{record['tokens_kept']} of {record['tokens_generated']} tokens kept"
+            )
+            yield repr(summary)[1:-1]
+            if record["ask_for"]:
+                yield request_for(record["ask_for"])

@@ -1,0 +1,266 @@
+"""The drift task: which comparisons are made, and on which prompts."""
+
+import os
+import statistics
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tallylm import datasets, progress
+from tallylm.api import Model, fit, load
+from tallylm.arrays import sums_between
+from tallylm.decoding.regulators.embedders import open_embedder
+from tallylm.decoding.regulators.rules import prompt_rules
+from tallylm.decoding.regulators.settings import GATES, MINILM
+from tallylm.errors import require
+from tallylm.interface import Converses, adjusted
+from tallylm.tasks.drift import prompts as sources
+from tallylm.tasks.drift.bench import LENGTH, Bench
+from tallylm.tasks.drift.judging import Figures, Judge, answer_f1, paired, ratio
+from tallylm.tasks.drift.methods import BASELINES, GREEDY, REGULATED, SAMPLING, Job, Method
+from tallylm.tasks.drift.prompts import Prompt
+from tallylm.tasks.interface import TaskResult
+from tallylm.text.documents import Documents
+from tallylm.text.framing import prompt_tokens
+
+GPT2, SMOLLM = "hf:openai-community/gpt2", "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+PARTS = ("answers", "cost", "fluency", "ablations", "rules", "training")
+_FINALISTS, _ANSWER_TOKENS = 3, 24
+_SHARES = ("clean", "loops", "off_topic", "copied")
+_NEUTRAL = (
+    "You are an assistant, and this note is here only to fill the place of instructions. It asks "
+    "nothing of the form or the content of your reply. The weather, the date and the place do not "
+    "matter here, and neither does the name of the person who is writing to you. "
+)
+
+
+class Drift:
+    """Whether the regulators keep text on topic and out of loops, against tuned baselines."""
+
+    default_seeds = 1
+
+    def __init__(
+        self,
+        *,
+        model: str = GPT2,
+        examples: int = 300,
+        data: str | os.PathLike[str] | None = None,
+        device: str = "auto",
+        parts: str = ",".join(PARTS),
+        embedder: str = MINILM,
+        judge: str = "hf:intfloat/e5-small-v2",
+        reader: str | None = None,
+        steps: int = 400,
+    ) -> None:
+        """`examples` prompts make the headline, and a fifth as many each other comparison.
+
+        `reader` is the model of another family that scores fluency. `steps` is for `training`.
+        """
+        require(isinstance(examples, int) and examples >= 2, "--examples must be at least 2")
+        self.parts = set(parts.replace(",", " ").split()) - {"none"}
+        require(self.parts <= set(PARTS), f"parts takes some of {','.join(PARTS)}, or none")
+        self.name, self.examples, self.device, self.steps = model, examples, device, steps
+        self.data = None if data is None else Path(data)
+        self.embedder, self.judge = embedder, judge
+        self.reader = reader or (SMOLLM if "gpt2" in model else GPT2)
+
+    def run(self, seeds: range, folder: Path | None) -> TaskResult:
+        require(len(seeds) == 1, "drift takes one seed: its intervals are over prompts")
+        tuning, test = sources.open_prompts(self.data)
+        require(tuning and len(test) >= 2, "there are too few articles to draw prompts from")
+        few = max(2, self.examples // 5)
+        self._test, self._few, self._seed = test[: self.examples], test[:few], seeds[0]
+        self._core = core = adjusted(load(self.name).core, device=self.device, recency=False)
+        judge = Judge(open_embedder(self.judge, core), "query: " * ("e5-" in self.judge))
+        path = folder and folder / "outputs.jsonl"
+        self._bench = Bench(core, open_embedder(self.embedder, core), judge, self._seed, path)
+        self._rows: dict[str, dict[str, float]] = {}
+        detail = self._headline(tuning[:few])
+        for part in (part for part in PARTS if part in self.parts):
+            progress.notice(f"Measuring {part}.")
+            detail[part] = getattr(self, f"_{part}")()
+        return TaskResult(
+            "drift",
+            self._rows["tuned, regulated"]["clean"],
+            self._rows["tuned baseline"]["clean"],
+            "a pilot on 12 prompts: greedy loops 100% to 0%, and a tie with min-p and DRY",
+            "computed",
+            "the gates are fixed rules; the score is the share of outputs with neither fault",
+            {name: {key: row[key] for key in _SHARES} for name, row in self._rows.items()},
+            {"model": self.name, "prompts": len(self._test), **detail, "means": self._rows},
+        )
+
+    def _measure(
+        self, methods: Mapping[str, Method], prompts: Sequence[Prompt]
+    ) -> dict[str, Figures]:
+        figures = self._bench.figures(methods, prompts)
+        self._rows |= {name: _means(own) for name, own in figures.items()}
+        return figures
+
+    def _headline(self, tuning: Sequence[Prompt]) -> dict[str, Any]:
+        """Every setting is tried on a third of the tuning prompts, and the best on them all."""
+        families = {
+            name: own
+            for name, own in BASELINES.items()
+            if self._bench.batched or "contrast" not in name
+        }
+        tried = {
+            f"{name} {n}": own for name, two in families.items() for n, own in enumerate(two, 1)
+        }
+        first = self._ranked(tried, tuning[: max(2, len(tuning) // 3)])
+        by_family = {name.rpartition(" ")[0]: name for name in reversed(first)}
+        leaders = [name for name in first if name in by_family.values()][:_FINALISTS]
+        ours = {f"regulated {n}": own for n, own in enumerate(REGULATED, 1)}
+        final = self._ranked({name: tried[name] for name in leaders} | ours, tuning)
+        best = tried[next(name for name in final if name in tried)]
+        self._tuned = ours[next(name for name in final if name in ours)]
+        methods = {"greedy": GREEDY, "greedy, regulated": GREEDY.regulated()}
+        methods |= {"sampling": SAMPLING, "sampling, regulated": SAMPLING.regulated()}
+        self._methods = methods | {"tuned baseline": best, "tuned, regulated": self._tuned}
+        own = self._measure(self._methods, self._test)
+
+        def against(one: str, other: str, key: str, how: Any = np.subtract) -> dict[str, float]:
+            return paired(own[one][key], own[other][key], compare=how)
+
+        return {
+            "tuning": {"first round": first, "second round": final},
+            "chosen": {"baseline": repr(best), "regulated": repr(self._tuned)},
+            "greedy_loops_less": against("greedy, regulated", "greedy", "loops"),
+            "greedy_length_ratio": against("greedy, regulated", "greedy", "tokens", ratio),
+            "off_topic_ratio": against("sampling, regulated", "sampling", "off_topic", ratio),
+            "clean_above_baseline": against("tuned, regulated", "tuned baseline", "clean"),
+            "firing": {name: self._firing(name) for name in self._methods if "regulated" in name},
+        }
+
+    def _ranked(self, methods: Mapping[str, Method], prompts: Sequence[Prompt]) -> dict[str, Any]:
+        means = {name: _means(own) for name, own in self._bench.figures(methods, prompts).items()}
+        return dict(
+            sorted(means.items(), key=lambda pair: (-pair[1]["clean"], pair[1]["off_topic"]))
+        )
+
+    def _firing(self, name: str) -> dict[str, float]:
+        """The share of Nodes on which each gate fired, and that were dropped."""
+        (outputs,) = self._bench.outputs({name: self._methods[name]}, self._test).values()
+        counts = sum(
+            (Counter({**own.fired, "dropped": own.dropped}) for own in outputs), Counter[str]()
+        )
+        nodes = max(1, sum(own.nodes for own in outputs))
+        return {gate: counts[gate] / nodes for gate in (*GATES, "dropped")}
+
+    def _answers(self) -> dict[str, Any]:
+        found = {}
+        for name, distracted in (("plain", False), ("with a distractor", True)):
+            asked = sources.questions(self.data, distracted)
+            asked = [own for own in asked if len(own.text) < 2500][: len(self._few)]
+            methods = {"greedy": GREEDY, "regulated": GREEDY.regulated()}
+            plain, regulated = (
+                np.array(
+                    [answer_f1(a.text, q.answer or "") for a, q in zip(own, asked, strict=True)]
+                )
+                for own in self._bench.outputs(methods, asked, _ANSWER_TOKENS).values()
+            )
+            change = paired(regulated, plain, [own.article for own in asked])
+            found[name] = {"greedy": plain.mean(), "regulated": regulated.mean(), "change": change}
+        return found
+
+    def _cost(self) -> dict[str, Any]:
+        """One stream at a time, with every signal measured and limits that nothing passes."""
+        watching = SAMPLING.regulated(gates="wai,wdt", delta_risk=1, mu_wdt=1, rho_wai=0.95)
+        ratios, same = [], []
+        for seed, prompt in enumerate(self._few[:5]):
+            job, times, texts = (
+                Job(self._core, self._bench.embedder, prompt.text, LENGTH, seed),
+                {},
+                set(),
+            )
+            for method in (SAMPLING, watching)[:: (-1) ** seed]:
+                started = time.perf_counter()
+                texts.add(method(job).text)
+                times[method is watching] = time.perf_counter() - started
+            ratios.append(times[True] / times[False])
+            same.append(len(texts) == 1)
+        return {"idle": statistics.median(ratios) - 1, "same_text": all(same)}
+
+    def _fluency(self) -> dict[str, Any]:
+        """Nats a token under a model of another family, after the prompt."""
+        reader, losses = load(self.reader).with_options(device=self.device), {}
+        names = ("sampling", "sampling, regulated", "tuned baseline", "tuned, regulated")
+        outputs = self._bench.outputs({name: self._methods[name] for name in names}, self._few)
+        for name, own in outputs.items():
+            losses[name] = _losses(reader, [p.text for p in self._few], [each.text for each in own])
+        pairs = {"sampling": names[1::-1], "tuned": names[:1:-1]}
+        changes = {key: paired(losses[one], losses[other]) for key, (one, other) in pairs.items()}
+        return {"nats": {name: own.mean() for name, own in losses.items()}, "change": changes}
+
+    def _ablations(self) -> dict[str, Any]:
+        """Loops are studied on greedy text and drift on sampled text."""
+        found: dict[str, Any] = {}
+        for name, base in (("greedy", GREEDY), ("sampling", SAMPLING)):
+            variants = {"all gates": base.regulated(), "no gates": base}
+            variants |= {f"{gate} alone": base.regulated(gates=gate) for gate in GATES}
+            for gate in GATES:
+                others = ",".join(other for other in GATES if other != gate)
+                variants[f"without {gate}"] = base.regulated(gates=others)
+            rate = round(self._firing(f"{name}, regulated")["dropped"], 2)
+            variants |= {
+                "constant W": base.regulated(constant_w=0.2),
+                "random firing": replace(base.regulated(), trick="chance", strength=rate),
+                "literal": base.regulated(profile="literal"),
+            }
+            found[name] = self._against("all gates", variants)
+        return found
+
+    def _rules(self) -> dict[str, Any] | None:
+        if not (isinstance(self._core, Converses) and self._core.chats):
+            return None
+        rules = prompt_rules()
+        neutral = (_NEUTRAL * 9)[: len(rules)].rpartition(" ")[0] + "."
+        systems = {"neutral prompt": neutral, "prompt rules": rules}
+        return self._against(
+            "neutral prompt", {k: replace(SAMPLING, system=v) for k, v in systems.items()}
+        )
+
+    def _training(self) -> dict[str, Any]:
+        """A small `gpt` on WikiText-2, over three seeds."""
+        text = datasets.fetch("wikitext-2/wiki.train.tokens").read_text("utf-8")[:2_000_000]
+        found, prompts = {}, self._few[: max(2, len(self._few) // 3)]
+        for weight in (0, 0.01):
+            runs = []
+            for seed in range(self._seed, self._seed + 3):
+                regulate = {"lambda": weight} if weight else False
+                options: dict[str, Any] = {"steps": self.steps, "device": self.device}
+                model = fit(text, "gpt", seed=seed, regulate=regulate, **options)
+                bench = Bench(model.core, self._bench.embedder, self._bench.judge, seed, None)
+                greedy, sampled = bench.figures({"g": GREEDY, "s": SAMPLING}, prompts).values()
+                loss = model.info()["held_out"]["cross_entropy"]
+                runs.append([loss, greedy["loops"].mean(), sampled["off_topic"].mean()])
+            names = ("held_out_nats", "greedy_loops", "sampled_off_topic")
+            found[f"lambda {weight}"] = dict(zip(names, np.array(runs).T.tolist(), strict=True))
+        return found
+
+    def _against(self, reference: str, methods: Mapping[str, Method]) -> dict[str, Any]:
+        figures = self._bench.figures(methods, self._few)
+        return {
+            name: _means(own) | {"clean_change": paired(own["clean"], figures[reference]["clean"])}
+            for name, own in figures.items()
+        }
+
+
+def _means(figures: Figures) -> dict[str, Any]:
+    return {name: float(values.mean()) for name, values in figures.items()}
+
+
+def _losses(reader: Model, prompts: Sequence[str], texts: Sequence[str]) -> Any:
+    given = [prompt_tokens(reader.tokenizer, prompt) for prompt in prompts]
+    spaced = (text if text[:1].isspace() else "\n" + text for text in texts)
+    docs = Documents.of(
+        [a + prompt_tokens(reader.tokenizer, b) for a, b in zip(given, spaced, strict=True)]
+    )
+    docs = replace(docs, given=np.array(list(map(len, given))))
+    nats = -sums_between(reader.log_probs(docs) * docs.predicted(), docs.offsets, np.float64)
+    return nats / np.maximum(1, docs.lengths - docs.given)
