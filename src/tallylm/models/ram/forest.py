@@ -46,7 +46,8 @@ class ForestState:
             probs = np.exp(self.next_log_probs())
             return np.arange(len(probs)), probs
         own = [state.outcomes(ALL_TOKENS, floor) for state in self._states]
-        listed = np.unique(np.concatenate([ids[(ids >= 0) & (p >= floor / 8)] for ids, p in own]))
+        least = floor**0.5 / 8  # each listed token costs a walk in every tree
+        listed = np.unique(np.concatenate([ids[(ids >= 0) & (p >= least)] for ids, p in own]))
         parts = [(listed, self._ask(listed).mean(axis=0))]
         for member, (ids, probs) in enumerate(own):
             rest = ~np.isin(ids, listed)
@@ -66,7 +67,8 @@ class ForestState:
 
     def _as_groups(self, member: int, ids: Array) -> Array:
         """A single token is a group too, so that the others are asked only if it is drawn."""
-        return ~(np.where(ids < 0, ~ids, self._tokens + ids) * len(self._states) + member)
+        parts: Array = np.where(ids < 0, ~ids, self._tokens + ids)
+        return ~(parts * len(self._states) + member)
 
     def _ask(self, tokens: Array) -> Array:
         return np.array([state.probabilities(tokens) for state in self._states])

@@ -193,4 +193,4 @@ BASELINES = {
     "anchor bias": [Method(_NARROW, trick="anchor bias", strength=x) for x in (1, 2)],
     "best of 2": [Method(own, trick="best of", strength=2) for own in (SAMPLING.sampling, _NARROW)],
 }
-REGULATED = [Method(own, {}) for own in (_NARROW, {"temperature": 0, "dry": 0.8})]
+REGULATED = [Method(own, {"mu_wdt": 0.5}) for own in (_NARROW, {"temperature": 0, "dry": 0.8})]

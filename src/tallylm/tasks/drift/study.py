@@ -103,7 +103,7 @@ class Drift:
         return figures
 
     def _headline(self, tuning: Sequence[Prompt]) -> dict[str, Any]:
-        """Every setting is tried on a third of the tuning prompts, and the best on them all."""
+        """Every setting is tried on a fifth of the tuning prompts, and the best on them all."""
         families = {
             name: own
             for name, own in BASELINES.items()
@@ -112,7 +112,7 @@ class Drift:
         tried = {
             f"{name} {n}": own for name, two in families.items() for n, own in enumerate(two, 1)
         }
-        first = self._ranked(tried, tuning[: max(2, len(tuning) // 3)])
+        first = self._ranked(tried, tuning[: max(2, len(tuning) // 5)])
         by_family = {name.rpartition(" ")[0]: name for name in reversed(first)}
         leaders = [name for name in first if name in by_family.values()][:_FINALISTS]
         ours = {f"regulated {n}": own for n, own in enumerate(REGULATED, 1)}
@@ -198,20 +198,21 @@ class Drift:
         return {"nats": {name: own.mean() for name, own in losses.items()}, "change": changes}
 
     def _ablations(self) -> dict[str, Any]:
-        """Loops are studied on greedy text and drift on sampled text."""
+        """On sampled text, which drifts. What bears on loops is also tried on greedy text."""
         found: dict[str, Any] = {}
         for name, base in (("greedy", GREEDY), ("sampling", SAMPLING)):
             variants = {"all gates": base.regulated(), "no gates": base}
-            variants |= {f"{gate} alone": base.regulated(gates=gate) for gate in GATES}
-            for gate in GATES:
+            for gate in GATES if base is SAMPLING else ("way",):
                 others = ",".join(other for other in GATES if other != gate)
+                variants[f"{gate} alone"] = base.regulated(gates=gate)
                 variants[f"without {gate}"] = base.regulated(gates=others)
-            rate = round(self._firing(f"{name}, regulated")["dropped"], 2)
-            variants |= {
-                "constant W": base.regulated(constant_w=0.2),
-                "random firing": replace(base.regulated(), trick="chance", strength=rate),
-                "literal": base.regulated(profile="literal"),
-            }
+            if base is GREEDY:
+                variants["repeats not barred"] = base.regulated(bar_repeats=False)
+            else:
+                rate = round(self._firing("sampling, regulated")["dropped"], 2)
+                variants["constant W"] = base.regulated(constant_w=0.2)
+                variants["random firing"] = replace(base.regulated(), trick="chance", strength=rate)
+                variants["literal"] = base.regulated(profile="literal")
             found[name] = self._against("all gates", variants)
         return found
 
