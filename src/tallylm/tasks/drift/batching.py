@@ -13,7 +13,6 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from tallylm.arrays import Array, offsets_of
 from tallylm.errors import require
@@ -72,11 +71,6 @@ class SharedState(AttentionLog):
                 self.cache[..., : old.shape[3], :] = old
         return self.cache
 
-    def views(self, key: Tensor, layers: int) -> list[tuple[Tensor, ...]]:
-        """For each layer: its keys, its values, and the room for the new ones of both."""
-        cache = self.room_for(key, layers)[..., : len(self.inputs), :]
-        return [part.unbind() for part in (cache[:, :1], cache[:, 1:], cache[..., self.kept :, :])]
-
 
 class SharedModel:
     def __init__(self, own: PretrainedModel) -> None:
@@ -85,8 +79,7 @@ class SharedModel:
         self._waiting: list[tuple[SharedState, threading.Event]] = []
         self._running = 1
         self._failure: BaseException | None = None
-        self._passing: list[SharedState] = []
-        self._views: list[list[tuple[Tensor, ...]]] = []
+        self._passing: list[tuple[SharedState, int, int]] = []
         self.log_probs, self.chat_tokens = own.log_probs, own.chat_tokens
         self.chats: bool = own.chats
         self.stop_tokens: Collection[int] = own.stop_tokens
@@ -176,7 +169,7 @@ class SharedModel:
     def _pass(self, states: list[SharedState]) -> None:
         network, device = self.own.placed(), self.own.device
         offsets = offsets_of([len(state.inputs) - state.kept for state in states]).tolist()
-        self._passing = states
+        self._passing = list(zip(states, offsets, offsets[1:], strict=False))
         tokens = [token for state in states for token in state.inputs[state.kept :]]
         places = [place for state in states for place in range(state.kept, len(state.inputs))]
         inputs, positions = (torch.tensor([own], device=device) for own in (tokens, places))
@@ -185,33 +178,20 @@ class SharedModel:
             hidden = network.base_model(inputs, position_ids=positions, use_cache=False)[0][0]
         logits = network.get_output_embeddings()(hidden[[stop - 1 for stop in offsets[1:]]])
         logs = logits[:, : len(self.tokenizer)].log_softmax(1).cpu().numpy()
-        for state, start, stop, own in zip(states, offsets, offsets[1:], logs, strict=False):
+        for (state, start, stop), own in zip(self._passing, logs, strict=True):
             state.logs, state.hidden = own, hidden[start:stop].cpu().numpy()
 
     def _attend(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
     ) -> tuple[Tensor, None]:
-        layer, layers = module.layer_idx, module.config.num_hidden_layers
-        if layer == 0:  # slicing costs as much as attending, so it is done for all layers at once
-            self._views = [state.views(key[0], layers) for state in self._passing]
-        sizes = [len(state.inputs) - state.kept for state in self._passing]
-        news = torch.cat([key, value]).split(sizes, 2)
-        outputs, plain = [], layer != layers // 2
-        for state, views, new, own in zip(
-            self._passing, self._views, news, query.split(sizes, 2), strict=True
-        ):
-            keys, values, room = (each[layer] for each in views)
-            room.copy_(new)
-            count = own.shape[2]
-            if plain and count == 1:  # heads that share keys pass for several queries of one head
-                grouped = own.view(1, keys.shape[1], -1, own.shape[3])
-                mixed = scaled_dot_product_attention(
-                    grouped, keys, values, scale=options.get("scaling")
-                )
-                outputs.append(mixed.reshape(1, 1, -1, own.shape[3]))
-                continue
+        both, layers, outputs = torch.cat([key, value]), module.config.num_hidden_layers, []
+        for state, start, stop in self._passing:
+            length = len(state.inputs)
+            cache = state.room_for(key[0], layers)[module.layer_idx, :, :, :length]
+            cache[:, :, state.kept :] = both[:, :, start:stop]
             mask = None
-            if state.kept and count > 1:
-                mask = key.new_ones(1, 1, count, keys.shape[2]).tril(state.kept).bool()
-            outputs.append(attend(state.probe, module, own, keys, values, mask, **options))
+            if state.kept and stop - start > 1:
+                mask = key.new_ones(1, 1, stop - start, length).tril(state.kept).bool()
+            own = query[:, :, start:stop]
+            outputs.append(attend(state.probe, module, own, cache[:1], cache[1:], mask, **options))
         return torch.cat(outputs, 1), None
