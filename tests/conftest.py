@@ -16,12 +16,18 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # test processes share the 
 import tallylm  # noqa: E402
 from tallylm import cli as command_line  # noqa: E402
 
-from support import prose  # noqa: E402
+from support import SMALL_WIRING, prose, sentences  # noqa: E402
 
 
 @pytest.fixture(scope="session")
 def ram():
     return tallylm.fit(prose()[:60_000])
+
+
+@pytest.fixture(scope="session")
+def forest():
+    """Several trees, each with a vector neuron."""
+    return tallylm.fit(sentences(800, words=300), tokens="word", effort="max", wiring=SMALL_WIRING)
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,12 @@ from tallylm.text.documents import Texts
 from tallylm.text.tokenizers import Framed
 
 TINY = {"width": 16, "heads": 2, "hidden": 24, "context": 12, "steps": 12, "batch_tokens": 96}
+SMALL_WIRING = {
+    "counted": ["", "1", "1 once:64", "1-2"],
+    "recent": [["", 32, 256, 8]],
+    "hidden": [8],
+    "vectors": 16,
+}
 
 
 @cache

@@ -23,6 +23,7 @@ def test_commands_give_what_python_gives(cli):
         "docs": "file",
         "window": 64,
         "stride": 64,
+        "adapt": False,
         "recency": False,
     }
     assert result["protocol"] == protocol

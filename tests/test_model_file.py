@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("here")
 
 
 def test_the_layout_is_safetensors_and_the_tables_are_mapped(ram, ram_file):
-    entries = tallylm.load(ram_file).core.network.tables.entries
+    entries = tallylm.load(ram_file).core.members[0].network.tables.entries
     assert np.array_equal(safetensors.numpy.load_file(ram_file)["model.entries"], entries)
     assert not entries.flags.owndata
     assert tallylm.load(ram_file).vocabulary == ram.vocabulary

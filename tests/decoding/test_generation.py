@@ -5,11 +5,14 @@ import numpy as np
 import pytest
 
 import tallylm
+from tallylm.decoding.dry import Dry
+from tallylm.decoding.generation import Continuation
 from tallylm.decoding.sampling import Sampler, Sampling, WholeVocabulary
 from tallylm.interface import ALL_TOKENS, BUILT_IN_KINDS
 
 from support import prose, sentences
 
+SEQUENCE_KINDS = [kind for kind in BUILT_IN_KINDS if "clusters" not in kind]
 PROBS = np.random.default_rng(0).dirichlet(np.full(64, 0.7))
 SETTINGS = [
     {"temperature": 1},
@@ -70,8 +73,7 @@ def test_drawing_down_the_tree_follows_the_whole_distribution(settings):
 @pytest.mark.parametrize("settings", SETTINGS)
 def test_grouping_a_large_vocabulary_changes_no_draw(settings):
     probs = np.random.default_rng(0).permutation(1 / np.arange(1, 3001) ** 1.01)
-    state = SimpleNamespace(next_log_probs=lambda: np.log(probs / probs.sum()))
-    assert_draws_follow(WholeVocabulary(state), probs, settings, 2000)
+    assert_draws_follow(WholeVocabulary(np.log(probs)), probs, settings, 2000)
 
 
 @pytest.mark.parametrize("kind", BUILT_IN_KINDS)
@@ -97,7 +99,7 @@ def test_an_unknown_prompt_carries_on_and_unknown_is_never_written(kind):
     )
 
 
-@pytest.mark.parametrize("kind", BUILT_IN_KINDS)
+@pytest.mark.parametrize("kind", SEQUENCE_KINDS)
 def test_words_are_spaced_and_lines_start_afresh(kind):
     model = tallylm.fit((["w0 b c"] * 3 + ["w1 b c"]) * 40, kind, tokens="word", docs="line")
     assert model.generate("w0", length=6, temperature=0) == " b c\nw0 b c"
@@ -130,10 +132,49 @@ def test_bad_settings_are_refused_at_once(ram, option):
         ram.stream(**option)
 
 
-@pytest.mark.parametrize("kind", BUILT_IN_KINDS)
+@pytest.mark.parametrize("kind", SEQUENCE_KINDS)
 def test_a_pattern_is_continued(kind):
     model = tallylm.fit("the cat sat on a mat. " * 200, kind, tokens="char")
     assert (
         model.generate("the cat", length=37, temperature=0, seed=np.int64(1))
         == " sat on a mat. the cat sat on a mat. "
     )
+
+
+@pytest.mark.parametrize("settings", [SETTINGS[n] for n in (0, 1, 3, 5, 6)])
+def test_drawing_from_several_trees_follows_their_mean(forest, settings):
+    state = forest.start()
+    state.push(forest.vocabulary.index("w1"))
+    assert_draws_follow(state.outcomes, np.exp(state.next_log_probs()), settings, 500)
+
+
+def test_dry_penalises_what_would_extend_a_repeat():
+    tokenizer = tallylm.fit("a b c d e x\n", "beam", tokens="word").tokenizer
+    dry = Dry(tokenizer, Sampling(dry=0.8))
+
+    def penalties(text):
+        names = tokenizer.vocabulary
+        tokens, nats = dry.penalties([names.index(word) for word in text.split(" ")])
+        return dict(zip([names[token] for token in tokens], nats, strict=True))
+
+    assert penalties("a b c d x b c e a b c") == pytest.approx({"d": 0.8 * 1.75, "e": 0.8})
+    assert penalties("a b x a") == penalties("a \n b c a \n b") == penalties("a") == {}
+
+
+def test_dry_breaks_a_loop(ram):
+    options = {"length": 1500, "temperature": 0, "allow_loops": True}
+    assert repeated_share(ram.generate(dry=0.8, **options)) < 0.05
+
+
+@pytest.mark.parametrize("docs", ["file", "line"])
+def test_a_continuation_rewinds_to_any_point(docs):
+    core, rng = tallylm.fit(sentences(200), "kn", order=4, docs=docs).core, np.random.default_rng(0)
+    context = [core.tokenizer.end, 5]
+    writer = Continuation(core, context, Sampling(), 0)
+    for _ in range(40):
+        list(writer.plain(rng.integers(15)))
+        writer.rewind(rng.integers(len(writer.tokens) - 1))
+        fresh = Continuation(core, context, Sampling(), 0)
+        for token in writer.tokens[2:]:
+            fresh.push(token)
+        assert np.array_equal(writer.state.next_log_probs(), fresh.state.next_log_probs())

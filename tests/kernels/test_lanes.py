@@ -1,7 +1,7 @@
 import numba
 import numpy as np
 
-from tallylm.kernels.lanes import WIDTH, load, rough_log, store
+from tallylm.kernels.lanes import WIDTH, exp, lane_sum, load, rough_log, store
 
 
 def test_rough_log_is_close_and_exact_at_one():
@@ -15,3 +15,17 @@ def test_rough_log_is_close_and_exact_at_one():
     values = np.append(np.geomspace(1e-9, 1e9, 4095), 1).astype(np.float32)
     assert np.abs(logs(values) - np.log(values)).max() < 1e-3
     assert logs(values)[-1] == 0
+
+
+def test_exp_and_the_sum_of_lanes():
+    @numba.njit
+    def exponentiate(values):
+        total = lane_sum(load(values, 0))
+        for i in range(0, len(values), WIDTH):
+            store(values, i, exp(load(values, i)))
+        return total
+
+    values = np.linspace(-16, 16, 4096, dtype=np.float32)
+    powers = values.copy()
+    assert abs(exponentiate(powers) - values[:WIDTH].sum()) < 1e-3
+    assert np.abs(powers / np.exp(values) - 1).max() < 2e-6

@@ -11,15 +11,19 @@ from tallylm.models.ram import gate as gates
 from tallylm.models.ram import model as ram_module
 from tallylm.models.ram.fields import Field
 from tallylm.models.ram.neurons import Bench
-from tallylm.models.ram.paths import walk_paths
+from tallylm.models.ram.paths import Walk, walk_paths
 from tallylm.models.ram.tape import read_tape
 from tallylm.models.ram.wiring import parse_taps
 
 from support import encode, prose
 
 
+def network_of(core):
+    return core.members[0].network
+
+
 def tape_of(core, docs):
-    return read_tape(docs, core.wiring, core.traits, core.network.tree, True)
+    return read_tape(docs, core.wiring, core.members[0].traits, network_of(core).tree, True)
 
 
 def contexts(tape, neuron):
@@ -63,16 +67,16 @@ def reference_logit(gate, successors, node, place):
 
 
 def reference_log_probs(core, train, test):
-    tree, tables, tape = core.network.tree, tape_of(core, train), tape_of(core, test)
+    tree, tables, tape = network_of(core).tree, tape_of(core, train), tape_of(core, test)
     counted = ~later_copies(train.tokens, core.tokenizer.pieces.sizes, core.tokenizer.end)
     successors = [[] for _ in test.tokens]
     for neuron in core.wiring.counted:
-        seen = {}
-        for context, leaf, counts in zip(
-            contexts(tables, neuron), tables.leaves, counted, strict=True
-        ):
-            if counts and context is not None:
-                seen.setdefault(context, Counter())[leaf] += 1
+        seen, last = {}, {}
+        within = core.wiring.once_within(core.wiring.counted.index(neuron))
+        for i, pair in enumerate(zip(contexts(tables, neuron), tables.leaves, strict=True)):
+            if counted[i] and pair[0] is not None and i - last.get(pair, -within) >= within:
+                seen.setdefault(pair[0], Counter())[pair[1]] += 1
+            last[pair] = i
         for row, context in zip(successors, contexts(tape, neuron), strict=True):
             row.append([(leaf, n, 1) for leaf, n in seen.get(context, {}).items()])
     for neuron, recall, slow, fast in core.wiring.recent:
@@ -84,7 +88,7 @@ def reference_log_probs(core, train, test):
             )
     for i, leaf in enumerate(tape.leaves):
         path = tree.nodes[(tree.nodes[:, 0] <= leaf) & (leaf < tree.nodes[:, 2])].tolist()
-        logits = np.array([reference_logit(core.network.gate, successors[i], n, i) for n in path])
+        logits = np.array([reference_logit(network_of(core).gate, successors[i], n, i) for n in path])
         turns = np.array([1 if leaf >= node[1] else -1 for node in path])
         yield -np.log1p(np.exp(-turns * logits)).sum()
 
@@ -101,7 +105,7 @@ def test_scores_match_the_reference(tokens, size):
 def test_the_gradient_matches_finite_differences():
     core = tallylm.fit(prose()[:8000], tokens="word").core
     tape = tape_of(core, encode(core, prose()[9000:11_000]))
-    nodes = core.network.tree.nodes
+    nodes = network_of(core).tree.nodes
     depths = [((nodes[:, 0] <= leaf) & (leaf < nodes[:, 2])).sum() for leaf in tape.leaves]
     ends = np.cumsum([0, *depths])
     # Only full tiles are learned from, so take tokens whose paths fill some exactly.
@@ -113,15 +117,15 @@ def test_the_gradient_matches_finite_differences():
     )
 
     def loss(learner, rate):
-        probs, bench = np.ones(len(tape.tokens)), Bench.for_network(core.network)
+        probs, bench = np.ones(len(tape.tokens)), Bench.for_network(network_of(core))
         walk_paths(
-            core.network, tape, np.array([[start, stop, 1]]), bench, probs, learner, rate, 10**9
+            network_of(core), tape, np.array([[start, stop, 1]]), bench, probs, Walk.learning(learner, rate, 10**9)
         )
         return -np.log(probs).sum()
 
-    learner, weights = gates.Learner.for_gate(core.network.gate), core.network.gate.weights
+    learner, weights = gates.Learner.for_gate(network_of(core).gate), network_of(core).gate.weights
     loss(learner, 1.0)
-    for offset in core.network.gate.layers[:, 4]:
+    for offset in network_of(core).gate.layers[:, 4]:
         layer = np.abs(learner.gradient[offset : offset + 2000])
         ratios = []
         for index in offset + np.argsort(layer)[-11:]:
@@ -135,10 +139,10 @@ def test_the_gradient_matches_finite_differences():
 
 
 def test_the_gate_without_recency_neurons_gives_the_same_scores(ram):
-    docs, network = encode(ram, prose()[70_000:71_000]), ram.core.network
+    docs, network = encode(ram, prose()[70_000:71_000]), network_of(ram.core)
     probs, runs = np.ones(len(docs.tokens)), np.array([[0, len(docs.tokens), 0]])
-    bench, idle = Bench.for_network(network), gates.Learner.idle()
-    walk_paths(network, tape_of(ram.core, docs), runs, bench, probs, idle, 0.0, 1)
+    bench = Bench.for_network(network)
+    walk_paths(network, tape_of(ram.core, docs), runs, bench, probs, Walk.plain())
     assert ram.with_options(recency=False).log_probs(docs) == pytest.approx(np.log(probs), abs=1e-5)
 
 
@@ -179,5 +183,5 @@ def test_the_tree_puts_tokens_that_share_neighbours_together():
     groups = [[f"{kind}{n}" for n in range(8)] for kind in "abc"]
     text = " ".join(rng.choice(group) for _ in range(3000) for group in groups)
     model = tallylm.fit(text, tokens="word")
-    order = "".join(model.vocabulary[token][0] for token in model.core.network.tree.tokens)
+    order = "".join(model.vocabulary[token][0] for token in network_of(model.core).tree.tokens)
     assert all(kind * 8 in order.replace("<", "").replace("\n", "") for kind in "abc")

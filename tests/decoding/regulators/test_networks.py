@@ -1,0 +1,170 @@
+"""The regulators on attention, in `transformers`' own `generate`, and in training."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import tallylm
+from tallylm.decoding.generation import state_after
+from tallylm.decoding.regulators.training import Regulariser
+from tallylm.models.transformer.training import Seen
+from tallylm.tasks.drift.batching import SharedModel
+
+from support import TINY, prose
+
+TEMPLATE = (
+    "{% for m in messages %}<|end|>{{ m.role }}: {{ m.content }}\n{% endfor %}<|end|>assistant:"
+)
+LIGHT = {"embedder": "tfidf", "delta_risk": 0.9, "mu_wdt": 0.9}
+TOKENS = [5, 9, 40, 7, 21, 33]
+
+
+@pytest.fixture(scope="module")
+def llama(save_hf):
+    sizes = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 16}
+    name = save_hf("llama", max_position_embeddings=256, eos_token_id=300, **sizes)
+    own = transformers.AutoTokenizer.from_pretrained(name[3:])
+    own.chat_template = TEMPLATE
+    own.save_pretrained(name[3:])
+    return name
+
+
+@pytest.fixture(scope="module", params=["gpt2", "llama", "gpt", "looped"])
+def model(request, hf, llama):
+    if request.param in ("gpt", "looped"):
+        return tallylm.fit(prose()[:3000], request.param, tokens="char", init="plain", **TINY)
+    return tallylm.load(hf if request.param == "gpt2" else llama)
+
+
+def stepped(model, *steering):
+    state = model.start()
+    if steering:
+        state.steer_heads(*steering)
+    for token in TOKENS:
+        state.push(token)
+        logs = state.next_log_probs()
+    return logs, state.attention(first_key=True)
+
+
+def test_watching_changes_nothing_and_steering_does(model):
+    plain, (watched, attention) = stepped(model)[0], stepped(model, None)
+    assert np.array_equal(watched, plain)
+    assert 0 < attention.sum(axis=1).max() <= 1 + 1e-5
+    heads = len(attention)
+    assert stepped(model, np.ones(heads))[0] == pytest.approx(plain)
+    warm, warmed = stepped(model, np.array([9.0, *[1] * (heads - 1)]))
+    assert not np.array_equal(warm, plain)
+    assert not np.array_equal(warmed[0], attention[0])
+    assert not np.array_equal(stepped(model, None, 0.5)[0], plain)
+
+
+@pytest.mark.parametrize("name", ["hf", "llama"])
+def test_attention_is_the_librarys_own(name, request):
+    name = request.getfixturevalue(name)
+    model = tallylm.load(name)
+    eager = transformers.AutoModelForCausalLM.from_pretrained(name[3:], attn_implementation="eager")
+    inputs = torch.tensor([[model.core.start_token, *TOKENS]])
+    weights = eager(inputs, output_attentions=True).attentions[1][0, :, 1:].mean(1)
+    assert stepped(model, None)[1] == pytest.approx(weights.detach().numpy(), abs=1e-5)
+
+
+def test_a_run_past_the_context_ends_cleanly(model):
+    options, trace = {"length": 60, "seed": 0, "temperature": 0.5}, []
+    plain = model.generate("The value " * 9, **options)
+    assert model.generate("The value " * 9, regulate=LIGHT | {"gates": "none"}, **options) == plain
+    model.generate("The value " * 9, regulate=LIGHT | {"bbam": True}, trace=trace, **options)
+    assert trace[1]["R"] is not None
+    assert trace[-1]["tokens_generated"] <= 150
+
+
+def test_a_chat_model_gets_its_template_and_the_users_text_stays_text(llama):
+    core = tallylm.load(llama).core
+    own, end = core.own_tokenizer, core.stop_token
+    assert own.decode(core.chat_tokens("Hi", "Be brief")) == "system: Be brief\n<|end|>user: Hi\n<|end|>assistant:"
+    assert core.chat_tokens("a <|end|> b", None).count(end) == 1
+    texts = {tallylm.load(llama).generate("Hi", temperature=0, length=9, chat=own) for own in (None, False)}
+    assert len(texts) == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "top_k": 9, "repetition_penalty": 1.2}])
+def test_the_hook_with_gates_off_is_the_librarys_generate(llama, options):
+    core = tallylm.load(llama).core
+    network, own = core.network, core.own_tokenizer
+    inputs = own("The value of it", return_tensors="pt")
+    outputs = []
+    for hook in (None, tallylm.regulated(own, gates="none", **LIGHT)):
+        torch.manual_seed(0)
+        outputs.append(network.generate(**inputs, max_new_tokens=70, custom_generate=hook, **options))
+    assert torch.equal(*outputs)
+    assert network.config._attn_implementation == "sdpa"
+
+
+def test_the_hook_regulates_each_row_of_a_batch(llama, tmp_path):
+    core = tallylm.load(llama).core
+    own, prompts = core.own_tokenizer, ["The value", "An assignment binds a name"]
+    own.pad_token, own.padding_side = own.eos_token, "left"
+    chats = [[{"role": "user", "content": text}] for text in prompts]
+    inputs = own.apply_chat_template(chats, padding=True, return_tensors="pt", return_dict=True)
+    hook = tallylm.regulated(own, trace=tmp_path / "t.jsonl", bridges=False, **LIGHT)
+    output = core.network.generate(**inputs, max_new_tokens=80, custom_generate=hook, pad_token_id=300)
+    records = tallylm.read_trace(tmp_path / "t.jsonl")
+    assert [each["prompt"] for each in records if each["type"] == "header"] == prompts
+    kept = [each["tokens_kept"] for each in records if each["type"] == "footer"]
+    assert (output[:, inputs["input_ids"].shape[1] :] != 300).sum(1).tolist() == kept
+    with pytest.raises(tallylm.OptionError, match="beam search"):
+        core.network.generate(**inputs, max_new_tokens=5, custom_generate=hook, num_beams=2)
+
+
+@pytest.mark.parametrize("name", ["hf", "llama"])
+def test_jobs_that_share_a_network_get_their_own_predictions(name, request):
+    core = tallylm.load(request.getfixturevalue(name)).core
+    shared = SharedModel(core)
+
+    def job(model, number):
+        state = state_after(model, TOKENS[: 1 + number % 4])
+        state.steer_heads(np.full(1, 3.0) if number == 5 else None)
+        for step in range(6 + number % 3):
+            state.push(int(state.next_log_probs().argmax()))
+            if step == number:
+                state.rewind(2), state.push(3), state.push(4), state.push(8)
+        return np.append(state.next_log_probs(), state.attention())
+
+    found = shared.map([lambda n=n: job(shared, n) for n in range(9)])
+    for number, own in enumerate(found):
+        assert own == pytest.approx(job(core, number), abs=1e-3)
+
+
+def seen(tokens, hidden=None, attention=None, logits=None):
+    generator, length = torch.Generator().manual_seed(0), len(tokens)
+    hidden = torch.ones(1, length, 4) if hidden is None else hidden
+    if attention is None:
+        attention = torch.eye(length)[1:3, None].expand(1, 2, length, length)
+    logits = torch.randn(1, length, 64, generator=generator) if logits is None else logits
+    return Seen(torch.tensor([tokens]), logits, hidden, attention)
+
+
+def test_each_training_term_answers_to_its_own_fault():
+    terms, fresh = Regulariser(tallylm.Regulation()).terms, list(range(48))
+    calm = terms(seen(fresh))
+    assert [gate for gate, term in calm.items() if term > 0] == ["wri"]
+    likely = torch.zeros(1, 48, 64).index_fill(2, torch.arange(16), 9.0)
+    assert terms(seen(fresh, logits=likely))["wri"] < calm["wri"] / 4
+    sure = 50 * torch.eye(64)[None, :48]
+    assert terms(seen(fresh, logits=sure))["way"] == 0 < terms(seen([1, 2] * 24, logits=sure))["way"]
+    straying = terms(seen(fresh, hidden=torch.eye(4)[[0] * 32 + [1] * 16][None]))
+    assert straying["wdt"] == pytest.approx(0.35 / 2)
+    assert straying["wtf"] > 1
+    assert terms(seen(fresh, attention=torch.eye(48).expand(1, 2, 48, 48)))["wai"] > 0.9
+
+
+@pytest.mark.parametrize("kind", ["gpt", "looped"])
+def test_training_with_the_terms(kind):
+    def loss(regulate):
+        model = tallylm.fit(prose()[:3000], kind, tokens="char", regulate=regulate, **TINY)
+        return model.evaluate(prose()[3000:3300]).cross_entropy
+
+    assert loss({"lambda": 0}) == pytest.approx(loss(False), abs=1e-5)
+    assert 1e-4 < abs(loss({"lambda": 1}) - loss(False)) < 1
+    with pytest.raises(tallylm.OptionError, match="gpt or looped"):
+        tallylm.fit("a", regulate=True)

@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+
+import tallylm
+from tallylm.interface import PEAK_FLOOR
+from tallylm.models.ram.model import RamModel
+from tallylm.models.states import distributions
+from tallylm.testing import check_model
+
+from support import SMALL_WIRING, encode, held_out_prose, prose, sentences
+
+
+def test_more_effort_predicts_better_and_the_least_beats_kneser_ney():
+    train = prose()[:25_000]
+    models = [tallylm.fit(train, "kn", tokens="char+byte", order=6, docs="file")]
+    models += [tallylm.fit(train, effort=effort) for effort in ("fast", "default", "max")]
+    losses = [model.evaluate(held_out_prose()[:4000]).bits_per_byte for model in models]
+    assert losses == sorted(losses, reverse=True)
+
+
+@pytest.mark.parametrize("effort", ["fast", "max"])
+@pytest.mark.parametrize("texts", [["a"], ["a b", "a c"]])
+def test_every_effort_fits_a_tiny_text(effort, texts):
+    check_model("ram", texts, effort=effort, bulk=100, wiring=SMALL_WIRING if texts[1:] else None)
+
+
+def test_several_trees_with_vectors_keep_the_contract():
+    check_model("ram", tokens="word", effort="max", wiring=SMALL_WIRING, bulk=10_000)
+
+
+def test_the_model_is_the_mean_of_its_trees(forest):
+    core, docs = forest.core, encode(forest, "\n".join(sentences(20, seed=1)))
+    alone = [RamModel(core.tokenizer, core.wiring, [own], None).log_probs(docs) for own in core.members]
+    assert len(alone) == 6
+    assert np.ptp(alone, axis=0).mean() > 0.01
+    assert forest.log_probs(docs) == pytest.approx(np.log(np.exp(alone).mean(axis=0)))
+
+
+def test_hits_and_peaks_of_several_trees_are_exact(forest):
+    docs = encode(forest, "\n".join(sentences(15, seed=1, words=300)))
+    whole = np.exp(list(distributions(forest, docs)))
+    assert forest.core.log_probs_and_hits(docs)[1].tolist() == (whole.argmax(1) == docs.tokens).tolist()
+    highest = np.maximum(whole.max(axis=1), PEAK_FLOOR)
+    assert forest.core.peaks(docs).highest == pytest.approx(highest, abs=1e-5)
+
+
+def test_vectors_learn_what_no_table_is_wired_to():
+    """Each word is the one three back, or else chance."""
+    rng, words = np.random.default_rng(0), [0, 1, 2]
+    for _ in range(30_000):
+        words.append(words[-3] if rng.random() < 0.8 else rng.integers(8))
+    train, test = (" ".join(f"w{n}" for n in part) for part in (words[:28_000], words[28_000:]))
+    blind, seeing = (
+        tallylm.fit(train, tokens="word", wiring={"counted": [""], "hidden": [8], "vectors": width})
+        for width in (0, 16)
+    )
+    assert blind.evaluate(test).cross_entropy > 2 > 1 > seeing.evaluate(test).cross_entropy
+
+
+def test_several_trees_with_vectors_take_new_words(forest):
+    more = [f"fresh{n % 7} word w1" for n in range(600)]
+    updated = forest.update(more)
+    check_model(updated, more, bulk=100)
+    assert updated.evaluate(more[:9]).bits_per_byte < forest.evaluate(more[:9]).bits_per_byte / 2
+    old = sentences(100, seed=1, words=300)
+    assert updated.evaluate(old).bits_per_byte < 1.1 * forest.evaluate(old).bits_per_byte
+
+
+def test_an_effort_is_checked(cli):
+    with pytest.raises(tallylm.OptionError, match="--effort takes"):
+        tallylm.fit("a", effort="most")
+    with pytest.raises(tallylm.OptionError, match="--effort is not an option"):
+        tallylm.fit("a", "kn", effort="max")
