@@ -2,6 +2,7 @@
 
 import math
 import time
+from functools import partial
 
 import tallylm
 from benchmarks.tools import GPT2, WINDOW, row, seconds, shakespeare, table, wikitext
@@ -16,6 +17,7 @@ def run(options, folder):
     letters(train, test, folder, options.repeats)
     words(folder, options.repeats)
     subwords(folder)
+    fast_against_default(options.repeats)
 
 
 def timed_fit(folder, *arguments, **options):
@@ -70,3 +72,12 @@ def subwords(folder):
             f"{result.accuracy:.1%}",
         )
     row("uniform", "", "", f"{math.log(len(model.vocabulary)):.3f}", len(model.vocabulary), "")
+
+
+def fast_against_default(repeats):
+    table("Scoring speed of `fast`, timed in turns", "Text", "Times the default's")
+    wiki = wikitext("train"), wikitext("test").read_text("utf-8")
+    for name, tokens, (train, test) in (("Shakespeare", None, shakespeare()), ("WikiText-2", "word", wiki)):
+        models = (tallylm.fit(train, tokens=tokens, effort=effort) for effort in EFFORTS[:2])
+        fast, default = seconds(3 * repeats, *(partial(own.score, test.splitlines()) for own in models))
+        row(name, f"{default / fast:.1f}")

@@ -16,8 +16,6 @@ from tallylm.text.documents import Documents
 Bar = Literal["own", "floor"] | None
 """Which rivals to seek: any that passes the token's own probability, or the best past the floor."""
 
-_FIRST_FLOOR = 1 / 8
-
 
 class Reader:
     """One member on one tape, for one thread."""
@@ -27,9 +25,10 @@ class Reader:
         self.bench = Bench.for_network(network)
 
     def runs_in(self, docs: Documents, span: tuple[int, int]) -> Array:
-        starts, stops = docs.offsets[:-1] + docs.given, docs.offsets[1:]
-        part = slice(np.searchsorted(stops, span[0], "right"), np.searchsorted(starts, span[1]))
-        return self._runs(*np.clip([starts[part], stops[part]], *span))
+        first = np.searchsorted(docs.offsets, span[0], "right") - 1
+        offsets = docs.offsets[first : np.searchsorted(docs.offsets, span[1]) + 1]
+        starts = offsets[:-1] + docs.given[first : first + len(offsets) - 1]
+        return self._runs(*np.clip([starts, offsets[1:]], *span))
 
     def ask(self, places: Array, tokens: Array) -> Array:
         """The probability of each token at its place."""
@@ -45,6 +44,10 @@ class Reader:
         found, runs = np.empty(int(room) + 1, np.int64), self._runs(places, places + 1)
         size = list_leaders(self.network, self.tape, runs, self.bench, frontier, floors, found)
         return found[:size]
+
+    def raise_to_rivals(self, runs: Array, bars: Array, any_other: bool) -> None:
+        frontier = Frontier.for_network(self.network)
+        find_rivals(self.network, self.tape, runs, self.bench, frontier, bars, any_other)
 
     def _runs(self, starts: Array, stops: Array) -> Array:
         return np.column_stack([starts, stops, np.full(len(starts), self.recency)])
@@ -64,12 +67,15 @@ def score_span(
     if not bar:
         return
     rivals[part] = probs[part] if bar == "own" else np.maximum(probs[part], PEAK_FLOOR)
-    if len(readers) > 1:
-        _find_rivals_of_mean(readers, span[0] + np.flatnonzero(probs[part] <= 0.5), bar, found)
-    else:
-        network, tape, bench = readers[0].network, readers[0].tape, readers[0].bench
-        frontier = Frontier.for_network(network)
-        find_rivals(network, tape, runs, bench, frontier, rivals, bar == "own")
+    if len(readers) == 1:
+        readers[0].raise_to_rivals(runs, rivals, bar == "own")
+        return
+    if bar == "own":  # a rival that is far enough ahead in one member is ahead in the mean
+        bars = rivals[part] = len(readers) * probs[part]
+        readers[0].raise_to_rivals(runs, rivals, True)
+        rivals[part] = np.where(rivals[part] > bars, rivals[part] / len(readers), probs[part])
+    undecided = (probs[part] <= 0.5) & ((rivals[part] <= probs[part]) | (bar == "floor"))
+    _find_rivals_of_mean(readers, span[0] + np.flatnonzero(undecided), bar, found)
 
 
 def _find_rivals_of_mean(readers: Sequence[Reader], places: Array, bar: Bar, found: Array) -> None:
@@ -78,16 +84,11 @@ def _find_rivals_of_mean(readers: Sequence[Reader], places: Array, bar: Bar, fou
     The first member's favourites mostly settle it, so they are tried first.
     """
     probs, rivals = found
-    proposers, floor = readers[:1], _FIRST_FLOOR
-    while len(places):
-        floors = np.maximum(rivals[places], floor)
-        listed = np.unique(np.concatenate([each.leaders(places, floors) for each in proposers]))
+    for proposers in (readers[:1], readers[1:]):
+        listed = np.unique(np.concatenate([each.leaders(places, rivals[places]) for each in proposers]))
         at, tokens = listed >> 32, listed & 0xFFFFFFFF
         other = tokens != readers[0].tape.tokens[at]
         at, tokens = at[other], tokens[other]
         np.maximum.at(rivals, at, np.mean([each.ask(at, tokens) for each in readers], axis=0))
         if bar == "own":
             places = places[rivals[places] <= probs[places]]
-        if len(proposers) == len(readers):
-            places = places[rivals[places] < floor]
-        proposers, floor = readers, floor / 8
