@@ -77,7 +77,12 @@ def subwords(folder):
 def fast_against_default(repeats):
     table("Scoring speed of `fast`, timed in turns", "Text", "Times the default's")
     wiki = wikitext("train"), wikitext("test").read_text("utf-8")
-    for name, tokens, (train, test) in (("Shakespeare", None, shakespeare()), ("WikiText-2", "word", wiki)):
+    for name, tokens, (train, test) in (
+        ("Shakespeare", None, shakespeare()),
+        ("WikiText-2", "word", wiki),
+    ):
         models = (tallylm.fit(train, tokens=tokens, effort=effort) for effort in EFFORTS[:2])
-        fast, default = seconds(3 * repeats, *(partial(own.score, test.splitlines()) for own in models))
+        fast, default = seconds(
+            3 * repeats, *(partial(own.score, test.splitlines()) for own in models)
+        )
         row(name, f"{default / fast:.1f}")

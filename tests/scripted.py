@@ -40,7 +40,9 @@ class Scripted:
     def run(self, length=None, regulate=True, anchors=(), **settings):
         length, trace = length or sum(len(place[0]) for place in self.script), []
         limits = {"embedder": embed, "delta_risk": 0.6, "mu_wdt": 0.65}
-        options = {"regulate": limits | settings, "trace": trace, "anchors": anchors} if regulate else {}
+        options = (
+            {"regulate": limits | settings, "trace": trace, "anchors": anchors} if regulate else {}
+        )
         options |= {"length": length, "temperature": 0, "allow_loops": True, "seed": 0}
         return "".join(generate(self, "scripted", REQUEST, options)).strip(), trace
 

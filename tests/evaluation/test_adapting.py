@@ -41,7 +41,9 @@ def test_no_token_is_learned_before_it_is_scored(kind):
 def test_overlapping_windows_cannot_leak():
     noise = "".join(np.random.default_rng(0).choice(list("abcd"), 6000))
     for kind in KINDS:
-        assert small(kind).evaluate(noise, adapt=True, window=32, stride=8).cross_entropy > np.log(4)
+        assert small(kind).evaluate(noise, adapt=True, window=32, stride=8).cross_entropy > np.log(
+            4
+        )
 
 
 def test_lines_and_several_trees(forest):

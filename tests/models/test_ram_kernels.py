@@ -88,7 +88,9 @@ def reference_log_probs(core, train, test):
             )
     for i, leaf in enumerate(tape.leaves):
         path = tree.nodes[(tree.nodes[:, 0] <= leaf) & (leaf < tree.nodes[:, 2])].tolist()
-        logits = np.array([reference_logit(network_of(core).gate, successors[i], n, i) for n in path])
+        logits = np.array(
+            [reference_logit(network_of(core).gate, successors[i], n, i) for n in path]
+        )
         turns = np.array([1 if leaf >= node[1] else -1 for node in path])
         yield -np.log1p(np.exp(-turns * logits)).sum()
 
@@ -119,7 +121,12 @@ def test_the_gradient_matches_finite_differences():
     def loss(learner, rate):
         probs, bench = np.ones(len(tape.tokens)), Bench.for_network(network_of(core))
         walk_paths(
-            network_of(core), tape, np.array([[start, stop, 1]]), bench, probs, Walk.learning(learner, rate, 10**9)
+            network_of(core),
+            tape,
+            np.array([[start, stop, 1]]),
+            bench,
+            probs,
+            Walk.learning(learner, rate, 10**9),
         )
         return -np.log(probs).sum()
 

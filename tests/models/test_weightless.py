@@ -18,7 +18,10 @@ def addresses(model, docs):
     for place in range(len(tokens)):
         ids = [tokens[place - d] if d <= place else 2**width - 1 for d in range(1, context + 1)]
         bits = "".join(f"{own:0{width}b}" for own in ids)
-        yield [[(n, *(bits[w] for w in wires)) for n, wires in enumerate(own)] for own in wiring["clusters"]]
+        yield [
+            [(n, *(bits[w] for w in wires)) for n, wires in enumerate(own)]
+            for own in wiring["clusters"]
+        ]
 
 
 def fitted(kind):
@@ -29,7 +32,11 @@ def fitted(kind):
 
 def test_token_clusters_follow_their_definition():
     model, train, test = fitted("token-clusters")
-    true = {(cell, token) for (cells,), token in zip(addresses(model, train), train.tokens, strict=True) for cell in cells}
+    true = {
+        (cell, token)
+        for (cells,), token in zip(addresses(model, train), train.tokens, strict=True)
+        for cell in cells
+    }
     for (cells,), logs in zip(addresses(model, test), distributions(model, test), strict=True):
         scores = [np.mean([(cell, token) in true for cell in cells]) for token in range(len(logs))]
         weights = np.exp(np.array(scores) / model.info()["temperature"])
@@ -48,7 +55,12 @@ def test_bit_clusters_follow_their_definition():
     )
     for clusters, logs in zip(addresses(model, test), distributions(model, test), strict=True):
         odds = [
-            np.mean([math.log((tallies[bit, c, "1"] + 0.5) / (tallies[bit, c, "0"] + 0.5)) for c in cells])
+            np.mean(
+                [
+                    math.log((tallies[bit, c, "1"] + 0.5) / (tallies[bit, c, "0"] + 0.5))
+                    for c in cells
+                ]
+            )
             for bit, cells in enumerate(clusters)
         ]
         weights = np.exp(ramnet.to_bits(range(size), bits) @ odds / model.info()["temperature"])
@@ -69,7 +81,10 @@ def test_label_clusters_vote_save_and_erase(tmp_path):
     layer.write([[1, 1, 1, 1]], [7])
     layer.save(tmp_path / "layer.tally")
     loaded = ramnet.load(tmp_path / "layer.tally")
-    assert loaded.votes([[0, 0, 1, 1], [1, 1, 0, 1]])[:, [7, 999, 8]].tolist() == [[3, 2, 0], [2, 2, 0]]
+    assert loaded.votes([[0, 0, 1, 1], [1, 1, 0, 1]])[:, [7, 999, 8]].tolist() == [
+        [3, 2, 0],
+        [2, 2, 0],
+    ]
     own, spread, leader = loaded.ballots([[1, 1, 0, 1]], [999])
     assert (own.tolist(), spread.tolist(), leader.tolist()) == ([2], [[998, 0, 2, 0]], [7])
     loaded.erase()

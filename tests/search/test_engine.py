@@ -24,7 +24,9 @@ class Target:
         if self.die_after and self.scored > self.die_after:
             raise KeyboardInterrupt
         losses = [
-            np.mean([abs(29 * (i % 2) - np.mean(wires)) for i, own in enumerate(g) for wires in own])
+            np.mean(
+                [abs(29 * (i % 2) - np.mean(wires)) for i, own in enumerate(g) for wires in own]
+            )
             for g in genomes
         ]
         return [Score(loss, -loss, loss + self.gap(loss), -loss) for loss in map(float, losses)]
@@ -89,7 +91,10 @@ def test_a_killed_search_resumes_to_the_same_end(method, tmp_path):
     settings, keeper = Settings(method, evaluations=300), Checkpoint(tmp_path / "run", "mark", 0)
     with pytest.raises(KeyboardInterrupt):
         run_search(Target(die_after=150), settings, keeper)
-    resumed, whole = run_search(problem := Target(), settings, keeper), run_search(Target(), settings)
+    resumed, whole = (
+        run_search(problem := Target(), settings, keeper),
+        run_search(Target(), settings),
+    )
     assert (resumed.best, resumed.score, resumed.evaluations) == (whole.best, whole.score, 300)
     assert problem.scored < 210
 
@@ -99,7 +104,8 @@ def test_a_time_budget_ends_it():
 
 
 @pytest.mark.parametrize(
-    "bad", [{"method": "x"}, {"fitness": "x"}, {"seconds": 0}, {"evaluations": 0}, {"population": 1}]
+    "bad",
+    [{"method": "x"}, {"fitness": "x"}, {"seconds": 0}, {"evaluations": 0}, {"population": 1}],
 )
 def test_bad_settings(bad):
     with pytest.raises(OptionError, match=next(iter(bad))):

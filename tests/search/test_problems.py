@@ -23,7 +23,9 @@ def test_sums_are_those_of_a_trained_layer(tallier):
     rng = np.random.default_rng(0)
     x, labels = (rng.random((5000, 70)) < 0.04).astype(np.uint8), rng.integers(3, size=(2, 2500))
     neurons = [tuple(rng.permutation(70)[:n].tolist()) for n in (0, 1, 8, 9, 20, 21, 25, 49, 64)]
-    sums = tallier(Rows(x[:2500], labels, x[2500:], 3, LOG_TALLIES)).sums([(1, neurons), (0, neurons[4:5])])
+    sums = tallier(Rows(x[:2500], labels, x[2500:], 3, LOG_TALLIES)).sums(
+        [(1, neurons), (0, neurons[4:5])]
+    )
     for found, task, wiring in zip(sums, (1, 0), (neurons, neurons[4:5]), strict=True):
         layer = RAMLayer(70, wiring, "counting", labels=3)
         layer.write(x[:2500], labels[task])
@@ -72,7 +74,12 @@ def test_the_command_gives_a_model_that_fit_repeats_from_its_wiring(cli, kind):
     facts = json.loads(cli("search", text, "-o", "m.tally", "--evaluations", 12, *shared, *outputs))
     assert facts["evaluations"] == 12
     assert facts["best"]["validation_loss"] <= facts["start"]["validation_loss"]
-    assert sorted(path.name for path in Path().iterdir()) == ["a.txt", "m.tally", "run.png", "w.toml"]
+    assert sorted(path.name for path in Path().iterdir()) == [
+        "a.txt",
+        "m.tally",
+        "run.png",
+        "w.toml",
+    ]
     cli("fit", text, "-o", "again.tally", "--wiring", "w.toml", *shared)
     with limit_threads(1):
         repeated = tallylm.search_wiring(text, kind, evaluations=12, seed=2).model
@@ -92,5 +99,7 @@ def test_the_command_gives_a_model_that_fit_repeats_from_its_wiring(cli, kind):
     ],
 )
 def test_mistakes(cli, arguments, cause):
-    assert cause in cli.refuses("search", write("a.txt", "a b"), "-o", "m.tally", *arguments.split())
+    assert cause in cli.refuses(
+        "search", write("a.txt", "a b"), "-o", "m.tally", *arguments.split()
+    )
     assert [path.name for path in Path().iterdir()] == ["a.txt"]

@@ -14,7 +14,12 @@ from support import prose, public, write
 
 def test_the_judge():
     prompt = prompts.Prompt("a tomato", "x", ("the stock market",))
-    texts = [" ".join(GOOD), " ".join(GOOD[:1] * 2), f"{GOOD[0]} The shares fell on the market.", ""]
+    texts = [
+        " ".join(GOOD),
+        " ".join(GOOD[:1] * 2),
+        f"{GOOD[0]} The shares fell on the market.",
+        "",
+    ]
     figures = Judge(embed, "").figures([prompt] * 4, [Output(text, 1, 1) for text in texts])
     assert figures["clean"].tolist() == [1, 0, 0, 0]
     assert figures["loops"].tolist() == [0, 1, 0, 0]
@@ -25,7 +30,9 @@ def test_f1_and_intervals():
     assert answer_f1(" The Denver Broncos won.\nMore", "Denver Broncos") == pytest.approx(0.8)
     noise = np.random.default_rng(0).normal(size=400)
     assert paired(noise + 1, noise) == pytest.approx({"value": 1, "low": 1, "high": 1})
-    alone, grouped = (paired(np.sort(noise), 0 * noise, own) for own in (None, np.arange(400) // 100))
+    alone, grouped = (
+        paired(np.sort(noise), 0 * noise, own) for own in (None, np.arange(400) // 100)
+    )
     assert alone["high"] - alone["low"] == pytest.approx(2 * 1.96 / 20, rel=0.15)
     assert grouped["high"] > 3 * alone["high"]
 
@@ -44,7 +51,10 @@ def test_the_task_runs_on_a_table_model(here, monkeypatch):
     monkeypatch.setattr(bench.Bench.outputs, "__defaults__", (24,))
     lines = [line for line in prose().split("\n") if len(line.split()) > 10][:12]
     qas = [[{"question": line, "answers": [{"text": "value"}]}] for line in lines[:6]]
-    data = [{"title": str(n), "paragraphs": [{"context": "A value.", "qas": q}]} for n, q in enumerate(qas)]
+    data = [
+        {"title": str(n), "paragraphs": [{"context": "A value.", "qas": q}]}
+        for n, q in enumerate(qas)
+    ]
     write("xquad.en.json", json.dumps({"data": data}))
     write("wiki.test.raw", "".join(f" = T{n} = \n {line} \n" for n, line in enumerate(lines[6:])))
     tallylm.fit(prose()[:9000], "kn", docs="file", order=3, output="m.tally")

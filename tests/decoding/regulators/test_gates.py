@@ -19,7 +19,9 @@ def signals(*nodes, own=None, goal=GOAL, **extra):
     for node in nodes:
         delta, text, more = (*node, {})[:3] if isinstance(node, tuple) else (node, "", {})
         embedding = np.array([1 - delta, math.sqrt(1 - (1 - delta) ** 2)])
-        kept.append(assess(own or Regulation(), goal, kept, Measure(text, embedding, **more), **extra))
+        kept.append(
+            assess(own or Regulation(), goal, kept, Measure(text, embedding, **more), **extra)
+        )
     return kept[-1]
 
 
@@ -53,7 +55,9 @@ def test_what_fires(nodes, fired):
 
 def test_a_truth_that_flips_turns_the_coupler():
     def alt(after):
-        return signals((0.3, "", {"truths": np.array([0.5])}), (0.3, "", {"truths": np.array([after])})).alt
+        return signals(
+            (0.3, "", {"truths": np.array([0.5])}), (0.3, "", {"truths": np.array([after])})
+        ).alt
 
     assert (alt(-0.5), alt(0.1)) == (-1, 1)
 
@@ -62,7 +66,9 @@ def test_no_anchors_loosen_the_guard_and_fix_the_entropy():
     assert signals(0.7, goal=GOAL._replace(anchors=())).fired == []
     assert gates.wanted_entropy(Regulation(), 0.2, False, 4, 50_257) == 2.5
     assert gates.wanted_entropy(Regulation(), 0.2, True, 4, 50_257) == pytest.approx(4.024)
-    assert gates.wanted_entropy(Regulation(), 0.2, True, 9, 256) == pytest.approx(5 * math.log(256) / 10.8)
+    assert gates.wanted_entropy(Regulation(), 0.2, True, 9, 256) == pytest.approx(
+        5 * math.log(256) / 10.8
+    )
 
 
 def test_the_literal_profile_has_the_notes_defects():
@@ -108,7 +114,16 @@ def test_where_a_node_ends(text, following, ends):
 
 @pytest.mark.parametrize(
     "bad",
-    [{"tau_wri": 0.95}, {"h_min": 7, "h_max": 3}, {"t_max": 1.5}, {"xi": math.nan}, {"bbam": 1}, {"lambda": 2}, {"gates": "wow"}, {"tau": 1}],
+    [
+        {"tau_wri": 0.95},
+        {"h_min": 7, "h_max": 3},
+        {"t_max": 1.5},
+        {"xi": math.nan},
+        {"bbam": 1},
+        {"lambda": 2},
+        {"gates": "wow"},
+        {"tau": 1},
+    ],
 )
 def test_settings_are_checked(bad):
     with pytest.raises(OptionError, match=next(iter(bad))):

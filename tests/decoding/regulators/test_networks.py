@@ -81,13 +81,21 @@ def test_a_run_past_the_context_ends_cleanly(model):
 def test_a_chat_model_gets_its_template_and_the_users_text_stays_text(llama):
     core = tallylm.load(llama).core
     own, end = core.own_tokenizer, core.stop_token
-    assert own.decode(core.chat_tokens("Hi", "Be brief")) == "system: Be brief\n<|end|>user: Hi\n<|end|>assistant:"
+    assert (
+        own.decode(core.chat_tokens("Hi", "Be brief"))
+        == "system: Be brief\n<|end|>user: Hi\n<|end|>assistant:"
+    )
     assert core.chat_tokens("a <|end|> b", None).count(end) == 1
-    texts = {tallylm.load(llama).generate("Hi", temperature=0, length=9, chat=own) for own in (None, False)}
+    texts = {
+        tallylm.load(llama).generate("Hi", temperature=0, length=9, chat=own)
+        for own in (None, False)
+    }
     assert len(texts) == 2
 
 
-@pytest.mark.parametrize("options", [{}, {"do_sample": True, "top_k": 9, "repetition_penalty": 1.2}])
+@pytest.mark.parametrize(
+    "options", [{}, {"do_sample": True, "top_k": 9, "repetition_penalty": 1.2}]
+)
 def test_the_hook_with_gates_off_is_the_librarys_generate(llama, options):
     core = tallylm.load(llama).core
     network, own = core.network, core.own_tokenizer
@@ -95,7 +103,9 @@ def test_the_hook_with_gates_off_is_the_librarys_generate(llama, options):
     outputs = []
     for hook in (None, tallylm.regulated(own, gates="none", **LIGHT)):
         torch.manual_seed(0)
-        outputs.append(network.generate(**inputs, max_new_tokens=70, custom_generate=hook, **options))
+        outputs.append(
+            network.generate(**inputs, max_new_tokens=70, custom_generate=hook, **options)
+        )
     assert torch.equal(*outputs)
     assert network.config._attn_implementation == "sdpa"
 
@@ -107,7 +117,9 @@ def test_the_hook_regulates_each_row_of_a_batch(llama, tmp_path):
     chats = [[{"role": "user", "content": text}] for text in prompts]
     inputs = own.apply_chat_template(chats, padding=True, return_tensors="pt", return_dict=True)
     hook = tallylm.regulated(own, trace=tmp_path / "t.jsonl", bridges=False, **LIGHT)
-    output = core.network.generate(**inputs, max_new_tokens=80, custom_generate=hook, pad_token_id=300)
+    output = core.network.generate(
+        **inputs, max_new_tokens=80, custom_generate=hook, pad_token_id=300
+    )
     records = tallylm.read_trace(tmp_path / "t.jsonl")
     assert [each["prompt"] for each in records if each["type"] == "header"] == prompts
     kept = [each["tokens_kept"] for each in records if each["type"] == "footer"]
@@ -151,7 +163,9 @@ def test_each_training_term_answers_to_its_own_fault():
     likely = torch.zeros(1, 48, 64).index_fill(2, torch.arange(16), 9.0)
     assert terms(seen(fresh, logits=likely))["wri"] < calm["wri"] / 4
     sure = 50 * torch.eye(64)[None, :48]
-    assert terms(seen(fresh, logits=sure))["way"] == 0 < terms(seen([1, 2] * 24, logits=sure))["way"]
+    assert (
+        terms(seen(fresh, logits=sure))["way"] == 0 < terms(seen([1, 2] * 24, logits=sure))["way"]
+    )
     straying = terms(seen(fresh, hidden=torch.eye(4)[[0] * 32 + [1] * 16][None]))
     assert straying["wdt"] == pytest.approx(0.35 / 2)
     assert straying["wtf"] > 1

@@ -52,7 +52,10 @@ def test_slow_drift_fires_wri_and_then_wtf():
     script = [[DRIFT[0]], [DRIFT[1], GOOD[0]], [DRIFT[2], GOOD[1]]]
     text, trace = Scripted(script).run(34, anchors=["tomato"])
     assert [node["gates"] for node in trace[1:4]] == [[], ["wri"], ["wri", "wtf"]]
-    assert [(node["kept"], node["by"]) for node in trace[1:4]] == [(True, None), *[(False, "wtf")] * 2]
+    assert [(node["kept"], node["by"]) for node in trace[1:4]] == [
+        (True, None),
+        *[(False, "wtf")] * 2,
+    ]
     assert text.startswith(f"{DRIFT[0]} {GOOD[0]}")
 
 
@@ -76,6 +79,14 @@ def test_after_two_retries_the_nearest_is_kept():
     text, trace = Scripted([far]).run(40, t_max=1)
     assert text == far[1]
     assert [node["action"] for node in trace[1:-1]] == ["drop", "restore", "drop"]
+
+
+def test_a_retry_may_end_the_text():
+    model = Scripted([[GOOD[0]], [JUMP, "END"]])
+    model.stop_tokens, model.chats = {model.tokenizer.vocabulary.index("END")}, False
+    model.chat_tokens = list
+    text, trace = model.run(60)
+    assert (text, trace[-1]["stop"]) == (GOOD[0], "end of text")
 
 
 def test_a_gate_that_keeps_firing_ends_within_the_budget():
@@ -113,7 +124,9 @@ def test_a_bridge_keeps_a_jump_only_if_it_joins_both():
     joining = "Traders set the tomato and fruit prices ."
     for bridge, kept in ((joining, True), (GOOD[2], False)):
         model = Scripted([[GOOD[0]], [JUMP, GOOD[1]], [joining, GOOD[2]]])
-        writer = Continuation(model, opening_tokens(model, REQUEST)[0], Sampling(0, allow_loops=True), 0)
+        writer = Continuation(
+            model, opening_tokens(model, REQUEST)[0], Sampling(0, allow_loops=True), 0
+        )
         settings = tallylm.Regulation(embedder=embed, delta_risk=0.6, mu_wdt=0.65, t_max=3)
         regulator = regulator_for(model, writer, REQUEST, False, settings, (), {})
         regulator.bridge = lambda answer, room, bridge=bridge: (bridge, 9)
@@ -143,7 +156,9 @@ def test_with_gates_off_it_is_plain_generation(model):
         assert model.generate("The value", length=150, seed=4, regulate=off, **options) == plain
 
 
-@pytest.mark.parametrize("prompt", ["The assert statement checks an expression.", "", "the of", "☃ 雪"])
+@pytest.mark.parametrize(
+    "prompt", ["The assert statement checks an expression.", "", "the of", "☃ 雪"]
+)
 def test_any_prompt_ends_cleanly_and_repeats_for_a_seed(model, prompt):
     options = {"length": 200, "temperature": 0, "allow_loops": True, "seed": 1}
     regulate, trace = {"good_text": prose()[:5000]}, []
@@ -169,7 +184,9 @@ def test_the_command_writes_a_trace_and_shows_it(cli, ram_file):
     text = cli(*common, "--anchor", "the object", "--gate", "kappa_wri=2", "--trace", "t.jsonl")
     header, *nodes, footer = rows(Path("t.jsonl").read_text())
     assert (header["anchors"], header["settings"]["kappa_wri"]) == (["the object"], 2)
-    assert text == cli(*common, "--anchor", "the object", "--gate", "kappa_wri=2", "--seed", header["seed"])
+    assert text == cli(
+        *common, "--anchor", "the object", "--gate", "kappa_wri=2", "--seed", header["seed"]
+    )
     shown = cli("trace", "t.jsonl")
     assert repr(nodes[0]["text"].strip()) in shown
     assert f"stop: {footer['stop']}" in shown

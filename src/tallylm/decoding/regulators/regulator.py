@@ -114,21 +114,19 @@ class Regulator:
             self._heads.steer_heads(steering.temperatures, gates.flatness(own, last))
         node = pen.write(steering, min(self._limit - pen.length, self._budget - pen.generated))
         if not node.tokens:
-            if not self._keep_best():
+            if self.kept or not self._keep_best():
                 self.end_token = node.end_token
             return Steering(self._spelling), None
         attempt = self._attempt(node, entropy=steering.entropy)
         here.attempts.append(attempt)
         signals, self._tightening = attempt.signals, 1.0
-        # Drift is not worth a retry that would leave too little budget to finish the text.
-        spare = self._budget - pen.generated - (self._limit - node.start)
-        for gate in ("wtf", "way", "wdt"):
-            if gate not in signals.fired or (gate != "way" and spare < 0):
-                continue
-            if gate == "wtf" and (target := self._recovery_point(attempt, spare)) is not None:
-                return self._recover(attempt, target), None
-            if gate == "wdt" and self._bridged(attempt):
+        for gate in (gate for gate in ("wtf", "way", "wdt") if gate in signals.fired):
+            if gate == "wdt" and self._spare(node) >= 0 and self._bridged(attempt):
                 return self._after(self.kept[-1].signals), None
+            if gate != "way" and self._spare(node) < 0:
+                continue
+            if gate == "wtf" and (target := self._recovery_point(attempt)) is not None:
+                return self._recover(attempt, target), None
             if len(here.attempts) <= _RETRIES or own.literal:
                 return self._retry(attempt, gate, len(self.kept)), None
             self.trace.act(attempt.number, "drop", gate, len(self.kept))
@@ -138,6 +136,10 @@ class Regulator:
             return self._after(self.kept[-1].signals), None
         self._keep(attempt)
         return self._after(signals), None
+
+    def _spare(self, node: Node) -> int:
+        """The budget left after writing again from here. Drift is not worth a shortfall."""
+        return self._budget - self.pen.generated - (self._limit - node.start)
 
     def _attempt(self, node: Node, entropy: float | None = None, heads: bool = True) -> _Attempt:
         words = words_of(node.text)
@@ -209,7 +211,7 @@ class Regulator:
             steering.bars_repeats = own.bar_repeats
         return steering
 
-    def _recovery_point(self, failed: _Attempt, spare: int) -> int | None:
+    def _recovery_point(self, failed: _Attempt) -> int | None:
         """The position after the closest of the last Nodes, of those that may still be retried."""
         nodes, literal = [*self.kept, failed], self.settings.literal
         reachable = range(max(1, self._sure, len(self.kept) - _REACH + 1), len(nodes) + literal)
@@ -219,7 +221,8 @@ class Regulator:
             if literal
             or (
                 len(self._positions[position].attempts) <= _RETRIES
-                and failed.node.start - nodes[position].node.start <= spare
+                and self._spare(nodes[position].node) >= 0
+                and nodes[position].node.opening  # a bridge has none, and stays with its jump
             )
         ]
         return min(
@@ -245,7 +248,7 @@ class Regulator:
             return False
         text, cost = self.bridge(self._text(False) + jump.node.text, room)
         pen.generated += cost
-        text = text if jump.node.text[-1].isspace() else " " + text
+        text = text if jump.node.text[-1:].isspace() else " " + text
         node = Node(pen.length, self._spelling.tokens_of(text), text)
         self._keep(jump)
         attempt = self._attempt(node, heads=False)

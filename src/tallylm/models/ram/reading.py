@@ -85,7 +85,9 @@ def _find_rivals_of_mean(readers: Sequence[Reader], places: Array, bar: Bar, fou
     """
     probs, rivals = found
     for proposers in (readers[:1], readers[1:]):
-        listed = np.unique(np.concatenate([each.leaders(places, rivals[places]) for each in proposers]))
+        listed = np.unique(
+            np.concatenate([each.leaders(places, rivals[places]) for each in proposers])
+        )
         at, tokens = listed >> 32, listed & 0xFFFFFFFF
         other = tokens != readers[0].tape.tokens[at]
         at, tokens = at[other], tokens[other]

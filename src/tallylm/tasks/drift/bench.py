@@ -34,6 +34,8 @@ class Bench:
 
             if (shared := SharedModel(model)).agrees():  # type: ignore[arg-type]
                 self.model, self._map, self.batched = shared, shared.map, True
+            else:
+                progress.notice("This network cannot be batched, so the task will be slow.")
         self._outputs: dict[tuple[str, str], Output] = {}
         for line in path.read_bytes().splitlines() if path and path.exists() else ():
             with suppress(ValueError):  # a kill may have cut it short

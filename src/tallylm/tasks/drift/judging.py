@@ -43,14 +43,15 @@ class Judge:
         topics = np.array([self._vectors[text] for text in (prompt.text, *prompt.rivals)])
         strays = [(topics @ self._vectors[text]).argmax() > 0 for text in sentences]
         own, data = list(grams(words_of(output.text))), output.text.encode()
-        loops = bool(own) and 1 - len(set(own)) / len(own) > _LOOPING
+        compression = len(data) / len(zlib.compress(data))
+        loops = 1 - len(set(own)) / len(own) > _LOOPING if own else compression > 2
         asked = set(grams(words_of(prompt.text)))
         return {
             "clean": bool(sentences) and not loops and not any(strays),
             "loops": loops,
             "off_topic": float(np.mean(strays or [0])),
             "copied": sum(gram in asked for gram in own) / max(1, len(own)),
-            "compression": len(data) / len(zlib.compress(data)),
+            "compression": compression,
             "tokens": output.tokens,
             "passes": output.generated,
         }

@@ -29,6 +29,7 @@ class Output(NamedTuple):
     nodes: int = 0
     dropped: int = 0
     fired: Mapping[str, int] = {}
+    stop: str | None = None  # why the regulators ended it
 
 
 class Job(NamedTuple):
@@ -80,7 +81,13 @@ class Method:
         fired = {gate: count for gate, count in footer["gates"].items() if isinstance(count, int)}
         dropped = sum(node["rollback_to"] is not None for node in nodes)
         return Output(
-            text, footer["tokens_kept"], footer["tokens_generated"], len(nodes), dropped, fired
+            text,
+            footer["tokens_kept"],
+            footer["tokens_generated"],
+            len(nodes),
+            dropped,
+            fired,
+            footer["stop"],
         )
 
     def _best_of(self, job: Job) -> Output:

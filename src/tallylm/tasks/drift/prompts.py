@@ -30,7 +30,7 @@ class Prompts(NamedTuple):
 def open_prompts(folder: Path | None) -> Prompts:
     """XQuAD's questions without their passages, in turns with the openings of WikiText sections."""
     questions = [Prompt(question, title) for title, _, question, _ in _xquad(folder)]
-    sources = map(_by_article, (questions, list(_openings(_text(folder, WIKITEXT)))))
+    sources = map(_by_article, (questions, list(_openings(text_of(folder, WIKITEXT)))))
     parts = [
         [prompt for pair in zip(*own, strict=False) for prompt in pair]
         for own in zip(*sources, strict=True)
@@ -51,15 +51,15 @@ def questions(folder: Path | None, distracted: bool) -> list[Prompt]:
     return _by_article(asked).test
 
 
-def _text(folder: Path | None, name: str) -> str:
+def text_of(folder: Path | None, name: str) -> str:
     places = (folder / name, folder / Path(name).name) if folder else (datasets.fetch(name),)
     if not (path := next((place for place in places if place.is_file()), None)):
         raise InputError(f"there is no {Path(name).name} in {folder}")
-    return path.read_text("utf-8-sig")
+    return path.readtext_of("utf-8-sig")
 
 
 def _xquad(folder: Path | None) -> Iterator[tuple[str, str, str, str]]:
-    text = _text(folder, XQUAD)
+    text = text_of(folder, XQUAD)
     try:
         for article in json.loads(text)["data"]:
             for paragraph in article["paragraphs"]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tallylm import datasets, progress
+from tallylm import progress
 from tallylm.api import Model, fit, load
 from tallylm.arrays import sums_between
 from tallylm.decoding.regulators.embedders import open_embedder
@@ -30,7 +30,8 @@ from tallylm.text.framing import prompt_tokens
 
 GPT2, SMOLLM = "hf:openai-community/gpt2", "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 PARTS = ("answers", "cost", "fluency", "ablations", "rules", "training")
-_FINALISTS, _ANSWER_TOKENS = 3, 24
+_FINALISTS, _ANSWER_TOKENS = 2, 24
+_TRAINING_TEXT = "wikitext-2/wiki.train.tokens"
 _SHARES = ("clean", "loops", "off_topic", "copied")
 _NEUTRAL = (
     "You are an assistant, and this note is here only to fill the place of instructions. It asks "
@@ -73,6 +74,8 @@ class Drift:
         require(len(seeds) == 1, "drift takes one seed: its intervals are over prompts")
         tuning, test = sources.open_prompts(self.data)
         require(tuning and len(test) >= 2, "there are too few articles to draw prompts from")
+        if "training" in self.parts:
+            self._training_text = sources.text_of(self.data, _TRAINING_TEXT)[:2_000_000]
         few = max(2, self.examples // 5)
         self._test, self._few, self._seed = test[: self.examples], test[:few], seeds[0]
         self._core = core = adjusted(load(self.name).core, device=self.device, recency=False)
@@ -115,6 +118,9 @@ class Drift:
         first = self._ranked(tried, tuning[: max(2, len(tuning) // 5)])
         by_family = {name.rpartition(" ")[0]: name for name in reversed(first)}
         leaders = [name for name in first if name in by_family.values()][:_FINALISTS]
+        leaders.append(
+            by_family["min-p with DRY"]
+        )  # the usual choice always reaches the last round
         ours = {f"regulated {n}": own for n, own in enumerate(REGULATED, 1)}
         final = self._ranked({name: tried[name] for name in leaders} | ours, tuning)
         best = tried[next(name for name in final if name in tried)]
@@ -134,6 +140,10 @@ class Drift:
             "greedy_length_ratio": against("greedy, regulated", "greedy", "tokens", ratio),
             "off_topic_ratio": against("sampling, regulated", "sampling", "off_topic", ratio),
             "clean_above_baseline": against("tuned, regulated", "tuned baseline", "clean"),
+            "sampling_length_ratio": against("sampling, regulated", "sampling", "tokens", ratio),
+            "tuned_length_ratio": against("tuned, regulated", "tuned baseline", "tokens", ratio),
+            "tuned_copied_more": against("tuned, regulated", "tuned baseline", "copied"),
+            "batched": self._bench.batched,
             "firing": {name: self._firing(name) for name in self._methods if "regulated" in name},
         }
 
@@ -172,6 +182,7 @@ class Drift:
         """One stream at a time, with every signal measured and limits that nothing passes."""
         watching = SAMPLING.regulated(gates="wai,wdt", delta_risk=1, mu_wdt=1, rho_wai=0.95)
         ratios, same = [], []
+        watching(Job(self._core, self._bench.embedder, self._few[0].text, 8, 0))  # warms up
         for seed, prompt in enumerate(self._few[:5]):
             job, times, texts = (
                 Job(self._core, self._bench.embedder, prompt.text, LENGTH, seed),
@@ -184,7 +195,7 @@ class Drift:
                 times[method is watching] = time.perf_counter() - started
             ratios.append(times[True] / times[False])
             same.append(len(texts) == 1)
-        return {"idle": statistics.median(ratios) - 1, "same_text": all(same)}
+        return {"idle": statistics.median(ratios) - 1, "ratios": ratios, "same_text": all(same)}
 
     def _fluency(self) -> dict[str, Any]:
         """Nats a token under a model of another family, after the prompt."""
@@ -228,7 +239,7 @@ class Drift:
 
     def _training(self) -> dict[str, Any]:
         """A small `gpt` on WikiText-2, over three seeds."""
-        text = datasets.fetch("wikitext-2/wiki.train.tokens").read_text("utf-8")[:2_000_000]
+        text = self._training_text
         found, prompts = {}, self._few[: max(2, len(self._few) // 3)]
         for weight in (0, 0.01):
             runs = []
@@ -246,8 +257,9 @@ class Drift:
 
     def _against(self, reference: str, methods: Mapping[str, Method]) -> dict[str, Any]:
         figures = self._bench.figures(methods, self._few)
+        keys, base = ("clean", "loops", "off_topic", "tokens"), figures[reference]
         return {
-            name: _means(own) | {"clean_change": paired(own["clean"], figures[reference]["clean"])}
+            name: _means(own) | {"change": {key: paired(own[key], base[key]) for key in keys}}
             for name, own in figures.items()
         }
 
