@@ -56,7 +56,7 @@ class Drift:
         embedder: str = MINILM,
         judge: str = "hf:intfloat/e5-small-v2",
         reader: str | None = None,
-        steps: int = 400,
+        steps: int = 300,
     ) -> None:
         """`examples` prompts make the headline, and a fifth as many each other comparison.
 
@@ -83,7 +83,7 @@ class Drift:
         path = folder and folder / "outputs.jsonl"
         self._bench = Bench(core, open_embedder(self.embedder, core), judge, self._seed, path)
         self._rows: dict[str, dict[str, float]] = {}
-        detail = self._headline(tuning[:few])
+        detail = self._headline(tuning[: max(2, few // 2)])
         for part in (part for part in PARTS if part in self.parts):
             progress.notice(f"Measuring {part}.")
             detail[part] = getattr(self, f"_{part}")()
@@ -106,7 +106,7 @@ class Drift:
         return figures
 
     def _headline(self, tuning: Sequence[Prompt]) -> dict[str, Any]:
-        """Every setting is tried on a fifth of the tuning prompts, and the best on them all."""
+        """Every setting is tried on a third of the tuning prompts, and the best on them all."""
         families = {
             name: own
             for name, own in BASELINES.items()
@@ -115,7 +115,7 @@ class Drift:
         tried = {
             f"{name} {n}": own for name, two in families.items() for n, own in enumerate(two, 1)
         }
-        first = self._ranked(tried, tuning[: max(2, len(tuning) // 5)])
+        first = self._ranked(tried, tuning[: max(2, len(tuning) // 3)])
         by_family = {name.rpartition(" ")[0]: name for name in reversed(first)}
         leaders = [name for name in first if name in by_family.values()][:_FINALISTS]
         leaders.append(
