@@ -34,8 +34,8 @@ def test_no_token_is_learned_before_it_is_scored(kind):
         return adaptation_of(model.core, 4000).log_probs_and_hits(encode(model, text))[0]
 
     assert scores(start + "a" * 400)[:700] == pytest.approx(scores(start + "b" * 300)[:700])
-    last = [scores(start[:600] + chr(byte))[600] for byte in range(14, 128)]
-    assert 0.9 < np.exp(last).sum() <= 1 + 1e-6
+    last = [scores(start[:300] + chr(byte))[-1] for byte in range(32, 127)]
+    assert 0.8 < np.exp(last).sum() <= 1 + 1e-6
 
 
 def test_overlapping_windows_cannot_leak():

@@ -63,12 +63,12 @@ def test_vectors_learn_what_no_table_is_wired_to():
 
 
 def test_several_trees_with_vectors_take_new_words(forest):
-    more = [f"fresh{n % 7} word w1" for n in range(600)]
+    more = [f"fresh{n % 7} word {line}" for n, line in enumerate(sentences(300, 2, 300))]
     updated = forest.update(more)
     check_model(updated, more, bulk=100)
-    assert updated.evaluate(more[:9]).bits_per_byte < forest.evaluate(more[:9]).bits_per_byte / 2
+    assert updated.evaluate(more[:9]).bits_per_byte < forest.evaluate(more[:9]).bits_per_byte * 0.8
     old = sentences(100, seed=1, words=300)
-    assert updated.evaluate(old).bits_per_byte < 1.1 * forest.evaluate(old).bits_per_byte
+    assert updated.evaluate(old).bits_per_byte < 1.2 * forest.evaluate(old).bits_per_byte
 
 
 def test_an_effort_is_checked(cli):

@@ -25,7 +25,7 @@ def addresses(model, docs):
 
 
 def fitted(kind):
-    train, test = ("\n".join(sentences(count, seed)) for count, seed in ((150, 0), (5, 1)))
+    train, test = ("\n".join(sentences(count, seed, 25)) for count, seed in ((150, 0), (5, 1)))
     model = tallylm.fit(train, kind, tokens="word", neurons=5)
     return model, encode(model, train), encode(model, test)
 

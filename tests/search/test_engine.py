@@ -62,6 +62,7 @@ def test_tabu_takes_a_worse_move_and_will_not_undo_it():
     for loss, expected in ((1.5, "other"), (0.5, "back")):
         own = Tabu(SPACE, "loss", 2, False, list(tabu.kept), list(tabu.barred), record=tabu.record)
         other = own.propose(1, rng)[1]
+        own._tried[1] = []
         own._tried[0] = [tabu.barred[0][0]._make((cluster, new, old))]
         own.take([(start, Score(loss, 0, 0, 0)), (other, Score(9, 0, 9, 0))])
         assert own.kept[0][0] == {"other": other, "back": start}[expected]
@@ -77,13 +78,14 @@ def test_the_three_fitnesses():
 def test_the_monitor():
     rises = [-0.005, 0.005, -0.005, 0.02, -0.005, -0.02, 0.04]
     heat = 1
-    assert [heat := next_heat(heat, risen) for risen in rises] == [1, 2, 2, 3, 3, 1, STOP]
+    assert [heat := next_heat(heat, risen, 10) for risen in rises] == [1, 2, 2, 3, 3, 1, STOP]
+    assert next_heat(1, 0.04, idle_rounds=2) == 3
 
 
 def test_overfitting_stops_it_and_the_best_validated_genome_stays():
     outcome = run_search(Target(gap=lambda loss: -2 * loss), Settings(evaluations=500))
     assert (outcome.stopped_by, outcome.best) == ("overfitting", Target.start)
-    assert outcome.evaluations < 100
+    assert outcome.evaluations < 200
 
 
 @pytest.mark.parametrize("method", ["genetic", "tabu", "random"])

@@ -6,7 +6,7 @@ import numpy as np
 
 from tallylm.arrays import Array
 from tallylm.decoding.sampling import Outcomes, Sampling
-from tallylm.text.tokenizers import Tokenizer
+from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
 
 _WINDOW, _LONGEST = 2048, 32
 _MOST_NATS = 60.0
@@ -14,15 +14,14 @@ _LETTERS_A_TOKEN = 4  # so that the same settings suit characters and subwords
 
 
 class Dry:
-    def __init__(self, tokenizer: Tokenizer, sampling: Sampling) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, sampling: Sampling, across_lines: bool = False
+    ) -> None:
         self._unit, self._sampling = _LETTERS_A_TOKEN if tokenizer.by_letters else 1, sampling
-        self._newline, self._size = tokenizer.end, len(tokenizer)
+        self._newline, self._size = NO_TOKEN if across_lines else tokenizer.end, len(tokenizer)
 
     def penalties(self, tokens: Sequence[int]) -> tuple[Array, Array]:
-        """The tokens that would extend a repeat, and the nats that each loses.
-
-        A repeat does not reach back across a newline.
-        """
+        """The tokens that would extend a repeat, and the nats that each loses."""
         text, sampling = np.array(tokens[-_WINDOW * self._unit :], np.int64), self._sampling
         lengths = np.zeros(len(text), np.int64)  # of the match that ends before each token
         places = np.arange(1, len(text))

@@ -67,6 +67,7 @@ class Outcome:
     evaluations: int = 1
     seconds: float = 0.0
     heat: int = 1
+    best_round: int = 0
     curve: list[dict[str, float]] = field(default_factory=list)  # each round's leader
 
     @property
@@ -154,8 +155,8 @@ class _Run:
     def _validate(self, leader: Genome, score: Score) -> None:
         outcome, risen = self.outcome, drift(self.outcome.start, score)
         if ranks([outcome.score, score], self.settings.fitness, validation=True).argmin():
-            outcome.best, outcome.score = leader, score
-        outcome.heat = next_heat(outcome.heat, risen)
+            outcome.best, outcome.score, outcome.best_round = leader, score, len(outcome.curve)
+        outcome.heat = next_heat(outcome.heat, risen, len(outcome.curve) - outcome.best_round)
         self._used()
         facts = {"evaluations": outcome.evaluations, "seconds": outcome.seconds, "drift": risen}
         outcome.curve.append(facts | score._asdict())

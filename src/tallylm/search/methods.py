@@ -72,7 +72,7 @@ class Genetic(Method):
             return self.kept[int(rng.integers(len(self.kept), size=entrants).min())][0]
 
         children = (crossover(parent(), parent(), rng) for _ in range(self.size - self._elite))
-        return [self.space.mutated(child, heat, rng) for child in children]
+        return [self.space.mutated(child, _moves(heat, rng), rng) for child in children]
 
     def take(self, scored: list[tuple[Genome, Score]]) -> None:
         self.kept = self._sorted(list(dict(self.kept[: self._elite] + scored).items()))
@@ -96,7 +96,7 @@ class Tabu(Method):
         tried = [self.promising] * (len(self.promising) > 1)
         tried += [[move] for move in self.promising[: min(_RETRIED, self.size // 4)]]
         while len(tried) < self.size:
-            tried.append([self.space.move(here, rng) for _ in range(heat)])
+            tried.append([self.space.move(here, rng) for _ in range(_moves(heat, rng))])
         self._tried = tried
         return [self.space.moved(here, moves) for moves in tried]
 
@@ -142,6 +142,11 @@ class Tabu(Method):
             for taken in self.barred
             for earlier in taken
         )
+
+
+def _moves(heat: int, rng: np.random.Generator) -> int:
+    """Half stay single, since most gains come from those."""
+    return heat if rng.random() < 0.5 else 1
 
 
 METHODS: dict[str, type[Method]] = {"tabu": Tabu, "genetic": Genetic, "random": Method}

@@ -6,6 +6,7 @@ from tallylm.search.methods import Score
 
 STOP = 0
 _STRONG, _FATAL, _RELIEF = 0.01, 0.03, -0.01
+_PATIENCE = 10
 
 
 def drift(start: Score, now: Score) -> float:
@@ -13,9 +14,12 @@ def drift(start: Score, now: Score) -> float:
     return math.expm1(min(now.validation_loss - now.loss - start.validation_loss + start.loss, 9))
 
 
-def next_heat(heat: int, risen: float) -> int:
-    """How many moves a mutation makes: 1 normally, more for diversity, or `STOP`."""
-    if risen > _FATAL:
+def next_heat(heat: int, risen: float, idle_rounds: int) -> int:
+    """The most moves that a mutation makes: 1 normally, more for diversity, or `STOP`.
+
+    On little data the ratio moves by chance, so a search goes on while validation still gains.
+    """
+    if risen > _FATAL and idle_rounds >= _PATIENCE:
         return STOP
     if risen > _STRONG:
         return 3

@@ -41,7 +41,7 @@ class Spelling:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.by_letters = tokenizer.by_letters
-        self.repeats = Dry(tokenizer, _NO_REPEAT)
+        self.repeats = Dry(tokenizer, _NO_REPEAT, across_lines=True)
 
     def tokens_of(self, text: str) -> list[int]:
         tokens: list[int] = self._tokenizer.encode(

@@ -65,7 +65,9 @@ def anchors_of(request: str, given: Sequence[str]) -> list[Anchor]:
         require(all(anchor.stems for anchor in anchors), "an --anchor must hold a word")
         return list({anchor.stems: anchor for anchor in anchors}.values())
     found = [Anchor(word, tuple(stems_of(word))) for word in reversed(content_words(request))]
-    spelled = {anchor.stems: anchor for anchor in reversed(found)}
+    spelled: dict[tuple[str, ...], Anchor] = {}
+    for anchor in reversed(found):
+        spelled.setdefault(anchor.stems, anchor)
     counts = Counter(anchor.stems for anchor in found)
     chosen = {stems for stems, _ in counts.most_common(MOST_ANCHORS)}
     return [anchor for stems, anchor in spelled.items() if stems in chosen]

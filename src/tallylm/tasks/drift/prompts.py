@@ -55,7 +55,7 @@ def text_of(folder: Path | None, name: str) -> str:
     places = (folder / name, folder / Path(name).name) if folder else (datasets.fetch(name),)
     if not (path := next((place for place in places if place.is_file()), None)):
         raise InputError(f"there is no {Path(name).name} in {folder}")
-    return path.readtext_of("utf-8-sig")
+    return path.read_text("utf-8-sig")
 
 
 def _xquad(folder: Path | None) -> Iterator[tuple[str, str, str, str]]:
