@@ -194,6 +194,7 @@ class Groups(Protocol):
     def outcomes(self, group: int, floor: float) -> tuple[Array, Array]:
         """Split `group`, first `ALL_TOKENS`, until no group left has probability `floor`.
 
+        Only at a floor of 0 must it go all the way.
         Return int64 ids, negative for groups, and their float64 probabilities within `group`.
         A group's may be a bound from above, if what is in it is given as a share of that bound.
         Both arrays may be reused by the next call.

@@ -49,8 +49,9 @@ def curves(
             xscale="log" if log_x else "linear",
             yscale="log" if log_y else "linear",
         )
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_formatter("")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_formatter("")
         axes.grid(alpha=0.3)
         axes.figure.legend(loc="outside right center", fontsize=8, frameon=False)
 

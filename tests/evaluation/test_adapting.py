@@ -5,6 +5,9 @@ import pytest
 
 import tallylm
 from tallylm.evaluation.adapting import adaptation_of
+from tallylm.text.documents import Texts
+from tallylm.text.tokenizers import Framed
+from tallylm.text.windows import windows
 
 from support import encode, held_out_prose, prose, sentences, write
 
@@ -51,6 +54,17 @@ def test_lines_and_several_trees(forest):
     for model in (forest, tallylm.fit(sentences(300), "kn")):
         frozen, adapted = (model.evaluate(text, adapt=own).cross_entropy for own in (False, True))
         assert adapted < 0.8 * frozen
+
+
+@pytest.mark.parametrize(("window", "stride"), [(2, None), (8, 3)])
+def test_a_model_of_lines_learns_whole_lines_from_windows(window, stride):
+    model, lines = tallylm.fit(sentences(100), "kn", order=3), sentences(300, seed=1)
+    docs = model.tokenizer.encode(Framed(Texts.of(lines), True, True)).documents
+    learner = adaptation_of(model.core, 100)
+    for part in windows(docs, window, stride):
+        learner.log_probs_and_hits(part)
+    learner._update()
+    assert learner._model.log_probs(docs) == pytest.approx(model.update(lines).log_probs(docs))
 
 
 def test_the_protocol_says_so_and_other_models_refuse(cli, ram_file):

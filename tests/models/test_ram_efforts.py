@@ -71,6 +71,30 @@ def test_several_trees_with_vectors_take_new_words(forest):
     assert updated.evaluate(old).bits_per_byte < 1.2 * forest.evaluate(old).bits_per_byte
 
 
+def test_counting_once_tells_the_gate_nothing_of_its_folds():
+    def losses(counted):
+        model = tallylm.fit(prose()[:6000], wiring={"counted": counted, "hidden": [16]})
+        return model.info()["held_out"]["cross_entropy"], model.evaluate(
+            held_out_prose()
+        ).cross_entropy
+
+    plain = ["", "1", "1-2", "1-3"]
+    held, fresh = np.subtract(losses([*plain, "1-2 once", "1-3 once"]), losses(plain))
+    assert fresh < 0.02
+    assert held > -0.06
+
+
+def test_a_mixture_ranks_a_flat_distribution_of_several_trees():
+    text = " ".join(f"w{n}" for n in np.random.default_rng(0).integers(1500, size=5000))
+    models = [
+        tallylm.fit(text, tokens="word", vocab_from=text + " z", effort=e, wiring=SMALL_WIRING)
+        for e in ("max", "fast")
+    ]
+    mixed = tallylm.mix(models, weights=[0.5, 0.5]).with_options(recency=False)
+    greedy = mixed.generate(length=4, temperature=0, allow_loops=True, recency=False)
+    assert mixed.evaluate("\n" + greedy).accuracy >= 0.6
+
+
 def test_an_effort_is_checked(cli):
     with pytest.raises(tallylm.OptionError, match="--effort takes"):
         tallylm.fit("a", effort="most")

@@ -10,6 +10,7 @@ from tallylm.models.duplicates import later_copies
 from tallylm.models.ram import gate as gates
 from tallylm.models.ram import model as ram_module
 from tallylm.models.ram.fields import Field
+from tallylm.models.ram.folds import split_text
 from tallylm.models.ram.neurons import Bench
 from tallylm.models.ram.paths import Walk, walk_paths
 from tallylm.models.ram.tape import read_tape
@@ -69,12 +70,15 @@ def reference_logit(gate, successors, node, place):
 def reference_log_probs(core, train, test):
     tree, tables, tape = network_of(core).tree, tape_of(core, train), tape_of(core, test)
     counted = ~later_copies(train.tokens, core.tokenizer.pieces.sizes, core.tokenizer.end)
+    folds = split_text(np.flatnonzero(counted)).folds
+    fold = {i: n for n, blocks in enumerate(folds) for block in blocks for i in block.tolist()}
     successors = [[] for _ in test.tokens]
     for neuron in core.wiring.counted:
         seen, last = {}, {}
         within = core.wiring.once_within(core.wiring.counted.index(neuron))
         for i, pair in enumerate(zip(contexts(tables, neuron), tables.leaves, strict=True)):
-            if counted[i] and pair[0] is not None and i - last.get(pair, -within) >= within:
+            again = pair in last and i - last[pair] < within and fold.get(i) == fold.get(last[pair])
+            if counted[i] and pair[0] is not None and not again:
                 seen.setdefault(pair[0], Counter())[pair[1]] += 1
             last[pair] = i
         for row, context in zip(successors, contexts(tape, neuron), strict=True):

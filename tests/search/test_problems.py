@@ -58,9 +58,9 @@ def test_a_layer_finds_the_inputs_that_matter():
 def test_ram_finds_a_tap_that_its_start_lacks():
     """Each letter is mostly the one five back."""
     rng, letters = np.random.default_rng(0), list("abcde")
-    for _ in range(12_000):
+    for _ in range(7000):
         letters.append(letters[-5] if rng.random() < 0.7 else rng.choice(list("abcdefgh")))
-    train, test = "".join(letters[:10_000]), "".join(letters[10_000:])
+    train, test = "".join(letters[:6000]), "".join(letters[6000:])
     start = {"counted": ["", "1"], "hidden": [8]}
     found = tallylm.search_wiring(train, tokens="char", wiring=start, evaluations=120)
     plain = tallylm.fit(train, tokens="char", wiring=start)
@@ -91,6 +91,7 @@ def test_the_command_gives_a_model_that_fit_repeats_from_its_wiring(cli, kind):
     ("arguments", "cause"),
     [
         ("", "too little text"),
+        ("-o .", "it is a folder"),
         ("--model kn", "--model takes"),
         ("--plot a.txt", "is an input"),
         ("--plot run.jpg", "must end in .png"),

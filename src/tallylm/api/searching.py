@@ -9,7 +9,7 @@ from typing import Any
 from tallylm.api.fitting import fit_after
 from tallylm.api.model import Model
 from tallylm.api.options import paths_among
-from tallylm.api.saving import check_side_file
+from tallylm.api.saving import check_model_destination, check_side_file
 from tallylm.corpus.outputs import Output, refuse_overwriting
 from tallylm.errors import require
 from tallylm.models.wirings import WiringSource
@@ -70,8 +70,9 @@ def search_wiring(
     require(model in SEARCHABLE, f"--model takes {', '.join(SEARCHABLE)} here")
     seconds = _SECONDS if seconds is None and evaluations is None else seconds
     settings = Settings(method, fitness, seconds, evaluations, population, from_random, seed)
-    if checkpoint is None and output is not None:
-        checkpoint = Path(output).with_name(f".{Path(output).name}.resume")
+    if output is not None:
+        check_model_destination(Path(output))
+        checkpoint = checkpoint or Path(output).with_name(f".{Path(output).name}.resume")
     inputs = paths_among(texts) + paths_among(options.get("vocab_from"))
     written = [Path(name) for name in (save_wiring, plot, checkpoint) if name]
     others = [Path(name) for name in (output, options.get("rejects")) if name]

@@ -30,6 +30,7 @@ class _ByUpdates:
     def __init__(self, model: Any, tokens: int) -> None:
         self._model, self._tokens = model, tokens
         self._pending: list[Documents] = []
+        self._unended = np.zeros(0, np.int32)  # a line or record is learned whole
         self.every = self._due = self._stretch()
 
     def log_probs_and_hits(self, docs: Documents) -> tuple[Array, Array]:
@@ -39,8 +40,6 @@ class _ByUpdates:
             if self._due <= 0:
                 self._update()
             stop = min(size, start + self._due)
-            if self._model.tokenizer.unit != "stream":  # a line or record is learned whole
-                stop = int(docs.offsets[np.searchsorted(docs.offsets, stop)])
             part = docs.section(start, stop, _CONTEXT)
             found = self._model.log_probs_and_hits(part)
             logs[start:stop], hits[start:stop] = (each[start - stop :] for each in found)
@@ -50,10 +49,14 @@ class _ByUpdates:
         return logs, hits
 
     def _new_in(self, docs: Documents) -> Documents:
-        """Without the context, which was learned where it was scored."""
-        given = np.minimum(docs.given, self._model.tokenizer.unit != "stream")
-        kept = Documents(docs.tokens, docs.offsets, docs.given - given).predicted()
-        return Documents(docs.tokens[kept], offsets_of(docs.lengths - docs.given + given), given)
+        """Without the context, which was learned where it was scored. Windows are joined again."""
+        tokens, tokenizer = docs.tokens[docs.predicted()], self._model.tokenizer
+        if tokenizer.unit == "stream":
+            return Documents(tokens, offsets_of(docs.lengths - docs.given), np.zeros(len(docs)))
+        tokens = np.append(self._unended, tokens)
+        ends = np.append(0, np.flatnonzero(tokens == tokenizer.end) + 1)
+        self._unended = tokens[ends[-1] :]
+        return Documents(tokens[: ends[-1]], ends, np.zeros(len(ends) - 1)).as_lines(tokenizer.end)
 
     def _update(self) -> None:
         docs, self._pending = Documents.join(self._pending), []

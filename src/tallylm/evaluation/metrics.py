@@ -1,8 +1,9 @@
 """One token-weighted result for a whole text."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,12 @@ from tallylm.interface import Adaptation, Adjustable, LanguageModel, RanksTokens
 from tallylm.models.states import distributions
 from tallylm.parallel import map_shards
 from tallylm.text.batches import Batch
-from tallylm.text.documents import Documents
+from tallylm.text.documents import Documents, Texts
 from tallylm.text.framing import frame
 from tallylm.text.sketch import Sketch
 from tallylm.text.windows import check_window, windows
+
+_MERGED_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ def evaluate(
         overlap = trained_on.overlap(batch.texts) if trained_on else (0, 0)
         return [tokens, framing.sizes.sum(), oov.sum(), nats, spelling.sum(), hits, *overlap]
 
-    measured = map(measure, batches) if adaptation else map_shards(measure, batches)
+    measured = map(measure, _merged(batches)) if adaptation else map_shards(measure, batches)
     totals = sum(map(np.array, measured), np.zeros(8))
     tokens, size, oov, nats, spelling, hits, repeated, sampled = totals.tolist()
     if not tokens:
@@ -81,6 +84,20 @@ def evaluate(
         seen=repeated / sampled if sampled else None,
         protocol=protocol | dict(model.options if isinstance(model, Adjustable) else {}),
     )
+
+
+def _merged(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Small files together, since each call of an adaptation has a cost of its own."""
+    for closed, run in groupby(batches, lambda batch: batch.closed):
+        held: list[bytes] = []
+        size = 0
+        for batch in run:
+            held += batch.texts
+            if (size := size + len(batch.texts.data)) >= _MERGED_BYTES:
+                yield Batch(Texts.of_bytes(held), closed)
+                held, size = [], 0
+        if held:
+            yield Batch(Texts.of_bytes(held), closed)
 
 
 def log_probs_and_hits(model: LanguageModel | RanksTokens, docs: Documents) -> tuple[Array, Array]:

@@ -1,6 +1,7 @@
 """Running a method on a problem, within a budget."""
 
 import math
+import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -74,7 +75,7 @@ class Outcome:
     def stopped_by(self) -> str:
         return "overfitting" if self.heat == STOP else "budget"
 
-    def plot(self, path: Path) -> None:
+    def plot(self, path: str | os.PathLike[str]) -> None:
         """Perplexity on the selection and the validation data, as a PNG file."""
         done = [1.0, *(point["evaluations"] for point in self.curve)]
         points = [self.start._asdict(), *self.curve]
@@ -82,7 +83,7 @@ class Outcome:
             name: (done, [math.exp(point[key]) for point in points])
             for name, key in (("selection", "loss"), ("validation", "validation_loss"))
         }
-        plots.curves(path, "Wiring search", "genomes scored", "perplexity", lines, False)
+        plots.curves(Path(path), "Wiring search", "genomes scored", "perplexity", lines, False)
 
 
 def run_search(

@@ -77,6 +77,7 @@ def _decide(
 def _opened(state: State, floor: float) -> _Known:
     if hasattr(state, "outcomes") and floor > _LEAST_FLOOR:
         ids, probs = cast(Groups, state).outcomes(ALL_TOKENS, floor)
-        return _Known(ids[ids >= 0], probs[ids >= 0], probs[ids < 0].max(initial=0))
+        if (ceiling := probs[ids < 0].max(initial=0)) < 4 * floor:  # or it has hardly opened
+            return _Known(ids[ids >= 0], probs[ids >= 0], ceiling)
     probs = np.exp(state.next_log_probs())
     return _Known(np.arange(len(probs)), probs, 0.0)

@@ -81,7 +81,7 @@ def count_tables(
     def count(table: int) -> list[Tables]:
         addresses = addresses_of(wiring.taps, table, tape.fields, tape.history)
         if distance := wiring.once_within(table):
-            addresses[_repeats(addresses, tape.tokens, distance)] = NO_ADDRESS
+            addresses[_repeats(addresses, tape.tokens, distance, (*folds, rest))] = NO_ADDRESS
         counts = [
             merge(count_successors(addresses, *shard, shape) for shard in part) for part in parts
         ]
@@ -96,12 +96,18 @@ def count_tables(
     return [Tables.join(column) for column in zip(*packed, strict=True)]
 
 
-def _repeats(addresses: Array, tokens: Array, distance: int) -> Array:
-    """A mask of the tokens that also followed their address within `distance` before."""
+def _repeats(addresses: Array, tokens: Array, distance: int, parts: Sequence[Array]) -> Array:
+    """A mask of the tokens that also followed their address within `distance` before.
+
+    Both must lie in one part, or the other parts' counts would betray what a fold holds.
+    """
     pairs = (addresses + 2 * tokens.astype(np.uint64)) * GOLDEN
-    links = np.empty(len(pairs), np.int32)
+    links, owners = np.empty(len(pairs), np.int32), np.zeros(len(pairs), np.uint8)
     link_addresses(pairs, 0, new_map(len(pairs)), links)
-    repeats: Array = (links != NO_LINK) & (np.arange(len(links), dtype=np.int32) - links < distance)
+    for number, positions in enumerate(parts, 1):
+        owners[positions] = number
+    near = (links != NO_LINK) & (np.arange(len(links), dtype=np.int32) - links < distance)
+    repeats: Array = near & (owners[links] == owners)
     return repeats
 
 

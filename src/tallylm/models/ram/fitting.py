@@ -100,7 +100,9 @@ def update_members(
         alike = token_vectors(Likeness(), tokens, places, text.counts, tokenizer.pieces, rng)
         hosts = find_hosts(alike, text.counts, known)
     # A gate misjudges tables much fuller than those it learned on, so it then goes on learning.
-    outgrown = len(text.counted) > _GROWTH * members[0].network.tables.unpack(0).tallies.sum()
+    plain = next((n for n in range(len(wiring.counted)) if not wiring.once_within(n)), 0)
+    before = members[0].network.tables.unpack(plain).tallies.sum()
+    outgrown = len(text.counted) > _GROWTH * before
     split = split_text(text.counted) if outgrown else Split([], text.counted)
 
     def regrow(member: Member) -> Sapling:

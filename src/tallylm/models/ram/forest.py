@@ -68,7 +68,8 @@ class ForestState:
     def _as_groups(self, member: int, ids: Array) -> Array:
         """A single token is a group too, so that the others are asked only if it is drawn."""
         parts: Array = np.where(ids < 0, ~ids, self._tokens + ids)
-        return -1 - (parts * len(self._states) + member)
+        groups: Array = ~(parts * len(self._states) + member)
+        return groups
 
     def _ask(self, tokens: Array) -> Array:
         return np.array([state.probabilities(tokens) for state in self._states])

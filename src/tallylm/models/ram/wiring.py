@@ -2,7 +2,7 @@
 
 A neuron is written as its taps. `2` is the token two back, `1-3` the last three, `1-3:4` the
 first four code bits of each of them, `word` a derived field and `shapes:12` its first 12 bits.
-With `once`, a table does not count what it has just counted: `once:256` within 256 tokens.
+With `once`, a table does not count what it has just seen: `once:256` within 256 tokens.
 """
 
 import re
