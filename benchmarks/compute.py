@@ -7,7 +7,6 @@ from benchmarks.tools import row, shakespeare, table
 from tallylm.models.transformer.presets import design_of
 
 KINDS = {"beam": {}, "kn": {"order": 7, "docs": "file"}, "ram": {}, "gpt": {"preset": "small"}}
-GATE_TOKENS = 600_000
 
 
 def operations(model, size):
@@ -21,7 +20,7 @@ def operations(model, size):
         masses = model.core.members[0].network.tree.masses
         each = 2 * facts["gate_weights"] * masses.sum() / masses[0]
         counting = size * facts["neurons"]
-        return facts["gate_weights"], counting + 3 * each * min(size, GATE_TOKENS), each
+        return facts["gate_weights"], counting + 3 * each * model.wiring()["lessons"], each
     shape, recipe = design_of("gpt", facts["preset"])
     each = 2 * facts["parameters"] + 4 * shape.layers * shape.context * shape.width
     return facts["parameters"], 3 * each * recipe.steps * recipe.batch * shape.context, each
