@@ -21,8 +21,8 @@ lint: .venv-dev/installed
 
 # KenLM's module, which needs a compiler, and pyctcdecode, for the tests that compare with them.
 # pyctcdecode pins an old NumPy that it does not need.
-peers: .venv-dev/installed
-	.venv-dev/bin/pip install --quiet kenlm pygtrie
+peers: .venv-dev/installed .venv-dev/kenlm-built
+	.venv-dev/bin/pip install --quiet .venv-dev/wheels/kenlm-*.whl pygtrie
 	.venv-dev/bin/pip install --quiet --no-deps pyctcdecode
 
 # The peers of the benchmarks on networks. OpenMythos pins a PyTorch that it does not need.
@@ -38,7 +38,14 @@ bench: .venv-dev/installed
 	.venv/bin/pip install --quiet .
 	touch $@
 
-.venv-dev/installed: pyproject.toml
+.venv-dev/pyvenv.cfg:
 	$(PYTHON) -m venv .venv-dev
+
+# A step of its own, so that it can compile while the rest installs.
+.venv-dev/kenlm-built: | .venv-dev/pyvenv.cfg
+	.venv-dev/bin/pip wheel --quiet --no-deps --wheel-dir .venv-dev/wheels kenlm
+	touch $@
+
+.venv-dev/installed: pyproject.toml | .venv-dev/pyvenv.cfg
 	.venv-dev/bin/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@

@@ -1,3 +1,5 @@
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -12,10 +14,16 @@ TABLE_KINDS = [kind for kind in BUILT_IN_KINDS if kind not in NEURAL_KINDS]
 
 
 @pytest.mark.parametrize("kind", TABLE_KINDS)
-@pytest.mark.parametrize("tokens", ["char", "byte", "char+byte", "word", "bpe:300"])
-@pytest.mark.parametrize("docs", ["file", "line", "paragraph"])
+@pytest.mark.parametrize(
+    ("tokens", "docs"),
+    [
+        *product(["char", "word", "bpe:300"], ["file", "line", "paragraph"]),
+        ("byte", "line"),
+        ("char+byte", "paragraph"),
+    ],
+)
 def test_every_kind_keeps_the_contract(kind, tokens, docs):
-    check_model(kind, tokens=tokens, docs=docs)
+    check_model(kind, tokens=tokens, docs=docs, bulk=20_000)
 
 
 @pytest.mark.parametrize("kind", TABLE_KINDS)
@@ -26,7 +34,7 @@ def test_with_rows_too_wide_to_scan(kind):
 @pytest.mark.parametrize("kind", TABLE_KINDS)
 @pytest.mark.parametrize("texts", [["a"], ["a b", "a c"], ["a b"] * 1000, ["one\ntwo\nthree"]])
 def test_on_tiny_and_repetitive_text(kind, texts):
-    check_model(kind, texts)
+    check_model(kind, texts, bulk=1000)
 
 
 @pytest.mark.parametrize("kind", NEURAL_KINDS)

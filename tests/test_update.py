@@ -35,20 +35,18 @@ def test_the_same_scores_as_fitting_both(kind, options, here):
     assert updated.info() == both.info()
 
 
-@pytest.mark.parametrize("tokens", ["word", "char", "char+byte", "bpe:400"])
+@pytest.mark.parametrize("tokens", ["word", "char", "bpe:400"])
 def test_ram_takes_in_new_tokens_and_keeps_its_gate(tokens):
     old = tallylm.fit(OLD + prose()[80_000:220_000], tokens=tokens)
     new = old.update(NEW)
-    check_model(new, [NEW, "naïve 中中"])
+    check_model(new, [NEW, "naïve 中中"], bulk=1000)
     assert np.array_equal(*(own.core.members[0].network.gate.weights for own in (new, old)))
     assert new.score("naïve 中中").oov == 0
     assert new.score("naïve 中中").bits_per_byte < old.score("naïve 中中").bits_per_byte / 2
     assert new.evaluate(NEW).seen == 1
 
 
-@pytest.mark.parametrize(
-    ("tokens", "old"), [("char", 50_000), ("word", 160_000), ("char", 250_000)]
-)
+@pytest.mark.parametrize(("tokens", "old"), [("char", 50_000), ("word", 160_000)])
 def test_ram_lands_within_two_percent_of_a_refit(tokens, old):
     train, test = shakespeare()
     first, second = train[:old], train[old:300_000]

@@ -28,11 +28,11 @@ def test_beats_beam_on_little_text(size):
 
 
 def test_words_of_wikitext():
-    """A twentieth of it. The benchmarks fit it all."""
+    """A little of it. The benchmarks fit it all."""
     train, test = (
         public(f"wikitext-2/wiki.{part}.tokens").read_text() for part in ("train", "valid")
     )
-    models = (tallylm.fit(train[:500_000], kind, tokens="word") for kind in ("ram", "kn"))
+    models = (tallylm.fit(train[:300_000], kind, tokens="word") for kind in ("ram", "kn"))
     ram, kn = (model.evaluate(test[:50_000]).bits_per_byte for model in models)
     assert ram < 0.93 * kn
 

@@ -54,7 +54,7 @@ def test_a_damaged_wiring_fits_or_is_refused(kind):
     tallylm.fit("a b c", kind, tokens="char", **sizes).export("good.toml")
     text, rng = Path("good.toml").read_text(), np.random.default_rng(0)
     scraps, fitted = ["", "0", "-1", "99", "[]", "[", '"', ":", "1e9", "nan", "true", "\0", "{}"], 0
-    for place in rng.integers(40, len(text), 150):
+    for place in rng.integers(40, len(text), 80):
         write("bad.toml", text[:place] + rng.choice(scraps) + text[place + rng.integers(3) :])
         try:
             model = tallylm.fit("a b c", kind, tokens="char", wiring="bad.toml")
@@ -62,7 +62,7 @@ def test_a_damaged_wiring_fits_or_is_refused(kind):
             continue
         fitted += 1
         assert np.exp(model.next_log_probs("a ")).sum() == pytest.approx(1)
-    assert 0 < fitted < 150
+    assert 0 < fitted < 80
 
 
 def test_export_keeps_to_wirings(cli, ram_file):

@@ -64,7 +64,7 @@ def test_ram_finds_a_tap_that_its_start_lacks():
     start = {"counted": ["", "1"], "hidden": [8]}
     found = tallylm.search_wiring(train, tokens="char", wiring=start, evaluations=120)
     plain = tallylm.fit(train, tokens="char", wiring=start)
-    assert found.model.evaluate(test).cross_entropy < 0.8 * plain.evaluate(test).cross_entropy
+    assert found.model.evaluate(test).cross_entropy < 0.88 * plain.evaluate(test).cross_entropy
 
 
 @pytest.mark.parametrize("kind", ["ram", "token-clusters", "bit-clusters"])

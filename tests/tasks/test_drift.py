@@ -6,7 +6,7 @@ import pytest
 import tallylm
 from tallylm.tasks.drift import bench, prompts
 from tallylm.tasks.drift.judging import Judge, answer_f1, paired
-from tallylm.tasks.drift.methods import Output
+from tallylm.tasks.drift.methods import SAMPLING, Output
 
 from scripted import GOOD, embed
 from support import prose, public, write
@@ -45,6 +45,14 @@ def test_tuning_and_test_prompts_share_no_article():
     tuned = {prompt.article for prompt in tuning}
     assert not tuned & {prompt.article for prompt in test + prompts.questions(None, False)}
     assert all(len(prompt.rivals) == 11 and prompt.text not in prompt.rivals for prompt in test)
+
+
+def test_saved_outputs_are_not_generated_again(beam, tmp_path):
+    asked, path = [prompts.Prompt("The value", "x")], tmp_path / "outputs.jsonl"
+    first = bench.Bench(beam.core, embed, None, 0, path).outputs({"own": SAMPLING}, asked)
+    with path.open("a") as file:
+        file.write('{"method": "cut sh')
+    assert bench.Bench(None, embed, None, 0, path).outputs({"own": SAMPLING}, asked) == first
 
 
 def test_the_task_runs_on_a_table_model(here, monkeypatch):

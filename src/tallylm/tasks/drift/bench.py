@@ -40,7 +40,8 @@ class Bench:
         for line in path.read_bytes().splitlines() if path and path.exists() else ():
             with suppress(ValueError):  # a kill may have cut it short
                 row = json.loads(line)
-                self._outputs[row.pop("method"), row.pop("prompt")] = Output(**row)
+                key = row.pop("method"), row.pop("prompt")
+                self._outputs[key] = Output(**row)
 
     def outputs(
         self, methods: Mapping[str, Method], prompts: Sequence[Prompt], length: int = LENGTH
