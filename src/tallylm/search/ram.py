@@ -84,11 +84,11 @@ class RamProblem:
         rows = [gate.fact_rows(), *map(gate.rows_of, range(len(slots)))]
         # Each source row goes to one row of the tile.
         sources = [own.ctypes.data + i * own.strides[0] for own in tallies for i in range(len(own))]
-        probs, misses = np.ones((2, self._owners + 1))
+        probs, hits = np.ones((2, self._owners + 1))
         walk = Walk.learning(Learner.for_gate(gate), _RATE, 4)
         feed = np.array([sources, np.concatenate(rows)], np.int64)
-        _learn(gate, gate.new_tile(), feed, self._columns, walk, probs, misses)
-        logs, hits = floored_log(probs[:-1]), misses[:-1]
+        _learn(gate, gate.new_tile(), feed, self._columns, walk, probs, hits)
+        logs, hits = floored_log(probs[:-1]), hits[:-1]
         parts = self._scored & self._selects, self._scored & ~self._selects
         return Score(*(float(own[part].mean()) for part in parts for own in (-logs, hits)))
 
