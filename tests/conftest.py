@@ -1,5 +1,6 @@
 import hashlib
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -88,6 +89,8 @@ def cli(capsysbinary, here):
         def __call__(self, *arguments, status=0):
             actual = command_line.run([str(argument) for argument in arguments])
             out, self.err = (stream.decode() for stream in capsysbinary.readouterr())
+            # Whichever test first needs a kernel gets this notice.
+            self.err = re.sub(r"Compiling kernels.*\n", "", self.err)
             assert actual == status, self.err
             return out
 
