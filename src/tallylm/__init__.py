@@ -7,7 +7,14 @@ model.score(["to be"]).bits_per_byte
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tallylm.errors import InputError, ModelFileError, OptionError, TallyError
+from tallylm.errors import (
+    ClusterError,
+    InputError,
+    ModelFileError,
+    OptionError,
+    SpaceError,
+    TallyError,
+)
 
 if TYPE_CHECKING:
     from tallylm.api import (
@@ -31,6 +38,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "ClusterError",
     "Evaluation",
     "FilterReport",
     "InputError",
@@ -40,6 +48,7 @@ __all__ = [
     "Regulation",
     "Scores",
     "SearchResult",
+    "SpaceError",
     "TallyError",
     "TaskResult",
     "demo",

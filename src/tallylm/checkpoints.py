@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from tallylm import store
@@ -18,7 +19,7 @@ CHECKPOINT_SECONDS = 30.0
 def mark_of(settings: object, *data: Array) -> str:
     digest = xxhash.xxh3_64(repr(settings).encode())
     for array in data:
-        digest.update(array.data)
+        digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_EXTRAS = {"neural": ("torch", "transformers"), "cluster": ("dask", "distributed")}
+
 
 class TallyError(Exception):
     """A mistake that the caller can correct."""
@@ -20,6 +22,14 @@ class ModelFileError(TallyError, ValueError):
     """A model file is missing, damaged or of another format."""
 
 
+class SpaceError(TallyError):
+    """A job cannot fit in its memory, or on its disk."""
+
+
+class ClusterError(TallyError):
+    """A cluster cannot be reached, or cannot finish a job."""
+
+
 def require(condition: object, message: str) -> None:
     """Raise `OptionError` unless `condition` holds."""
     if not condition:
@@ -27,13 +37,13 @@ def require(condition: object, message: str) -> None:
 
 
 @contextmanager
-def needing_neural_extra(what: str) -> Iterator[None]:
+def needing_extra(extra: str, what: str) -> Iterator[None]:
     """Turn a failed import of the extra's packages into the command that installs them."""
     try:
         yield
     except ModuleNotFoundError as error:
-        if error.name not in ("torch", "transformers"):
+        if error.name not in _EXTRAS[extra]:
             raise
         raise OptionError(
-            f"{what} needs {error.name}; in the project's folder, run: pip install '.[neural]'"
+            f"{what} needs {error.name}; in the project's folder, run: pip install '.[{extra}]'"
         ) from None

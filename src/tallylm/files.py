@@ -1,12 +1,14 @@
 """Writing a file so that a failure at any point leaves the earlier one whole."""
 
+import errno
 import os
-import secrets
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+import xxhash
 
 from tallylm.errors import OptionError
 
@@ -24,27 +26,51 @@ def check_destination(path: Path) -> None:
         raise OptionError(f"cannot write {path}: there is no folder {path.parent}")
 
 
+def beside(path: Path, suffix: str) -> Path:
+    """A hidden file that belongs to this one, within the limits on a name's length."""
+    name = os.fsencode(path.name)
+    stem = path.name if len(name) < 200 else xxhash.xxh3_128_hexdigest(name)
+    return path.with_name(f".{stem}.{suffix}")
+
+
+def discard_partial(path: Path) -> None:
+    """Remove what a killed writer of this file left."""
+    beside(path.resolve(), "partial").unlink(missing_ok=True)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write beside `path`, and take its place only once everything is on disk."""
+    """Write beside `path`, and take its place only once everything is on disk.
+
+    The latest writer takes over from any earlier one, which may have been killed.
+    """
     check_destination(path)
     if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
         with path.open("wb") as device:
             yield device
         return
     target = path.resolve()
-    partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
+    partial, own = beside(target, "partial"), None
+
+    def is_own() -> bool:
+        return own is not None and partial.exists() and os.path.samestat(own, partial.stat())
+
     try:
+        discard_partial(target)
         with partial.open("xb") as file:
+            own = os.fstat(file.fileno())
             if target.exists():
                 shutil.copymode(target, partial)
             yield file
             file.flush()
             os.fsync(file.fileno())
+            taken_over = not is_own()
+        if taken_over:
+            raise OSError(errno.EBUSY, "another job has begun to write it")
         partial.replace(target)
-    except OSError as error:
-        if error.filename in (None, str(partial)):
+    except BaseException as error:
+        if is_own():
+            partial.unlink()
+        if isinstance(error, OSError) and error.filename in (None, str(partial)):
             error.filename, error.filename2 = str(path), None
         raise
-    finally:
-        partial.unlink(missing_ok=True)

@@ -2,13 +2,13 @@
 
 import os
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any, BinaryIO, ClassVar, NamedTuple, Protocol, Self, cast, runtime_checkable
 
 from tallylm.arrays import Array
-from tallylm.errors import OptionError, needing_neural_extra
+from tallylm.errors import OptionError, needing_extra
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
 
@@ -149,6 +149,13 @@ class Adapts(Protocol):
 
 
 @runtime_checkable
+class Borrows(Protocol):
+    """A model that does not store all its weights."""
+
+    def borrowed(self) -> Iterable[Array]: ...
+
+
+@runtime_checkable
 class Wired(Protocol):
     def wiring_settings(self) -> Mapping[str, Any]:
         """What its `fit` takes as `wiring`."""
@@ -231,7 +238,7 @@ def find_kind(name: str, may_import: bool = True) -> type[ModelKind]:
             raise OptionError(f"there is no model kind {name!r}; choose {known} or module:Class")
         target = installed[name].value
     try:
-        with needing_neural_extra(f"the model kind {name!r}"):
+        with needing_extra("neural", f"the model kind {name!r}"):
             kind = resolve_name(target)
     except OptionError:
         raise

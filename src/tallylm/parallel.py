@@ -1,4 +1,4 @@
-"""Where shards run: an ordered map over threads. Results never depend on the thread count."""
+"""Where shards run: an ordered map over threads or a cluster, with the same results on any."""
 
 import os
 import threading
@@ -6,11 +6,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import partial
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
+from tallylm.budget import working_bytes
 from tallylm.errors import require
 
 Shard = TypeVar("Shard")
@@ -18,6 +19,17 @@ Result = TypeVar("Result")
 
 _threads: ContextVar[int | None] = ContextVar("threads", default=None)
 _worker = threading.local()
+
+
+class Workers(Protocol):
+    def size(self) -> int: ...
+
+    def map(
+        self, work: Callable[[Any], Any], shards: Iterable[Any], ahead: int
+    ) -> Iterator[Any]: ...
+
+
+_cluster: ContextVar[Workers | None] = ContextVar("cluster", default=None)
 
 
 class _Team:
@@ -30,7 +42,8 @@ class _Team:
 
     def submit(self, work: Callable[[Shard], Result], shard: Shard) -> Future[Result]:
         future = Future[Result]()
-        self._queue.append((work, shard, future))
+        context = copy_context()
+        self._queue.append((lambda own: context.run(work, own), shard, future))
         self.pool.submit(self._run_one)
         return future
 
@@ -63,6 +76,25 @@ def thread_count() -> int:
         return int(team.size)
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return _threads.get() or usable or 1
+
+
+def thread_bytes() -> int:
+    """The memory that one thread may work on at once."""
+    return working_bytes() // thread_count()
+
+
+def cluster_size() -> int:
+    """The threads of the cluster that is in use, or 0."""
+    return workers.size() if (workers := _cluster.get()) else 0
+
+
+@contextmanager
+def sending_to(workers: Workers) -> Iterator[None]:
+    token = _cluster.set(workers)
+    try:
+        yield
+    finally:
+        _cluster.reset(token)
 
 
 def is_follower() -> bool:
@@ -109,8 +141,38 @@ def map_shards(work: Callable[[Shard], Result], shards: Iterable[Shard]) -> Iter
             team.pool.shutdown(cancel_futures=True)
 
 
+def map_anywhere(
+    work: Callable[[Shard], Result], shards: Iterable[Shard], ahead: int = 3
+) -> Iterator[Result]:
+    """`map_shards`, on the cluster if one is in use, with so many tasks `ahead` for each thread.
+
+    `work` goes to each worker once. It may run twice on a shard, and share nothing with its caller.
+    """
+    workers = _cluster.get()
+    return workers.map(work, shards, ahead) if workers else map_shards(work, shards)
+
+
+class Local(Generic[Result]):
+    """A value that each process makes for itself, once, since it is too large to send."""
+
+    def __init__(self, make: Callable[[], Result]) -> None:
+        self._make, self._lock = make, threading.Lock()
+        self._made: list[Result] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._make,)
+
+    def __call__(self) -> Result:
+        with self._lock:
+            self._made = self._made or [self._make()]
+        return self._made[0]
+
+
 def map_processes(work: Callable[[Shard], Result], shards: Sequence[Shard]) -> Iterator[Result]:
-    """`map_shards` for long jobs that hold the GIL. The threads are shared out among processes."""
+    """`map_anywhere` for long jobs that hold the GIL. Processes share out the threads."""
+    if _cluster.get():
+        yield from map_anywhere(work, shards)
+        return
     workers = min(thread_count(), len(shards))
     if workers <= 1:
         yield from map(work, shards)

@@ -3,14 +3,16 @@
 import json
 import math
 import mmap
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from tallylm.arrays import Array
+from tallylm import budget
+from tallylm.arrays import Array, spans
 from tallylm.errors import ModelFileError
 from tallylm.files import replacing
 
@@ -65,8 +67,10 @@ def write(path: Path, settings: Mapping[str, Any], arrays: Mapping[str, Array]) 
     head = bytearray(len(text).to_bytes(8, "little") + text)
     head[_CHECKSUM] = _checksum(memoryview(head), *blocks)
     with replacing(path) as file:
+        if Path(file.name).is_file() and len(head) + offset > shutil.disk_usage(file.name).free:
+            raise budget.no_disk(str(path), len(head) + offset, path.absolute().parent)
         file.write(head)
-        file.writelines(blocks)
+        file.writelines(_pieces(*blocks))
 
 
 def read(path: Path) -> Contents:
@@ -75,7 +79,7 @@ def read(path: Path) -> Contents:
         head = file.read(_CHECKSUM.stop)
         if not is_model_file(head):
             raise ModelFileError(f"{path} is not a tallylm model")
-        mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        mapped = memoryview(budget.releasable(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
     try:
         start = 8 + min(int.from_bytes(head[:8], "little"), _MAX_HEADER)
         header = json.loads(bytes(mapped[8:start]))
@@ -107,6 +111,14 @@ def _view(data: memoryview, entry: Mapping[str, Any]) -> Array:
 def _checksum(first: memoryview, *rest: memoryview) -> bytes:
     """Of every byte of the file but the checksum's own."""
     digest = xxhash.xxh3_64()
-    for block in (first[: _CHECKSUM.start], first[_CHECKSUM.stop :], *rest):
+    for block in _pieces(first[: _CHECKSUM.start], first[_CHECKSUM.stop :], *rest):
         digest.update(block)
     return digest.hexdigest().encode()
+
+
+def _pieces(*blocks: memoryview) -> Iterator[memoryview]:
+    """A model may be larger than memory, so its pages are let go as they pass."""
+    for block in blocks:
+        for span in spans(len(block), 4 * budget.MEGABYTE):
+            yield block[slice(*span)]
+            budget.relieve()

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import tallylm
-from tallylm.models.beam import model as beam_module
 
 from support import encode, held_out_prose, prose, shakespeare, write
 
@@ -34,7 +33,7 @@ def reference(train, test, symbols, orders, alpha, tau, min_count):
     ],
 )
 def test_matches_the_formula(settings, monkeypatch):
-    monkeypatch.setattr(beam_module, "SHARD_TOKENS", 1000)
+    monkeypatch.setattr("tallylm.tables.counts.SHARD_TOKENS", 1000)
     train, test = prose()[:5000], prose()[4700:5400]
     model = tallylm.fit(train, "beam", vocab_from=train + test, **settings)
     expected = list(reference(train, test, sorted(set(train + test)), **settings))

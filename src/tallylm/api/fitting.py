@@ -2,23 +2,35 @@
 
 import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, cast
 
 from tallylm.api.generating import regulariser_of
 from tallylm.api.model import Model, load
-from tallylm.api.options import ReadOptions, check_keywords, paths_among, reading_with
+from tallylm.api.options import (
+    FitOptions,
+    check_keywords,
+    fitting_with,
+    paths_among,
+    scratch_folder,
+)
 from tallylm.api.saving import NO_ARPA, Origin, check_model_destination, names_arpa
-from tallylm.api.training_text import count_tokens, limit_vocabulary, refuse_unspaced, sketch_of
+from tallylm.api.training_text import (
+    count_tokens,
+    limit_vocabulary,
+    read_spool,
+    refuse_unspaced,
+    sketch_of,
+)
+from tallylm.budget import limit_memory
 from tallylm.corpus.outputs import Output, refuse_overwriting
 from tallylm.errors import require
 from tallylm.interface import ASSEMBLED_KINDS, ModelKind, WritesArpa, find_kind
-from tallylm.text.batches import Batch
+from tallylm.text.batches import Reading
 from tallylm.text.documents import Documents
-from tallylm.text.framing import frame
-from tallylm.text.readers import Inputs, read_inputs
-from tallylm.text.tokenizers import Tokenizer, Unit, new_tokenizer
+from tallylm.text.readers import Inputs
+from tallylm.text.tokenizers import Tokenizer, new_tokenizer
 
 
 def fit(
@@ -37,7 +49,7 @@ def fit(
     `model` is a kind's name or its class. `vocab_from` is other text that alone decides the
     vocabulary, and `vocab_size` keeps only the commonest tokens.
     With `output` the model is also saved, to a place that is checked first.
-    `options` are those of `ReadOptions` and the kind's own, such as `orders`.
+    `options` are those of `FitOptions` and the kind's own, such as `orders`.
     """
     return fit_after(
         None, texts, model, tokens, vocab_from, vocab_size, seed=seed, output=output, **options
@@ -61,7 +73,7 @@ def fit_after(
     assembled = name.partition(":")[0] in ASSEMBLED_KINDS
     require(not assembled, f"--model {name} is not fitted; `mix` adapts a model to text")
     kind = find_kind(model) if isinstance(model, str) else model
-    shared = {key: options.pop(key) for key in ReadOptions.__annotations__ if key in options}
+    shared = {key: options.pop(key) for key in FitOptions.__annotations__ if key in options}
     if regulariser := regulariser_of(options.pop("regulate", False)):
         trained = "extra_loss" in inspect.signature(kind.fit).parameters
         require(trained, "--regulate is for fitting gpt or looped; generate takes it for any model")
@@ -79,31 +91,11 @@ def fit_after(
         written = [Path(path) for path in (output, shared.get("rejects"), checkpoint) if path]
         refuse_overwriting((), written)
         refuse_overwriting(paths_among(texts) + paths_among(vocab_from), [Path(checkpoint)])
-    with reading_with(cast(ReadOptions, shared), kind.default_docs, texts) as reading:
+    with fitting_with(cast(FitOptions, shared), kind.default_docs, texts, output) as reading:
         spec = tokens or kind.default_tokens
-        # Made first, so that a bad name does not wait for the text. Only records can change it.
-        tokenizer = new_tokenizer(spec, _unit_of(reading.docs, ()))
-        batches = list(read_inputs(texts, reading, "Reading"))
-        if spec == "word" and not tokens:
-            refuse_unspaced(batches)
-        unit = _unit_of(reading.docs, batches)
-        if unit != tokenizer.unit:
-            tokenizer = new_tokenizer(spec, unit)
-        framed = (frame(batch, unit).framed for batch in batches)
-        if vocab_from is None:
-            tokenizer, docs = tokenizer.learn(framed)
-        else:
-            others = list(read_inputs(vocab_from, reading))
-            require(any(batch.texts.sizes.any() for batch in others), "--vocab-from has no text")
-            tokenizer = tokenizer.grown([frame(batch, unit).framed for batch in others])
-            docs = tokenizer.encode_all(framed)
-        if vocab_size is not None:
-            tokenizer, docs = limit_vocabulary(tokenizer, docs, vocab_size)
-        fixed = vocab_from is not None or vocab_size is not None
-        origin = Origin(
-            name, reading.docs, count_tokens(docs, tokenizer, batches), sketch_of(batches), fixed
+        docs, tokenizer, origin = _encoded(
+            texts, reading, name, spec, not tokens, vocab_from, vocab_size
         )
-        del batches
         options = choose(docs, tokenizer, options) if choose else options
         fitted = Model(kind.fit(docs, tokenizer, seed=seed, **options), origin)
         if output is not None:
@@ -111,6 +103,38 @@ def fit_after(
     if checkpoint:  # only now that the model is safe
         Path(checkpoint).unlink(missing_ok=True)
     return fitted
+
+
+def _encoded(
+    texts: Inputs,
+    reading: Reading,
+    kind: str,
+    spec: str,
+    by_default: bool,
+    vocab_from: Inputs | None,
+    vocab_size: int | None,
+) -> tuple[Documents, Tokenizer, Origin]:
+    # Made first, so that a bad name does not wait for the text. Only records can change it.
+    tokenizer = new_tokenizer(spec, "line" if reading.docs == "line" else "stream")
+    spool = read_spool(texts, reading, spec)
+    if spec == "word" and by_default:
+        refuse_unspaced(spool)
+    if tokenizer.unit == "stream" and spool.has_records:
+        tokenizer = new_tokenizer(spec, "record")
+    unit = tokenizer.unit
+    if vocab_from is None:
+        tokenizer, docs = tokenizer.learn(spool.framed(unit))
+    else:
+        others = read_spool(vocab_from, reading, spec)
+        require(others.has_text, "--vocab-from has no text")
+        tokenizer = tokenizer.grown(others.framed(unit))
+        docs = tokenizer.encode_all(spool.framed(unit))
+    docs = spool.rejoined(docs, unit)
+    if vocab_size is not None:
+        tokenizer, docs = limit_vocabulary(tokenizer, docs, vocab_size)
+    fixed = vocab_from is not None or vocab_size is not None
+    tokens = count_tokens(docs, tokenizer, spool)
+    return docs, tokenizer, Origin(kind, reading.docs, tokens, sketch_of(spool), fixed)
 
 
 def update(
@@ -123,13 +147,9 @@ def update(
 ) -> Model:
     """`Model.update` from one model file to another, which may be the same one."""
     check_model_destination(Path(output), paths_among(texts), options.get("rejects"))
-    # The old model is let go before saving, since Windows cannot replace a mapped file.
-    updated = load(model, tokens=tokens).update(texts, **options)
-    updated.save(output)
+    folder = scratch_folder(options.pop("scratch", None), output)
+    with limit_memory(options.pop("memory", None), folder):
+        # The old model is let go before saving, since Windows cannot replace a mapped file.
+        updated = load(model, tokens=tokens).update(texts, **options)
+        updated.save(output)
     return updated
-
-
-def _unit_of(docs: str, batches: Sequence[Batch]) -> Unit:
-    if docs == "line":
-        return "line"
-    return "record" if any(batch.closed for batch in batches) else "stream"

@@ -18,7 +18,7 @@ from tallylm.decoding.regulators.trace import (
     write_trace,
 )
 from tallylm.decoding.sampling import Sampling
-from tallylm.errors import needing_neural_extra, require
+from tallylm.errors import needing_extra, require
 from tallylm.interface import LanguageModel
 
 Regulate = bool | Regulation | Mapping[str, Any]
@@ -107,7 +107,7 @@ def regulated(
     `request` is the text to stay near, if that is not the prompt. A `streamer` must be given
     here, since the library does not pass its own on. `settings` are those of `Regulation.of`.
     """
-    with needing_neural_extra("regulated"):
+    with needing_extra("neural", "regulated"):
         from tallylm.decoding.regulators.hook import Hook
     path = None if trace is None else Path(trace)
     if path:
@@ -119,7 +119,7 @@ def regulariser_of(regulate: Regulate) -> Any:
     """The extra loss of a network's training, if any."""
     if not (settings := regulation_of(regulate)):
         return None
-    with needing_neural_extra("--regulate"):
+    with needing_extra("neural", "--regulate"):
         from tallylm.decoding.regulators.training import Regulariser
     return Regulariser(settings)
 

@@ -4,15 +4,23 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Unpack
 
 from tallylm.api.generating import GenerateOptions, generate
-from tallylm.api.options import ReadOptions, as_paths, reading_with, refuse_unknown
+from tallylm.api.options import (
+    FitOptions,
+    ReadOptions,
+    as_paths,
+    fitting_with,
+    reading_with,
+    refuse_unknown,
+)
 from tallylm.api.saving import (
     Origin,
     flatten,
+    identity_of,
     read_model,
     read_pretrained,
     rebuild,
@@ -21,6 +29,7 @@ from tallylm.api.saving import (
 )
 from tallylm.api.updating import updated
 from tallylm.arrays import Array
+from tallylm.cluster import Cluster, on_cluster
 from tallylm.corpus.filtering import FilterReport, filter_files, plan_filtering
 from tallylm.corpus.judging import Judge
 from tallylm.corpus.outputs import Output, refuse_overwriting
@@ -31,7 +40,7 @@ from tallylm.evaluation.adapting import adaptation_of
 from tallylm.evaluation.metrics import Evaluation, evaluate
 from tallylm.evaluation.scores import Scores, score_batch
 from tallylm.interface import Adjustable, Describable, LanguageModel, State, Stored, Wired, adjusted
-from tallylm.parallel import limit_threads, map_shards
+from tallylm.parallel import limit_threads, map_anywhere
 from tallylm.text.documents import Documents
 from tallylm.text.framing import prompt_tokens
 from tallylm.text.readers import Inputs, list_sources, read_inputs
@@ -89,15 +98,20 @@ class Model:
             return evaluate(core, batches, reading.docs, window, stride, sketch, learner)
 
     def score(
-        self, texts: Inputs, *, recency: bool | None = None, **options: Unpack[ReadOptions]
+        self,
+        texts: Inputs,
+        *,
+        recency: bool | None = None,
+        cluster: Cluster | None = None,
+        **options: Unpack[ReadOptions],
     ) -> Scores:
         """A score for each string, and for each line or record of a file.
 
         Recency is off unless it is turned on, since it makes repeated junk look fluent.
         """
-        with reading_with(options, "line", texts) as reading:
-            score = partial(score_batch, self._core(recency, False))
-            return Scores.join(map_shards(score, read_inputs(texts, reading, "Scoring")))
+        with reading_with(options, "line", texts) as reading, on_cluster(cluster):
+            score = partial(score_batch, self._scorer(recency))
+            return Scores.join(map_anywhere(score, read_inputs(texts, reading, "Scoring")))
 
     def score_files(
         self,
@@ -106,14 +120,19 @@ class Model:
         *,
         prefix: str = "lm_",
         recency: bool | None = None,
+        cluster: Cluster | None = None,
         **options: Unpack[ReadOptions],
     ) -> None:
-        """Write each record with its scores, to a file, a folder or standard output."""
+        """Write each record with its scores, to a file, a folder or standard output.
+
+        In a folder, what an earlier run of the same job finished is skipped.
+        """
         paths = as_paths(files)
-        with reading_with(options, "line", paths) as reading:
+        with reading_with(options, "line", paths) as reading, on_cluster(cluster):
             jobs = plan_scoring(list_sources(paths, reading), output, paths)
             self._protect([job.path for job in jobs], options)
-            write_scores(self._core(recency, False), jobs, reading, prefix)
+            scorer = self._scorer(recency)
+            write_scores(scorer, scorer._identity, jobs, reading, prefix)
 
     def filter(
         self,
@@ -130,6 +149,7 @@ class Model:
         prefix: str = "lm_",
         keep_repetitive: bool = False,
         recency: bool | None = None,
+        cluster: Cluster | None = None,
         **options: Unpack[ReadOptions],
     ) -> FilterReport:
         """Copy the records with the fewest bits a byte, unchanged, and say how many went where.
@@ -144,13 +164,11 @@ class Model:
         require(None in limits[:2], "give --keep or --max-bits-per-byte, not both")
         require(keep is None or 0 <= keep <= 1, "--keep takes a fraction from 0 to 1")
         require(lowest <= highest, "--min-bits-per-byte must be a number below --max-bits-per-byte")
-        rival = against._core(recency, False) if against else None
+        rival = against._scorer(recency) if against else None
         reuse = f"{prefix}bits_per_byte" if reuse_scores else None
-        judge = Judge(
-            self._core(recency, False), rival, reuse, by, keep_repetitive, lowest, highest
-        )
+        judge = Judge(self._scorer(recency), rival, reuse, by, keep_repetitive, lowest, highest)
         paths = as_paths(files)
-        with reading_with(options, "line", paths) as reading:
+        with reading_with(options, "line", paths) as reading, on_cluster(cluster):
             jobs, rest = plan_filtering(list_sources(paths, reading), output, dropped, paths)
             for model in (self, against or self):
                 model._protect([job.path for job in (*jobs, *(rest or ()))], options)
@@ -195,11 +213,11 @@ class Model:
             self.tokenizer
         )
         require(not outside, f"a token is outside the vocabulary of {len(self.tokenizer)}")
-        return self._core(None, True).log_probs(docs)
+        return self._running.log_probs(docs)
 
     def start(self) -> State:
         """The step path, on token ids."""
-        return self._core(None, True).start()
+        return self._running.start()
 
     def with_options(self, **options: Any) -> "Model":
         """The same model with other run-time settings: `recency`, `loops` or `device`."""
@@ -251,14 +269,29 @@ class Model:
             raise OptionError(f"a {self.kind} model has no wiring")
         return self.core.wiring_settings()
 
-    def update(self, texts: Inputs, *, seed: int = 0, **options: Unpack[ReadOptions]) -> "Model":
+    def update(self, texts: Inputs, *, seed: int = 0, **options: Unpack[FitOptions]) -> "Model":
         """A new model that has also learned from this text. The old text is not needed."""
-        with reading_with(options, self.origin.docs, texts) as reading:
+        with fitting_with(options, self.origin.docs, texts) as reading:
             return Model(*updated(self.core, self.origin, texts, reading, seed), chosen=self.chosen)
 
     def _core(self, recency: bool | None, default: bool) -> LanguageModel:
         options = {"recency": default, **dict(self.chosen)}
         return adjusted(self.core, **options | ({} if recency is None else {"recency": recency}))
+
+    @cached_property
+    def _running(self) -> LanguageModel:
+        return self._core(None, True)
+
+    def _scorer(self, recency: bool | None) -> "Model":
+        """Unlike its core, a model goes to a cluster as its path."""
+        given = {} if recency is None else {"recency": recency}
+        return replace(
+            self, chosen=tuple(({"recency": False, **dict(self.chosen)} | given).items())
+        )
+
+    def _identity(self) -> object:
+        settings = sorted(pair for pair in self.chosen if pair[0] != "device")
+        return identity_of(self.core, self.origin, self.checksum), settings
 
     def _protect(self, outputs: Sequence[Path | None], options: ReadOptions) -> None:
         rejects = [Path(name)] if (name := options.get("rejects")) else []
@@ -269,7 +302,7 @@ class Model:
         if self.path:
             is_arpa = self.kind == "kn" and self.origin.tokens is None
             tokens = self.tokenizer.spec if is_arpa else None
-            return _reload, (self.path, tokens, self.checksum, self.chosen)
+            return _reload, (self.path, tokens, self.checksum, self.chosen, type(self.core))
         return _unflatten, (flatten(self.core, self.origin), type(self.core), self.chosen)
 
     def __repr__(self) -> str:
@@ -293,8 +326,9 @@ def load(
 
 
 def _reload(
-    path: Path, tokens: str | None, checksum: str, chosen: tuple[tuple[str, Any], ...]
+    path: Path, tokens: str | None, checksum: str, chosen: tuple[tuple[str, Any], ...], *kind: type
 ) -> Model:
+    """`kind` is there so that unpickling imports a plug-in's module."""
     model = load(path, tokens=tokens)
     if model.checksum != checksum:
         raise ModelFileError(f"{path} has changed since the model was pickled")
@@ -302,5 +336,4 @@ def _reload(
 
 
 def _unflatten(stored: Stored, kind: type, chosen: tuple[tuple[str, Any], ...]) -> Model:
-    """`kind` is there so that unpickling imports a plug-in's module."""
     return Model(*rebuild(stored), chosen=chosen)

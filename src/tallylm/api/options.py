@@ -7,12 +7,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypedDict
 
+from tallylm.budget import MEGABYTE, Size, limit_memory, working_bytes
+from tallylm.cluster import Cluster, on_cluster
 from tallylm.corpus.outputs import Output
 from tallylm.corpus.rejects import check_rejects, setting_aside
 from tallylm.errors import require
-from tallylm.parallel import limit_threads
+from tallylm.parallel import limit_threads, thread_count
 from tallylm.text.batches import Reading
 from tallylm.text.readers import Inputs
+
+_BYTES_FOR_A_THREAD = 24 * MEGABYTE
 
 
 class ReadOptions(TypedDict, total=False):
@@ -28,6 +32,37 @@ class ReadOptions(TypedDict, total=False):
     rejects: Output | None
     """Where bad records are set aside. Without it, the first one is an error."""
     threads: int | None
+
+
+class FitOptions(ReadOptions, total=False):
+    memory: Size | None
+    """Such as `4G`. By default, three quarters of what the machine or container has."""
+    scratch: Output | None
+    """The folder for what does not fit in memory. By default, the model's own."""
+    cluster: Cluster | None
+
+
+@contextmanager
+def fitting_with(
+    options: FitOptions, default_docs: str, texts: Inputs, output: Output | None = None
+) -> Iterator[Reading]:
+    reading_options: Any = dict(options)
+    memory, cluster = reading_options.pop("memory", None), reading_options.pop("cluster", None)
+    with (
+        limit_memory(memory, scratch_folder(reading_options.pop("scratch", None), output)),
+        on_cluster(cluster),
+        reading_with(reading_options, default_docs, texts) as reading,
+        limit_threads(max(1, min(thread_count(), working_bytes() // _BYTES_FOR_A_THREAD))),
+    ):
+        yield reading
+
+
+def scratch_folder(scratch: Output | None, output: Output | None) -> Path | None:
+    """The system's folder for temporary files comes last, since it often lies in memory."""
+    if scratch is not None:
+        return Path(scratch)
+    to_file = output is not None and (Path(output).is_file() or not Path(output).exists())
+    return Path(output).absolute().parent if output is not None and to_file else None
 
 
 @contextmanager

@@ -9,10 +9,11 @@ import numpy as np
 
 from tallylm import __version__, store
 from tallylm.arrays import under
+from tallylm.checkpoints import mark_of
 from tallylm.corpus.outputs import Output, open_output, refuse_overwriting
 from tallylm.errors import ModelFileError, OptionError, require
 from tallylm.files import check_destination, is_within, replacing
-from tallylm.interface import LanguageModel, ModelKind, Stored, WritesArpa, find_kind
+from tallylm.interface import Borrows, LanguageModel, ModelKind, Stored, WritesArpa, find_kind
 from tallylm.models.wirings import is_wiring, wiring_text
 from tallylm.text.batches import DOCS
 from tallylm.text.sketch import Sketch
@@ -50,6 +51,15 @@ def flatten(model: LanguageModel, origin: Origin) -> Stored:
     arrays = {f"model.{name}": array for name, array in own.arrays.items()}
     arrays |= {f"tokenizer.{name}": array for name, array in tokenizer.arrays().items()}
     return Stored(settings, arrays | ({"sketch": origin.sketch.hashes} if origin.sketch else {}))
+
+
+def identity_of(model: LanguageModel, origin: Origin, checksum: str | None) -> list[object]:
+    """What differs between any two models that may score differently."""
+    if checksum is None:
+        stored = flatten(model, origin)
+        checksum = mark_of(stored.settings, *stored.arrays.values())
+    borrowed = model.borrowed() if isinstance(model, Borrows) else ()
+    return [checksum, model.tokenizer.spec, *(mark_of(None, array) for array in borrowed)]
 
 
 def rebuild(stored: Stored) -> tuple[LanguageModel, Origin]:

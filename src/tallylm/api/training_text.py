@@ -1,26 +1,36 @@
 """Checks on text that is about to be fitted, and what is recorded of it."""
 
 import re
-from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from tallylm import scratch
+from tallylm.budget import require_memory
 from tallylm.errors import InputError, require
 from tallylm.parallel import map_shards
-from tallylm.text.batches import Batch
+from tallylm.text.batches import Reading
 from tallylm.text.documents import Documents
+from tallylm.text.readers import Inputs, read_inputs
 from tallylm.text.sketch import Sketch
+from tallylm.text.spool import Spool
 from tallylm.text.tokenizers import MAX_VOCABULARY, Tokenizer
 
 # Runs of Thai, Lao, Tibetan, Burmese, Khmer, kana or Chinese that are too long to be one word.
 _UNSPACED = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uff01-\uff1f]{4,}")
+_BYTES_FOR_A_WORD = 64
 
 
-def refuse_unspaced(batches: Sequence[Batch]) -> None:
+def read_spool(texts: Inputs, reading: Reading, spec: str) -> Spool:
+    """A subword can span a line end, so those tokenizers get whole files."""
+    return Spool(read_inputs(texts, replace(reading, in_pieces=":" not in spec), "Reading"))
+
+
+def refuse_unspaced(spool: Spool) -> None:
     """Stop where splitting at white space would give whole phrases as words."""
     samples = [
         text[:2000].decode(errors="ignore")
-        for batch in batches[:: 1 + len(batches) // 32]
+        for batch in spool.sample(32)
         for text in batch.texts[:: 1 + len(batch.texts) // 32]
     ]
     words = " ".join(samples).split()
@@ -36,15 +46,18 @@ def refuse_unspaced(batches: Sequence[Batch]) -> None:
         )
 
 
-def count_tokens(docs: Documents, tokenizer: Tokenizer, batches: Sequence[Batch]) -> int:
+def count_tokens(docs: Documents, tokenizer: Tokenizer, spool: Spool) -> int:
     """The number of tokens to learn from, once it is clear that a model can."""
     predicted = len(docs.tokens) - int(docs.given.sum())
-    if not predicted or not any(batch.texts.sizes.any() for batch in batches):
+    if not predicted or not spool.has_text:
         raise InputError("there is no text to fit")
     if len(tokenizer) > MAX_VOCABULARY:
         raise InputError(f"the vocabulary passes the limit of {MAX_VOCABULARY:,}; try --vocab-size")
     if len(docs.tokens) + 2 * len(docs) >= 2**31:
         raise InputError("the text passes the limit of 2,147,483,647 tokens")
+    if tokenizer.spec == "word":
+        size = _BYTES_FOR_A_WORD * len(tokenizer) + len(tokenizer.pieces.data)
+        require_memory(size, f"a vocabulary of {len(tokenizer):,} words")
     return predicted
 
 
@@ -54,15 +67,15 @@ def limit_vocabulary(
     """Keep the `size` commonest tokens beside the markers. The rest become the unknown token."""
     require(tokenizer.spec in ("word", "char"), "--vocab-size needs --tokens word or char")
     require(size >= 1, "--vocab-size must be at least 1")
-    counts = np.bincount(docs.tokens, minlength=len(tokenizer))
+    counts = scratch.histogram(docs.tokens, len(tokenizer))
     counts[[tokenizer.unknown, tokenizer.end]] = -1
     smaller, kept = tokenizer.keeping(np.argsort(np.argsort(-counts, kind="stable")) < size)
     ids = np.where(kept, np.cumsum(kept) - 1, smaller.unknown).astype(np.int32)
-    return smaller, Documents(ids[docs.tokens], docs.offsets, docs.given)
+    tokens = scratch.concatenate((ids[chunk] for chunk in scratch.chunks(docs.tokens)), np.int32)
+    return smaller, Documents(tokens, docs.offsets, docs.given)
 
 
-def sketch_of(batches: Sequence[Batch], earlier: Sketch | None = None) -> Sketch:
-    size = sum(int(batch.texts.sizes.sum()) + batch.closed * len(batch.texts) for batch in batches)
-    size += earlier.size if earlier else 0
-    parts = list(map_shards(lambda batch: Sketch.of(batch.texts, size), batches))
+def sketch_of(spool: Spool, earlier: Sketch | None = None) -> Sketch:
+    size = spool.size + (earlier.size if earlier else 0)
+    parts = list(map_shards(lambda batch: Sketch.of(batch.texts, size), spool))
     return Sketch.merge([*parts, earlier] if earlier else parts, size)

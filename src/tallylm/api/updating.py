@@ -4,12 +4,11 @@ from dataclasses import replace
 from typing import cast
 
 from tallylm.api.saving import Origin
-from tallylm.api.training_text import count_tokens, sketch_of
+from tallylm.api.training_text import count_tokens, read_spool, sketch_of
 from tallylm.errors import OptionError
 from tallylm.interface import LanguageModel, Updatable
 from tallylm.text.batches import Reading
-from tallylm.text.framing import frame
-from tallylm.text.readers import Inputs, read_inputs
+from tallylm.text.readers import Inputs
 
 
 def updated(
@@ -19,12 +18,14 @@ def updated(
         raise OptionError(f"a {origin.kind} model cannot be updated; fit it again")
     model.check_updatable()
     tokenizer = model.tokenizer
-    batches = list(read_inputs(texts, reading, "Reading"))
-    framed = (frame(batch, tokenizer.unit).framed for batch in batches)
+    spool = read_spool(texts, reading, tokenizer.spec)
+    framed = spool.framed(tokenizer.unit)
     if origin.fixed_vocabulary or ":" in tokenizer.spec:
         docs = tokenizer.encode_all(framed)
     else:
         tokenizer, docs = tokenizer.learn(framed)
-    tokens = (origin.tokens or 0) + count_tokens(docs, tokenizer, batches)
-    origin = replace(origin, tokens=tokens, sketch=sketch_of(batches, origin.sketch))
+    docs = spool.rejoined(docs, tokenizer.unit)
+    tokens = (origin.tokens or 0) + count_tokens(docs, tokenizer, spool)
+    origin = replace(origin, tokens=tokens, sketch=sketch_of(spool, origin.sketch))
+    del spool, framed
     return cast(LanguageModel, model.updated(docs, tokenizer, seed=seed)), origin

@@ -65,6 +65,7 @@ def demo(seed: int) -> None:
 @option("--regulate", is_flag=True, help="gpt, looped: add the regulators' terms to the loss.")
 @shared.gates
 @shared.reading
+@shared.resources
 @shared.as_json
 def fit(files: list[Path], output: Path, own: Any, as_json: bool, **options: Any) -> None:
     """Fit a model on text."""
@@ -93,6 +94,7 @@ def fit(files: list[Path], output: Path, own: Any, as_json: bool, **options: Any
 @shared.effort
 @shared.own_settings
 @shared.reading
+@shared.resources
 @shared.as_json
 def search(files: list[Path], output: Path, own: Any, as_json: bool, **options: Any) -> None:
     """Find a wiring that suits a text, and fit a model with it."""
@@ -114,6 +116,7 @@ def _show_written(
 @shared.files
 @shared.model_output
 @shared.reading
+@shared.resources
 @shared.as_json
 def update(model: str, files: list[Path], output: Path, as_json: bool, **options: Any) -> None:
     """Add text to a model, without its old text."""
@@ -175,6 +178,7 @@ def evaluate(model: str, files: list[Path], as_json: bool, **options: Any) -> No
 @shared.running
 @shared.recency("off")
 @shared.reading
+@shared.cluster
 def score(model: str, files: list[Path], **options: Any) -> None:
     """Add scores to each line or record."""
     load(model, options).score_files(files, **given(options))
@@ -196,6 +200,7 @@ def score(model: str, files: list[Path], **options: Any) -> None:
 @shared.running
 @shared.recency("off")
 @shared.reading
+@shared.cluster
 @shared.as_json
 def filter_(
     model: str, files: list[Path], against: str | None, as_json: bool, **options: Any
@@ -285,6 +290,7 @@ def info(model: str, as_json: bool, **options: Any) -> None:
 @option("--model", metavar="KIND", help="looped or gpt [looped]; for drift, a MODEL [GPT-2].")
 @shared.training
 @option("--threads", metavar="N", type=int, help="How many cores. [all]")
+@shared.cluster
 @shared.as_json
 def task(name: str | None, listing: bool, own: Any, as_json: bool, **options: Any) -> None:
     """Train and test on a benchmark task."""

@@ -84,8 +84,12 @@ reading = together(
     click.option("--rejects", metavar="FILE", help="Set bad records aside here, and carry on."),
     click.option("--threads", metavar="N", type=int, help="How many threads. [all cores]"),
 )
-
-
+cluster = click.option("--cluster", metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
+resources = together(
+    click.option("--memory", metavar="SIZE", help="Such as 4G. [75% of the machine's]"),
+    click.option("--scratch", metavar="FOLDER", type=PATH, help="Spill here. [by the model file]"),
+    cluster,
+)
 model_output = click.option(
     "-o", "--output", metavar="MODEL", type=PATH, required=True, help="X.tally, or X.arpa for kn."
 )

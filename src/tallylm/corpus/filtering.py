@@ -1,6 +1,7 @@
 """Filtering files: keep the records that a model finds most like its text."""
 
 import tempfile
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from tallylm.corpus.judging import Judge, Judged, Verdict
 from tallylm.corpus.outputs import Job, Output, plan_jobs, rereadable
 from tallylm.corpus.rejects import first_pass
 from tallylm.errors import InputError, require
-from tallylm.parallel import map_shards
+from tallylm.parallel import map_anywhere
 from tallylm.text.batches import Batch, Reading
 from tallylm.text.readers import read_sources
 from tallylm.text.sources import Source
@@ -86,7 +87,7 @@ def plan_filtering(
         require(len(rest) == len(jobs), "-o and --dropped must both be files or both be folders")
         require(rest[0].path or jobs[0].path, "-o and --dropped cannot both be standard output")
     for job in (*jobs, *(rest or ())):
-        check_formats(*job)
+        check_formats(job.sources, job.path)
     return jobs, rest
 
 
@@ -110,7 +111,7 @@ def filter_files(
             batches = read_sources(
                 [saved[source] for source in sources], first_pass(reading), "Scoring"
             )
-            cutoffs = _rank(map_shards(judge, batches), keep, ledger, spool)
+            cutoffs = _rank(map_anywhere(judge, batches), keep, ledger, spool)
             limits, decide = cutoffs.scores, partial(_by_cutoffs, spool, cutoffs)
             spool.seek(0)
         for number, job in enumerate(jobs):
@@ -142,8 +143,14 @@ def _rank(judged: Iterable[Judged], keep: float, ledger: _Ledger, spool: BinaryI
 def _by_thresholds(
     judge: Judge, ledger: _Ledger, batches: Iterable[Batch]
 ) -> Iterator[tuple[Batch, Array]]:
-    for batch, judged in map_shards(lambda batch: (batch, judge(batch)), batches):
-        yield batch, ledger.entries(judged)
+    waiting = deque[Batch]()
+
+    def noted(batch: Batch) -> Batch:
+        waiting.append(batch)
+        return batch
+
+    for judged in map_anywhere(judge, map(noted, batches)):
+        yield waiting.popleft(), ledger.entries(judged)
 
 
 def _by_cutoffs(

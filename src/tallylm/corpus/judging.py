@@ -32,7 +32,7 @@ class Judged(NamedTuple):
     groups: list[str] | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Judge:
     model: LanguageModel
     against: LanguageModel | None = None

@@ -23,6 +23,7 @@ Output = str | os.PathLike[str]
 class Job(NamedTuple):
     sources: Sequence[Source]
     path: Path | None  # none for standard output
+    mirrors: bool = False  # it is one input's place in a folder
 
 
 def is_folder(output: Output | None, inputs: Sequence[Path]) -> bool:
@@ -52,7 +53,7 @@ def plan_jobs(
         paths = [Path(output) / mirror(source) for source in sources]
         if len({str(path).lower() for path in paths}) < len(paths):
             paths = _by_parent_folder(sources, Path(output), mirror)
-        jobs = [Job([source], path) for source, path in zip(sources, paths, strict=True)]
+        jobs = [Job([source], path, True) for source, path in zip(sources, paths, strict=True)]
     else:
         check_destination(Path(output))
         packed = Path(output).suffix.lower() in COMPRESSIONS
@@ -111,6 +112,9 @@ def open_output(path: Path | None) -> Iterator[BinaryIO]:
 @contextmanager
 def rereadable(sources: Sequence[Source]) -> Iterator[list[Source]]:
     """The sources, with standard input and pipes saved so that they can be read twice."""
+    if all(source.path != STANDARD_INPUT and source.file.is_file() for source in sources):
+        yield list(sources)
+        return
     with tempfile.TemporaryDirectory(prefix="tallylm-") as folder:
         saved = list(sources)
         for index, source in enumerate(sources):

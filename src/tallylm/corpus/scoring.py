@@ -1,13 +1,16 @@
 """Scoring files into files: every record, in order, with its fields and its scores."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tallylm import progress
+from tallylm import __version__, progress
+from tallylm.checkpoints import mark_of
 from tallylm.corpus.outputs import Job, Output, open_output, plan_jobs, rereadable
+from tallylm.corpus.receipts import Receipt
 from tallylm.corpus.rejects import first_pass
 from tallylm.corpus.writers import (
     DelimitedWriter,
@@ -18,13 +21,16 @@ from tallylm.corpus.writers import (
     records_of,
     refuse_clashes,
 )
-from tallylm.errors import InputError
+from tallylm.errors import ClusterError, InputError
 from tallylm.evaluation.scores import Scores, score_batch
+from tallylm.files import discard_partial
 from tallylm.interface import LanguageModel
-from tallylm.parallel import map_shards
-from tallylm.text.batches import Batch, Reading
+from tallylm.parallel import cluster_size, map_anywhere
+from tallylm.text.batches import BadRecord, Batch, Reading, refuse
 from tallylm.text.readers import read_sources
 from tallylm.text.sources import COMPRESSIONS, Source, format_of
+
+_FILES_AHEAD = 100  # so that one long file does not leave the other workers idle
 
 
 def plan_scoring(
@@ -33,22 +39,80 @@ def plan_scoring(
     return plan_jobs(sources, output, inputs, _scored_name)
 
 
-def write_scores(model: LanguageModel, jobs: Sequence[Job], reading: Reading, prefix: str) -> None:
-    def render(writer: Writer, batch: Batch) -> Any:
-        added = score_batch(model, batch).columns(prefix)
-        refuse_clashes(batch, added)
-        return writer.render(batch, added)
+def write_scores(
+    model: LanguageModel,
+    identity: Callable[[], object],
+    jobs: Sequence[Job],
+    reading: Reading,
+    prefix: str,
+) -> None:
+    """A folder's finished files are skipped, if the model that made them had this `identity`.
 
-    for sources, path in progress.track(jobs, "Files", len(jobs)) if len(jobs) > 1 else jobs:
-        with ExitStack() as stack:
-            writer: Writer = JsonWriter()
-            if (form := path and format_of(path)) in ("csv", "tsv", "parquet"):
-                sources = stack.enter_context(rereadable(sources))
-                writer = _tabular_writer(form, sources, first_pass(reading), prefix)
-            rendered = map_shards(
-                partial(render, writer), read_sources(sources, reading, "Scoring")
-            )
-            writer.write(stack.enter_context(open_output(path)), rendered)
+    A cluster takes whole files where there are enough to go round, and else batches.
+    """
+    if not any(job.mirrors for job in jobs):
+        for job in jobs:
+            _write(model, job, reading, prefix)
+        return
+    for folder in {job.path.parent for job in jobs if job.path}:
+        folder.mkdir(parents=True, exist_ok=True)
+    run = mark_of((__version__, identity(), prefix, reading.docs, reading.field, reading.encoding))
+    strict = reading.on_bad_record is refuse
+    mirror = _Mirror(model, replace(reading, on_bad_record=refuse), strict, prefix, run)
+    placed = (job._replace(path=job.path and job.path.absolute()) for job in jobs)
+    spread = 0 < cluster_size() <= len(jobs)
+    done = map_anywhere(mirror, placed, _FILES_AHEAD) if spread else map(mirror, placed)
+    skipped = 0
+    for was_finished, rejects in progress.track(done, "Files", len(jobs)):
+        skipped += was_finished
+        for record in rejects:
+            reading.on_bad_record(record)
+    if skipped:
+        progress.notice(f"Skipped {skipped:,} of {len(jobs):,} files, which were finished.")
+
+
+@dataclass(frozen=True, eq=False)
+class _Mirror:
+    model: LanguageModel
+    reading: Reading
+    strict: bool
+    prefix: str
+    run: str
+
+    def __call__(self, job: Job) -> tuple[bool, list[BadRecord]]:
+        """Whether the file was finished already, and its bad records."""
+        (source,), path = job.sources, job.path
+        assert path
+        if not (path.parent.is_dir() and source.file.exists()):
+            raise ClusterError(f"{source.name} and {path.parent} must be there for every worker")
+        receipt = Receipt(source, path, self.run) if source.file.is_file() else None
+        if receipt and (earlier := receipt.earlier_rejects()) is not None:
+            discard_partial(path)
+            return True, earlier
+        rejects: list[BadRecord] = []
+        reading = replace(self.reading, on_bad_record=refuse if self.strict else rejects.append)
+        _write(self.model, job, reading, self.prefix)
+        if receipt:
+            receipt.write(rejects)
+        return False, rejects
+
+
+def _write(model: LanguageModel, job: Job, reading: Reading, prefix: str) -> None:
+    sources, path, _ = job
+    with ExitStack() as stack:
+        writer: Writer = JsonWriter()
+        if (form := path and format_of(path)) in ("csv", "tsv", "parquet"):
+            sources = stack.enter_context(rereadable(sources))
+            writer = _tabular_writer(form, sources, first_pass(reading), prefix)
+        render = partial(_render, model, writer, prefix)
+        rendered = map_anywhere(render, read_sources(sources, reading, "Scoring"))
+        writer.write(stack.enter_context(open_output(path)), rendered)
+
+
+def _render(model: LanguageModel, writer: Writer, prefix: str, batch: Batch) -> Any:
+    added = score_batch(model, batch).columns(prefix)
+    refuse_clashes(batch, added)
+    return writer.render(batch, added)
 
 
 def _scored_name(source: Source) -> Path:

@@ -2,16 +2,28 @@
 
 import numpy as np
 
+from tallylm import scratch
 from tallylm.arrays import Array, frozen, ranges
-from tallylm.kernels.hashing import GOLDEN, find_slot, finish, mix, new_map
+from tallylm.budget import working_bytes
+from tallylm.kernels.hashing import GOLDEN, find_slot, finish, mix, new_map, slots_for
 from tallylm.kernels.jit import int64, kernel
 from tallylm.kernels.memory import read, write
+from tallylm.text.documents import Documents
+from tallylm.text.tokenizers import Tokenizer
 
 _LONG_BYTES = 1024
 _SHORT_BYTES = (256, 64, 24)
 _MOSTLY_COPIED = 0.6
 _PATTERN_TOKENS = 1000
 _COPY, _ORIGINAL = 1, 2
+
+
+def original_places(docs: Documents, tokenizer: Tokenizer) -> Array:
+    """The positions of the predicted tokens that are not later copies."""
+    counted = docs.predicted()
+    tokens = scratch.select(docs.tokens, counted)
+    counted[counted.copy()] = ~later_copies(tokens, tokenizer.pieces.sizes, tokenizer.end)
+    return scratch.select(None, counted)
 
 
 def later_copies(tokens: Array, piece_sizes: Array, end: int) -> Array:
@@ -21,14 +33,18 @@ def later_copies(tokens: Array, piece_sizes: Array, end: int) -> Array:
     should learn from them. They go only where most of the text has one, since the gate would then
     see too little that is new.
     """
-    token_bytes = max(piece_sizes[tokens].mean(), 1)
-    copied: Array = _marks(tokens, _LONG_BYTES / token_bytes) & _COPY > 0
-    copied[~copied] = _surplus_lines(tokens[~copied], end)
-    if _is_mostly_copied(_marks(tokens[~copied], _SHORT_BYTES[-1] / token_bytes)):
+    token_bytes = max(piece_sizes @ scratch.histogram(tokens, len(piece_sizes)) / len(tokens), 1)
+    copied = _copies(_marks(tokens, _LONG_BYTES / token_bytes))
+
+    def others() -> Array:
+        return scratch.select(tokens, ~copied)
+
+    copied[~copied] = _surplus_lines(others(), end)
+    if _is_mostly_copied(_marks(others(), _SHORT_BYTES[-1] / token_bytes)):
         for size in _SHORT_BYTES:
-            marks = _marks(tokens[~copied], size / token_bytes)
+            marks = _marks(others(), size / token_bytes)
             if _is_mostly_copied(marks):
-                copied[~copied] = marks & _COPY > 0
+                copied[~copied] = _copies(marks)
     # A few words over and over are a pattern to learn, with no other text to be wrong about.
     left = len(tokens) - int(copied.sum())
     return copied & (left > min(_PATTERN_TOKENS, len(tokens) // 4))
@@ -56,30 +72,40 @@ def _key_lines(tokens: Array, end: int, keys: Array) -> None:
         line += token == end
 
 
+def _copies(marks: Array) -> Array:
+    """The marks are used up."""
+    marks &= _COPY
+    return marks.view(np.bool_)
+
+
 def _is_mostly_copied(marks: Array) -> bool:
-    return bool((marks == _ORIGINAL).sum() > _MOSTLY_COPIED * (marks & _COPY == 0).sum())
+    originals = np.count_nonzero(marks == _ORIGINAL)
+    return bool(originals > _MOSTLY_COPIED * (originals + len(marks) - np.count_nonzero(marks)))
 
 
 def _marks(tokens: Array, length: float) -> Array:
     """Mark spans of about this length that stand twice, as copies and as their originals."""
     span = max(4, round(length))
     sampling = min(max(span // 8, 1), 64)  # one place in so many is remembered, chosen by content
-    marks, room = np.zeros(len(tokens), np.uint8), 2 * len(tokens) // sampling + 1024
-    _mark_copies(
-        frozen(tokens, np.int32),
-        span,
-        span - 4 * (sampling - 1),
-        sampling,
-        new_map(room),
-        room,
-        marks,
-    )
+    marks, room = scratch.zeros(len(tokens), np.uint8), 5 * len(tokens) // (4 * sampling) + 1024
+    passes = -(-8 * slots_for(room) // working_bytes())  # each remembers a share of those places
+    tokens, seed, room = frozen(tokens, np.int32), span - 4 * (sampling - 1), room // passes
+    for number in range(passes):
+        lots = sampling * passes, sampling * number
+        _mark_copies(tokens, span, seed, *lots, new_map(room), room, marks)
     return marks
 
 
 @kernel
 def _mark_copies(
-    tokens: Array, span: int, seed: int, sampling: int, first_seen: Array, room: int, marks: Array
+    tokens: Array,
+    span: int,
+    seed: int,
+    lots: int,
+    own: int,
+    first_seen: Array,
+    room: int,
+    marks: Array,
 ) -> None:
     """Find repeats of sampled spans of `seed` tokens, and extend each in both directions."""
     leaving = np.uint64(1)
@@ -94,7 +120,7 @@ def _mark_copies(
         key = finish(rolling)
         # The choice needs bits of its own: those of the key also pick its slot, and would crowd it.
         lot = np.uint32(finish(key) >> np.uint64(48))
-        if i < max(seed, examined) or lot % np.uint32(sampling) != 0:
+        if i < max(seed, examined) or lot % np.uint32(lots) != own:
             continue
         slot = find_slot(first_seen, key)
         if read(first_seen, slot) == 0:

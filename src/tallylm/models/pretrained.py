@@ -1,6 +1,6 @@
 """`hf:NAME`: a Hugging Face causal language model behind the common interface."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tallylm.arrays import Array
 from tallylm.errors import ModelFileError, OptionError, require
 from tallylm.interface import Stored
 from tallylm.models.neural.causal import CausalModel
@@ -74,6 +75,9 @@ class PretrainedModel(CausalModel):
 
     def stored(self) -> Stored:
         return Stored({"name": self.name})
+
+    def borrowed(self) -> Iterator[Array]:
+        return (weights.detach().float().cpu().numpy() for weights in self.network.parameters())
 
     def over(self, tokenizer: Tokenizer) -> Self:
         return replace(self, tokenizer=tokenizer)

@@ -3,17 +3,19 @@
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
 from tallylm import plots, progress
+from tallylm.arrays import spans
 from tallylm.checkpoints import Checkpoint
 from tallylm.errors import require
-from tallylm.parallel import thread_count
+from tallylm.parallel import Local, cluster_size, map_anywhere, thread_count
 from tallylm.search.genomes import Genome, Space, genome_of
 from tallylm.search.methods import FITNESSES, METHODS, Score, ranks
 from tallylm.search.monitor import STOP, drift, next_heat
@@ -30,6 +32,23 @@ class Problem(Protocol):
 
     def score(self, genomes: Sequence[Genome]) -> list[Score]:
         """A genome's score depends on nothing but the genome."""
+
+
+class Spread:
+    """A problem that each worker of a cluster sets up for itself, to score a share of a round."""
+
+    def __init__(self, problem: Local[Any]) -> None:
+        self.space, self.start = problem().space, problem().start
+        self._score = partial(_score_on, problem)
+
+    def score(self, genomes: Sequence[Genome]) -> list[Score]:
+        share = -(-len(genomes) // max(1, cluster_size()))
+        parts = (genomes[slice(*span)] for span in spans(len(genomes), share))
+        return [score for part in map_anywhere(self._score, parts) for score in part]
+
+
+def _score_on(problem: Callable[[], Problem], genomes: Sequence[Genome]) -> list[Score]:
+    return problem().score(genomes)
 
 
 @dataclass(frozen=True)
@@ -144,7 +163,10 @@ class _Run:
         known = dict(self.method.kept) | self.known
         while done < len(genomes) and (not done or self._used() < 1):
             room = min((self.allowed - outcome.seconds) / max(self.cost, 1e-9) / 2, len(genomes))
-            part, began = genomes[done : done + max(thread_count(), int(room))], time.monotonic()
+            part, began = (
+                genomes[done : done + max(cluster_size() or thread_count(), int(room))],
+                time.monotonic(),
+            )
             if new := [genome for genome in dict.fromkeys(part) if genome not in known]:
                 known.update(zip(new, self.problem.score(new), strict=True))
                 self.cost = (time.monotonic() - began) / len(new)

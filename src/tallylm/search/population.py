@@ -1,12 +1,13 @@
 """Scoring populations of counting neurons, with what a child inherits worked out only once."""
 
+import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from tallylm.arrays import Array
-from tallylm.errors import needing_neural_extra
+from tallylm.errors import needing_extra
 from tallylm.models.weightless.base import Verdict
 from tallylm.parallel import map_shards
 from tallylm.ramnet.odds import fit_gain
@@ -46,6 +47,7 @@ class Population:
         self, rows: Rows, verdict: Callable[[Genome, list[Array]], Verdict], device: str | None
     ) -> None:
         self._verdict, self._tasks = verdict, len(rows.targets)
+        self._lock = threading.Lock()  # the threads of a cluster's worker share one population
         self._bytes = 4 * len(rows.held_out) * rows.labels
         self._sums: dict[int, dict[Cluster, tuple[Counter[Neuron], Array]]] = {}
         self._tallier: Tallier = CompiledTallier(rows) if device is None else _on(device, rows)
@@ -53,7 +55,8 @@ class Population:
     def score(self, genomes: Sequence[Genome]) -> list[Score]:
         at_once = max(1, min(_RELATIVES // 2, _KEPT_BYTES // (2 * self._bytes * len(genomes[0]))))
         parts = (genomes[start : start + at_once] for start in range(0, len(genomes), at_once))
-        return [score for part in parts for score in self._score(part, 2 * at_once)]
+        with self._lock:
+            return [score for part in parts for score in self._score(part, 2 * at_once)]
 
     def _score(self, genomes: Sequence[Genome], kept: int) -> list[Score]:
         wanted = dict.fromkeys(pair for genome in genomes for pair in enumerate(genome))
@@ -88,6 +91,6 @@ class Population:
 
 
 def _on(device: str, rows: Rows) -> Tallier:
-    with needing_neural_extra("--device"):
+    with needing_extra("neural", "--device"):
         from tallylm.search.torch_tallying import TorchTallier
     return TorchTallier(rows, device)

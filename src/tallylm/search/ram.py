@@ -17,7 +17,7 @@ from tallylm.errors import require
 from tallylm.kernels.jit import int64, kernel
 from tallylm.kernels.lanes import WIDTH, load, store
 from tallylm.kernels.memory import array_at, prefetch, read
-from tallylm.models.ram.counting import Text, count_tables
+from tallylm.models.ram.counting import TableCounter, Text
 from tallylm.models.ram.efforts import Plan
 from tallylm.models.ram.fitting import lessons_of, plant
 from tallylm.models.ram.folds import Split, split_text
@@ -31,6 +31,8 @@ from tallylm.search.engine import TOO_LITTLE_TEXT
 from tallylm.search.genomes import Genome
 from tallylm.search.methods import Score
 from tallylm.search.ram_genes import Genes
+from tallylm.tables.counts import Counts
+from tallylm.tables.packed import Tables, pack
 from tallylm.text.documents import Documents
 
 _MOST_TOKENS = 2_400_000
@@ -43,7 +45,7 @@ _LESSONS = 1_500_000  # for the last fit: more neurons need a longer-trained gat
 _WARM_UP = 0.15
 _KEPT_NEURONS = 128
 _STRETCH = 128
-_UNCOUNTED = "1024"  # a recency neuron needs a table beside it; this one is quick to count
+_UNCOUNTED = "1024 1024"  # a recency neuron needs a table beside it; this one stays empty
 
 
 class RamProblem:
@@ -52,7 +54,7 @@ class RamProblem:
     ) -> None:
         require(len(text.counted) >= 2000, TOO_LITTLE_TEXT)
         self.sampled = min(1.0, _MOST_TOKENS / len(text.counted))
-        self._text = text = text.sample(_MOST_TOKENS)
+        text = text.sample(_MOST_TOKENS)
         self._genes = Genes(plan.wiring)
         self.space = self._genes.space
         self.start = self.space.random(rng) if from_random else self._genes.genome
@@ -63,7 +65,8 @@ class RamProblem:
         plain = plan._replace(wiring=replace(plan.wiring, vectors=0))
         self._sapling = plant(text, plain, plan.trees[0], Split([blocks], rest), rng)
         self._held = np.concatenate(blocks)
-        self._tape = self._read(text.docs, plan.wiring, False)
+        _, traits, tree, _, _, shape, _ = self._sapling
+        self._counter = TableCounter(text, traits, tree, [rest], shape)
         self._docs, runs, _ = lessons_of(text, blocks, len(self._held), rng)
         self._runs, first_lessons = self._divided(runs)
         self._tallies = lru_cache(_KEPT_NEURONS + 2 * len(self.start))(self._trace)
@@ -92,12 +95,18 @@ class RamProblem:
         parts = self._scored & self._selects, self._scored & ~self._selects
         return Score(*(float(own[part].mean()) for part in parts for own in (-logs, hits)))
 
-    def _read(self, docs: Documents, wiring: Wiring, recency: bool) -> Tape:
-        return read_tape(docs, wiring, self._sapling.traits, self._sapling.tree, recency)
+    def _read(self, docs: Documents, wiring: Wiring) -> Tape:
+        return read_tape(docs, wiring, self._sapling.traits, self._sapling.tree, True)
 
     def _network(self, wiring: Wiring, gate: Gate) -> Network:
-        split, _, tree, vectors, _, shape, _ = self._sapling
-        tables = count_tables(self._text, wiring, self._tape, tree, [], split.rest, shape, None)[0]
+        _, _, tree, vectors, _, shape, _ = self._sapling
+
+        def count(table: int) -> Tables:
+            if wiring.counted == (_UNCOUNTED,):
+                return pack(Counts.allocate(0), shape)
+            return self._counter.count(wiring, None, table)[0]
+
+        tables = Tables.join(list(map_shards(count, range(len(wiring.counted)))))
         return Network(wiring.taps, wiring.recall, tables, tree, gate, vectors)
 
     def _divided(self, runs: Array) -> tuple[Array, Array]:
@@ -136,7 +145,7 @@ class RamProblem:
         gate = Gate.shaped(wiring.neurons, ())
         network, rows = self._network(wiring, gate), gate.signed + 2 * gate.neurons + FACTS
         record = np.empty((len(self._columns), 1, rows, COLUMNS), np.float32)
-        tape, probs = self._read(self._docs, wiring, True), np.ones(len(self._docs.tokens))
+        tape, probs = self._read(self._docs, wiring), np.ones(len(self._docs.tokens))
         bench = Bench.for_network(network)
         walk_paths(network, tape, self._runs, bench, probs, Walk.plain(record=record))
         return gate, record
@@ -149,7 +158,7 @@ class RamProblem:
             counted, tuple(own for own in slots.values() if not isinstance(own, str)), ()
         )
         gate = Gate.shaped(wiring.neurons, _HIDDEN).initialised(rng)
-        network, tape = self._network(wiring, gate), self._read(self._docs, wiring, True)
+        network, tape = self._network(wiring, gate), self._read(self._docs, wiring)
         bench, learner = Bench.for_network(network), Learner.for_gate(gate)
         for number, part in enumerate(np.array_split(np.tile(runs, (_FIRST_PASSES, 1)), 8)):
             walk = Walk.learning(learner, _FIRST_RATE * (1 - number / 10))

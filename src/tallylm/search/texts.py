@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,11 @@ from tallylm.errors import require
 from tallylm.kernels.jit import compile_seconds
 from tallylm.models.ram.counting import Text
 from tallylm.models.ram.efforts import choose_plan
+from tallylm.models.ram.room import require_room
 from tallylm.models.weightless import BitClusters, TokenClusters
 from tallylm.models.wirings import WiringSource
-from tallylm.search.engine import Outcome, Settings, run_search
+from tallylm.parallel import Local
+from tallylm.search.engine import Outcome, Settings, Spread, run_search
 from tallylm.search.ram import RamProblem
 from tallylm.search.weightless import BitClustersProblem, TokenClustersProblem
 from tallylm.text.documents import Documents
@@ -44,7 +47,8 @@ class TextSearch:
     ) -> dict[str, Any]:
         """`options` are the kind's own, and come back with the wiring that was found."""
         prepared = time.monotonic()
-        problem = self._problem(docs, tokenizer, options)
+        made = Local(partial(self._problem, docs, tokenizer, options))
+        problem = made()
         problem.score([problem.start])
         effort, now = options.get("effort", "default"), time.monotonic()
         last_fit = (
@@ -56,7 +60,7 @@ class TextSearch:
             start = self.kind, self.settings.course, effort, problem.settings_of(problem.start)
             run = mark_of((*start, tokenizer.vocabulary), docs.tokens, docs.offsets)
             keeper = Checkpoint(self.checkpoint, run, CHECKPOINT_SECONDS)
-        self.outcome = run_search(problem, self.settings, keeper, spent)
+        self.outcome = run_search(Spread(made), self.settings, keeper, spent)
         kept = {"effort": effort} if self.kind == "ram" else {}
         return kept | {"wiring": problem.settings_of(self.outcome.best)}
 
@@ -67,6 +71,7 @@ class TextSearch:
         rng = np.random.default_rng(seed)
         if self.kind == "ram":
             require(self.device is None, "--device is for bit-clusters alone")
+            require_room(docs, tokenizer, options.get("effort") == "max")
             text = Text.of(docs, tokenizer)
             plan = choose_plan(options.get("effort", "default"), self.wiring, text)
             return RamProblem(text, plan, rng, from_random)

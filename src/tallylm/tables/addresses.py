@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallylm.arrays import Array, frozen, offsets_of
+from tallylm import scratch
+from tallylm.arrays import Array, frozen, offsets_of, spans
 from tallylm.kernels.hashing import GOLDEN, finish, mix
 from tallylm.kernels.jit import kernel
 from tallylm.kernels.memory import read, write
 
 NO_ADDRESS = np.uint64(0)  # a tap reaches back past the start of the document
+_IN_CACHE = 1 << 15
 
 
 class Tap(NamedTuple):
@@ -70,6 +72,7 @@ def fill_addresses(
 
 
 def addresses_of(taps: Taps, table: int, fields: Array, history: Array) -> Array:
-    addresses = np.empty(len(history), np.uint64)
-    fill_addresses(taps, table, fields, history, 0, addresses)
+    addresses = scratch.empty(len(history), np.uint64)
+    for start, stop in spans(len(history), _IN_CACHE):
+        fill_addresses(taps, table, fields, history, start, addresses[start:stop])
     return addresses

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallylm.arrays import Array
+from tallylm import scratch
+from tallylm.arrays import Array, spans
 from tallylm.errors import InputError
 from tallylm.kernels.jit import int64, kernel
 from tallylm.kernels.memory import read, write
+from tallylm.parallel import thread_bytes
 from tallylm.tables.addresses import NO_ADDRESS
 
 SHARD_TOKENS = 1 << 22
@@ -35,10 +37,15 @@ class Counts(NamedTuple):
 
     @classmethod
     def allocate(cls, size: int) -> "Counts":
-        return cls(np.empty(size, np.uint64), np.empty(size, np.uint32))
+        return cls(scratch.empty(size, np.uint64), scratch.empty(size, np.uint32))
 
     def head(self, size: int) -> "Counts":
         return Counts(self.keys[:size], self.tallies[:size])
+
+
+def shard_spans(size: int) -> list[tuple[int, int]]:
+    """Pieces that one thread can count at once."""
+    return list(spans(size, min(SHARD_TOKENS, thread_bytes() // 64)))
 
 
 def count_keys(keys: Array) -> Counts:
@@ -77,6 +84,13 @@ def leave_out(total: Counts, part: Counts, shape: KeyShape) -> Counts:
 
 def rekeyed(counts: Counts, old: KeyShape, new: KeyShape, symbols: Array | None = None) -> Counts:
     """The counts in a shape with no more address bits, their symbols mapped in rising order."""
+    parts = (
+        Counts(*(own[slice(*span)] for own in counts)) for span in shard_spans(len(counts.keys))
+    )
+    return merge(_rekeyed(part, old, new, symbols) for part in parts)
+
+
+def _rekeyed(counts: Counts, old: KeyShape, new: KeyShape, symbols: Array | None) -> Counts:
     own = counts.keys & np.uint64((1 << old.symbol_bits) - 1)
     if symbols is not None:
         own = symbols.take(own.view(np.int64), mode="clip").astype(np.uint64)

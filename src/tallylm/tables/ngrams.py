@@ -4,18 +4,25 @@ Here an address is no hash: it is the rank of the context among the n-grams one 
 shard ranks its own n-grams, and merging maps those ranks to the ranks of the whole.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
+from tallylm import progress, scratch
 from tallylm.arrays import Array, offsets_of, spans
+from tallylm.budget import MEGABYTE, working_bytes
 from tallylm.errors import InputError
 from tallylm.kernels.hashing import LOOK_AHEAD
 from tallylm.kernels.jit import int64, kernel
 from tallylm.kernels.memory import prefetch, read, write
-from tallylm.parallel import map_shards
-from tallylm.tables.counts import Counts, merge
+from tallylm.parallel import map_anywhere, map_shards, thread_bytes
+from tallylm.tables.addresses import NO_ADDRESS, Taps, addresses_of, ngram, token_field
+from tallylm.tables.counts import Counts, merge, shard_spans
+from tallylm.tables.windows import gather
 from tallylm.text.documents import Documents
 
 SYMBOL_BITS = 24
@@ -23,12 +30,15 @@ SYMBOL_MASK = (1 << SYMBOL_BITS) - 1
 MAX_NGRAMS = 2**31 - 2  # of one order
 _SHARD_BITS = 20
 _MERGED_AT_ONCE = 1 << 17
+_MOST_MERGED = 64
+_BYTES_FOR_A_RUN = 16 * MEGABYTE  # the pages that stay mapped while it is merged
+_SAMPLED = 1 << 16
 
 
 class Level(NamedTuple):
     """The n-grams of one order. A key is its context's rank, then its last symbol.
 
-    Level 1 lists every symbol, seen or not, so that a symbol is its own rank.
+    In the end level 1 lists every symbol, seen or not, so that a symbol is its own rank.
     """
 
     keys: Array
@@ -36,82 +46,114 @@ class Level(NamedTuple):
     suffixes: Array  # the rank of each n-gram without its first symbol
 
     @classmethod
-    def of_symbols(cls, tallies: Array) -> "Level":
-        keys = np.arange(len(tallies), dtype=np.uint64)
-        return cls(keys, tallies.astype(np.uint32), np.zeros(len(tallies), np.int32))
+    def allocate(cls, size: int) -> "Level":
+        return cls(*(scratch.empty(size, kind) for kind in (np.uint64, np.uint32, np.int32)))
+
+    @classmethod
+    def of_symbols(cls, size: int, keys: Array, tallies: Array) -> "Level":
+        level = cls(np.arange(size, dtype=np.uint64), *(scratch.zeros(size, k) for k in "Ii"))
+        level.tallies[keys] = tallies
+        return level
+
+    def kept(self) -> "Level":
+        return Level(*map(scratch.keep, self))
 
 
 def count_ngrams(
-    docs: Documents, symbols: int, order: int, earlier: Sequence[Level] | None = None
+    docs: Documents, symbols: int, order: int, earlier: list[Level] | None = None
 ) -> list[Level]:
-    """The levels of the n-grams that end in a predicted token, added to any `earlier` ones."""
-    symbol_bits = (symbols - 1).bit_length()
-    # A shard sorts (context rank, symbol, position) as one 64-bit number.
-    place_bits = min(_SHARD_BITS, (64 - symbol_bits) // 2, 64 - 2 * symbol_bits)
+    """The levels of the n-grams that end in a predicted token, added to any `earlier` ones.
+
+    Counts are exact, so the sizes of shards and merges can follow the memory that there is.
+    """
+    place_bits = min(_SHARD_BITS, (thread_bytes() // 64).bit_length() - 1)
     shards = -(-len(docs.tokens) // ((1 << place_bits) - order))
+    bounds = list(spans(len(docs.tokens), -(-len(docs.tokens) // shards)))
+    count = partial(_count_shard, (symbols - 1).bit_length(), order, place_bits)
+    counted = map_anywhere(count, (docs.section(*span, order - 1) for span in bounds))
+    runs: Iterator[list[Level]] = (
+        list(map(Level.kept, run)) for run in progress.track(counted, "Counting", len(bounds))
+    )
+    widest = min(max(4, working_bytes() // _BYTES_FOR_A_RUN), _MOST_MERGED)
+    tiers = max(1, math.ceil(math.log(len(bounds), widest)))
+    for _ in range(tiers - 1):
+        runs = map(_merge_runs, _groups(runs, math.ceil(len(bounds) ** (1 / tiers))))
+    first, *levels = _merge_runs([*runs, *([earlier] if earlier else [])])
+    if levels and len(first.keys) < symbols:
+        _translate(levels[0], first.keys.astype(np.int32))
+    return [Level.of_symbols(symbols, first.keys, first.tallies), *levels]
 
-    def count(span: tuple[int, int]) -> list[Level]:
-        return _count_shard(docs.section(*span, order - 1), symbols, order, place_bits)
 
-    parts = list(map_shards(count, spans(len(docs.tokens), -(-len(docs.tokens) // shards))))
-    return _merge_levels([list(earlier), *parts] if earlier else parts)
+def estimate_ngrams(docs: Documents, order: int) -> int:
+    """About how many different n-grams the text has, from a sample of their hashes."""
+    taps, step = Taps.of([ngram(n) for n in range(1, order + 1)]), 1 + len(docs.tokens) // _SAMPLED
+
+    def sample(span: tuple[int, int]) -> Array:
+        part = docs.section(*span, order)
+        field, history = token_field(part.tokens), part.history()
+        hashes = (addresses_of(taps, table, field, history) for table in range(order))
+        return np.concatenate([np.unique(own[own <= (2**64 - 1) // step]) for own in hashes])
+
+    sampled = np.concatenate(list(map_shards(sample, shard_spans(len(docs.tokens)))))
+    return step * int(np.count_nonzero(np.unique(sampled) != NO_ADDRESS))
 
 
-def _count_shard(docs: Documents, symbols: int, order: int, place_bits: int) -> list[Level]:
-    size, symbol_bits = len(docs.tokens), (symbols - 1).bit_length()
-    history, predicted = docs.history(), docs.predicted()
-    levels = [Level.of_symbols(np.bincount(docs.tokens[predicted], minlength=symbols))]
+def _groups(runs: Iterator[list[Level]], size: int) -> Iterator[list[list[Level]]]:
+    while group := list(islice(runs, size)):
+        yield group
+
+
+def _count_shard(symbol_bits: int, order: int, place_bits: int, docs: Documents) -> list[Level]:
+    """Sort (context rank, symbol, position) as one 64-bit number, an order at a time."""
+    history, levels = docs.history(), []
     # For each place: the rank of the n-gram that ends there, doubled, plus 1 if it counts.
-    ranks = docs.tokens << 1 | predicted
-    packed = np.empty(size, np.uint64)
-    for length in range(2, order + 1):
+    ranks = docs.predicted().astype(np.int32)
+    packed = np.empty(len(ranks), np.uint64)
+    for length in range(1, order + 1):
         used = _pack_ngrams(docs.tokens, history, ranks, length, symbol_bits, place_bits, packed)
         packed[:used].sort()
-        level = Level(
-            np.empty(used, np.uint64), np.empty(used, np.uint32), np.empty(used, np.int32)
-        )
+        level = Level(*(np.empty(used, kind) for kind in (np.uint64, np.uint32, np.int32)))
         distinct = _rank_ngrams(packed[:used], symbol_bits, place_bits, ranks, level)
-        levels.append(Level(*(column[:distinct] for column in level)))
+        levels.append(Level(*(column[:distinct] for column in level)).kept())
     return levels
 
 
-def _merge_levels(parts: list[list[Level]]) -> list[Level]:
-    """The parts are used up."""
-    if len(parts) == 1:
-        return parts[0]
-    symbols = merge(Counts(*part.pop(0)[:2]) for part in parts)
-    merged = [Level.of_symbols(symbols.tallies)]
-    ranks = [np.arange(len(symbols.keys), dtype=np.int32)] * len(parts)
-    while parts[0]:
-        levels = [part.pop(0) for part in parts]
-        list(map_shards(lambda pair: _translate(*pair), zip(levels, ranks, strict=True)))
+def _merge_runs(runs: list[list[Level]]) -> list[Level]:
+    """The runs are used up."""
+    if len(runs) == 1:
+        return runs[0]
+    merged: list[Level] = []
+    ranks: list[Array] = []
+    while runs[0]:
+        levels = [run.pop(0) for run in runs]
+        list(map_shards(lambda pair: _translate(*pair), zip(levels, ranks, strict=False)))
+        ranks.clear()
         level, ranks = _merge_level(levels)
-        merged.append(level)
+        merged.append(level.kept())
     return merged
 
 
 def _merge_level(levels: Sequence[Level]) -> tuple[Level, list[Array]]:
     """Merge ranges of keys side by side. Also return where each part's n-grams went."""
     step = max(1, _MERGED_AT_ONCE // 16)
-    samples = np.sort(np.concatenate([level.keys[step::step] for level in levels]))
+    samples = np.sort(np.concatenate([scratch.every(level.keys[step:], step) for level in levels]))
     cuts = np.unique(samples[16::16])
-    bounds = [
-        np.concatenate([[0], np.searchsorted(keys, cuts), [len(keys)]]) for keys, _, _ in levels
-    ]
-    ranks = [np.empty(len(level.keys), np.int32) for level in levels]
+    bounds = [[0, *scratch.search_sorted(keys, cuts).tolist(), len(keys)] for keys, _, _ in levels]
+    ranks = [scratch.keep(scratch.empty(len(level.keys), np.int32)) for level in levels]
 
     def slices(piece: int) -> list[slice]:
         return [slice(bound[piece], bound[piece + 1]) for bound in bounds]
 
     def add(piece: int) -> Counts:
         pairs = zip(levels, slices(piece), strict=True)
-        return merge(Counts(level.keys[part], level.tallies[part]) for level, part in pairs)
+        merged = merge(Counts(level.keys[part], level.tallies[part]) for level, part in pairs)
+        return Counts(*map(scratch.keep, merged))
 
     pieces = list(map_shards(add, range(len(cuts) + 1)))
     offsets = offsets_of([len(piece.keys) for piece in pieces])
     if offsets[-1] > MAX_NGRAMS:
         raise InputError(f"the text has more than {MAX_NGRAMS:,} n-grams of one order")
-    total = Level(*(np.empty(offsets[-1], column.dtype) for column in levels[0]))
+    total = Level.allocate(offsets[-1])
 
     def place(piece: int) -> None:
         start, stop = offsets[piece : piece + 2].tolist()
@@ -121,6 +163,12 @@ def _merge_level(levels: Sequence[Level]) -> tuple[Level, list[Array]]:
 
     list(map_shards(place, range(len(pieces))))
     return total, ranks
+
+
+def _translate(level: Level, ranks: Array) -> None:
+    """Change a part's ranks of shorter n-grams into the whole's. The order stays as it is."""
+    _translate_contexts(level.keys, ranks)
+    gather(ranks, level.suffixes, level.suffixes)
 
 
 @kernel
@@ -134,8 +182,8 @@ def _pack_ngrams(
     packed: Array,
 ) -> int:
     size = 0
-    for i in range(1, len(tokens)):
-        key = int64(read(ranks, i - 1) >> 1) << symbol_bits | read(tokens, i)
+    for i in range(len(tokens)):
+        key = int64(read(ranks, max(i - 1, 0)) >> 1) << symbol_bits | read(tokens, i)
         write(packed, size, np.uint64(key) << np.uint64(place_bits) | np.uint64(i))
         size += read(history, i) >= length - 1
     return size
@@ -163,13 +211,10 @@ def _rank_ngrams(
 
 
 @kernel
-def _translate(level: Level, ranks: Array) -> None:
-    """Change a part's ranks of shorter n-grams into the whole's. The order stays as it is."""
-    for i in range(len(level.keys)):
-        prefetch(ranks, read(level.suffixes, min(i + 2 * LOOK_AHEAD, len(level.keys) - 1)))
-        key = int64(level.keys[i])
-        level.keys[i] = int64(read(ranks, key >> SYMBOL_BITS)) << SYMBOL_BITS | key & SYMBOL_MASK
-        level.suffixes[i] = read(ranks, level.suffixes[i])
+def _translate_contexts(keys: Array, ranks: Array) -> None:
+    for i in range(len(keys)):
+        key = int64(keys[i])
+        keys[i] = int64(read(ranks, key >> SYMBOL_BITS)) << SYMBOL_BITS | key & SYMBOL_MASK
 
 
 @kernel

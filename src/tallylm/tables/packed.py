@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tallylm import scratch
 from tallylm.arrays import Array, frozen, offsets_of
 from tallylm.errors import InputError
 from tallylm.kernels.jit import inlined, int64, kernel
@@ -39,8 +40,8 @@ class Tables(NamedTuple):
         layout[:, _BYTE0] += offsets_of([len(part.entries) for part in parts])[:-1]
         return cls(
             frozen(layout, np.int64),
-            frozen(np.concatenate([part.directory for part in parts]), np.uint32),
-            frozen(np.concatenate([part.entries for part in parts]), np.uint8),
+            frozen(scratch.concatenate((part.directory for part in parts), np.uint32), np.uint32),
+            frozen(scratch.concatenate((part.entries for part in parts), np.uint8), np.uint8),
         )
 
     @classmethod
@@ -63,6 +64,13 @@ class Tables(NamedTuple):
             if not (inside and whole and (buckets[1:] >= buckets[:-1]).all()):
                 raise ValueError("a table does not match its directory")
         return tables
+
+    @property
+    def nbytes(self) -> int:
+        return self.directory.nbytes + self.entries.nbytes
+
+    def kept(self) -> "Tables":
+        return Tables(self.layout, scratch.keep(self.directory), scratch.keep(self.entries))
 
     def describe(self) -> dict[str, int]:
         contexts, transitions = self.layout[:, _ROWS : _SIZE + 1].sum(axis=0).tolist()
@@ -91,8 +99,8 @@ def pack(counts: Counts, shape: KeyShape) -> Tables:
     width = _entry_bytes(check_bits + shape.symbol_bits + total_bits)
     table = Tables(
         np.array([layout], np.int64),
-        np.zeros(2**bucket_bits + 1, np.uint32),
-        np.zeros(size * width + 2 * _MARGIN, np.uint8),
+        scratch.zeros(2**bucket_bits + 1, np.uint32),
+        scratch.zeros(size * width + 2 * _MARGIN, np.uint8),
     )
     _fill(counts, table)
     return table

@@ -17,6 +17,7 @@ from typing import Any
 import xxhash
 
 from tallylm.api.options import check_keywords
+from tallylm.cluster import Cluster, on_cluster
 from tallylm.errors import OptionError, require
 from tallylm.files import replacing
 from tallylm.parallel import is_follower, limit_threads
@@ -48,6 +49,7 @@ def task(
     seed: int = 0,
     output: str | os.PathLike[str] | None = None,
     threads: int | None = None,
+    cluster: Cluster | None = None,
     **options: Any,
 ) -> TaskResult:
     """Run a task on `seeds` seeds from `seed` up. `options` are the task's own, such as `data`.
@@ -57,6 +59,8 @@ def task(
     scratch_name = _scratch_name(name, options | {"seeds": seeds, "seed": seed})
     kind = _find(name) if isinstance(name, str) else name
     check_keywords(kind, options, f"task {name}")
+    if cluster is not None and options.get("data"):  # its workers start elsewhere
+        options["data"] = Path(options["data"]).absolute()
     chosen = kind(**options)
     seeds = chosen.default_seeds if seeds is None else seeds
     require(1 <= seeds <= 1000, "--seeds must be from 1 to 1,000")
@@ -64,11 +68,11 @@ def task(
     folder = None if output is None or is_follower() else Path(output)
     require(not (folder and folder.is_file()), f"{folder} is a file; a task writes a folder")
     scratch, started = folder / scratch_name if folder else None, time.perf_counter()
-    with limit_threads(threads):
+    with limit_threads(threads), on_cluster(cluster):
         if scratch:
             scratch.mkdir(parents=True, exist_ok=True)
         try:
-            result = chosen.run(range(seed, seed + seeds), scratch)
+            result = chosen.run(range(seed, seed + seeds), scratch and scratch.absolute())
         except BaseException:
             with suppress(OSError):  # only what is still empty goes
                 for own in (scratch, folder) if scratch and folder else ():
@@ -91,7 +95,9 @@ def free_folder(name: str, options: dict[str, Any]) -> Path:
 
 def _scratch_name(name: object, options: dict[str, Any]) -> str:
     given = {key: str(value) for key, value in ({"seed": 0} | options).items() if value is not None}
-    settings = sorted(pair for pair in given.items() if pair[0] not in ("threads", "output"))
+    settings = sorted(
+        pair for pair in given.items() if pair[0] not in ("threads", "output", "cluster")
+    )
     return ".run-" + xxhash.xxh3_64_hexdigest(ascii([name, settings]).encode())
 
 

@@ -37,6 +37,7 @@ class Reading:
     include: Sequence[str] = ()
     format: str | None = None
     other_fields: Sequence[str] = ()  # a JSON record that lacks one is bad
+    in_pieces: bool = False  # a long file may come as several batches
     on_bad_record: Callable[[BadRecord], None] = refuse
 
     def __post_init__(self) -> None:
@@ -71,3 +72,4 @@ class Batch:
     records: Callable[[], list[dict[str, Any]]] | None = None  # the fields of each
     header: Header | None = None
     table: Any = None  # the rows of a Parquet file, as an Arrow record batch
+    continues: bool = False  # its one text goes on from the batch before

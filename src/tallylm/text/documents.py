@@ -6,8 +6,10 @@ from itertools import pairwise
 
 import numpy as np
 
+from tallylm import scratch
 from tallylm.arrays import Array, frozen, offsets_of, ranges
 from tallylm.errors import InputError
+from tallylm.kernels.jit import kernel
 
 
 def utf8(string: str) -> bytes:
@@ -87,14 +89,15 @@ class Documents:
         return cls(tokens, offsets_of(list(map(len, documents))), np.zeros(len(documents)))
 
     @classmethod
-    def join(cls, parts: Sequence["Documents"]) -> "Documents":
-        if len(parts) <= 1:
-            return parts[0] if parts else cls.of([])
-        return cls(
-            np.concatenate([part.tokens for part in parts]),
-            offsets_of(np.concatenate([part.lengths for part in parts])),
-            np.concatenate([part.given for part in parts]),
-        )
+    def join(cls, parts: Iterable["Documents"]) -> "Documents":
+        tokens, offsets, given = [], [np.zeros(1, np.int64)], []
+        for part in parts:
+            tokens.append(scratch.keep(part.tokens))
+            given.append(scratch.keep(part.given))
+            if len(part):
+                offsets.append(scratch.keep(part.offsets[1:] + offsets[-1][-1]))
+        columns = (tokens, np.int32), (offsets, np.int64), (given, np.int64)
+        return cls(*(scratch.concatenate(*column) for column in columns))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -108,8 +111,9 @@ class Documents:
 
     def predicted(self) -> Array:
         """A mask of the tokens that are not given."""
-        mask = np.ones(len(self.tokens), np.bool_)
-        mask[ranges(self.offsets[:-1], self.given)] = False
+        mask = scratch.full(len(self.tokens), True, np.bool_)
+        for part in scratch.slices(len(self)):
+            mask[ranges(self.offsets[part], self.given[part])] = False
         return mask
 
     def take(self, chosen: Array) -> "Documents":
@@ -122,15 +126,18 @@ class Documents:
 
     def history(self) -> Array:
         """For each token, how many precede it in its document."""
-        starts = np.repeat(self.offsets[:-1].astype(np.int32), self.lengths)
-        return frozen(np.arange(len(self.tokens), dtype=np.int32) - starts, np.int32)
+        history = scratch.empty(len(self.tokens), np.int32)
+        _fill_history(self.offsets, history)
+        return frozen(history, np.int32)
 
     def as_lines(self, newline: int) -> "Documents":
         """Each document after a given newline, unless it has one, and with one at its end."""
         starts, stops = self.offsets[:-1], self.offsets[1:]
         unended = (stops > starts) & (self.tokens[stops - 1] != newline)
         bare = self.given == 0
-        tokens = np.insert(self.tokens, np.concatenate([starts[bare], stops[unended]]), newline)
+        tokens = scratch.inserted(
+            self.tokens, np.sort(np.append(starts[bare], stops[unended])), newline
+        )
         return Documents(tokens, offsets_of(self.lengths + bare + unended), np.ones(len(self)))
 
     def section(self, start: int, stop: int, context: int = 0) -> "Documents":
@@ -141,3 +148,11 @@ class Documents:
         offsets = np.clip(self.offsets[first : last + 1], begin, stop)
         predicted_from = np.clip(self.offsets[first:last] + self.given[first:last], start, stop)
         return Documents(self.tokens[begin:stop], offsets - begin, predicted_from - offsets[:-1])
+
+
+@kernel
+def _fill_history(offsets: Array, history: Array) -> None:
+    for document in range(len(offsets) - 1):
+        own = history[offsets[document] : offsets[document + 1]]
+        for i in range(len(own)):
+            own[i] = i

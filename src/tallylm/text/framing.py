@@ -25,7 +25,8 @@ class Framing(NamedTuple):
 def frame(batch: Batch, unit: Unit) -> Framing:
     texts = batch.texts
     if unit != "line":
-        return Framing(Framed(texts, batch.closed or unit == "record", batch.closed), None)
+        opened = batch.closed or (unit == "record" and not batch.continues)
+        return Framing(Framed(texts, opened, batch.closed), None)
     if batch.one_line_each and batch.closed:
         return Framing(Framed(texts, True, True), None)
     lines, offsets = split_lines(texts if batch.closed else without_line_ends(texts))

@@ -23,9 +23,7 @@ def read_parquet(source: Source, reading: Reading) -> Iterator[Batch]:
     if source.path == STANDARD_INPUT and not source.copy:
         raise InputError("Parquet cannot be read from standard input")
     try:
-        with pq.ParquetFile(
-            source.copy or source.path, buffer_size=CHUNK_BYTES, pre_buffer=False
-        ) as file:
+        with pq.ParquetFile(source.file, buffer_size=CHUNK_BYTES, pre_buffer=False) as file:
             rows = _rows_per_batch(file)
             first = 1
             for table in file.iter_batches(rows, use_threads=False):

@@ -19,8 +19,16 @@ def read_plain(source: Source, reading: Reading) -> Iterator[Batch]:
         return _by_line(source, chunks)
     if reading.docs == "paragraph":
         return _by_paragraph(source, chunks)
+    if reading.in_pieces:
+        return _in_pieces(chunks)
     raw = Texts.of_bytes([b"".join(chunks)])
     return iter([Batch(normalised(raw), False, source, np.ones(1, np.int64), raw)])
+
+
+def _in_pieces(chunks: Iterator[bytes]) -> Iterator[Batch]:
+    for number, chunk in enumerate(chunks):
+        texts = Texts.of_bytes([chunk.replace(b"\r\n", b"\n") if number else chunk])
+        yield Batch(texts if number else normalised(texts), False, continues=number > 0)
 
 
 def numbered_lines(chunks: Iterator[bytes]) -> Iterator[tuple[Texts, int]]:

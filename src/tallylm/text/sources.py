@@ -10,7 +10,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import BinaryIO
@@ -53,6 +53,12 @@ class Source:
     format: str
     relative: Path  # its place in an output folder
     copy: Path | None = None  # where a stream that must be read twice was saved
+    base: Path = field(default_factory=Path.cwd)  # a cluster's workers start elsewhere
+
+    @property
+    def file(self) -> Path:
+        """Where to read it."""
+        return self.copy or (self.path if self.path == STANDARD_INPUT else self.base / self.path)
 
     @property
     def name(self) -> str:
@@ -185,7 +191,7 @@ def read_chunks(source: Source, encoding: str, keep_mark: bool = False) -> Itera
     decoder = codecs.getincrementaldecoder(encoding)()
     held: list[bytes] = []
     lines = 0
-    with open_bytes(source.copy or source.path, not source.path.is_file()) as stream:
+    with open_bytes(source.file, not (source.base / source.path).is_file()) as stream:
         block = stream.read(CHUNK_BYTES)
         if is_model(block[:_HEAD_BYTES]):
             raise InputError(f"{source.name} is a model file, not text")

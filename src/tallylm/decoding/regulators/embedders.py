@@ -12,7 +12,7 @@ from tallylm.arrays import Array, sums_between
 from tallylm.decoding.regulators.gates import Goal, Measure, Signals, assess
 from tallylm.decoding.regulators.settings import Regulation
 from tallylm.decoding.regulators.words import FEWEST_WORDS, MOST_WORDS, grams, stems_of, words_of
-from tallylm.errors import OptionError, needing_neural_extra, require
+from tallylm.errors import OptionError, needing_extra, require
 from tallylm.interface import LanguageModel, adjusted
 from tallylm.text.documents import Texts
 from tallylm.text.tokenizers import Framed
@@ -75,7 +75,7 @@ def open_embedder(name: object, model: LanguageModel | None) -> Embedder:
         return TfIdf(model)
     if not (isinstance(name, str) and name.startswith("hf:")):
         raise OptionError(f"--embedder takes tfidf or hf:NAME, not {name!r}")
-    with needing_neural_extra(f"--embedder {name}"):
+    with needing_extra("neural", f"--embedder {name}"):
         from tallylm.models.neural.encoders import sentence_embedder
     return sentence_embedder(name.removeprefix("hf:"))
 
@@ -84,7 +84,7 @@ def open_checker(name: object) -> Checker | None:
     if name is None or callable(name):
         return name
     require(str(name).startswith("hf:"), f"--checker takes hf:NAME, not {name!r}")
-    with needing_neural_extra(f"--checker {name}"):
+    with needing_extra("neural", f"--checker {name}"):
         from tallylm.models.neural.encoders import entailment_checker
     return entailment_checker(str(name).removeprefix("hf:"))
 

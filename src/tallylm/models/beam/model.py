@@ -1,21 +1,22 @@
 """EntropyBeam: a product of n-gram distributions, each weighted by how decided it is."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
 
-from tallylm import progress
+from tallylm import progress, scratch
 from tallylm.arrays import Array, frozen, spans
 from tallylm.errors import OptionError, require
 from tallylm.interface import PEAK_FLOOR, Peaks, Stored
 from tallylm.models.beam.blending import Beam, Work, blend
 from tallylm.models.states import TokenState
-from tallylm.parallel import map_shards
+from tallylm.parallel import map_anywhere, map_shards
 from tallylm.tables.addresses import Taps, addresses_of, ngram, token_field
-from tallylm.tables.counts import SHARD_TOKENS, KeyShape, count_successors, merge, rekeyed
+from tallylm.tables.counts import Counts, KeyShape, count_successors, merge, rekeyed, shard_spans
 from tallylm.tables.packed import Tables, pack
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
@@ -46,6 +47,10 @@ class Settings:
             )
 
 
+def _shard(docs: Documents) -> tuple[Documents, Array, Array]:
+    return docs, scratch.keep(docs.history()), scratch.keep(np.flatnonzero(docs.predicted()))
+
+
 class BeamModel:
     default_tokens = "char"
     default_docs = "file"
@@ -71,7 +76,8 @@ class BeamModel:
         min_count: float = 1.0,
     ) -> Self:
         # `score` ends each string with a newline, which must not be left all but impossible.
-        as_lines = len(docs) > 1 and tokenizer.unit == "stream" and tokenizer.end not in docs.tokens
+        as_lines = len(docs) > 1 and tokenizer.unit == "stream"
+        as_lines &= not any(tokenizer.end in chunk for chunk in scratch.chunks(docs.tokens))
         try:
             numbers = tuple(map(int, orders)), float(alpha), float(tau), float(min_count)
         except (TypeError, ValueError):
@@ -92,14 +98,13 @@ class BeamModel:
         docs = docs.as_lines(tokenizer.end) if settings.as_lines else docs
         taps = Taps.of([ngram(order) for order in settings.orders])
         shape = KeyShape.for_symbols(len(tokenizer))
-        sections = [
-            docs.section(start, stop, max(settings.orders))
-            for start, stop in spans(len(docs.tokens), SHARD_TOKENS)
+        shards = [
+            _shard(docs.section(*span, max(settings.orders)))
+            for span in shard_spans(len(docs.tokens))
         ]
-        shards = [(part, part.history(), np.flatnonzero(part.predicted())) for part in sections]
 
         def count(table: int) -> Tables:
-            parts = (
+            parts: Iterable[Counts] = (
                 count_successors(
                     addresses_of(taps, table, token_field(part.tokens), history),
                     positions,
@@ -110,15 +115,15 @@ class BeamModel:
             )
             if earlier:
                 old = rekeyed(earlier.tables.unpack(table), earlier.tables.shape(table), shape)
-                return pack(merge([old, *parts]), shape)
-            return pack(merge(parts), shape)
+                parts = chain([old], parts)
+            return pack(merge(parts), shape).kept()
 
         tables = range(len(settings.orders))
-        packed = list(progress.track(map_shards(count, tables), "Counting", len(tables)))
+        packed = list(progress.track(map_anywhere(count, tables), "Counting", len(tables)))
         # The formula's V leaves out the tokenizer's own markers unless the text has them.
         markers = earlier._reserved if earlier else {tokenizer.unknown, tokenizer.end} - {NO_TOKEN}
-        seen = docs.tokens[docs.predicted()]
-        reserved = sorted(marker for marker in markers if marker not in seen)
+        seen = scratch.histogram(scratch.select(docs.tokens, docs.predicted()), len(tokenizer))
+        reserved = sorted(marker for marker in markers if not seen[marker])
         return cls(tokenizer, settings, Tables.join(packed), reserved)
 
     @classmethod

@@ -6,6 +6,10 @@ would otherwise read as `<s>`, `</s>` or such an escape.
 
 import re
 
+import numpy as np
+
+from tallylm import scratch
+from tallylm.arrays import offsets_of
 from tallylm.text.documents import Texts
 from tallylm.text.tokenizers import Tokenizer
 
@@ -29,16 +33,25 @@ def unescaped(name: bytes, spec: str) -> bytes:
 
 def symbol_names(tokenizer: Tokenizer) -> Texts:
     """The spelling of each symbol: `<s>`, then the tokens."""
+    fixed = {tokenizer.end: SENTENCE_END, tokenizer.unknown: UNKNOWN}
+    spelled, sizes = [SENTENCE_START], [np.array([len(SENTENCE_START)])]
+    for part in scratch.slices(len(tokenizer)):
+        names = _token_names(tokenizer, part)
+        for token, name in fixed.items():
+            if part.start <= token < part.stop:
+                names[token - part.start] = name
+        spelled.append(b"".join(names))
+        sizes.append(np.fromiter(map(len, names), np.int64))
+    offsets = offsets_of(np.concatenate(sizes))
+    return Texts(b"".join(spelled), offsets[:-1], offsets[1:])
+
+
+def _token_names(tokenizer: Tokenizer, part: slice) -> list[bytes]:
     if ":" in tokenizer.spec:  # subwords go by the names that their own library gives them
-        names = [escaped(name.encode(), _SUBWORD_NEEDS_ESCAPE) for name in tokenizer.vocabulary]
-        names = [name or b"<unused%d>" % token for token, name in enumerate(names)]
-    else:
-        plain = tokenizer.spec == "word"
-        names = [
-            n if plain and not (60 in n or 0 in n or 10 in n) else escaped(n)
-            for n in tokenizer.pieces
-        ]
-    names[tokenizer.end] = SENTENCE_END
-    if tokenizer.unknown >= 0:
-        names[tokenizer.unknown] = UNKNOWN
-    return Texts.of_bytes([SENTENCE_START, *names])
+        names = (escaped(own.encode(), _SUBWORD_NEEDS_ESCAPE) for own in tokenizer.vocabulary[part])
+        return [name or b"<unused%d>" % token for token, name in enumerate(names, part.start)]
+    plain = tokenizer.spec == "word"
+    return [
+        n if plain and not (60 in n or 0 in n or 10 in n) else escaped(n)
+        for n in tokenizer.pieces[part]
+    ]

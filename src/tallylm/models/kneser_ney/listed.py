@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tallylm.arrays import Array, frozen, spans
-from tallylm.models.kneser_ney.building import suffix_ranks
+from tallylm.models.kneser_ney.building import keys_and_suffixes
 from tallylm.models.kneser_ney.scoring import LN_10, Block, score_tokens
 from tallylm.models.kneser_ney.trie import (
     BACKOFF,
@@ -34,7 +34,7 @@ class Ngrams(NamedTuple):
 
 def with_every_suffix(trie: Trie) -> Trie:
     """The same scores from a trie that lacks no suffix. KenLM refuses a file that lacks many."""
-    if all((ranks != NO_NODE).all() for ranks in suffix_ranks(trie)):
+    if all((ranks != NO_NODE).all() for _, ranks in keys_and_suffixes(trie)):
         return trie
     orders, symbols = [], np.zeros((trie.sizes[0], 0), np.int32)
     for level, size in enumerate(trie.sizes):

@@ -11,6 +11,7 @@ import numpy as np
 
 from tallylm import progress
 from tallylm.arrays import Array, frozen, spans
+from tallylm.budget import has_disk_for, require_disk
 from tallylm.errors import require
 from tallylm.interface import PEAK_FLOOR, Peaks, Stored
 from tallylm.models.kneser_ney.arpa_writer import write_arpa
@@ -29,11 +30,12 @@ from tallylm.models.kneser_ney.scoring import (
 from tallylm.models.kneser_ney.trie import MAX_ORDER, PROB, Trie
 from tallylm.models.states import TokenState
 from tallylm.parallel import map_shards
-from tallylm.tables.ngrams import Level, count_ngrams
+from tallylm.tables.ngrams import Level, count_ngrams, estimate_ngrams
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
 
 _SHARD = 1 << 17
+_BYTES_FOR_AN_NGRAM = 48  # on disk at the peak, the model file included
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,9 +72,13 @@ class KneserNeyModel:
     def _from_text(
         cls, docs: Documents, tokenizer: Tokenizer, prune: list[int], earlier: list[Level] | None
     ) -> Self:
-        steps = iter(progress.track(range(2), "Counting and estimating", 2))
-        next(steps)
-        levels = count_ngrams(as_symbols(docs, tokenizer), len(tokenizer) + 1, len(prune), earlier)
+        order, known = len(prune), sum(len(level.keys) for level in earlier or ())
+        if not has_disk_for(_BYTES_FOR_AN_NGRAM * (known + order * len(docs.tokens))):
+            ngrams = known + estimate_ngrams(docs, order)
+            size = _BYTES_FOR_AN_NGRAM * ngrams + 4 * len(docs.tokens)
+            require_disk(size, f"counting about {ngrams:,} n-grams")
+        levels = count_ngrams(as_symbols(docs, tokenizer), len(tokenizer) + 1, order, earlier)
+        steps = iter(progress.track(range(1), "Estimating"))
         next(steps)
         kept = np.ones(len(tokenizer) + 1, np.bool_)
         if prune[0]:
@@ -87,7 +93,7 @@ class KneserNeyModel:
 
     def updated(self, docs: Documents, tokenizer: Tokenizer, *, seed: int = 0) -> Self:
         assert self.large_tallies is not None
-        earlier = counted_levels(self.trie, self.large_tallies, len(tokenizer) + 1)
+        earlier = counted_levels(self.trie, self.large_tallies)
         return self._from_text(docs, tokenizer, list(self.prune), earlier)
 
     @classmethod

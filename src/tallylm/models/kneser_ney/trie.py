@@ -11,11 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tallylm import scratch
 from tallylm.arrays import Array, frozen, offsets_of
 from tallylm.kernels.hashing import GOLDEN, LOOK_AHEAD
 from tallylm.kernels.jit import inlined, int64, kernel
 from tallylm.kernels.memory import choose, first_of_eight, keep_rolled, prefetch, read, write
 from tallylm.tables.ngrams import SYMBOL_BITS, SYMBOL_MASK
+from tallylm.tables.windows import windows
 
 START = 0  # the symbol of <s>; token t is symbol t + 1
 NO_NODE = -1
@@ -74,6 +76,12 @@ class Trie(NamedTuple):
         symbols: Array = (self.column(level, SYMBOL) & SYMBOL_MASK).astype(np.int32)
         return symbols
 
+    def keys(self, level: int) -> Array:
+        """Each node's parent's rank, then its symbol."""
+        keys = scratch.empty(self.sizes[level], np.uint64)
+        _list_keys(self, level, keys)
+        return keys
+
     def parents(self, level: int) -> Array:
         widths = np.diff(self.column(level - 1, CHILDREN))
         return np.repeat(np.arange(len(widths), dtype=np.int32), widths)
@@ -86,7 +94,7 @@ class TrieBuilder:
         self._sizes = np.array(sizes)
         self._indexes = [_index_of(np.zeros(0, np.uint64), np.zeros(0, np.uint32)) for _ in sizes]
         layout, length = _lay_out(self._sizes, np.ones(len(sizes)))
-        self.nodes = Trie(layout, np.zeros(length, np.uint32), self._indexes[0])
+        self.nodes = Trie(layout, scratch.zeros(length, np.uint32), self._indexes[0])
 
     def fill(self, level: int, keys: Array, tallies: Array, probs: Array, backoffs: Array) -> None:
         """`keys` are a parent's rank, then a symbol, with each parent's children together."""
@@ -94,13 +102,13 @@ class TrieBuilder:
             self.nodes, level, keys, tallies, probs.view(np.uint32), backoffs.view(np.uint32)
         )
         if level:
-            indexed = np.empty(len(keys), np.uint32)
+            indexed = scratch.empty(len(keys), np.uint32)
             count = _link_rows(self.nodes, level, keys, indexed)
             self._indexes[level] = _index_of(keys, indexed[:count])
 
     def trie(self) -> Trie:
         layout, _ = _lay_out(self._sizes, np.array(list(map(len, self._indexes))))
-        slots = frozen(np.concatenate(self._indexes), np.uint32)
+        slots = frozen(scratch.concatenate(self._indexes, np.uint32), np.uint32)
         return Trie(frozen(layout, np.int64), frozen(self.nodes.words, np.uint32), slots)
 
 
@@ -114,9 +122,11 @@ def _lay_out(sizes: Array, slots: Array) -> tuple[Array, int]:
 
 def _index_of(keys: Array, nodes: Array) -> Array:
     size = 2 * len(nodes) + _MARGIN + 1
-    while not _fill_index(keys, nodes, index := np.full(size, _FREE, np.uint32)):
+    while True:
+        index = scratch.full(size, _FREE, np.uint32)
+        if all(_fill_index(keys, nodes, index, *window) for window in windows(size, 4)):
+            return index
         size += size // 16 + 1
-    return index
 
 
 @inlined
@@ -252,6 +262,16 @@ def _fill_level(
 
 
 @kernel
+def _list_keys(trie: Trie, level: int, keys: Array) -> None:
+    origin, stride = node_origin(trie, level)
+    parent = 0
+    for node in range(len(keys)):
+        while level and row_of(trie, level, parent)[1] <= node:
+            parent += 1
+        keys[node] = parent << SYMBOL_BITS | read(trie.words, origin + node * stride) & SYMBOL_MASK
+
+
+@kernel
 def _link_rows(trie: Trie, level: int, keys: Array, indexed: Array) -> int:
     """Point each parent at its row, and list the nodes of the long rows."""
     origin = node_origin(trie, level - 1)[0] + CHILDREN
@@ -267,18 +287,26 @@ def _link_rows(trie: Trie, level: int, keys: Array, indexed: Array) -> int:
 
 
 @kernel
-def _fill_index(keys: Array, nodes: Array, index: Array) -> bool:
-    """Return whether the margin stayed free."""
+def _fill_index(keys: Array, nodes: Array, index: Array, low: int, high: int) -> bool:
+    """Enter the nodes whose homes are in `low:high`. Return whether the margin stayed free.
+
+    Of two nodes the lower takes a slot, so the index is the same in whatever order it is filled.
+    """
     for i in range(len(nodes)):
         key = int64(read(keys, read(nodes, min(i + LOOK_AHEAD, len(nodes) - 1))))
-        prefetch(index, _home(key >> SYMBOL_BITS, key & SYMBOL_MASK, len(index)))
-        key = int64(read(keys, nodes[i]))
+        ahead = _home(key >> SYMBOL_BITS, key & SYMBOL_MASK, len(index))
+        prefetch(index, min(max(ahead, low), high - 1))
+        node = int64(nodes[i])
+        key = int64(read(keys, node))
         slot = _home(key >> SYMBOL_BITS, key & SYMBOL_MASK, len(index))
-        while read(index, slot) != _FREE:
+        node = choose((low <= slot) & (slot < high), node, _FREE)
+        while node != _FREE:
+            if slot >= len(index) - _MARGIN:
+                return False
+            held = int64(read(index, slot))
+            write(index, slot, min(held, node))
+            node = max(held, node)
             slot += 1
-        if slot >= len(index) - _MARGIN:
-            return False
-        write(index, slot, nodes[i])
     return True
 
 

@@ -1,6 +1,6 @@
 """The mixture behind the common interface."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self, cast
@@ -11,6 +11,7 @@ from tallylm.arrays import Array, under
 from tallylm.interface import (
     PEAK_FLOOR,
     Adjustable,
+    Borrows,
     Describable,
     LanguageModel,
     ModelKind,
@@ -59,6 +60,10 @@ class Mixture:
             parts[f"{number}.tokenizer"] = tokenizer.arrays()
         arrays = {f"{part}.{name}": a for part, own in parts.items() for name, a in own.items()}
         return Stored({"members": listed, "tuning": self.tuning}, arrays)
+
+    def borrowed(self) -> Iterator[Array]:
+        borrowing = (member for member in self.members if isinstance(member, Borrows))
+        return (array for member in borrowing for array in member.borrowed())
 
     @property
     def options(self) -> Mapping[str, Any]:

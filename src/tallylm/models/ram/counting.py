@@ -1,25 +1,30 @@
 """Counting a text into the neurons' tables: all of it, and without each fold."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from tallylm import progress
+from tallylm import progress, scratch
 from tallylm.arrays import Array, spans
 from tallylm.kernels.hashing import GOLDEN, new_map
-from tallylm.models.duplicates import later_copies
-from tallylm.models.ram.tape import NO_LINK, Tape, link_addresses
+from tallylm.models.duplicates import original_places
+from tallylm.models.ram.tape import NO_LINK, link_addresses, read_tape
 from tallylm.models.ram.tree import Tree
 from tallylm.models.ram.wiring import Wiring
-from tallylm.parallel import map_shards
+from tallylm.parallel import Local, map_anywhere
 from tallylm.tables.addresses import NO_ADDRESS, addresses_of
-from tallylm.tables.counts import SHARD_TOKENS, Counts, KeyShape, count_successors, leave_out, merge
+from tallylm.tables.counts import Counts, KeyShape, count_successors, leave_out, merge, shard_spans
 from tallylm.tables.packed import Tables, pack
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
 
 _STRETCHES = 24
+_REPEATS_AT_ONCE = 1 << 17
+
+Earlier = Callable[[int], Counts]
+"""What a model had counted before, by table."""
 
 
 class Text(NamedTuple):
@@ -37,14 +42,14 @@ class Text(NamedTuple):
         if tokenizer.unit == "stream" and len(docs) > 1:
             # Separate texts show how a line starts and ends, which `score` will ask of the model.
             docs = docs.as_lines(tokenizer.end)
-        predicted = np.flatnonzero(docs.predicted())
-        copied = later_copies(docs.tokens[predicted], tokenizer.pieces.sizes, tokenizer.end)
-        counted, size = predicted[~copied], len(tokenizer)
-        counts = np.bincount(docs.tokens[counted], minlength=size)
+        counted, size = original_places(docs, tokenizer), len(tokenizer)
+        counts = np.zeros(size, np.int64)
+        for chunk in scratch.chunks(counted):
+            np.add.at(counts, docs.tokens[chunk], 1)
 
         learned = (np.arange(size) >= known) & (tokenizer.unknown != NO_TOKEN)
         learned[[tokenizer.unknown, tokenizer.end]] = False
-        from_elsewhere = (np.bincount(docs.tokens, minlength=size)[learned] == 0).any()
+        from_elsewhere = (scratch.histogram(docs.tokens, size)[learned] == 0).any()
         spells_unknown = counts[tokenizer.unknown] >= (counts[learned] == 1).sum()
         return cls(docs, tokenizer, counted, counts, learned & ~(from_elsewhere | spells_unknown))
 
@@ -65,59 +70,70 @@ class Text(NamedTuple):
         return stand_ins
 
 
-def count_tables(
-    text: Text,
-    wiring: Wiring,
-    tape: Tape,
-    tree: Tree,
-    folds: Sequence[Array],
-    rest: Array,
-    shape: KeyShape,
-    earlier: Callable[[int], Counts] | None,
-) -> list[Tables]:
-    """The tables without each fold, then those of all the text. Each includes `earlier` counts."""
-    parts = [_shards(text, tree, positions) for positions in (*folds, rest)]
+class TableCounter:
+    """Counts any wiring on one text. Sent to a cluster, it is five bytes a token."""
 
-    def count(table: int) -> list[Tables]:
+    def __init__(
+        self, text: Text, traits: Array, tree: Tree, parts: Sequence[Array], shape: KeyShape
+    ) -> None:
+        """`parts` are the positions of each fold, then those of no fold."""
+        self._owners, self._shape = scratch.zeros(len(text.docs.tokens), np.uint8), shape
+        for number, positions in enumerate(parts, 1):
+            for chunk in scratch.chunks(positions):
+                self._owners[chunk] = number
+        self._tape = Local(partial(read_tape, text.docs, Wiring((), (), ()), traits, tree, False))
+        also = np.where(text.stand_ins, tree.leaves[text.tokenizer.unknown], NO_TOKEN)
+        leaves = tree.leaves, also.astype(np.int32)
+        self._shards = Local(partial(_shards, text.docs.tokens, self._owners, len(parts), *leaves))
+
+    def columns(self, wiring: Wiring, earlier: Earlier | None = None) -> list[list[Tables]]:
+        """The tables without each fold, then those of all the text, with `earlier` counts."""
+        tables = range(len(wiring.counted))
+        packed: Iterable[list[Tables]] = map_anywhere(partial(self.count, wiring, earlier), tables)
+        kept = (
+            list(map(Tables.kept, own)) for own in progress.track(packed, "Counting", len(tables))
+        )
+        return list(map(list, zip(*kept, strict=True)))
+
+    def count(self, wiring: Wiring, earlier: Earlier | None, table: int) -> list[Tables]:
+        tape, shape = self._tape(), self._shape
         addresses = addresses_of(wiring.taps, table, tape.fields, tape.history)
         if distance := wiring.once_within(table):
-            addresses[_repeats(addresses, tape.tokens, distance, (*folds, rest))] = NO_ADDRESS
+            _drop_repeats(addresses, tape.tokens, distance, self._owners)
         counts = [
-            merge(count_successors(addresses, *shard, shape) for shard in part) for part in parts
+            merge(count_successors(addresses, *shard, shape) for shard in part)
+            for part in self._shards()
         ]
-        total = merge([earlier(table), *counts] if earlier else counts)
-        without = (pack(leave_out(total, fold, shape), shape) for fold in counts[:-1])
-        return [*without, pack(total, shape)]
-
-    tables = range(len(wiring.counted))
-    packed: Iterable[list[Tables]] = map_shards(count, tables)
-    if len(tables) > 1:
-        packed = progress.track(packed, "Counting", len(tables))
-    return [Tables.join(column) for column in zip(*packed, strict=True)]
+        del addresses
+        total, folds = merge([earlier(table), *counts] if earlier else counts), counts[:-1]
+        del counts
+        return [*(pack(leave_out(total, fold, shape), shape) for fold in folds), pack(total, shape)]
 
 
-def _repeats(addresses: Array, tokens: Array, distance: int, parts: Sequence[Array]) -> Array:
-    """A mask of the tokens that also followed their address within `distance` before.
+def _drop_repeats(addresses: Array, tokens: Array, distance: int, owners: Array) -> None:
+    """Take the address from each token that also followed it within `distance` before.
 
     Both must lie in one part, or the other parts' counts would betray what a fold holds.
     """
-    pairs = (addresses + 2 * tokens.astype(np.uint64)) * GOLDEN
-    links, owners = np.empty(len(pairs), np.int32), np.zeros(len(pairs), np.uint8)
-    link_addresses(pairs, 0, new_map(len(pairs)), links)
-    for number, positions in enumerate(parts, 1):
-        owners[positions] = number
-    near = (links != NO_LINK) & (np.arange(len(links), dtype=np.int32) - links < distance)
-    repeats: Array = near & (owners[links] == owners)
-    return repeats
+    for start, stop in reversed(list(spans(len(tokens), max(_REPEATS_AT_ONCE, distance)))):
+        part = slice(max(0, start - distance), stop)
+        pairs = (addresses[part] + 2 * tokens[part].astype(np.uint64)) * GOLDEN
+        links = np.empty(len(pairs), np.int32)
+        link_addresses(pairs, 0, new_map(len(pairs)), links)
+        near = (links != NO_LINK) & (np.arange(len(links), dtype=np.int32) - links < distance)
+        repeats = near & (owners[part][links] == owners[part])
+        addresses[start:stop][repeats[start - part.start :]] = NO_ADDRESS
 
 
-def _shards(text: Text, tree: Tree, positions: Array) -> list[tuple[Array, Array]]:
-    """Positions, each with the leaf that is counted there."""
-    shards = []
-    for span in spans(len(positions), SHARD_TOKENS):
-        part = positions[slice(*span)]
-        tokens = text.docs.tokens[part]
-        twice = part[text.stand_ins[tokens]]
-        tokens = np.append(tokens, np.full(len(twice), text.tokenizer.unknown))
-        shards.append((np.append(part, twice), tree.leaves[tokens]))
+def _shards(
+    tokens: Array, owners: Array, parts: int, leaves: Array, second_leaves: Array
+) -> list[list[tuple[Array, Array]]]:
+    """For each part: positions, each with the leaf that is counted there."""
+    shards: list[list[tuple[Array, Array]]] = [[] for _ in range(parts)]
+    for start, stop in shard_spans(len(tokens)):
+        for number, own in enumerate(shards, 1):
+            if len(once := start + np.flatnonzero(owners[start:stop] == number)):
+                twice = once[second_leaves[tokens[once]] != NO_TOKEN]
+                counted = np.append(leaves[tokens[once]], second_leaves[tokens[twice]])
+                own.append((scratch.keep(np.append(once, twice)), scratch.keep(counted)))
     return shards

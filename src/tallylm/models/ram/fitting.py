@@ -1,14 +1,14 @@
 """Fitting `ram` to a text, and adding text to a fitted model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from tallylm import progress
+from tallylm import progress, scratch
 from tallylm.arrays import Array
-from tallylm.models.ram.counting import Text, count_tables
+from tallylm.models.ram.counting import Earlier, TableCounter, Text
 from tallylm.models.ram.efforts import Plan
 from tallylm.models.ram.fields import extended_traits, token_traits
 from tallylm.models.ram.folds import MOST_HELD_OUT, Lessons, Split, plan_lessons, split_text
@@ -16,12 +16,13 @@ from tallylm.models.ram.gate import Gate
 from tallylm.models.ram.likeness import Likeness, token_vectors
 from tallylm.models.ram.member import Member
 from tallylm.models.ram.neurons import Network
+from tallylm.models.ram.room import least_counts, within_budget
 from tallylm.models.ram.tape import read_tape
 from tallylm.models.ram.training import Course, held_out_nats, train_gate
 from tallylm.models.ram.tree import Tree, find_hosts, graft, grow_tree
 from tallylm.models.ram.vectors import Vectors
 from tallylm.models.ram.wiring import Wiring
-from tallylm.parallel import map_shards
+from tallylm.parallel import map_shards, thread_bytes
 from tallylm.tables.counts import Counts, KeyShape, rekeyed
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
@@ -29,6 +30,7 @@ from tallylm.text.tokenizers import Tokenizer
 _MOST_PASSES = 3
 _GROWTH = 0.25
 _FEWEST_TREE_PLACES, _MOST_TREE_PLACES = 2_000, 1 << 22
+_BYTES_FOR_A_NEIGHBOUR = 50
 _HELD_FROM_VECTORS = 0.3
 _VECTOR_PASSES, _MOST_VECTOR_TOKENS = 2, 30_000_000
 _VECTOR_RATE, _LAST_VECTOR_RATE = 0.06, 0.03
@@ -38,6 +40,7 @@ class Fitted(NamedTuple):
     wiring: Wiring
     members: Sequence[Member]
     held_out: dict[str, float] | None
+    pruned: dict[str, int]
 
 
 class Sapling(NamedTuple):
@@ -49,7 +52,7 @@ class Sapling(NamedTuple):
     vectors: Vectors
     gate: Gate
     shape: KeyShape
-    earlier: Callable[[int], Counts] | None = None
+    earlier: Earlier | None = None
 
 
 def fit_members(text: Text, plan: Plan, seed: int) -> Fitted:
@@ -72,7 +75,7 @@ def plant(
 ) -> Sapling:
     tokenizer, wiring, tokens = text.tokenizer, plan.wiring, text.docs.tokens
     masses = text.counts + text.stand_ins.sum() * (np.arange(len(tokenizer)) == tokenizer.unknown)
-    places = _text_for_tree(split, len(text.counted))
+    places = _text_for_tree(split, len(text.counted), likeness)
     alike = token_vectors(likeness, tokens, places, masses, tokenizer.pieces, rng)
     tree, vectors = grow_tree(alike, masses, rng), Vectors.none()
     if wiring.vectors:
@@ -96,7 +99,9 @@ def update_members(
     text, hosts = Text.of(docs, tokenizer, known), np.zeros(0, np.int64)
     if len(tokenizer) > known:
         tokens, rng = text.docs.tokens, np.random.default_rng(seed)
-        places = np.arange(len(tokens))
+        places = np.arange(
+            0, len(tokens), 1 + 2 * _BYTES_FOR_A_NEIGHBOUR * len(tokens) // thread_bytes()
+        )
         alike = token_vectors(Likeness(), tokens, places, text.counts, tokenizer.pieces, rng)
         hosts = find_hosts(alike, text.counts, known)
     # A gate misjudges tables much fuller than those it learned on, so it then goes on learning.
@@ -123,7 +128,7 @@ def update_members(
     return _learn(text, wiring, list(map(regrow, members)), seed)
 
 
-def _text_for_tree(split: Split, tokens: int) -> Array:
+def _text_for_tree(split: Split, tokens: int, likeness: Likeness) -> Array:
     """A tree that has seen the folds fits them too well, which misleads the gate.
 
     So it sees none of them where enough text is left, and half otherwise. A tiny text gets a
@@ -133,7 +138,10 @@ def _text_for_tree(split: Split, tokens: int) -> Array:
     if len(places) < tokens // 2:
         halves = (block[: len(block) // 2] for fold in split.folds for block in fold)
         places = np.concatenate([places, *halves])
-    places = places[places > 0][:: 1 + len(places) // _MOST_TREE_PLACES]
+    most = min(
+        _MOST_TREE_PLACES, thread_bytes() // (_BYTES_FOR_A_NEIGHBOUR * len(likeness.neighbours))
+    )
+    places = scratch.every(scratch.select(places, places > 0), 1 + len(places) // most)
     return places if len(places) >= _FEWEST_TREE_PLACES else places[:0]
 
 
@@ -150,10 +158,10 @@ def lessons_of(text: Text, blocks: list[Array], tokens: int, rng: np.random.Gene
 def _learn(text: Text, wiring: Wiring, saplings: Sequence[Sapling], seed: int) -> Fitted:
     """One member at a time, since counting takes the most memory."""
     raised = [
-        _raise(text, wiring, sapling, [seed, number] if number else [seed])
+        _raise(text, wiring, sapling, len(saplings), [seed, number] if number else [seed])
         for number, sapling in enumerate(saplings)
     ]
-    nats, tokens = np.sum([tested for _, *tested in raised], axis=0).tolist()
+    nats, tokens = np.sum([tested for _, _, *tested in raised], axis=0).tolist()
 
     def finish(number: int) -> Member:
         """Now that the gate is done, the vectors may see its text too."""
@@ -167,18 +175,18 @@ def _learn(text: Text, wiring: Wiring, saplings: Sequence[Sapling], seed: int) -
     if wiring.vectors:
         members = list(map_shards(finish, range(len(members))))
     held_out = {"cross_entropy": nats / tokens, "tokens": int(tokens)} if tokens else None
-    return Fitted(wiring, members, held_out)
+    return Fitted(wiring, members, held_out, least_counts(pruned for _, pruned, *_ in raised))
 
 
 def _raise(
-    text: Text, wiring: Wiring, sapling: Sapling, seed: list[int]
-) -> tuple[Member, float, int]:
+    text: Text, wiring: Wiring, sapling: Sapling, members: int, seed: list[int]
+) -> tuple[Member, dict[str, int], float, int]:
     """Count the text, and train the gate on its folds if it has any. Give its test result too."""
     split, traits, tree, vectors, gate, shape, earlier = sapling
     folds = list(map(np.concatenate, split.folds))
-    tape = read_tape(text.docs, wiring, traits, tree, False)
-    *fold_tables, tables = count_tables(text, wiring, tape, tree, folds, split.rest, shape, earlier)
-    del tape
+    columns = TableCounter(text, traits, tree, [*folds, split.rest], shape).columns(wiring, earlier)
+    (*fold_tables, tables), pruned = within_budget(wiring, columns, members)
+    del columns
     network = Network(wiring.taps, wiring.recall, tables, tree, gate, vectors)
 
     def prepare(fold: int) -> Course:
@@ -192,4 +200,4 @@ def _raise(
     courses = list(map_shards(prepare, range(len(folds))))
     if courses:
         train_gate(network, courses)
-    return Member(traits, network), *held_out_nats(network, courses)
+    return Member(traits, network), pruned, *held_out_nats(network, courses)

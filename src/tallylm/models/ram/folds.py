@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallylm.arrays import Array, ranges
+from tallylm import scratch
+from tallylm.arrays import Array
 from tallylm.text.documents import Documents
 
 FOLDS = 6
@@ -41,7 +42,9 @@ def split_text(counted: Array, most: int = MOST_HELD_OUT, shift: float = 0.0) ->
         counted[start : start + size] for start, size in zip(starts, sizes, strict=True) if size
     ]
     folds = [blocks[fold::FOLDS] for fold in range(min(FOLDS, len(blocks)))]
-    return Split(folds, np.delete(counted, ranges(starts, sizes)))
+    gaps = zip(np.append(0, starts + sizes), np.append(starts, len(counted)), strict=True)
+    rest = [counted[start:stop] for start, stop in gaps]
+    return Split(folds, np.concatenate(rest, out=scratch.empty(sum(map(len, rest)), np.int64)))
 
 
 def plan_lessons(

@@ -17,6 +17,7 @@ from tallylm.models.ram.forest import ForestState
 from tallylm.models.ram.member import Member
 from tallylm.models.ram.paths import floored_log
 from tallylm.models.ram.reading import Bar, Reader, score_span
+from tallylm.models.ram.room import least_counts, require_room
 from tallylm.models.ram.state import RamState
 from tallylm.models.ram.tape import HORIZON, Tape, read_tape
 from tallylm.models.ram.wiring import Wiring
@@ -38,6 +39,7 @@ class RamModel:
     wiring: Wiring
     members: Sequence[Member]
     held_out: Mapping[str, float] | None
+    pruned: Mapping[str, int]  # by neuron, the least count of an address that it kept
     recency: bool = True
 
     @classmethod
@@ -50,6 +52,7 @@ class RamModel:
         effort: str = "default",
         wiring: WiringSource | None = None,
     ) -> Self:
+        require_room(docs, tokenizer, effort == "max")
         text = Text.of(docs, tokenizer)
         return cls(tokenizer, *fit_members(text, choose_plan(effort, wiring, text), seed))
 
@@ -57,8 +60,11 @@ class RamModel:
         pass
 
     def updated(self, docs: Documents, tokenizer: Tokenizer, *, seed: int = 0) -> Self:
+        require_room(docs, tokenizer, len(self.members) > 1)
         fitted = update_members(self.wiring, self.members, docs, tokenizer, seed)
-        return type(self)(tokenizer, *fitted)
+        return type(self)(
+            tokenizer, *fitted._replace(pruned=least_counts([self.pruned, fitted.pruned]))
+        )
 
     @classmethod
     def restore(cls, stored: Stored, tokenizer: Tokenizer) -> Self:
@@ -66,7 +72,13 @@ class RamModel:
         while more := under(f"{len(parts)}.", stored.arrays):
             parts.append(more)
         members = [Member.restore(arrays, wiring, len(tokenizer)) for arrays in parts]
-        return cls(tokenizer, wiring, members, stored.settings["held_out"])
+        return cls(
+            tokenizer,
+            wiring,
+            members,
+            stored.settings["held_out"],
+            dict(stored.settings.get("pruned", {})),
+        )
 
     def stored(self) -> Stored:
         arrays = {
@@ -74,7 +86,12 @@ class RamModel:
             for number, member in enumerate(self.members)
             for name, array in member.arrays().items()
         }
-        return Stored({"wiring": self.wiring_settings(), "held_out": self.held_out}, arrays)
+        settings = {"wiring": self.wiring_settings(), "held_out": self.held_out}
+        return Stored(settings | self._pruning, arrays)
+
+    @property
+    def _pruning(self) -> dict[str, Any]:
+        return {"pruned": self.pruned} if self.pruned else {}
 
     def wiring_settings(self) -> Mapping[str, Any]:
         return asdict(self.wiring)
@@ -97,6 +114,7 @@ class RamModel:
             "recency_neurons": len(self.wiring.recent),
             "gate_weights": sum(own.size for each in networks for own in each.gate.matrices()),
             **({"vector_weights": vectors} if vectors else {}),
+            **self._pruning,
             **{name: sum(each[name] for each in sizes) for name in sizes[0]},
         }
 

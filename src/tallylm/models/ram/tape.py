@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tallylm import scratch
 from tallylm.arrays import Array
 from tallylm.kernels.hashing import find_slot, new_map, prefetch_slot
 from tallylm.kernels.jit import int64, kernel
@@ -35,12 +36,15 @@ class Tape(NamedTuple):
 
     @classmethod
     def allocate(cls, size: int, recent: int) -> "Tape":
+        history = scratch.empty(size, np.int32)
+        for part in scratch.slices(size):
+            history[part] = np.arange(part.start, part.stop, dtype=np.int32)
         return cls(
-            np.zeros(size, np.int32),
-            np.zeros(size, np.float32),
-            np.arange(size, dtype=np.int32),
-            np.empty((len(Field), size), np.uint32),
-            np.empty((recent, size), np.int32),
+            scratch.zeros(size, np.int32),
+            scratch.zeros(size, np.float32),
+            history,
+            scratch.empty((len(Field), size), np.uint32),
+            scratch.empty((recent, size), np.int32),
             np.empty((0, size), np.int32),
         )
 
@@ -49,7 +53,8 @@ def read_tape(docs: Documents, wiring: Wiring, traits: Array, tree: Tree, recenc
     size = len(docs.tokens)
     tape = Tape.allocate(size, len(wiring.recent) * recency)
     tape.tokens[:], tape.history[:] = docs.tokens, docs.history()
-    tape.leaves[:] = tree.leaves[docs.tokens]
+    for part in scratch.slices(size):
+        tape.leaves[part] = tree.leaves[docs.tokens[part]]
     fill_fields(traits, tape.tokens, tape.history, 0, size, tape.fields)
 
     def link(neuron: int) -> None:

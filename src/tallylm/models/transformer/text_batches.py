@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from tallylm.arrays import Array, ranges, spans
+from tallylm.budget import MEGABYTE, require_memory
 from tallylm.models.duplicates import later_copies
 from tallylm.models.transformer.design import Design
 from tallylm.models.transformer.network import Network
@@ -16,6 +17,7 @@ from tallylm.text.tokenizers import Tokenizer
 _HELD_OUT_SHARE, _HELD_OUT_MOST, _HELD_OUT_BLOCKS = 0.05, 1 << 14, 16
 _TOO_FEW_TO_HOLD_OUT = 500
 _LOGITS_AT_ONCE = 1 << 24
+_TORCH_BYTES, _BYTES_FOR_A_TOKEN = 300 * MEGABYTE, 24
 
 
 class Stream(NamedTuple):
@@ -44,6 +46,7 @@ class TextBatches:
     """The network knows only the tokens that the text has. `counts` says which those are."""
 
     def __init__(self, docs: Documents, tokenizer: Tokenizer, design: Design, seed: int) -> None:
+        require_memory(_TORCH_BYTES + _BYTES_FOR_A_TOKEN * len(docs.tokens), "training a network")
         fresh = ~later_copies(docs.tokens, tokenizer.pieces.sizes, tokenizer.end)
         self.counts = np.bincount(docs.tokens[fresh], minlength=len(tokenizer))
         self.counts[docs.tokens[~fresh]] = self.counts[docs.tokens[~fresh]].clip(1)

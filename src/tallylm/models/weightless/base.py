@@ -8,9 +8,10 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from tallylm.arrays import Array, spans
+from tallylm.budget import require_memory
 from tallylm.errors import require
 from tallylm.interface import Stored
-from tallylm.models.duplicates import later_copies
+from tallylm.models.duplicates import original_places
 from tallylm.models.states import TokenState
 from tallylm.models.weightless.wiring import MAX_CONTEXT, MAX_NEURONS, BitWiring
 from tallylm.models.wirings import WiringSource, read_wiring
@@ -34,8 +35,7 @@ class Verdict(NamedTuple):
 
 def split_places(docs: Documents, tokenizer: Tokenizer, most: int) -> tuple[Array, Array]:
     """The places to write, and up to `most` held out in blocks. Long copies are in neither."""
-    places = np.flatnonzero(docs.predicted())
-    places = places[~later_copies(docs.tokens[places], tokenizer.pieces.sizes, tokenizer.end)]
+    places = original_places(docs, tokenizer)
     share = min(_HELD_SHARE, most / len(places))
     held = np.arange(len(places)) * _BLOCKS / len(places) % 1 >= 1 - share
     return places[~held], places[held]
@@ -46,6 +46,7 @@ class WeightlessModel(ABC):
     default_tokens: ClassVar[str] = "char+byte"
     default_docs: ClassVar[str] = "file"
     name: ClassVar[str]
+    bytes_for_a_token: ClassVar[int] = 100  # to fit
 
     tokenizer: Tokenizer
     wiring: BitWiring
@@ -87,6 +88,7 @@ class WeightlessModel(ABC):
         bits: int | None = None,
     ) -> Self:
         """`neurons` is the number in each cluster, and `bits` the width of their addresses."""
+        require_memory(cls.bytes_for_a_token * len(docs.tokens), cls.name)
         own = cls.wiring_for(docs, tokenizer, seed, wiring, context, neurons, bits)
         model = cls(tokenizer, own, cls.new_layer(own, len(tokenizer), len(docs.tokens)), 1.0)
         written, held = split_places(docs, tokenizer, 10_000)

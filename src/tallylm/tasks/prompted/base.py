@@ -7,7 +7,7 @@ from pathlib import Path
 from random import Random
 from typing import Any, ClassVar
 
-from tallylm.errors import needing_neural_extra
+from tallylm.errors import needing_extra
 from tallylm.tasks.interface import Example, Split, TaskResult
 
 _VALIDATION_EXAMPLES = 400
@@ -31,7 +31,7 @@ class PromptTask(ABC):
         **settings: Any,
     ) -> None:
         """`examples` is the size of each generated split. `settings` change the preset."""
-        with needing_neural_extra("this task"):
+        with needing_extra("neural", "this task"):
             from tallylm.tasks.prompted.study import Study
         self.examples = examples
         self.study = Study(self, model, preset, device, settings)

@@ -18,7 +18,7 @@ from tallylm.models.transformer.network import Network
 from tallylm.models.transformer.presets import design_of
 from tallylm.models.transformer.team import Team
 from tallylm.models.transformer.training import train
-from tallylm.parallel import map_processes
+from tallylm.parallel import cluster_size, map_processes
 from tallylm.tasks.interface import TaskResult
 from tallylm.tasks.prompted.base import PromptTask
 from tallylm.tasks.prompted.batches import Coder, TaskBatches, by_length
@@ -48,7 +48,9 @@ class Study:
 
     def run(self, seeds: range, folder: Path | None) -> TaskResult:
         alone = self.device.type == "cpu" and Team.join(self.device).size == 1
-        trials = (map_processes if alone else map)(partial(self._trial, folder), seeds)
+        trials = (map_processes if alone or cluster_size() else map)(
+            partial(self._trial, folder), seeds
+        )
         runs = list(progress.track(trials, "Seeds", len(seeds)))
         result = self._result(runs)
         if folder:

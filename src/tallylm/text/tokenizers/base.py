@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
+from tallylm import scratch
 from tallylm.arrays import Array, frozen, offsets_of, ranges
 from tallylm.parallel import map_shards
 from tallylm.text.documents import Documents, Texts
@@ -78,7 +79,7 @@ class Tokenizer(ABC):
     def encode(self, framed: Framed) -> Encoded: ...
 
     @abstractmethod
-    def grown(self, batches: Sequence[Framed]) -> Self:
+    def grown(self, batches: Iterable[Framed]) -> Self:
         """This tokenizer with the new tokens of the text added. Known tokens keep their ids."""
 
     def with_pieces(self, pieces: Texts) -> Self:
@@ -97,13 +98,12 @@ class Tokenizer(ABC):
         return self.with_pieces(self.pieces[kept]), kept
 
     def learn(self, batches: Iterable[Framed]) -> tuple[Self, Documents]:
-        """Grow on the text, and encode it."""
-        held = list(batches)
-        tokenizer = self.grown(held)
-        return tokenizer, tokenizer.encode_all(held)
+        """Grow on the text, and encode it. The batches may be gone through twice."""
+        tokenizer = self.grown(batches)
+        return tokenizer, tokenizer.encode_all(batches)
 
     def encode_all(self, batches: Iterable[Framed]) -> Documents:
-        return Documents.join([part.documents for part in map_shards(self.encode, batches)])
+        return Documents.join(part.documents for part in map_shards(self.encode, batches))
 
     def __len__(self) -> int:
         return len(self.pieces)
@@ -155,8 +155,11 @@ class Tokenizer(ABC):
         return {"pieces": self._piece_octets(), "sizes": self.pieces.sizes.astype(np.uint32)}
 
     def _piece_octets(self) -> Array:
-        octets: Array = self.pieces.octets[ranges(self.pieces.starts, self.pieces.sizes)]
-        return octets
+        octets, starts, stops = self.pieces.arrays
+        if len(starts) and np.array_equal(starts[1:], stops[:-1]):
+            return octets[starts[0] : stops[-1]]
+        parts = (self.pieces[part] for part in scratch.slices(len(starts)))
+        return scratch.concatenate((octets[ranges(p.starts, p.sizes)] for p in parts), np.uint8)
 
     def _markers(self, framed: Framed) -> tuple[int, int]:
         return self.end if framed.opened else NO_TOKEN, self.end if framed.closed else NO_TOKEN
@@ -164,7 +167,7 @@ class Tokenizer(ABC):
     @cached_property
     def _spelling_costs(self) -> Array:
         """Nats for each byte of an unknown token and for its end, from the known tokens' bytes."""
-        counts = np.append(np.bincount(self._piece_octets(), minlength=256), len(self)) + 1.0
+        counts = np.append(scratch.histogram(self._piece_octets(), 256), len(self)) + 1.0
         return frozen(np.log(counts.sum() / counts), np.float64)
 
 

@@ -1,6 +1,6 @@
 """The `char`, `byte` and `char+byte` tokenizers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Self
 
@@ -53,7 +53,7 @@ class CharacterTokenizer(Tokenizer):
         ids[list(known)] = list(known.values())
         return frozen(ids, np.int32)
 
-    def grown(self, batches: Sequence[Framed]) -> Self:
+    def grown(self, batches: Iterable[Framed]) -> Self:
         counts = np.zeros(_CODE_POINTS + 1, np.int64)
         for batch in batches:
             _count_characters(*batch.texts.arrays, counts)

@@ -1,7 +1,7 @@
 """The `bpe:SIZE` and `hf:NAME` tokenizers, on the `tokenizers` library."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -92,7 +92,7 @@ class SubwordTokenizer(Tokenizer):
     def arrays(self) -> dict[str, Array]:
         return {"definition": np.frombuffer(self.definition.encode(), np.uint8)}
 
-    def grown(self, batches: Sequence[Framed]) -> Self:
+    def grown(self, batches: Iterable[Framed]) -> Self:
         if not self.spec.startswith("bpe:") or self._size > 256:
             return self
         backend = _parse(self.definition)

@@ -1,11 +1,12 @@
 """The `word` tokenizer: runs of bytes between ASCII white space. A newline is a token too."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from tallylm import scratch
 from tallylm.arrays import Array, offsets_of, ranges, spans
 from tallylm.kernels.hashing import (
     GOLDEN,
@@ -87,35 +88,15 @@ class WordTokenizer(Tokenizer):
         _look_up(scan, octets, stops, self.slots, self._spelling_costs, buffers)
         return buffers.encoded(framed)
 
-    def grown(self, batches: Sequence[Framed]) -> Self:
+    def grown(self, batches: Iterable[Framed]) -> Self:
         return self.learn(batches)[0]
 
     def learn(self, batches: Iterable[Framed]) -> tuple[Self, Documents]:
         """Threads split and hash the text, and this one hands out ids in a single pass."""
-        keys, spellings, sizes = [self._keys()], [self._piece_octets()], [self.pieces.sizes]
-        known = len(self)
-        slots = _map_of(keys[0], known)
-        parts = []
-        for framed, scan in map_shards(lambda framed: (framed, self._scan(framed)), batches):
-            tokens = np.empty(len(scan.keys), np.int32)
-            for start, stop in spans(len(tokens), _INTERN_AT_ONCE):
-                if slots_for(known + stop - start) > len(slots):
-                    slots = _map_of(np.concatenate(keys), known + stop - start)
-                firsts = np.empty(stop - start, np.int64)
-                added = _intern(scan.keys[start:stop], slots, known, tokens[start:stop], firsts)
-                firsts = firsts[:added] + start
-                known += added
-                keys.append(scan.keys[firsts])
-                octets, _, stops = framed.texts.arrays
-                limits = stops[np.searchsorted(scan.offsets, firsts, "right") - 1]
-                sizes.append(np.empty(added, np.int64))
-                _measure_words(octets, scan.starts[firsts], limits, sizes[-1])
-                spellings.append(octets[ranges(scan.starts[firsts], sizes[-1])])
-            given = np.full(len(framed.texts), framed.opened, np.int64)
-            parts.append(Documents(tokens, scan.offsets, given))
-        offsets = offsets_of(np.concatenate(sizes))
-        pieces = Texts(np.concatenate(spellings).tobytes(), offsets[:-1], offsets[1:])
-        return self.with_pieces(pieces), Documents.join(parts)
+        lexicon = _Lexicon(self._keys(), self._piece_octets(), self.pieces.sizes)
+        scanned = map_shards(lambda framed: (framed, self._scan(framed)), batches)
+        docs = Documents.join(lexicon.encode(*pair) for pair in scanned)
+        return self.with_pieces(lexicon.finish()), docs
 
     def with_pieces(self, pieces: Texts) -> Self:
         return type(self)(self.unit, pieces)
@@ -131,6 +112,44 @@ class WordTokenizer(Tokenizer):
             return " " + text if spaced and after_word else text
 
         return print_word
+
+
+class _Lexicon:
+    """A vocabulary as it grows."""
+
+    def __init__(self, keys: Array, octets: Array, sizes: Array) -> None:
+        self._keys, self._spellings, self._sizes = [keys], [octets], [sizes]
+        self._known, self._slots = len(keys), np.zeros(0, np.uint64)
+
+    def encode(self, framed: Framed, scan: _Scan) -> Documents:
+        tokens = np.empty(len(scan.keys), np.int32)
+        octets, _, stops = framed.texts.arrays
+        for start, stop in spans(len(tokens), _INTERN_AT_ONCE):
+            self._make_room(stop - start)
+            firsts = np.empty(stop - start, np.int64)
+            keys, own = scan.keys[start:stop], tokens[start:stop]
+            firsts = firsts[: _intern(keys, self._slots, self._known, own, firsts)] + start
+            limits = stops[np.searchsorted(scan.offsets, firsts, "right") - 1]
+            sizes = np.empty(len(firsts), np.int64)
+            _measure_words(octets, scan.starts[firsts], limits, sizes)
+            self._known += len(firsts)
+            self._keys.append(scratch.keep(scan.keys[firsts]))
+            self._sizes.append(scratch.keep(sizes))
+            self._spellings.append(scratch.keep(octets[ranges(scan.starts[firsts], sizes)]))
+        return Documents(tokens, scan.offsets, np.full(len(framed.texts), framed.opened, np.int64))
+
+    def _make_room(self, more: int) -> None:
+        if (size := slots_for(self._known + more)) > len(self._slots):
+            del self._slots
+            self._slots, entered = scratch.zeros(size, np.uint64), 0
+            for keys in self._keys:
+                _enter(keys, np.arange(entered, entered := entered + len(keys)), self._slots)
+
+    def finish(self) -> Texts:
+        """The words. Their map is given up."""
+        del self._slots, self._keys
+        offsets = offsets_of(np.concatenate(self._sizes))
+        return Texts(b"".join(part.data for part in self._spellings), offsets[:-1], offsets[1:])
 
 
 def word_map(words: Texts, values: Array) -> Array:

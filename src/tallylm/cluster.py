@@ -1,0 +1,169 @@
+"""Running shards on a Dask cluster. Dask does the scheduling, and repeats what a worker loses."""
+
+import logging
+import pickle
+import time
+import uuid
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from tallylm import __version__, budget, progress
+from tallylm.errors import ClusterError, needing_extra, require
+from tallylm.parallel import limit_threads, sending_to
+
+Cluster = Any
+"""A scheduler's address, its scheduler file, or a `distributed.Client`."""
+
+_CONNECT_SECONDS = 10
+_TASK_SECONDS = 0.5  # shorter shards are bundled, since each task costs the scheduler milliseconds
+_LARGEST_BUNDLE = 32
+_WORKER_SHARE = 0.7  # of a worker's memory limit; Dask pauses it at 0.8
+
+
+@contextmanager
+def on_cluster(cluster: Cluster | None) -> Iterator[None]:
+    """Send the block's `map_anywhere` calls to the cluster. `None` changes nothing."""
+    if cluster is None:
+        yield
+        return
+    with needing_extra("cluster", "--cluster"):
+        import distributed
+    with ExitStack() as stack:
+        if not isinstance(cluster, distributed.Client):
+            stack.enter_context(_quiet())
+            cluster = stack.enter_context(_connect(cluster))
+        workers = _Workers(cluster)
+        stack.enter_context(sending_to(workers))
+        yield
+    if not workers.used:
+        progress.notice("No part of this job can run on a cluster, so it ran here.")
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """What goes wrong is raised, and need not be logged with a traceback too."""
+    logger = logging.getLogger("distributed")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL + 1)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def _connect(address: object) -> Any:
+    import distributed
+
+    named = isinstance(address, str | Path) and str(address).strip()
+    require(named, "--cluster takes a scheduler's address, or from Python a distributed.Client")
+    is_file = str(address).lower().endswith(".json")
+    require(not is_file or Path(str(address)).is_file(), f"there is no scheduler file {address}")
+    where = {"scheduler_file" if is_file else "address": str(address)}
+    try:
+        return distributed.Client(**where, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise ClusterError(f"cannot reach a Dask scheduler at {address}: {error}") from None
+
+
+class _Workers:
+    def __init__(self, client: Any) -> None:
+        self._client, self.used = client, False
+        self._shipped: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    def size(self) -> int:
+        with _reported():
+            if not self._client.nthreads():
+                progress.notice("Waiting for the cluster's first worker.")
+                self._client.wait_for_workers(1)
+            return max(1, sum(self._client.nthreads().values()))
+
+    def map(self, work: Callable[[Any], Any], shards: Iterable[Any], ahead: int) -> Iterator[Any]:
+        """Results wait on their workers, and come back one task at a time."""
+        self.used = True
+        remaining, waiting = iter(shards), deque[Any]()
+        bundle_size, size, counted = 1, self.size(), time.monotonic()
+        try:
+            while True:
+                while len(waiting) < ahead * size and (bundle := [*islice(remaining, bundle_size)]):
+                    waiting.append(self._submit(_run, self._ship(work), _dumps(bundle)))
+                if not waiting:
+                    return
+                with _reported():
+                    seconds, results = waiting.popleft().result()
+                fitting = int(_TASK_SECONDS * len(results) / max(seconds, 1e-6))
+                bundle_size = max(1, min(fitting, 2 * bundle_size, _LARGEST_BUNDLE))
+                if time.monotonic() - counted > 5:  # workers come and go
+                    size, counted = self.size(), time.monotonic()
+                yield from results
+        finally:
+            waiting.clear()  # Dask drops a task that has no future
+
+    def _ship(self, work: Callable[[Any], Any]) -> Any:
+        """As a task and not as data, so that it outlives the worker that held it."""
+        if work not in self._shipped:
+            self._shipped[work] = self._submit(_Parcel, __version__, _dumps(work))
+        return self._shipped[work]
+
+    def _submit(self, *call: Any) -> Any:
+        with _reported(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            return self._client.submit(*call, key=f"tallylm-{uuid.uuid4().hex}")
+
+
+@contextmanager
+def _reported() -> Iterator[None]:
+    from concurrent.futures import CancelledError
+
+    from distributed import KilledWorker
+    from distributed.client import ClosedClientError
+    from distributed.comm import CommClosedError
+
+    try:
+        yield
+    except KilledWorker:
+        raise ClusterError(
+            "one shard killed several workers; they may lack memory, or tallylm itself"
+        ) from None
+    except (CancelledError, ClosedClientError, CommClosedError):
+        raise ClusterError("the connection to the Dask scheduler was lost") from None
+
+
+def _dumps(value: object) -> bytes:
+    import cloudpickle
+
+    return bytes(cloudpickle.dumps(value, protocol=5))
+
+
+class _Parcel:
+    """A shard function, which each worker unpacks once."""
+
+    def __init__(self, version: str, packed: bytes) -> None:
+        self._version, self._packed = version, packed
+        self._work: Callable[[Any], Any] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._version, self._packed)
+
+    def unpacked(self) -> Callable[[Any], Any]:
+        if self._version != __version__:
+            raise ClusterError(f"a worker has tallylm {__version__}, and this is {self._version}")
+        self._work = self._work or pickle.loads(self._packed)
+        return self._work
+
+
+def _run(parcel: _Parcel, bundle: bytes) -> tuple[float, list[Any]]:
+    from distributed import get_worker
+
+    worker, work = get_worker(), parcel.unpacked()
+    limit = worker.memory_manager.memory_limit or budget.machine_memory()
+    share = max(budget.SMALLEST, int(_WORKER_SHARE * limit / worker.state.nthreads))
+    started = time.perf_counter()
+    with limit_threads(1), budget.limit_memory(share, Path(worker.local_directory)):
+        results = list(map(work, pickle.loads(bundle)))
+    return time.perf_counter() - started, results
