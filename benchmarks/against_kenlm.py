@@ -28,15 +28,17 @@ def run(options, folder):
         wikitext(part).read_text("utf-8").replace("<unk>", "UNKNOWN") for part in ("train", "test")
     )
     compare("WikiText-2", train, test, options.repeats, folder, exactly=True)
-    dictionaries = [options.dictionaries / f"{name}.dict.dz" for name in ("gcide", "wn")]
-    if not all(path.exists() for path in dictionaries):
+    if text := dictionary_text(options):
+        cut = text.index("\n", len(text) * 3 // 4) + 1
+        compare("Dictionary text", text[:cut], text[cut:], options.repeats, folder, exactly=False)
+
+
+def dictionary_text(options):
+    paths = [options.dictionaries / f"{name}.dict.dz" for name in ("gcide", "wn")]
+    if not all(path.exists() for path in paths):
         print("\nSkipped the dictionary text: it needs Debian's dict-gcide and dict-wn.")
-        return
-    text = b"".join(gzip.decompress(path.read_bytes()) for path in dictionaries).decode(
-        errors="ignore"
-    )
-    cut = text.index("\n", len(text) * 3 // 4) + 1
-    compare("Dictionary text", text[:cut], text[cut:], options.repeats, folder, exactly=False)
+        return None
+    return b"".join(gzip.decompress(path.read_bytes()) for path in paths).decode(errors="ignore")
 
 
 def compare(name, train, test, repeats, folder, exactly):

@@ -170,6 +170,7 @@ def concatenate(parts: Iterable[Array], dtype: DTypeLike) -> Array:
         part = kept.pop()
         joined[filled : filled + len(part)] = part
         filled += len(part)
+        budget.relieve()
     return joined
 
 

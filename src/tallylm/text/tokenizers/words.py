@@ -148,8 +148,9 @@ class _Lexicon:
     def finish(self) -> Texts:
         """The words. Their map is given up."""
         del self._slots, self._keys
-        offsets = offsets_of(np.concatenate(self._sizes))
-        return Texts(b"".join(part.data for part in self._spellings), offsets[:-1], offsets[1:])
+        offsets = offsets_of(scratch.concatenate(self._sizes, np.int64))
+        octets = scratch.concatenate(self._spellings, np.uint8)
+        return Texts(octets.tobytes(), offsets[:-1], offsets[1:])
 
 
 def word_map(words: Texts, values: Array) -> Array:

@@ -1,0 +1,127 @@
+"""The same results from a real scheduler and its workers, whatever is killed on the way."""
+
+import json
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import tallylm
+from benchmarks.local_cluster import local_cluster
+from benchmarks.tools import TALLYLM
+from tallylm import cluster as clusters
+from tallylm.tables import ngrams
+from tallylm.text import sources
+
+from support import SMALL_WIRING, jsonl, prose, sentences, write
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with local_cluster(tmp_path_factory.mktemp("cluster"), 2) as started:
+        sockets = [
+            s for own in started.processes for s in psutil.Process(own.pid).net_connections()
+        ]
+        assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
+        yield started
+
+
+@pytest.fixture
+def corpus(here, monkeypatch):
+    monkeypatch.setattr(sources, "CHUNK_BYTES", 2000)
+    write("in/a.txt", prose()[:9000]), write("in/b.csv", "id,text\n1,=a b\n2,w1 w2\n")
+    write("in/c.jsonl", jsonl({"text": line} for line in sentences(300)) + "broken\n")
+    return tallylm.fit(sentences(200), "kn", output="kn.tally")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def test_scoring_and_filtering_give_the_local_bytes(cli, cluster, corpus):
+    reports = []
+    for place, how in (("near", []), ("far", ["--cluster", cluster.address])):
+        how += ["--rejects", f"{place}.bad"]
+        cli("score", "kn.tally", "in", "-o", f"{place}/", *how)
+        cli("score", "kn.tally", "in", "-o", f"{place}/all.csv", *how)
+        cli("filter", "kn.tally", "in/a.txt", "-o", f"{place}/top.txt", "--keep", 0.3, *how)
+        limit = "--max-bits-per-byte", 3
+        reports.append(cli("filter", "kn.tally", "in/c.jsonl", "-o", f"{place}/f", *limit, *how))
+    assert contents("near") == contents("far")
+    assert reports[0] == reports[1]
+    assert Path("near.bad").read_bytes() == Path("far.bad").read_bytes() != b""
+    near, far = (corpus.score(sentences(99), cluster=own) for own in (None, cluster.client))
+    assert np.array_equal(near.log_prob, far.log_prob)
+    refusal = cli.refuses("score", "kn.tally", "in", "-o", "new/", "--cluster", cluster.file)
+    assert "c.jsonl, line 301" in refusal
+
+
+@pytest.mark.parametrize("kind", ["kn", "beam", "ram"])
+def test_fitting_gives_the_local_model(cluster, here, monkeypatch, kind):
+    monkeypatch.setattr(ngrams, "_SHARD_BITS", 9)
+    options = {"wiring": SMALL_WIRING | {"vectors": 0, "lessons": 5000}} if kind == "ram" else {}
+    for name, own in (("near", None), ("far", cluster.client)):
+        model = tallylm.fit(prose()[:9000], kind, cluster=own, **options)
+        model.update(prose()[9000:15_000], cluster=own).save(f"{name}.tally")
+    assert Path("near.tally").read_bytes() == Path("far.tally").read_bytes()
+
+
+def test_a_search_and_the_seeds_of_a_task_repeat(cluster, cli):
+    write("a.txt", prose()[:6000])
+    search = "search", "a.txt", "--model", "bit-clusters", "--evaluations", 8, "--population", 4
+    cli(*search, "-o", "near.tally"), cli(*search, "-o", "far.tally", "--cluster", cluster.address)
+    assert not cli.err
+    assert Path("near.tally").read_bytes() == Path("far.tally").read_bytes()
+    near = asdict(tallylm.task("parity", seeds=2, examples=20, threads=1))
+    far = cli("task", "parity", "--seeds", 2, "--examples", 20, "--json", "--cluster", cluster.file)
+    assert json.loads(far)["detail"] == near["detail"]
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def test_a_killed_client_or_worker_loses_and_doubles_nothing(cluster, here):
+    for number in range(12):
+        write(f"in/{number}.txt", prose()[number:] * 4)
+    tallylm.fit(prose(), "kn", output="kn.tally")
+    model = tallylm.load("kn.tally")
+    model.score_files("in", "near/")
+
+    def writing(folder):
+        return lambda: list(Path(folder).glob(".*.done")) and list(Path(folder).glob(".*.partial"))
+
+    score = [*TALLYLM, "score", "kn.tally", "in", "-o"]
+    for folder, how in (("alone/", []), ("client/", ["--cluster", cluster.address])):
+        with subprocess.Popen([*score, folder, *how]) as client:
+            until(writing(folder))
+            client.kill()
+        assert len(list(Path(folder).glob(".*.done"))) < 12
+        model.score_files("in", folder, cluster=cluster.client if how else None)
+        assert contents(folder) == contents("near")
+
+    victim = cluster.processes[-1]
+    killer = threading.Thread(target=lambda: (until(writing("worker")), victim.kill()))
+    killer.start()
+    model.score_files("in", "worker/", cluster=cluster.client)
+    assert victim.poll() is not None
+    assert contents("worker") == contents("near")
+    cluster.add_worker()
+
+
+def test_mistakes_get_one_line(cli, corpus, monkeypatch):
+    monkeypatch.setattr(clusters, "_CONNECT_SECONDS", 0.2)
+    score = "score", "kn.tally", "in/a.txt", "--cluster"
+    assert "no scheduler file" in cli.refuses(*score, "absent.json")
+    assert "cannot reach" in cli.refuses(*score, "no-such-scheme://x")
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    assert "pip install '.[cluster]'" in cli.refuses(*score, "absent.json")
