@@ -13,9 +13,12 @@ import pytest
 import tallylm
 from benchmarks.tools import TALLYLM, peak_bytes
 from tallylm import budget, scratch
-from tallylm.models.ram import room
+from tallylm.models.ram import RamModel, room
+from tallylm.parallel import limit_threads
 from tallylm.tables.ngrams import estimate_ngrams
 from tallylm.text import sources
+from tallylm.text.documents import Texts
+from tallylm.text.tokenizers import Framed, new_tokenizer
 
 from support import SMALL_WIRING, encode, held_out_prose, jsonl, prose, sentences, write
 
@@ -111,6 +114,25 @@ def test_a_job_that_cannot_fit_names_a_size_that_does(cli, monkeypatch):
     needed = cli.refuses(*fit, "300M").split("--memory ")[1].partition(",")[0]
     assert not Path("m.tally").exists()
     cli(*fit, needed)
+
+
+def test_too_many_words_are_refused_before_they_are_stored(cli):
+    write("a.txt", " ".join(map(str, range(60_000))))
+    fit = "fit", "a.txt", "-o", "m.tally", "--tokens", "word", "--memory", "256M"
+    assert "about 60,002 words needs --memory 347M" in cli.refuses(*fit)
+
+
+def test_threads_do_not_change_ram_where_the_budget_binds(here, squeeze):
+    squeeze(0.03)
+    wiring = SMALL_WIRING | {"vectors": 0, "lessons": 1000}
+    for threads in (1, 4):
+        with limit_threads(threads), budget.limit_memory("256M", None):
+            tokenizer, docs = new_tokenizer("char", "stream").learn(
+                [Framed(Texts.of([prose()[:40_000]]))]
+            )
+            model = RamModel.fit(docs, tokenizer, wiring=wiring)
+        np.save(f"{threads}.npy", model.log_probs(docs.section(0, 200)))
+    assert np.array_equal(np.load("1.npy"), np.load("4.npy"))
 
 
 @pytest.mark.parametrize("kind", ["kn", "ram"])

@@ -62,6 +62,15 @@ def test_scoring_and_filtering_give_the_local_bytes(cli, cluster, corpus):
     assert "c.jsonl, line 301" in refusal
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc")
+def test_a_name_that_only_this_process_knows_is_read_here(cluster, corpus):
+    with Path("in/a.txt").open() as file:
+        inputs = [f"/proc/self/fd/{file.fileno()}", "in/b.csv"]
+        corpus.score_files(inputs, "near/")
+        corpus.score_files(inputs, "far/", cluster=cluster.client)
+    assert contents("near") == contents("far")
+
+
 @pytest.mark.parametrize("kind", ["kn", "beam", "ram"])
 def test_fitting_gives_the_local_model(cluster, here, monkeypatch, kind):
     monkeypatch.setattr(ngrams, "_SHARD_BITS", 9)

@@ -18,11 +18,14 @@ from tallylm.errors import (
 
 if TYPE_CHECKING:
     from tallylm.api import (
+        Comparison,
         Evaluation,
+        Explanation,
         FilterReport,
         Model,
         Regulation,
         Scores,
+        compare,
         demo,
         fit,
         load,
@@ -39,7 +42,9 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "ClusterError",
+    "Comparison",
     "Evaluation",
+    "Explanation",
     "FilterReport",
     "InputError",
     "Model",
@@ -51,6 +56,7 @@ __all__ = [
     "SpaceError",
     "TallyError",
     "TaskResult",
+    "compare",
     "demo",
     "fit",
     "list_tasks",

@@ -82,6 +82,11 @@ def limit_memory(memory: Size | None, folder: Path | None) -> Iterator[None]:
     if total < SMALLEST:
         raise _too_little("any fit", SMALLEST, total)
     require(folder is None or folder.is_dir(), f"there is no folder {folder} for scratch files")
+    try:
+        if folder:
+            tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise OptionError(f"cannot write in {folder}: {error.strerror}") from None
     budget, done = Budget(total, folder or Path(tempfile.gettempdir())), threading.Event()
     token = _active.set(budget)
     threading.Thread(target=budget.watch, args=[done], daemon=True).start()
@@ -97,9 +102,14 @@ def working_bytes() -> int:
     return int(budget.room * _WORKING) if (budget := active()) else 1 << 50
 
 
+def has_memory_for(size: float) -> bool:
+    budget = active()
+    return not budget or size <= budget.room * _REQUIRED
+
+
 def require_memory(size: float, what: str) -> None:
     """Refuse a job that must hold so many bytes at once, beside those that can be spilled."""
-    if (budget := active()) and size > budget.room * _REQUIRED:
+    if (budget := active()) and not has_memory_for(size):
         raise _too_little(what, _INTERPRETER + size / _REQUIRED, budget.total)
 
 
@@ -120,7 +130,9 @@ def no_disk(what: str, size: float, folder: Path, advice: str = "") -> SpaceErro
 
 
 def _too_little(what: str, size: float, total: int) -> SpaceError:
-    return SpaceError(f"{what} needs --memory {size_text(size)}, and has {size_text(total)}")
+    machine = machine_memory()
+    has = f"this machine has {size_text(machine)}" if size > machine else f"has {size_text(total)}"
+    return SpaceError(f"{what} needs --memory {size_text(size)}, and {has}")
 
 
 def parse_size(memory: Size) -> int:

@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import threading
 import time
 import uuid
 import warnings
@@ -20,7 +21,7 @@ from tallylm.parallel import limit_threads, sending_to
 Cluster = Any
 """A scheduler's address, its scheduler file, or a `distributed.Client`."""
 
-_CONNECT_SECONDS = 10
+_CONNECT_SECONDS, _PATIENCE_SECONDS = 10, 5
 _TASK_SECONDS = 0.5  # shorter shards are bundled, since each task costs the scheduler milliseconds
 _LARGEST_BUNDLE = 32
 _WORKER_SHARE = 0.7  # of a worker's memory limit; Dask pauses it at 0.8
@@ -48,13 +49,11 @@ def on_cluster(cluster: Cluster | None) -> Iterator[None]:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """What goes wrong is raised, and need not be logged with a traceback too."""
-    logger = logging.getLogger("distributed")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL + 1)
-    try:
+    with ExitStack() as stack:
+        for logger in map(logging.getLogger, ("distributed", "distributed.client")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL + 1)
         yield
-    finally:
-        logger.setLevel(level)
 
 
 def _connect(address: object) -> Any:
@@ -79,7 +78,7 @@ class _Workers:
     def size(self) -> int:
         with _reported():
             if not self._client.nthreads():
-                progress.notice("Waiting for the cluster's first worker.")
+                progress.notice("The cluster has no worker; waiting for one.")
                 self._client.wait_for_workers(1)
             return max(1, sum(self._client.nthreads().values()))
 
@@ -94,15 +93,22 @@ class _Workers:
                     waiting.append(self._submit(_run, self._ship(work), _dumps(bundle)))
                 if not waiting:
                     return
-                with _reported():
-                    seconds, results = waiting.popleft().result()
+                seconds, results = self._result(waiting.popleft())
                 fitting = int(_TASK_SECONDS * len(results) / max(seconds, 1e-6))
                 bundle_size = max(1, min(fitting, 2 * bundle_size, _LARGEST_BUNDLE))
-                if time.monotonic() - counted > 5:  # workers come and go
+                if time.monotonic() - counted > _PATIENCE_SECONDS:  # workers come and go
                     size, counted = self.size(), time.monotonic()
                 yield from results
         finally:
             waiting.clear()  # Dask drops a task that has no future
+
+    def _result(self, future: Any) -> Any:
+        done = threading.Event()
+        future.add_done_callback(lambda _: done.set())
+        while not (done.wait(_PATIENCE_SECONDS) or future.done()):
+            self.size()  # says so if no worker is left
+        with _reported():
+            return future.result()
 
     def _ship(self, work: Callable[[Any], Any]) -> Any:
         """As a task and not as data, so that it outlives the worker that held it."""

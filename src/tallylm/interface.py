@@ -2,10 +2,20 @@
 
 import os
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
-from typing import Any, BinaryIO, ClassVar, NamedTuple, Protocol, Self, cast, runtime_checkable
+from typing import (
+    Any,
+    BinaryIO,
+    ClassVar,
+    Literal,
+    NamedTuple,
+    Protocol,
+    Self,
+    cast,
+    runtime_checkable,
+)
 
 from tallylm.arrays import Array
 from tallylm.errors import OptionError, needing_extra
@@ -117,6 +127,38 @@ class FindsPeaks(Protocol):
     """A model that can tell a mixture how sure it is, without whole distributions."""
 
     def peaks(self, docs: Documents) -> Peaks: ...
+
+
+class Leaders(NamedTuple):
+    log_probs: Array
+    tokens: Array  # [places, count], best first, and then -1
+    probs: Array
+
+
+@runtime_checkable
+class Proposes(Protocol):
+    def leaders(self, docs: Documents, count: int, floor: float) -> Leaders:
+        """Scores, and the likeliest tokens in each place. Those below `floor` may be left out."""
+
+
+class Evidence(NamedTuple):
+    """Each array is `[tokens, names]`."""
+
+    names: Sequence[str]
+    unit: Literal["bits", "share"]
+    say: Array
+    own: Array | None = None  # how often it had counted this token in this context
+    totals: Array | None = None  # and any token
+
+    def of(self, chosen: Array) -> "Evidence":
+        own, totals = (None if each is None else each[chosen] for each in self[3:])
+        return self._replace(say=self.say[chosen], own=own, totals=totals)
+
+
+@runtime_checkable
+class Explains(Protocol):
+    def evidence(self, docs: Documents) -> Evidence:
+        """What each neuron, order or member had to say of each token."""
 
 
 @runtime_checkable

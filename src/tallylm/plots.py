@@ -1,6 +1,9 @@
-"""Plots as PNG files."""
+"""Plots as PNG files, and as SVG that takes a page's colours."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import io
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -8,8 +11,22 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 
 from tallylm.files import replacing
+
+_INK = "#010203"  # stands for the page's own
+_IN_A_PAGE: Any = {
+    **dict.fromkeys(
+        ["text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"], _INK
+    ),
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "tallylm",
+}
+_MARK = "#4c8df6"
 
 Line = tuple[Sequence[float], Sequence[float]]
 
@@ -54,6 +71,49 @@ def curves(
             axis.set_minor_formatter("")
         axes.grid(alpha=0.3)
         axes.figure.legend(loc="outside right center", fontsize=8, frameon=False)
+
+
+def intervals(names: Sequence[str], ranges: Sequence[tuple[float, float, float]]) -> str:
+    """A value for each name, with its low and high ends."""
+
+    def draw(axes: Any) -> None:
+        values, lows, highs = zip(*ranges, strict=True)
+        axes.hlines(range(len(names)), lows, highs, _MARK)
+        axes.plot(values, range(len(names)), "o", color=_MARK, markersize=4)
+        labels = [f"{number}  {name[-28:]}" for number, name in enumerate(names, 1)]
+        axes.set_yticks(range(len(names)), labels)
+        axes.set(xlabel="Bits a byte", ylim=(len(names) - 0.5, -0.5))
+
+    return _svg(draw, max(3.4, 0.3 * len(names)))
+
+
+def points(x: str, y: str, xs: Sequence[Any], ys: Sequence[float]) -> str:
+    """Points by their numbers, on a logarithmic x axis. One with no x is left out."""
+
+    def draw(axes: Any) -> None:
+        for number, point in enumerate(zip(xs, ys, strict=True), 1):
+            if point[0]:
+                axes.plot(*point, "o", color=_MARK)
+                axes.annotate(str(number), point, (5, 4), textcoords="offset points")
+        known = [own for own in xs if own]
+        axes.set(xlabel=x, ylabel=y, xscale="log", xlim=(min(known) / 4, max(known) * 4))
+        axes.xaxis.set_major_formatter(EngFormatter() if min(known) > 100 else "{x:g}")
+        axes.xaxis.set_minor_formatter("")
+        axes.margins(y=0.12)
+
+    return _svg(draw, 3.4)
+
+
+def _svg(draw: Callable[[Any], None], height: float) -> str:
+    with matplotlib.rc_context(_IN_A_PAGE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text
+        figure, text = Figure((6.4, height), layout="constrained"), io.StringIO()
+        draw(axes := figure.add_subplot())
+        axes.grid(alpha=0.25)
+        unsigned = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        figure.savefig(text, format="svg", transparent=True, metadata=unsigned)
+    drawing = text.getvalue().partition("<svg")[2].replace(f": {_INK}", ": currentColor")
+    return '<svg role="img"' + re.sub(r' xmlns(:\w+)?="[^"]*"', "", drawing, count=2)
 
 
 @contextmanager

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import tallylm
+from tallylm.evaluation.intervals import paired
 from tallylm.tasks.drift import bench, prompts
-from tallylm.tasks.drift.judging import Judge, answer_f1, paired
+from tallylm.tasks.drift.judging import Judge, answer_f1
 from tallylm.tasks.drift.methods import SAMPLING, Output
 
 from scripted import GOOD, embed

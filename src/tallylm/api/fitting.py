@@ -21,6 +21,7 @@ from tallylm.api.training_text import (
     limit_vocabulary,
     read_spool,
     refuse_unspaced,
+    require_room_for_words,
     sketch_of,
 )
 from tallylm.budget import limit_memory
@@ -92,9 +93,8 @@ def fit_after(
         refuse_overwriting((), written)
         refuse_overwriting(paths_among(texts) + paths_among(vocab_from), [Path(checkpoint)])
     with fitting_with(cast(FitOptions, shared), kind.default_docs, texts, output) as reading:
-        spec = tokens or kind.default_tokens
         docs, tokenizer, origin = _encoded(
-            texts, reading, name, spec, not tokens, vocab_from, vocab_size
+            texts, reading, name, kind, tokens, vocab_from, vocab_size
         )
         options = choose(docs, tokenizer, options) if choose else options
         fitted = Model(kind.fit(docs, tokenizer, seed=seed, **options), origin)
@@ -108,21 +108,23 @@ def fit_after(
 def _encoded(
     texts: Inputs,
     reading: Reading,
-    kind: str,
-    spec: str,
-    by_default: bool,
+    name: str,
+    kind: type[ModelKind],
+    tokens: str | None,
     vocab_from: Inputs | None,
     vocab_size: int | None,
 ) -> tuple[Documents, Tokenizer, Origin]:
+    spec = tokens or kind.default_tokens
     # Made first, so that a bad name does not wait for the text. Only records can change it.
     tokenizer = new_tokenizer(spec, "line" if reading.docs == "line" else "stream")
     spool = read_spool(texts, reading, spec)
-    if spec == "word" and by_default:
+    if spec == "word" and not tokens:
         refuse_unspaced(spool)
     if tokenizer.unit == "stream" and spool.has_records:
         tokenizer = new_tokenizer(spec, "record")
     unit = tokenizer.unit
     if vocab_from is None:
+        require_room_for_words(tokenizer, spool, None if vocab_size else kind)
         tokenizer, docs = tokenizer.learn(spool.framed(unit))
     else:
         others = read_spool(vocab_from, reading, spec)
@@ -133,8 +135,8 @@ def _encoded(
     if vocab_size is not None:
         tokenizer, docs = limit_vocabulary(tokenizer, docs, vocab_size)
     fixed = vocab_from is not None or vocab_size is not None
-    tokens = count_tokens(docs, tokenizer, spool)
-    return docs, tokenizer, Origin(kind, reading.docs, tokens, sketch_of(spool), fixed)
+    counted = count_tokens(docs, tokenizer, spool)
+    return docs, tokenizer, Origin(name, reading.docs, counted, sketch_of(spool), fixed)
 
 
 def update(

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Unpack
 
+from tallylm.api.explaining import explained
 from tallylm.api.generating import GenerateOptions, generate
 from tallylm.api.options import (
     FitOptions,
@@ -37,6 +38,7 @@ from tallylm.corpus.scoring import plan_scoring, write_scores
 from tallylm.decoding.generation import state_after
 from tallylm.errors import ModelFileError, OptionError, require
 from tallylm.evaluation.adapting import adaptation_of
+from tallylm.evaluation.explaining import Explanation
 from tallylm.evaluation.metrics import Evaluation, evaluate
 from tallylm.evaluation.scores import Scores, score_batch
 from tallylm.interface import Adjustable, Describable, LanguageModel, State, Stored, Wired, adjusted
@@ -68,6 +70,12 @@ class Model:
     @property
     def kind(self) -> str:
         return self.origin.kind
+
+    @property
+    def name(self) -> str:
+        return (
+            self.path.name if self.path else self.tokenizer.spec if self.kind == "hf" else self.kind
+        )
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -112,6 +120,21 @@ class Model:
         with reading_with(options, "line", texts) as reading, on_cluster(cluster):
             score = partial(score_batch, self._scorer(recency))
             return Scores.join(map_anywhere(score, read_inputs(texts, reading, "Scoring")))
+
+    def explain(
+        self,
+        texts: Inputs,
+        output: Output | None = None,
+        *,
+        recency: bool | None = None,
+        **options: Unpack[ReadOptions],
+    ) -> Explanation:
+        """Each token's surprise, its alternatives, and what decided it. `output` gets a page.
+
+        The file of a regulators' trace gives that run's text, with what was dropped.
+        """
+        with reading_with(options, self.origin.docs, texts) as reading:
+            return explained(self._core(recency, True), self.name, texts, reading, output)
 
     def score_files(
         self,
@@ -188,10 +211,7 @@ class Model:
         self, prompt: str = "", *, recency: bool | None = None, **options: Unpack[GenerateOptions]
     ) -> Iterator[str]:
         """`generate`, a piece at a time."""
-        name = (
-            self.path.name if self.path else self.tokenizer.spec if self.kind == "hf" else self.kind
-        )
-        return generate(self._core(recency, False), name, prompt, options)
+        return generate(self._core(recency, False), self.name, prompt, options)
 
     def next_log_probs(
         self,
@@ -213,11 +233,11 @@ class Model:
             self.tokenizer
         )
         require(not outside, f"a token is outside the vocabulary of {len(self.tokenizer)}")
-        return self._running.log_probs(docs)
+        return self.running.log_probs(docs)
 
     def start(self) -> State:
         """The step path, on token ids."""
-        return self._running.start()
+        return self.running.start()
 
     def with_options(self, **options: Any) -> "Model":
         """The same model with other run-time settings: `recency`, `loops` or `device`."""
@@ -279,7 +299,8 @@ class Model:
         return adjusted(self.core, **options | ({} if recency is None else {"recency": recency}))
 
     @cached_property
-    def _running(self) -> LanguageModel:
+    def running(self) -> LanguageModel:
+        """`core` under the chosen settings."""
         return self._core(None, True)
 
     def _scorer(self, recency: bool | None) -> "Model":

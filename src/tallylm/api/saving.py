@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, cast, get_args
 
@@ -60,6 +61,12 @@ def identity_of(model: LanguageModel, origin: Origin, checksum: str | None) -> l
         checksum = mark_of(stored.settings, *stored.arrays.values())
     borrowed = model.borrowed() if isinstance(model, Borrows) else ()
     return [checksum, model.tokenizer.spec, *(mark_of(None, array) for array in borrowed)]
+
+
+def size_of(model: LanguageModel, origin: Origin) -> int:
+    """The bytes of its arrays, with weights that it only names."""
+    borrowed = model.borrowed() if isinstance(model, Borrows) else ()
+    return sum(array.nbytes for array in chain(flatten(model, origin).arrays.values(), borrowed))
 
 
 def rebuild(stored: Stored) -> tuple[LanguageModel, Origin]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tallylm import scratch
-from tallylm.budget import require_memory
+from tallylm.budget import has_memory_for, require_memory
 from tallylm.errors import InputError, require
 from tallylm.parallel import map_shards
 from tallylm.text.batches import Reading
@@ -15,10 +15,12 @@ from tallylm.text.readers import Inputs, read_inputs
 from tallylm.text.sketch import Sketch
 from tallylm.text.spool import Spool
 from tallylm.text.tokenizers import MAX_VOCABULARY, Tokenizer
+from tallylm.text.tokenizers.words import WordTokenizer
 
 # Runs of Thai, Lao, Tibetan, Burmese, Khmer, kana or Chinese that are too long to be one word.
 _UNSPACED = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uff01-\uff1f]{4,}")
-_BYTES_FOR_A_WORD = 64
+_BYTES_FOR_A_WORD = 90
+_SAMPLED_BYTES, _ESTIMATE_MARGIN = 1 << 22, 1.03
 
 
 def read_spool(texts: Inputs, reading: Reading, spec: str) -> Spool:
@@ -46,6 +48,16 @@ def refuse_unspaced(spool: Spool) -> None:
         )
 
 
+def require_room_for_words(tokenizer: Tokenizer, spool: Spool, kind: object) -> None:
+    """Before any is stored. `kind` may say how many bytes it spends on each."""
+    size = getattr(kind, "bytes_for_a_word", _BYTES_FOR_A_WORD)
+    most = len(tokenizer) + spool.size // 2
+    if isinstance(tokenizer, WordTokenizer) and not has_memory_for(size * most):
+        step = 1 + spool.size // _SAMPLED_BYTES
+        words = tokenizer.estimate_size(spool.framed(tokenizer.unit), step)
+        require_memory(size * words * _ESTIMATE_MARGIN, f"a vocabulary of about {words:,} words")
+
+
 def count_tokens(docs: Documents, tokenizer: Tokenizer, spool: Spool) -> int:
     """The number of tokens to learn from, once it is clear that a model can."""
     predicted = len(docs.tokens) - int(docs.given.sum())
@@ -55,9 +67,6 @@ def count_tokens(docs: Documents, tokenizer: Tokenizer, spool: Spool) -> int:
         raise InputError(f"the vocabulary passes the limit of {MAX_VOCABULARY:,}; try --vocab-size")
     if len(docs.tokens) + 2 * len(docs) >= 2**31:
         raise InputError("the text passes the limit of 2,147,483,647 tokens")
-    if tokenizer.spec == "word":
-        size = _BYTES_FOR_A_WORD * len(tokenizer) + len(tokenizer.pieces.data)
-        require_memory(size, f"a vocabulary of {len(tokenizer):,} words")
     return predicted
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import cast
 
 from tallylm.api.saving import Origin
-from tallylm.api.training_text import count_tokens, read_spool, sketch_of
+from tallylm.api.training_text import count_tokens, read_spool, require_room_for_words, sketch_of
 from tallylm.errors import OptionError
 from tallylm.interface import LanguageModel, Updatable
 from tallylm.text.batches import Reading
@@ -23,6 +23,7 @@ def updated(
     if origin.fixed_vocabulary or ":" in tokenizer.spec:
         docs = tokenizer.encode_all(framed)
     else:
+        require_room_for_words(tokenizer, spool, model)
         tokenizer, docs = tokenizer.learn(framed)
     docs = spool.rejoined(docs, tokenizer.unit)
     tokens = (origin.tokens or 0) + count_tokens(docs, tokenizer, spool)

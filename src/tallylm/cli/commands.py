@@ -14,7 +14,13 @@ import tallylm
 from tallylm import progress
 from tallylm.cli import options as shared
 from tallylm.cli.options import PATH, fractions, given, load, numbers, with_own
-from tallylm.cli.terminal import show, show_filter_report, show_task
+from tallylm.cli.terminal import (
+    show,
+    show_comparison,
+    show_explanation,
+    show_filter_report,
+    show_task,
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -250,6 +256,46 @@ def generate(model: str, prompt: str, **options: Any) -> None:
     for piece in pieces:
         print(piece, end="", flush=watched)
     print()
+
+
+@app.command()
+@shared.model
+@shared.files
+@shared.page_output
+@option("--color/--no-color", default=None, help="Colour the text. [on a terminal]")
+@shared.running
+@shared.recency("on")
+@shared.reading
+@shared.as_json
+def explain(
+    model: str, files: list[Path], color: bool | None, as_json: bool, **options: Any
+) -> None:
+    """Colour a text, or a trace of `generate`, by surprise."""
+    explanation = load(model, options).explain(files, **given(options))
+    show_explanation(explanation, as_json, color, options["output"])
+
+
+@app.command()
+@click.argument("models", metavar="MODEL...", nargs=-1, required=True)
+@option("--on", metavar="FILE", type=PATH, multiple=True, required=True, help="The test text.")
+@option(
+    "--train",
+    metavar="FILE",
+    type=PATH,
+    multiple=True,
+    help="Fit kinds such as kn,order=3 on this.",
+)
+@shared.page_output
+@option("--window", metavar="BYTES", type=int, help="Cut into blocks that start with no context.")
+@option("--tokens", metavar="T", help="For the kinds that are fitted, and for ARPA files.")
+@option("--seed", metavar="N", type=int, help="For the kinds that are fitted. [0]")
+@shared.device
+@shared.recency("on")
+@shared.reading
+@shared.as_json
+def compare(as_json: bool, **options: Any) -> None:
+    """Set models side by side on the same bytes."""
+    show_comparison(tallylm.compare(**given(options)), as_json)
 
 
 @app.command()

@@ -1,6 +1,5 @@
 """Arguments and options that several commands share."""
 
-import json
 from collections.abc import Callable
 from functools import reduce
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import click
 
 import tallylm
+from tallylm.settings import setting_of
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
@@ -33,7 +33,7 @@ own_settings = click.option(
     "--set",
     "own",
     metavar="NAME=VALUE",
-    type=lambda pair: setting(pair),
+    type=setting_of,
     multiple=True,
     help="Any other setting of the model kind. Repeatable.",
 )
@@ -55,7 +55,7 @@ gates = together(
         "--gate",
         "gate_settings",
         metavar="NAME=VALUE",
-        type=lambda pair: setting(pair),
+        type=setting_of,
         multiple=True,
         help="Any other setting of the regulators. Repeatable.",
     ),
@@ -90,6 +90,7 @@ resources = together(
     click.option("--scratch", metavar="FOLDER", type=PATH, help="Spill here. [by the model file]"),
     cluster,
 )
+page_output = click.option("-o", "--output", metavar="X.html", type=PATH, help="Write a page.")
 model_output = click.option(
     "-o", "--output", metavar="MODEL", type=PATH, required=True, help="X.tally, or X.arpa for kn."
 )
@@ -156,12 +157,3 @@ def fractions(text: str) -> list[float]:
         return list(map(float, text.replace(",", " ").split()))
     except ValueError:
         raise click.BadParameter(f"{text!r} is not numbers such as 0.8,0.2") from None
-
-
-def setting(pair: str) -> tuple[str, Any]:
-    """`NAME=VALUE`, where a value that is not JSON is a string."""
-    name, _, value = pair.partition("=")
-    try:
-        return name.replace("-", "_"), json.loads(value)
-    except ValueError:
-        return name.replace("-", "_"), value

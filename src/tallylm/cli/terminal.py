@@ -1,10 +1,16 @@
 """Progress on standard error, and results as aligned text or JSON."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any, TypeVar
 
+import click
+
+import tallylm
 from tallylm.parallel import is_follower
 
 Step = TypeVar("Step")
@@ -61,6 +67,26 @@ def show_filter_report(report: dict[str, Any], as_json: bool) -> None:
     for name, group in (groups or {}).items():
         facts = {fact: group[fact] for fact in ("records", "kept", "share_kept", "cut_off")}
         print(f"{json.dumps(name, ensure_ascii=False)}: {_readable(facts)}")
+
+
+def show_explanation(
+    explanation: "tallylm.Explanation", as_json: bool, color: bool | None, page: Path | None
+) -> None:
+    from tallylm.reports.explanation import explanation_text
+
+    facts = {"tokens": len(explanation.texts), "bits_per_byte": explanation.bits_per_byte}
+    if as_json:
+        dropped = [aside._asdict() for aside in explanation.asides]
+        show(facts | {"by_token": list(explanation.records()), "dropped": dropped}, True)
+    elif page:
+        show(facts | {"page": page})
+    else:
+        color = sys.stdout.isatty() and not os.environ.get("NO_COLOR") if color is None else color
+        click.echo("".join(explanation_text(explanation, color)), nl=False, color=color)
+
+
+def show_comparison(comparison: "tallylm.Comparison", as_json: bool) -> None:
+    print(json.dumps(asdict(comparison)) if as_json else comparison)
 
 
 def show_task(result: dict[str, Any], as_json: bool) -> None:

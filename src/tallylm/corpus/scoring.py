@@ -10,7 +10,7 @@ from typing import Any
 from tallylm import __version__, progress
 from tallylm.checkpoints import mark_of
 from tallylm.corpus.outputs import Job, Output, open_output, plan_jobs, rereadable
-from tallylm.corpus.receipts import Receipt
+from tallylm.corpus.receipts import Receipt, keeping_rejects, kept_rejects
 from tallylm.corpus.rejects import first_pass
 from tallylm.corpus.writers import (
     DelimitedWriter,
@@ -23,10 +23,9 @@ from tallylm.corpus.writers import (
 )
 from tallylm.errors import ClusterError, InputError
 from tallylm.evaluation.scores import Scores, score_batch
-from tallylm.files import discard_partial
 from tallylm.interface import LanguageModel
 from tallylm.parallel import cluster_size, map_anywhere
-from tallylm.text.batches import BadRecord, Batch, Reading, refuse
+from tallylm.text.batches import Batch, Reading, refuse
 from tallylm.text.readers import read_sources
 from tallylm.text.sources import COMPRESSIONS, Source, format_of
 
@@ -60,12 +59,14 @@ def write_scores(
     strict = reading.on_bad_record is refuse
     mirror = _Mirror(model, replace(reading, on_bad_record=refuse), strict, prefix, run)
     placed = (job._replace(path=job.path and job.path.absolute()) for job in jobs)
-    spread = 0 < cluster_size() <= len(jobs)
+    spread = 0 < cluster_size() <= len(jobs) and all(job.sources[0].is_shared for job in jobs)
     done = map_anywhere(mirror, placed, _FILES_AHEAD) if spread else map(mirror, placed)
     skipped = 0
-    for was_finished, rejects in progress.track(done, "Files", len(jobs)):
+    for was_finished, ((source,), path, _) in zip(
+        progress.track(done, "Files", len(jobs)), jobs, strict=True
+    ):
         skipped += was_finished
-        for record in rejects:
+        for record in kept_rejects(source, path) if path else ():
             reading.on_bad_record(record)
     if skipped:
         progress.notice(f"Skipped {skipped:,} of {len(jobs):,} files, which were finished.")
@@ -79,22 +80,21 @@ class _Mirror:
     prefix: str
     run: str
 
-    def __call__(self, job: Job) -> tuple[bool, list[BadRecord]]:
-        """Whether the file was finished already, and its bad records."""
+    def __call__(self, job: Job) -> bool:
+        """Whether the file was finished already."""
         (source,), path = job.sources, job.path
         assert path
         if not (path.parent.is_dir() and source.file.exists()):
             raise ClusterError(f"{source.name} and {path.parent} must be there for every worker")
         receipt = Receipt(source, path, self.run) if source.file.is_file() else None
-        if receipt and (earlier := receipt.earlier_rejects()) is not None:
-            discard_partial(path)
-            return True, earlier
-        rejects: list[BadRecord] = []
-        reading = replace(self.reading, on_bad_record=refuse if self.strict else rejects.append)
-        _write(self.model, job, reading, self.prefix)
+        if receipt and receipt.holds():
+            return True
+        with keeping_rejects(path) as keep:
+            reading = replace(self.reading, on_bad_record=refuse if self.strict else keep)
+            _write(self.model, job, reading, self.prefix)
         if receipt:
-            receipt.write(rejects)
-        return False, rejects
+            receipt.write()
+        return False
 
 
 def _write(model: LanguageModel, job: Job, reading: Reading, prefix: str) -> None:

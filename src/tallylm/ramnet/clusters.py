@@ -89,6 +89,14 @@ class LabelClusters(Part):
         ballots.spread[:, 0] = self.labels - ballots.spread.sum(axis=1)
         return ballots
 
+    def tallies(self, x: ArrayLike, labels: ArrayLike) -> Array:
+        """`[2, rows, neurons]`: whether the label holds TRUE there, and how many labels do."""
+        words, wanted = packed(as_bits(x, self.inputs)), self._checked(labels)
+        addresses = (self._addresses(words, neuron) for neuron in range(len(self)))
+        return np.stack(
+            [self._tables.tallies(n, own, wanted) for n, own in enumerate(addresses)], 2
+        )
+
     def sizes(self) -> dict[str, int]:
         return self._tables.describe()
 

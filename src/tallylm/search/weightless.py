@@ -62,8 +62,7 @@ class BitClustersProblem(_WeightlessProblem):
         device: str | None,
     ) -> None:
         super().__init__(docs, tokenizer, wiring)
-        clusters = bit_clusters.id_bits(self.ids)
-        require(len(wiring.clusters) == clusters, f"the wiring must have {clusters} clusters")
+        clusters = bit_clusters.clusters_of(wiring, self.ids)
         sizes = [(-(-len(own) // 2), len(own) + -(-len(own) // 2)) for own in wiring.clusters]
         self.space = self._space(sizes, _WIDEST_DENSE, bool(random))
         self.start = self.space.random(random) if random else genome_of(wiring.clusters)

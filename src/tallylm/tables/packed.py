@@ -80,6 +80,14 @@ class Tables(NamedTuple):
         bucket_bits, check_bits, symbol_bits = self.layout[table, _BUCKET_BITS:_TOTAL_BITS].tolist()
         return KeyShape(bucket_bits + check_bits, symbol_bits)
 
+    def tallies(self, table: int, addresses: Array, symbols: Array) -> Array:
+        """`[2, places]`: the tally of each symbol at its address, and the total there."""
+        rows, spare = np.empty((2, len(addresses), 2), np.int64)
+        find_rows(self, table, addresses, rows, spare)
+        found = np.zeros((2, len(addresses)))
+        _tally_rows(self, table, rows, frozen(symbols, np.int32), found)
+        return found
+
     def unpack(self, table: int) -> Counts:
         counts = Counts.allocate(self.layout[table, _SIZE])
         _unpack(self, table, counts)
@@ -207,6 +215,17 @@ def find_rows(tables: Tables, table: int, addresses: Array, rows: Array, open_ro
             write(open_rows, 2 * searching, i)
             write(open_rows, 2 * searching + 1, probe)
             searching += probe > 0
+
+
+@kernel
+def _tally_rows(tables: Tables, table: int, rows: Array, symbols: Array, found: Array) -> None:
+    cursor = cursor_of(tables, table)
+    for i in range(len(rows)):
+        for entry in range(rows[i, 0], rows[i, 1]):
+            total = total_at(tables.entries, cursor, entry)
+            if symbol_at(tables.entries, cursor, entry) == symbols[i]:
+                found[0, i] = total - found[1, i]
+            found[1, i] = total
 
 
 @kernel

@@ -66,6 +66,11 @@ class Source:
         return os.fsencode(self.path).decode(errors="replace")
 
     @property
+    def is_shared(self) -> bool:
+        """Whether another process would find the same bytes under its name."""
+        return self.file.is_file() and self.file.parts[1:2] not in (("dev",), ("proc",))
+
+    @property
     def is_plain_file(self) -> bool:
         return self.path.is_file() and self.path.suffix.lower() not in COMPRESSIONS
 

@@ -48,7 +48,9 @@ def regulator_for(
     if not goal.anchors and "wri" in settings.gates:
         progress.notice("The prompt gives no anchors, so WRI is off; --anchor TEXT sets some.")
     header = facts | {"embedder": name, "profile": settings.profile, "settings": settings.numbers()}
-    trace = Trace(header | {"prompt": request, "anchors": [own.text for own in goal.anchors]})
+    trace = Trace(
+        header | {"prompt": request, "chat": chat, "anchors": [own.text for own in goal.anchors]}
+    )
     before, bridge = ("", partial(_bridge, model, request)) if chat else (request, None)
     checker, pen = open_checker(settings.checker), Pen(writer, before)
     return Regulator(settings, pen, request, before, goal, embedder, checker, bridge, trace)

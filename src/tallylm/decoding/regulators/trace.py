@@ -92,12 +92,17 @@ def request_for(anchors: list[str]) -> str:
     return f"The text keeps losing {', '.join(map(repr, anchors))}; the prompt could say more."
 
 
+def is_trace(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(200).lstrip().startswith(_OPENING)
+
+
 def check_trace_destination(path: Path) -> None:
     check_destination(path)
     if path.is_file() and path.stat().st_size:
-        with path.open("rb") as file:
-            ours = file.read(len(_OPENING)) == _OPENING.encode()
-        require(ours, f"{path} is no trace, and would be overwritten")
+        require(is_trace(path), f"{path} is no trace, and would be overwritten")
 
 
 def write_trace(path: Path, records: Iterable[Record]) -> None:
@@ -110,9 +115,16 @@ def read_trace(path: Path) -> list[Record]:
         with path.open(encoding="utf-8-sig") as lines:
             records = [json.loads(line) for line in lines if line.strip()]
         list(trace_lines(records))  # reads every field that a view needs
+        records[0]["prompt"].strip()
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise InputError(f"{path} is not a trace that `generate --trace` wrote") from None
     return records
+
+
+def signals_of(node: Record) -> str:
+    shown = [f"{mark} {node[key]:.2f}" for key, mark in _SHOWN if node[key] is not None]
+    notes = [*map(str.upper, node["gates"]), *["repeats"] * bool(node["repeat"])]
+    return "  ".join(shown + notes + [node["action"]] * (node["action"] not in ("keep", "drop")))
 
 
 def trace_lines(records: list[Record]) -> Iterator[str]:
@@ -122,12 +134,9 @@ def trace_lines(records: list[Record]) -> Iterator[str]:
             anchors = ", ".join(map(repr, record["anchors"])) or "none"
             yield f"{record['model']!r}, {record['profile']!r} profile; anchors: {anchors}"
         elif record["type"] == "node":
-            shown = (f"{mark} {record[key]:.2f}" for key, mark in _SHOWN if record[key] is not None)
             fate = "kept" if record["kept"] else "dropped"
             by = "" if record["kept"] or not record["by"] else f" by {record['by'].upper()}"
-            notes = [*map(str.upper, record["gates"]), *["repeats"] * bool(record["repeat"])]
-            notes += [record["action"]] * (record["action"] not in ("keep", "drop"))
-            facts = "  ".join([f"{fate + by:14}", *shown, *notes])
+            facts = f"{fate + by:14}  {signals_of(record)}"
             yield f"{record['position'] + 1:3} {'+' if record['kept'] else '-'} {repr(facts)[1:-1]}"
             yield f"      {record['text'].strip()!r}"
         else:

@@ -11,8 +11,9 @@ import numpy as np
 from tallylm import progress, scratch
 from tallylm.arrays import Array, frozen, spans
 from tallylm.errors import OptionError, require
-from tallylm.interface import PEAK_FLOOR, Peaks, Stored
+from tallylm.interface import PEAK_FLOOR, Evidence, Peaks, Stored
 from tallylm.models.beam.blending import Beam, Work, blend
+from tallylm.models.leaders import context_name
 from tallylm.models.states import TokenState
 from tallylm.parallel import map_anywhere, map_shards
 from tallylm.tables.addresses import Taps, addresses_of, ngram, token_field
@@ -142,7 +143,12 @@ class BeamModel:
         settings = {
             name: value for name, value in asdict(self.settings).items() if name != "as_lines"
         }
-        return {**settings, "symbols": self._beam.symbols, **self.tables.describe()}
+        return {
+            **settings,
+            "context": max(self.settings.orders),
+            "symbols": self._beam.symbols,
+            **self.tables.describe(),
+        }
 
     def log_probs(self, docs: Documents) -> Array:
         return self._score(docs)[0]
@@ -154,6 +160,17 @@ class BeamModel:
     def peaks(self, docs: Documents) -> Peaks:
         logs, peaks = self._score(docs)
         return Peaks(logs, np.maximum(np.exp(peaks), PEAK_FLOOR))
+
+    def evidence(self, docs: Documents) -> Evidence:
+        field, history, orders = token_field(docs.tokens), docs.history(), self.settings.orders
+        weights, work = np.empty((len(history), len(orders))), Work.for_beam(self._beam)
+        log, peak = np.empty((2, 1))
+        for place, own in enumerate(weights):
+            blend(self._beam, field, history, place, work, log, peak)
+            own[:] = work.weights[:-1]
+        addresses = (addresses_of(self._beam.taps, n, field, history) for n in range(len(orders)))
+        tallies = [self.tables.tallies(n, own, docs.tokens) for n, own in enumerate(addresses)]
+        return Evidence(list(map(context_name, orders)), "share", weights, *np.stack(tallies, 2))
 
     def _score(self, docs: Documents) -> tuple[Array, Array]:
         logs, peaks = np.empty((2, len(docs.tokens)))

@@ -27,6 +27,7 @@ from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
 
 _BITS, _MASK = np.uint64(SYMBOL_BITS), np.uint64(SYMBOL_MASK)
+_DAMAGED = "the model's counts are damaged"
 _SMALLEST = np.finfo(np.float32).tiny
 
 
@@ -104,18 +105,28 @@ def _ranks_among(kept: Array) -> Array:
 def counted_levels(trie: Trie, large_tallies: Array) -> list[Level]:
     """The counts that an unpruned trie was built from."""
     levels: list[Level] = []
-    for index, (keys, suffixes) in enumerate(keys_and_suffixes(trie)):
-        tallies = scratch.empty(len(keys), np.uint32)
+    for (keys, suffixes), tallies in zip(
+        keys_and_suffixes(trie), tallies_of(trie, large_tallies), strict=True
+    ):
         for part in scratch.slices(len(keys)):
-            own = trie.column(index, SYMBOL)[part] >> SYMBOL_BITS
-            large = np.flatnonzero(own == LARGE_TALLY)
-            fits = len(large) <= len(large_tallies) and (suffixes[part] >= 0).all()
-            if not (fits and (keys[part] & _MASK).max() < trie.sizes[0]):
-                raise ModelFileError("the model's counts are damaged, so it cannot be updated")
-            own[large], large_tallies = np.split(large_tallies, [len(large)])
-            tallies[part] = own
+            if suffixes[part].min() < 0 or (keys[part] & _MASK).max() >= trie.sizes[0]:
+                raise ModelFileError(_DAMAGED)
         levels.append(Level(keys, tallies, suffixes))
     return levels
+
+
+def tallies_of(trie: Trie, large_tallies: Array) -> Iterator[Array]:
+    """For each level, how often each n-gram was seen."""
+    for index, size in enumerate(trie.sizes):
+        tallies = scratch.empty(size, np.uint32)
+        for part in scratch.slices(size):
+            own = trie.column(index, SYMBOL)[part] >> SYMBOL_BITS
+            large = np.flatnonzero(own == LARGE_TALLY)
+            if len(large) > len(large_tallies):
+                raise ModelFileError(_DAMAGED)
+            own[large], large_tallies = np.split(large_tallies, [len(large)])
+            tallies[part] = own
+        yield tallies
 
 
 def keys_and_suffixes(trie: Trie) -> Iterator[tuple[Array, Array]]:

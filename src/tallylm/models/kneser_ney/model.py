@@ -13,10 +13,11 @@ from tallylm import progress
 from tallylm.arrays import Array, frozen, spans
 from tallylm.budget import has_disk_for, require_disk
 from tallylm.errors import require
-from tallylm.interface import PEAK_FLOOR, Peaks, Stored
+from tallylm.interface import PEAK_FLOOR, Evidence, Leaders, Peaks, Stored
 from tallylm.models.kneser_ney.arpa_writer import write_arpa
-from tallylm.models.kneser_ney.building import as_symbols, build, counted_levels
+from tallylm.models.kneser_ney.building import as_symbols, build, counted_levels, tallies_of
 from tallylm.models.kneser_ney.estimation import FALLBACK_DISCOUNTS
+from tallylm.models.kneser_ney.explaining import Contexts
 from tallylm.models.kneser_ney.listed import with_every_suffix
 from tallylm.models.kneser_ney.scoring import (
     BLOCK,
@@ -28,6 +29,7 @@ from tallylm.models.kneser_ney.scoring import (
     spread_block,
 )
 from tallylm.models.kneser_ney.trie import MAX_ORDER, PROB, Trie
+from tallylm.models.leaders import best_of
 from tallylm.models.states import TokenState
 from tallylm.parallel import map_shards
 from tallylm.tables.ngrams import Level, count_ngrams, estimate_ngrams
@@ -118,7 +120,11 @@ class KneserNeyModel:
         return len(self.trie.layout)
 
     def describe(self) -> Mapping[str, Any]:
-        facts: dict[str, Any] = {"order": self.order, "ngrams": self.trie.sizes}
+        facts: dict[str, Any] = {
+            "order": self.order,
+            "context": self.order - 1,
+            "ngrams": self.trie.sizes,
+        }
         if self.discounts:
             numbered = enumerate(self.discounts, 1)
             facts["prune"] = self.prune
@@ -158,6 +164,17 @@ class KneserNeyModel:
     def peaks(self, docs: Documents) -> Peaks:
         logs, rivals = self._score_with_rivals(docs, math.log10(PEAK_FLOOR))
         return Peaks(logs, np.maximum(np.exp(rivals), PEAK_FLOOR))
+
+    def leaders(self, docs: Documents, count: int, floor: float) -> Leaders:
+        contexts = Contexts(self.trie, docs, self._lead)
+        places, symbols = contexts.candidates(count, floor)
+        probs = contexts.parts(places, symbols).sum(axis=1)
+        return best_of(self.log_probs(docs), places, symbols - 1, probs, count)
+
+    def evidence(self, docs: Documents) -> Evidence:
+        large = self.large_tallies
+        counted = None if large is None else tallies_of(self.trie, large)
+        return Contexts(self.trie, docs, self._lead).evidence(counted)
 
     def _score_with_rivals(self, docs: Documents, floor: float) -> tuple[Array, Array]:
         logs, rivals = np.empty((2, len(docs.tokens)))

@@ -7,7 +7,16 @@ import numpy as np
 
 from tallylm.arrays import Array
 from tallylm.errors import OptionError
-from tallylm.interface import PEAK_FLOOR, FindsPeaks, LanguageModel, Peaks, Reframable, State
+from tallylm.interface import (
+    PEAK_FLOOR,
+    FindsPeaks,
+    LanguageModel,
+    Leaders,
+    Peaks,
+    Reframable,
+    State,
+)
+from tallylm.models.leaders import leaders_of
 from tallylm.models.states import check_rewind, distributions
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
@@ -61,6 +70,10 @@ class LineByLine:
         own = lines.predicted()
         logs, highest, *rest = peaks_of(self.model, lines)
         return Peaks(logs[own], highest[own], *(a if a is None else a[own] for a in rest))
+
+    def leaders(self, docs: Documents, count: int, floor: float) -> Leaders:
+        lines = self._lines(docs)
+        return Leaders(*(a[lines.predicted()] for a in leaders_of(self.model, lines, count, floor)))
 
     def start(self) -> "_LineState":
         return _LineState(self.model.start(), self.tokenizer.end)

@@ -13,18 +13,23 @@ from tallylm.interface import (
     Adjustable,
     Borrows,
     Describable,
+    Evidence,
     LanguageModel,
+    Leaders,
     ModelKind,
     Peaks,
     Stored,
     adjusted,
     find_kind,
 )
+from tallylm.models.leaders import best_of, leaders_of
 from tallylm.models.mixture.gate import NO_LAST_TOKEN, Gate, log_sum
 from tallylm.models.mixture.members import brought_to, peaks_of, shared_tokenizer
 from tallylm.models.mixture.ranking import find_hits
 from tallylm.text.documents import Documents
-from tallylm.text.tokenizers import Tokenizer, restore_tokenizer
+from tallylm.text.tokenizers import NO_TOKEN, Tokenizer, restore_tokenizer
+
+_PROPOSED = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +82,7 @@ class Mixture:
         facts = {"members": list(self.kinds), **self.tuning}
         own = [member.describe() for member in self.members if isinstance(member, Describable)]
         contexts = sum(each.get("contexts", 0) for each in own)
+        facts["context"] = max((each["context"] for each in own if "context" in each), default=None)
         return facts | ({"contexts": contexts} if contexts else {})
 
     @cached_property
@@ -97,6 +103,27 @@ class Mixture:
         peaks = [peaks_of(model, docs) for model in self.models]
         logs, log_weights = self._blend(docs, peaks)
         return logs, find_hits(self.models, docs, peaks, np.exp(log_weights))
+
+    def leaders(self, docs: Documents, count: int, floor: float) -> Leaders:
+        """From each member's own few, so a probability may be a little too low."""
+        own = [leaders_of(model, docs, _PROPOSED, floor / 4) for model in self.models]
+        peaks = [Peaks(each.log_probs, np.maximum(each.probs[:, 0], PEAK_FLOOR)) for each in own]
+        logs, log_weights = self._blend(docs, peaks)
+        tokens = np.hstack([each.tokens for each in own])
+        probs = np.hstack(
+            [each.probs * w[:, None] for each, w in zip(own, np.exp(log_weights.T), strict=True)]
+        )
+        listed = np.nonzero(tokens != NO_TOKEN)
+        pairs, which = np.unique(listed[0] << 32 | tokens[listed], return_inverse=True)
+        return best_of(
+            logs, pairs >> 32, pairs & 0xFFFFFFFF, np.bincount(which, probs[listed]), count
+        )
+
+    def evidence(self, docs: Documents) -> Evidence:
+        peaks = [peaks_of(model, docs) for model in self.models]
+        logs, log_weights = self._blend(docs, peaks)
+        own = np.column_stack([each.log_probs for each in peaks]) + log_weights
+        return Evidence(self.kinds, "share", np.exp(own - logs[:, None]))
 
     def start(self) -> "MixtureState":
         return MixtureState(self.models, self.gate)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tallylm.arrays import Array, spans
-from tallylm.interface import PEAK_FLOOR, Peaks
+from tallylm.interface import PEAK_FLOOR, Leaders, Peaks
 from tallylm.models.neural.devices import torch_threads
 from tallylm.models.neural.probe import AttentionLog
 from tallylm.models.states import check_rewind, check_token
@@ -63,9 +63,12 @@ class CausalModel(ABC):
         return logs, logs >= leader_logs[:, 0]
 
     def peaks(self, docs: Documents) -> Peaks:
-        logs, leaders, leader_logs = self._score(docs, min(_LEADERS, len(self.tokenizer)))
-        probs = np.exp(leader_logs)
+        logs, leaders, probs = self.leaders(docs, _LEADERS, 0)
         return Peaks(logs, np.maximum(probs[:, 0], PEAK_FLOOR, dtype=np.float64), leaders, probs)
+
+    def leaders(self, docs: Documents, count: int, floor: float) -> Leaders:
+        logs, leaders, leader_logs = self._score(docs, min(count, len(self.tokenizer)))
+        return Leaders(logs, leaders, np.exp(leader_logs))
 
     def start(self) -> "CausalState":
         return CausalState(self)

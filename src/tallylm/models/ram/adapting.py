@@ -10,8 +10,8 @@ from tallylm.kernels.hashing import new_map
 from tallylm.models.ram.gate import Learner
 from tallylm.models.ram.member import Member
 from tallylm.models.ram.paths import Walk, floored_log, walk_paths
-from tallylm.models.ram.reading import Reader, score_span
-from tallylm.models.ram.tape import HORIZON, link_addresses, read_tape
+from tallylm.models.ram.reading import Reader, score_sections, score_span
+from tallylm.models.ram.tape import link_addresses, read_tape
 from tallylm.models.ram.wiring import Wiring
 from tallylm.parallel import map_shards
 from tallylm.tables.addresses import NO_ADDRESS, addresses_of
@@ -38,10 +38,7 @@ class RamAdaptation:
         self._past = Documents.of([])
 
     def log_probs_and_hits(self, docs: Documents) -> tuple[Array, Array]:
-        found = np.empty((2, len(docs.tokens)))
-        for start, stop in spans(len(docs.tokens), _SECTION):
-            section = docs.section(start, stop, HORIZON + self._wiring.reach)
-            found[:, start:stop] = self._read(section)[:, start - stop :]
+        found = score_sections(docs, _SECTION, self._wiring.reach, self._read)
         return floored_log(found[0]), found[1] <= found[0]
 
     def _read(self, new: Documents) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 
 from tallylm import progress, scratch
 from tallylm.arrays import Array
+from tallylm.budget import working_bytes
 from tallylm.models.ram.counting import Earlier, TableCounter, Text
 from tallylm.models.ram.efforts import Plan
 from tallylm.models.ram.fields import extended_traits, token_traits
@@ -22,7 +23,7 @@ from tallylm.models.ram.training import Course, held_out_nats, train_gate
 from tallylm.models.ram.tree import Tree, find_hosts, graft, grow_tree
 from tallylm.models.ram.vectors import Vectors
 from tallylm.models.ram.wiring import Wiring
-from tallylm.parallel import map_shards, thread_bytes
+from tallylm.parallel import map_shards
 from tallylm.tables.counts import Counts, KeyShape, rekeyed
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
@@ -75,7 +76,7 @@ def plant(
 ) -> Sapling:
     tokenizer, wiring, tokens = text.tokenizer, plan.wiring, text.docs.tokens
     masses = text.counts + text.stand_ins.sum() * (np.arange(len(tokenizer)) == tokenizer.unknown)
-    places = _text_for_tree(split, len(text.counted), likeness)
+    places = _text_for_tree(split, len(text.counted), len(likeness.neighbours) * len(plan.trees))
     alike = token_vectors(likeness, tokens, places, masses, tokenizer.pieces, rng)
     tree, vectors = grow_tree(alike, masses, rng), Vectors.none()
     if wiring.vectors:
@@ -100,7 +101,7 @@ def update_members(
     if len(tokenizer) > known:
         tokens, rng = text.docs.tokens, np.random.default_rng(seed)
         places = np.arange(
-            0, len(tokens), 1 + 2 * _BYTES_FOR_A_NEIGHBOUR * len(tokens) // thread_bytes()
+            0, len(tokens), 1 + 2 * _BYTES_FOR_A_NEIGHBOUR * len(tokens) // working_bytes()
         )
         alike = token_vectors(Likeness(), tokens, places, text.counts, tokenizer.pieces, rng)
         hosts = find_hosts(alike, text.counts, known)
@@ -128,7 +129,7 @@ def update_members(
     return _learn(text, wiring, list(map(regrow, members)), seed)
 
 
-def _text_for_tree(split: Split, tokens: int, likeness: Likeness) -> Array:
+def _text_for_tree(split: Split, tokens: int, neighbours: int) -> Array:
     """A tree that has seen the folds fits them too well, which misleads the gate.
 
     So it sees none of them where enough text is left, and half otherwise. A tiny text gets a
@@ -138,9 +139,7 @@ def _text_for_tree(split: Split, tokens: int, likeness: Likeness) -> Array:
     if len(places) < tokens // 2:
         halves = (block[: len(block) // 2] for fold in split.folds for block in fold)
         places = np.concatenate([places, *halves])
-    most = min(
-        _MOST_TREE_PLACES, thread_bytes() // (_BYTES_FOR_A_NEIGHBOUR * len(likeness.neighbours))
-    )
+    most = min(_MOST_TREE_PLACES, working_bytes() // (_BYTES_FOR_A_NEIGHBOUR * neighbours))
     places = scratch.every(scratch.select(places, places > 0), 1 + len(places) // most)
     return places if len(places) >= _FEWEST_TREE_PLACES else places[:0]
 

@@ -117,6 +117,11 @@ class Gate(NamedTuple):
         first = self.signed + 2 * self.neurons
         return [2 * self.neurons, *range(first, first + FACTS)]
 
+    @property
+    def weight_row(self) -> int:
+        """Where `forward` leaves the weight of the first signed number."""
+        return int(self.layers[-1, _OUT_ROW])
+
     def new_tile(self) -> Array:
         tile = aligned_zeros((self.layers[-1, _OUT_ROW] + self.signed + 2) * STRIDE)
         rows = tile.reshape(-1, STRIDE)

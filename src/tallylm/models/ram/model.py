@@ -1,25 +1,27 @@
 """The `ram` model behind the common interface."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
 from tallylm.arrays import Array, spans, under
-from tallylm.interface import Peaks, Stored
+from tallylm.interface import Evidence, Leaders, Peaks, Stored
+from tallylm.models.leaders import best_of
 from tallylm.models.ram.adapting import RamAdaptation
 from tallylm.models.ram.counting import Text
 from tallylm.models.ram.efforts import choose_plan
+from tallylm.models.ram.explaining import neuron_names, testimony
 from tallylm.models.ram.fitting import fit_members, update_members
 from tallylm.models.ram.forest import ForestState
 from tallylm.models.ram.member import Member
 from tallylm.models.ram.paths import floored_log
-from tallylm.models.ram.reading import Bar, Reader, score_span
-from tallylm.models.ram.room import least_counts, require_room
+from tallylm.models.ram.reading import Bar, Reader, leaders_of_mean, score_sections, score_span
+from tallylm.models.ram.room import BYTES_FOR_A_WORD, least_counts, require_room
 from tallylm.models.ram.state import RamState
-from tallylm.models.ram.tape import HORIZON, Tape, read_tape
+from tallylm.models.ram.tape import read_tape
 from tallylm.models.ram.wiring import Wiring
 from tallylm.models.wirings import WiringSource
 from tallylm.parallel import map_shards
@@ -27,13 +29,16 @@ from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
 
 _SECTION = 1 << 20  # tokens on one tape
-_SHARD = 1 << 13
+_SHARD, _EXPLAINED = 1 << 13, 1 << 9
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, eq=False)
 class RamModel:
     default_tokens: ClassVar[str] = "char+byte"
     default_docs: ClassVar[str] = "file"
+    bytes_for_a_word: ClassVar[int] = BYTES_FOR_A_WORD
 
     tokenizer: Tokenizer
     wiring: Wiring
@@ -110,6 +115,7 @@ class RamModel:
         return {
             "held_out": self.held_out,
             "trees": len(networks),
+            "context": self.wiring.reach,
             "neurons": len(self.wiring.counted),
             "recency_neurons": len(self.wiring.recent),
             "gate_weights": sum(own.size for each in networks for own in each.gate.matrices()),
@@ -143,23 +149,42 @@ class RamModel:
         probs, rivals = self._score(docs, "floor")
         return Peaks(floored_log(probs), rivals)
 
-    def tape_of(self, member: Member, docs: Documents) -> Tape:
-        return read_tape(docs, self.wiring, member.traits, member.network.tree, self.recency)
+    def leaders(self, docs: Documents, count: int, floor: float) -> Leaders:
+        def propose(readers: list[Reader], span: tuple[int, int]) -> tuple[Array, Array, Array]:
+            places = np.arange(*span)
+            return leaders_of_mean(readers, readers, places, np.full(len(places), floor))
+
+        listed = map(np.concatenate, zip(*self._map(docs, _SHARD, propose), strict=True))
+        places, tokens, probs = listed
+        return best_of(self.log_probs(docs), places, tokens, probs, count)
+
+    def evidence(self, docs: Documents) -> Evidence:
+        def hear(readers: list[Reader], span: tuple[int, int]) -> Any:
+            return np.mean([testimony(reader, span) for reader in readers], axis=0)
+
+        columns = np.concatenate(self._map(docs, _EXPLAINED, hear), axis=1)
+        return Evidence(neuron_names(self.wiring, self.recency), "bits", *columns)
 
     def _score(self, docs: Documents, bar: Bar) -> Array:
         """Each token's probability, and if asked that of a rival."""
-        found = np.empty((2, len(docs.tokens)))
-        for start, stop in spans(len(docs.tokens), _SECTION):
-            section = docs.section(start, stop, HORIZON + self.wiring.reach)
-            found[:, start:stop] = self._score_section(section, bar)[:, start - stop :]
-        return found
 
-    def _score_section(self, docs: Documents, bar: Bar) -> Array:
-        tapes = [(member.network, self.tape_of(member, docs)) for member in self.running]
-        found = np.ones((2, len(docs.tokens)))
+        def score(section: Documents) -> Array:
+            found = np.ones((2, len(section.tokens)))
+            self._map(section, _SHARD, lambda own, span: score_span(own, section, span, bar, found))
+            return found
 
-        def score(span: tuple[int, int]) -> None:
-            score_span([Reader(*pair, self.recency) for pair in tapes], docs, span, bar, found)
+        return score_sections(docs, _SECTION, self.wiring.reach, score)
 
-        list(map_shards(score, spans(len(docs.tokens), _SHARD)))
-        return found
+    def _map(
+        self, docs: Documents, size: int, work: Callable[[list[Reader], tuple[int, int]], Result]
+    ) -> list[Result]:
+        """Each span gets readers of its own, on the same tapes."""
+        tapes = [
+            (network, read_tape(docs, self.wiring, traits, network.tree, self.recency))
+            for traits, network in self.running
+        ]
+
+        def read(span: tuple[int, int]) -> Result:
+            return work([Reader(*pair, self.recency) for pair in tapes], span)
+
+        return list(map_shards(read, spans(len(docs.tokens), size)))

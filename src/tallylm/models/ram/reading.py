@@ -1,16 +1,16 @@
 """The batch path: what the members of a model make of the tokens on their tapes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import numpy as np
 
-from tallylm.arrays import Array
+from tallylm.arrays import Array, spans
 from tallylm.interface import PEAK_FLOOR
 from tallylm.models.ram.frontier import Frontier, find_rivals, list_leaders
 from tallylm.models.ram.neurons import Bench, Network
 from tallylm.models.ram.paths import Walk, walk_paths
-from tallylm.models.ram.tape import Tape
+from tallylm.models.ram.tape import HORIZON, Tape
 from tallylm.text.documents import Documents
 
 Bar = Literal["own", "floor"] | None
@@ -53,6 +53,16 @@ class Reader:
         return np.column_stack([starts, stops, np.full(len(starts), self.recency)])
 
 
+def score_sections(
+    docs: Documents, size: int, reach: int, score: Callable[[Documents], Array]
+) -> Array:
+    """Each token's probability and its rival's, from sections that have all the context needed."""
+    found = np.empty((2, len(docs.tokens)))
+    for start, stop in spans(len(docs.tokens), size):
+        found[:, start:stop] = score(docs.section(start, stop, HORIZON + reach))[:, start - stop :]
+    return found
+
+
 def score_span(
     readers: Sequence[Reader], docs: Documents, span: tuple[int, int], bar: Bar, found: Array
 ) -> None:
@@ -78,6 +88,15 @@ def score_span(
     _find_rivals_of_mean(readers, span[0] + np.flatnonzero(undecided), bar, found)
 
 
+def leaders_of_mean(
+    readers: Sequence[Reader], proposers: Sequence[Reader], places: Array, floors: Array
+) -> tuple[Array, Array, Array]:
+    """The places and tokens that pass the floor for a proposer, with their mean probabilities."""
+    listed = np.unique(np.concatenate([each.leaders(places, floors) for each in proposers]))
+    at, tokens = listed >> 32, listed & 0xFFFFFFFF
+    return at, tokens, np.mean([each.ask(at, tokens) for each in readers], axis=0)
+
+
 def _find_rivals_of_mean(readers: Sequence[Reader], places: Array, bar: Bar, found: Array) -> None:
     """A token can pass a bar in the mean only if it does so in some member.
 
@@ -85,12 +104,8 @@ def _find_rivals_of_mean(readers: Sequence[Reader], places: Array, bar: Bar, fou
     """
     probs, rivals = found
     for proposers in (readers[:1], readers[1:]):
-        listed = np.unique(
-            np.concatenate([each.leaders(places, rivals[places]) for each in proposers])
-        )
-        at, tokens = listed >> 32, listed & 0xFFFFFFFF
+        at, tokens, means = leaders_of_mean(readers, proposers, places, rivals[places])
         other = tokens != readers[0].tape.tokens[at]
-        at, tokens = at[other], tokens[other]
-        np.maximum.at(rivals, at, np.mean([each.ask(at, tokens) for each in readers], axis=0))
+        np.maximum.at(rivals, at[other], means[other])
         if bar == "own":
             places = places[rivals[places] <= probs[places]]

@@ -12,7 +12,8 @@ from tallylm.text.tokenizers import Tokenizer
 
 _TABLES_SHARE = 0.5  # scoring reads them at random, so they must fit in memory
 # Bytes that cannot be spilled.
-_FOR_A_TOKEN, _FOR_A_LINE, _FOR_A_WORD, _FOR_A_LESSON = 4, 60, 1500, 100
+BYTES_FOR_A_WORD = 1500
+_FOR_A_TOKEN, _FOR_A_LINE, _FOR_A_LESSON = 4, 60, 100
 _MOST_LESSON_TOKENS = 600_000
 _VECTORS_OF_A_WORD, _MOST_VECTORS, _TO_LEARN_VECTORS = 20_000, 1300 * MEGABYTE, 40
 _ON_DISK = 110  # bytes a token, beside the tables
@@ -24,7 +25,7 @@ def require_room(docs: Documents, tokenizer: Tokenizer, forest: bool) -> None:
     lines = len(docs) + int(scratch.histogram(docs.tokens, len(tokenizer))[tokenizer.end])
     steps = [
         _FOR_A_TOKEN * tokens + _FOR_A_LINE * lines,
-        _FOR_A_WORD * len(tokenizer) * (1 + 2 * forest),
+        BYTES_FOR_A_WORD * len(tokenizer) * (1 + 2 * forest),
         _FOR_A_LESSON * min(tokens, _MOST_LESSON_TOKENS),
     ]
     vectors = forest and not tokenizer.by_letters

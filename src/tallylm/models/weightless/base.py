@@ -10,7 +10,7 @@ import numpy as np
 from tallylm.arrays import Array, spans
 from tallylm.budget import require_memory
 from tallylm.errors import require
-from tallylm.interface import Stored
+from tallylm.interface import Evidence, Stored
 from tallylm.models.duplicates import original_places
 from tallylm.models.states import TokenState
 from tallylm.models.weightless.wiring import MAX_CONTEXT, MAX_NEURONS, BitWiring
@@ -67,6 +67,9 @@ class WeightlessModel(ABC):
 
     @abstractmethod
     def verdict(self, rows: Array, tokens: Array) -> Verdict: ...
+
+    @abstractmethod
+    def testimony(self, rows: Array, tokens: Array) -> Evidence: ...
 
     @abstractmethod
     def distribution(self, row: Array) -> Array: ...
@@ -166,6 +169,17 @@ class WeightlessModel(ABC):
 
         list(map_shards(score, spans(size, _SHARD)))
         return logs, hits
+
+    def evidence(self, docs: Documents) -> Evidence:
+        history = docs.history()
+
+        def hear(span: tuple[int, int]) -> Evidence:
+            places = np.arange(*span)
+            return self.testimony(self.wiring.rows(docs, places, history), docs.tokens[places])
+
+        parts = list(map_shards(hear, spans(len(history), _SHARD)))
+        say, own, totals = map(np.concatenate, zip(*(part[2:] for part in parts), strict=True))
+        return parts[0]._replace(say=say, own=own, totals=totals)
 
     def start(self) -> TokenState:
         def predict(context: list[int]) -> Array:

@@ -6,6 +6,7 @@ import numpy as np
 
 from tallylm.arrays import Array, offsets_of, spans
 from tallylm.errors import require
+from tallylm.interface import Evidence
 from tallylm.models.weightless.base import Verdict, WeightlessModel
 from tallylm.models.weightless.wiring import BitWiring
 from tallylm.ramnet.bits import to_bits
@@ -19,6 +20,12 @@ _ROWS_AT_ONCE = 1 << 14
 
 def id_bits(ids: int) -> int:
     return max(1, (ids - 1).bit_length())
+
+
+def clusters_of(wiring: BitWiring, ids: int) -> int:
+    """Their number, if it is one for each bit of an id."""
+    require(len(wiring.clusters) == id_bits(ids), f"the wiring must have {id_bits(ids)} clusters")
+    return len(wiring.clusters)
 
 
 def verdict_of(logits: Array, tokens: Array, ids: int) -> Verdict:
@@ -39,8 +46,7 @@ class BitClusters(WeightlessModel):
 
     @classmethod
     def new_layer(cls, wiring: BitWiring, ids: int, tokens: int) -> RAMLayer:
-        clusters = id_bits(ids)
-        require(len(wiring.clusters) == clusters, f"the wiring must have {clusters} clusters")
+        clusters_of(wiring, ids)
         cells = sum(1 << len(wires) for wires in wiring.neurons)
         dense = cells <= min(tokens * len(wiring.neurons), 1 << 28)
         backend = "dense" if dense else "sparse"
@@ -63,6 +69,18 @@ class BitClusters(WeightlessModel):
 
     def verdict(self, rows: Array, tokens: Array) -> Verdict:
         return verdict_of(self._logits(rows), tokens, len(self.tokenizer))
+
+    def testimony(self, rows: Array, tokens: Array) -> Evidence:
+        ones, shares = (
+            to_bits(tokens, len(self._sizes)) > 0,
+            bit_shares(self._logits(rows), self.gain).T,
+        )
+        tallies = np.add.reduceat(self.layer.tallies(rows), offsets_of(self._sizes)[:-1], 1, float)
+        own = np.where(ones, tallies[..., 1], tallies[..., 0])
+        names = [f"bit {bit} of the id" for bit in range(len(self._sizes))]
+        return Evidence(
+            names, "bits", 1 + np.log2(np.where(ones, shares, 1 - shares)), own, tallies.sum(2)
+        )
 
     def distribution(self, row: Array) -> Array:
         products = np.ones(1)

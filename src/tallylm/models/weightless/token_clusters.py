@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tallylm.arrays import Array
+from tallylm.interface import Evidence
 from tallylm.models.weightless.base import Verdict, WeightlessModel
 from tallylm.models.weightless.wiring import BitWiring
 from tallylm.ramnet.clusters import Ballots, LabelClusters
@@ -39,6 +40,12 @@ class TokenClusters(WeightlessModel):
 
     def verdict(self, rows: Array, tokens: Array) -> Verdict:
         return verdict_of(self.layer.ballots(rows, tokens), tokens)
+
+    def testimony(self, rows: Array, tokens: Array) -> Evidence:
+        """A neuron's vote is shared among the tokens that it holds TRUE for."""
+        own, totals = self.layer.tallies(rows, tokens)
+        names = [f"neuron {n}, {len(wires)} bits" for n, wires in enumerate(self.wiring.neurons)]
+        return Evidence(names, "share", own / np.maximum(totals, 1), own, totals)
 
     def distribution(self, row: Array) -> Array:
         votes = self.layer.votes(row)[0]

@@ -18,10 +18,11 @@ from tallylm.decoding.regulators.embedders import open_embedder
 from tallylm.decoding.regulators.rules import prompt_rules
 from tallylm.decoding.regulators.settings import GATES, MINILM
 from tallylm.errors import require
+from tallylm.evaluation.intervals import paired, ratio
 from tallylm.interface import Converses, adjusted
 from tallylm.tasks.drift import prompts as sources
 from tallylm.tasks.drift.bench import LENGTH, Bench
-from tallylm.tasks.drift.judging import Figures, Judge, answer_f1, paired, ratio
+from tallylm.tasks.drift.judging import Figures, Judge, answer_f1
 from tallylm.tasks.drift.methods import BASELINES, GREEDY, REGULATED, SAMPLING, Job, Method
 from tallylm.tasks.drift.prompts import Prompt
 from tallylm.tasks.interface import TaskResult

@@ -79,6 +79,10 @@ class Tokenizer(ABC):
     def encode(self, framed: Framed) -> Encoded: ...
 
     @abstractmethod
+    def token_stops(self, text: bytes) -> Array:
+        """The byte before which each of the text's tokens ends. Markers are not among them."""
+
+    @abstractmethod
     def grown(self, batches: Iterable[Framed]) -> Self:
         """This tokenizer with the new tokens of the text added. Known tokens keep their ids."""
 

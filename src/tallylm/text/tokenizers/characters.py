@@ -61,6 +61,13 @@ class CharacterTokenizer(Tokenizer):
         new = [chr(point).encode() for point in np.flatnonzero(counts >= _MIN_COUNT[self.spec])]
         return self.with_pieces(Texts.of_bytes([*self.pieces, *new]))
 
+    def token_stops(self, text: bytes) -> Array:
+        opens = np.frombuffer(text, np.uint8) & 0xC0 != 0x80
+        if self.unknown == NO_TOKEN and not opens.all():
+            points = np.frombuffer(text.decode().encode("utf-32-le"), np.int32)
+            opens |= (self._ids.take(points, mode="clip") == NO_TOKEN)[np.cumsum(opens) - 1]
+        return np.flatnonzero(np.append(opens, True))[1:]
+
     def with_pieces(self, pieces: Texts) -> Self:
         return type(self)(self.spec, self.unit, pieces)
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from itertools import chain
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Self
 
@@ -142,6 +142,17 @@ class SubwordTokenizer(Tokenizer):
         given = np.full(len(chunked), framed.opened)
         documents = Documents(np.array(tokens, np.int32), offsets_of(lengths), given)
         return Encoded(documents, oov, spelling)
+
+    def token_stops(self, text: bytes) -> Array:
+        chunks = list(self._chunks(text.decode()))
+        encodings = self._backend.encode_batch(chunks, add_special_tokens=False)
+        ends = [
+            start + stop
+            for start, own in zip(accumulate(map(len, ["", *chunks])), encodings, strict=False)
+            for _, stop in own.offsets
+        ]
+        characters = np.flatnonzero(np.frombuffer(text + b" ", np.uint8) & 0xC0 != 0x80)
+        return characters[np.maximum.accumulate(np.array(ends, np.int64))]
 
     def printer(self, prompt: str) -> Callable[[int], str]:
         stream = decoders.DecodeStream(skip_special_tokens=True)

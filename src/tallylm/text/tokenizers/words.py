@@ -1,5 +1,6 @@
 """The `word` tokenizer: runs of bytes between ASCII white space. A newline is a token too."""
 
+import re
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -37,6 +38,7 @@ _END_KEY = np.uint64(2)  # even, so that no word has it
 _NEWLINE = ord("\n")
 _EACH_BYTE = np.uint64(0x0101010101010101)
 _INTERN_AT_ONCE = 1 << 16
+_TOKEN = re.compile(rb"\S+|\n")
 
 
 class _Scan(NamedTuple):
@@ -88,6 +90,9 @@ class WordTokenizer(Tokenizer):
         _look_up(scan, octets, stops, self.slots, self._spelling_costs, buffers)
         return buffers.encoded(framed)
 
+    def token_stops(self, text: bytes) -> Array:
+        return np.fromiter((match.end() for match in _TOKEN.finditer(text)), np.int64)
+
     def grown(self, batches: Iterable[Framed]) -> Self:
         return self.learn(batches)[0]
 
@@ -97,6 +102,15 @@ class WordTokenizer(Tokenizer):
         scanned = map_shards(lambda framed: (framed, self._scan(framed)), batches)
         docs = Documents.join(lexicon.encode(*pair) for pair in scanned)
         return self.with_pieces(lexicon.finish()), docs
+
+    def estimate_size(self, batches: Iterable[Framed], step: int) -> int:
+        """About how many words it would know after this text, from one key in `step`."""
+
+        def sample(keys: Array) -> Array:
+            return np.unique(keys[keys <= (2**64 - 1) // step])
+
+        parts = map_shards(lambda framed: sample(self._scan(framed).keys), batches)
+        return step * len(np.unique(np.concatenate([sample(self._keys()), *parts])))
 
     def with_pieces(self, pieces: Texts) -> Self:
         return type(self)(self.unit, pieces)

@@ -1,0 +1,54 @@
+"""Explaining a text, or the run behind a regulators' trace."""
+
+from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+
+from tallylm.api.options import paths_among
+from tallylm.corpus.outputs import Output
+from tallylm.decoding.regulators.trace import Record, is_trace, read_trace, signals_of, trace_lines
+from tallylm.evaluation.explaining import Aside, Explanation, explain
+from tallylm.interface import LanguageModel
+from tallylm.reports.explanation import explanation_page
+from tallylm.reports.pages import check_page_destination, write_page
+from tallylm.text.batches import Batch, Reading
+from tallylm.text.documents import Texts
+from tallylm.text.readers import Inputs, read_inputs
+
+
+def explained(
+    model: LanguageModel, name: str, texts: Inputs, reading: Reading, output: Output | None
+) -> Explanation:
+    paths = paths_among(texts)
+    if output is not None:
+        check_page_destination(Path(output), paths)
+    if len(paths) == 1 and is_trace(paths[0]):
+        explanation = _of_trace(model, name, read_trace(paths[0]))
+    else:
+        explanation = explain(model, name, read_inputs(texts, reading))
+    if output is not None:
+        write_page(Path(output), explanation_page(explanation))
+    return explanation
+
+
+def _of_trace(model: LanguageModel, name: str, records: list[Record]) -> Explanation:
+    """The prompt and what was kept, with each dropped Node where it would have stood."""
+    nodes = [record for record in records if record["type"] == "node"]
+    kept = sorted((node for node in nodes if node["kept"]), key=lambda node: node["position"])
+    parts = [records[0]["prompt"] + "\n" * bool(records[0].get("chat")), *(n["text"] for n in kept)]
+    explanation = explain(model, name, [Batch(Texts.of(["".join(parts) or "\n"]), False)])
+    starts = list(accumulate(map(len, parts)))
+    stops = np.cumsum(list(map(len, explanation.texts)))
+
+    def aside(node: Record) -> Aside:
+        start = starts[sum(own["position"] < node["position"] for own in kept)]
+        gate = (node["by"] or "dropped").upper()
+        return Aside(
+            int(np.searchsorted(stops, start, "right")), node["text"], gate, signals_of(node)
+        )
+
+    summary = list(trace_lines([record for record in records if record["type"] != "node"]))
+    asides = [aside(node) for node in nodes if not node["kept"]]
+    return replace(explanation, asides=asides, trace_summary=summary)

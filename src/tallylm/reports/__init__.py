@@ -1,0 +1,1 @@
+"""Explanations and comparisons, as pages and as text for a terminal."""

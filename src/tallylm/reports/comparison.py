@@ -1,0 +1,134 @@
+"""Models side by side, as a table and as a page with plots."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tallylm.reports.pages import render, visible
+
+Interval = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Standing:
+    """One model's row. Intervals are 95%."""
+
+    name: str
+    kind: str
+    tokenizer: str
+    bits_per_byte: float
+    interval: Interval
+    behind_best: float
+    behind_interval: Interval
+    """Paired: both models are resampled on the same blocks."""
+    perplexity: float | None
+    """Given only where every model cuts the text into the same tokens."""
+    accuracy: float
+    tokens: int
+    oov: int
+    model_bytes: int
+    bytes_per_second: float
+    fit_seconds: float | None
+    context: int | None
+    recency: bool | None
+    training_tokens: int | None
+    training_bytes: int | None
+    seen: float | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The models, from the fewest bits a byte to the most."""
+
+    models: list[Standing]
+    bytes: int
+    protocol: dict[str, Any]
+
+    def __str__(self) -> str:
+        return _text(self)
+
+
+def _size(size: float) -> str:
+    power = min(3, (len(str(int(size))) - 1) // 3)
+    return f"{size / 1000**power:.3g} {('B', 'kB', 'MB', 'GB')[power]}".replace("1e+03", "1000")
+
+
+def _gap(own: Standing) -> str:
+    low, high = own.behind_interval
+    tie = ", a tie" * (low <= 0)
+    return f"+{own.behind_best:.3f} ({low:.3f} to {high:.3f}){tie}"
+
+
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "Tokens": ("tokenizer", str),
+    "Perplexity": ("perplexity", "{:.2f}".format),
+    "Accuracy": ("accuracy", "{:.1%}".format),
+    "Size": ("model_bytes", _size),
+    "Scores": ("bytes_per_second", lambda speed: _size(speed) + "/s"),
+    "Fit": ("fit_seconds", "{:.1f} s".format),
+    "Context": ("context", "{:,}".format),
+    "Recency": ("recency", lambda on: "on" if on else "off"),
+    "Trained on": ("training_bytes", _size),
+}
+
+
+def _table(comparison: Comparison) -> list[list[str]]:
+    models = comparison.models
+    columns = [
+        ["Model", *(own.name for own in models)],
+        ["Bits a byte", *(f"{own.bits_per_byte:.3f}" for own in models)],
+        ["Behind the best (95%)", "", *map(_gap, models[1:])],
+    ]
+    for title, (field, text_of) in _COLUMNS.items():
+        values = [getattr(own, field) for own in models]
+        if any(value is not None for value in values):
+            columns.append([title, *("-" if v is None else text_of(v) for v in values)])
+    return [[visible(" ".join(c.splitlines())) for c in row] for row in zip(*columns, strict=True)]
+
+
+def _notes(comparison: Comparison) -> Iterator[str]:
+    protocol = comparison.protocol
+    windows = protocol["window"] and f", in windows of {protocol['window']:,} bytes"
+    yield (
+        f"{comparison.bytes:,} bytes by {protocol['docs']}{windows or ''}. "
+        f"Intervals are over {protocol['blocks']} blocks of the text."
+    )
+    if protocol["blocks"] < 20:
+        yield "That is too few for the intervals to be trusted."
+    if not protocol["same_tokens"]:
+        yield "The models' tokens differ, so only bits a byte compare, and accuracy does not."
+    for own in comparison.models:
+        if (own.seen or 0) > 0.5:
+            yield visible(f"{own.name} was fitted on about {own.seen:.0%} of this text.")
+
+
+def _text(comparison: Comparison) -> str:
+    rows = _table(comparison)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join([*lines, "", *_notes(comparison)])
+
+
+def comparison_page(comparison: Comparison) -> str:
+    from tallylm import plots
+
+    (header, *rows), models = _table(comparison), comparison.models
+    names, bits = [row[0] for row in rows], [own.bits_per_byte for own in models]
+    gaps = [(own.behind_best, *own.behind_interval) for own in models]
+    costs: dict[str, list[Any]] = {
+        "Bytes scored a second": [own.bytes_per_second for own in models],
+        "Bytes of model": [own.model_bytes for own in models],
+        "Seconds to fit": [own.fit_seconds for own in models],
+    }
+    figures = {
+        "Bits a byte behind the best, with paired 95% intervals": plots.intervals(names, gaps)
+    }
+    for title, values in costs.items():
+        if any(values):
+            figures[f"Bits a byte against {title.lower()}"] = plots.points(
+                title, "Bits a byte", values, bits
+            )
+    notes, title = list(_notes(comparison)), f"{len(models)} models compared"
+    return render(
+        "comparison.html", title=title, summary=notes, header=header, rows=rows, figures=figures
+    )

@@ -1,0 +1,85 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tallylm
+from tallylm.evaluation.placing import compacted, cut_at, cuts_in, placed
+from tallylm.text.batches import Batch
+from tallylm.text.documents import Texts
+
+from support import held_out_prose, jsonl, prose, write
+
+TEST = held_out_prose()[:4000] + " é中\n"
+
+
+@pytest.fixture(scope="module")
+def kn():
+    return tallylm.fit(prose()[:60_000], "kn")
+
+
+@pytest.mark.parametrize("docs", ["file", "line", "paragraph"])
+def test_each_figure_is_that_of_eval_on_the_same_bytes(ram, beam, kn, hf, here, docs):
+    models, path = {"ram": ram, "beam": beam, "kn": kn, "hf": tallylm.load(hf)}, write("a", TEST)
+    result = tallylm.compare(models, path, docs=docs)
+    for own in result.models:
+        alone = models[own.name].evaluate(path, docs=docs)
+        assert (own.tokens, result.bytes, own.oov) == (alone.tokens, alone.bytes, alone.oov)
+        assert own.bits_per_byte == pytest.approx(alone.bits_per_byte, rel=1e-5)
+        assert own.accuracy == pytest.approx(alone.accuracy)
+        assert own.interval[0] < own.bits_per_byte < own.interval[1]
+        assert own.perplexity is None
+    best, *_, worst = result.models
+    assert (best.name, best.recency, best.behind_interval, worst.name) == (
+        "ram",
+        True,
+        (0, 0),
+        "hf",
+    )
+    assert worst.behind_interval[0] > 0
+    assert "Perplexity" not in str(result)
+
+
+def test_pairing_narrows_the_interval_and_equals_tie(beam):
+    text = TEST.encode("ascii", "ignore").decode()
+    other = tallylm.fit(prose()[:60_000], "beam", alpha=0.06)
+    result = tallylm.compare({"a": beam, "b": beam, "c": other}, text, window=64)
+    rows = {own.name: own for own in result.models}
+    assert rows["a"].behind_interval == rows["b"].behind_interval
+    assert np.ptp(result.models[-1].behind_interval) < np.ptp(result.models[-1].interval) / 5
+    assert rows["a"].perplexity == pytest.approx(beam.evaluate(text, window=64).perplexity)
+
+
+def test_windows_cut_every_tokenizer_at_the_same_bytes(ram, kn, hf):
+    batch = compacted(Batch(Texts.of([TEST.replace("\n", " ") + "\n"]), False))
+    cuts = cuts_in(batch.texts, 100, True)
+    assert np.diff(cuts).mean() == pytest.approx(100, abs=2)
+    for model in (ram, kn, tallylm.load(hf)):
+        own = placed(model.tokenizer, batch)
+        assert own.stops[cut_at(own, cuts).offsets[1:-1] - 1].tolist() == cuts.tolist()
+    lines = placed(kn.tokenizer, compacted(Batch(Texts.of(["a b\nc d\n"]), False)))
+    assert cut_at(lines, np.array([4])).given.tolist() == [1, 1]
+
+
+def test_kinds_are_fitted_on_one_text_beside_a_saved_model(cli, ram_file):
+    write("train.txt", prose()[:9000]), write("test.jsonl", jsonl([{"text": prose()[:3000]}]))
+    entrants = "kn,order=2", "beam", "unigram_plugin:Unigram", ram_file
+    command = "compare", *entrants, "--train", "train.txt", "--on", "test.jsonl"
+    rows = {own["name"]: own for own in json.loads(cli(*command, "--json"))["models"]}
+    assert [rows[name]["training_bytes"] for name in entrants[1:3]] == [
+        len(prose()[:9000].encode())
+    ] * 2
+    assert (rows["kn,order=2"]["context"], rows[str(ram_file)]["fit_seconds"]) == (1, None)
+    assert "beam was fitted on about 100% of this text" in cli(*command, "-o", "c.html")
+    assert Path("c.html").read_text("utf-8").count("<svg") == 4
+
+
+def test_refusals(cli, ram_file):
+    write("a.txt", "a b"), write("empty.txt", "")
+    assert "give --train to fit kn" in cli.refuses("compare", "kn", ram_file, "--on", "a.txt")
+    assert "no model kind" in cli.refuses(
+        "compare", "kn", "km", "--on", "a.txt", "--train", "a.txt"
+    )
+    assert "no text" in cli.refuses("compare", ram_file, "--on", "empty.txt")
+    assert "too few" in cli("compare", ram_file, "--on", "a.txt")

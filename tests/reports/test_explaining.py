@@ -1,0 +1,110 @@
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tallylm
+from tallylm.evaluation import explaining
+
+from support import held_out_prose, jsonl, prose, sentences, write
+
+TEXT = "the  class\tof w1 zzq é中\n\n w2 an object  \nlast"
+
+
+@pytest.fixture(scope="module")
+def models(ram, beam, forest, hf):
+    text = prose()[:20_000]
+    fitted = {kind: tallylm.fit(text, kind) for kind in ("kn", "token-clusters", "bit-clusters")}
+    letters = tallylm.fit(prose()[:60_000], "kn", tokens="char")
+    return fitted | {
+        "ram": ram,
+        "beam": beam,
+        "forest": forest,
+        "hf": tallylm.load(hf),
+        "pruned": tallylm.fit(text, "kn", tokens="bpe:300", docs="file", prune=[0, 1]),
+        "mix": tallylm.mix([beam, letters], weights=[0.5, 0.5]),
+    }
+
+
+KINDS = ["ram", "forest", "kn", "pruned", "beam", "token-clusters", "bit-clusters", "hf", "mix"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_keeps_the_text_and_agrees_with_the_model(models, kind):
+    model = models[kind]
+    found, result = model.explain(TEXT + "\n"), model.evaluate(TEXT + "\n")
+    assert "".join(found.texts) == TEXT + "\n"
+    assert len(found.texts) == result.tokens
+    assert found.bits_per_byte == pytest.approx(result.bits_per_byte, rel=1e-4)
+    for place in (1, 2):
+        probs = np.exp(model.next_log_probs("".join(found.texts[:place])))
+        best = np.sort(probs[probs >= 0.01])[::-1][:5]
+        (record,) = found.records([place])
+        tolerance = 0.004 if kind == "mix" else 1e-5
+        assert [p for _, p in record["alternatives"]] == pytest.approx(best, abs=tolerance)
+    assert (found.evidence is None) == (kind == "hf")
+    if kind in ("kn", "pruned", "beam", "mix"):
+        assert found.evidence.say.sum(axis=1) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("kind", "options"), [("kn", {"order": 3}), ("beam", {}), ("ram", {})])
+def test_the_counts_are_those_of_the_text(kind, options):
+    rng = np.random.default_rng(0)
+    text = "".join(rng.choice(["ab", "ac", "ab", "d", "e", "fa", "g", "hb"], 2500))
+    evidence = (
+        tallylm.fit(text, kind, tokens="char", docs="file", **options).explain("dab").evidence
+    )
+    for name, context in (("last token", "a"), ("last 2 tokens", "da")):
+        source = evidence.names.index(name)
+        assert evidence.own[2, source] == text.count(context + "b")
+        assert evidence.totals[2, source] == text[:-1].count(context)
+
+
+def test_a_new_name_is_credited_to_recency(ram):
+    text = "the Zyxqwv said. " * 4
+    *_, record = ram.explain(text).records([text.rindex("q")])
+    assert record["decided_by"][0]["name"].startswith("recent")
+    assert record["decided_by"][0]["bits"] > 0
+    assert not any("recent" in name for name in ram.explain(text, recency=False).evidence.names)
+
+
+def test_the_terminal_view_cannot_be_steered(cli, ram_file):
+    write("a.txt", "an \x1b[2J object\x07 \u202e\x9b\n")
+    plain = cli("explain", ram_file, "a.txt")
+    assert plain.startswith("an \\x1b[2J object\\x07 \\u202e\\x9b\n")
+    assert not re.search("[\x1b\x07\u202e\x9b]", plain)
+    assert "\x1b[48;5;" in cli("explain", ram_file, "a.txt", "--color")
+
+
+def test_records_and_saved_forms_read_alike(cli, ram_file):
+    write("a.txt", "a b\nc\n"), write("b.txt", "\ufeffa b\r\nc\r\n")
+    write("c.jsonl", jsonl([{"text": "a b"}, {"text": "c"}]))
+    names = ("a.txt", "b.txt", "c.jsonl")
+    found = [json.loads(cli("explain", ram_file, n, "--docs", "line", "--json")) for n in names]
+    assert found[0] == found[1] == found[2]
+    assert [own["text"] for own in found[0]["by_token"]] == list("a b\nc\n")
+
+
+def test_a_trace_shows_what_was_dropped_where(cli, here):
+    model = tallylm.fit(" ".join(f"{line}." for line in sentences(300, words=4)), "kn", order=2)
+    options = {"regulate": True, "temperature": 0, "allow_loops": True, "trace": "t.jsonl"}
+    text = model.generate("w1 w2.", length=60, **options)
+    nodes = [
+        r for r in tallylm.read_trace(Path("t.jsonl")) if r["type"] == "node" and not r["kept"]
+    ]
+    found = model.explain(Path("t.jsonl"), "t.html")
+    assert "".join(found.texts).strip() == ("w1 w2." + text).strip()
+    assert nodes
+    assert [(a.text, a.gate) for a in found.asides] == [(n["text"], n["by"].upper()) for n in nodes]
+    assert Path("t.html").read_text("utf-8").count("<del ") == len(nodes)
+
+
+def test_refusals(cli, ram_file, monkeypatch):
+    write("a.html", held_out_prose()), write("empty.txt", "")
+    assert "would be overwritten" in cli.refuses("explain", ram_file, "a.html", "-o", "a.html")
+    assert "must end in .html" in cli.refuses("explain", ram_file, "a.html", "-o", "a.txt")
+    assert "no text" in cli.refuses("explain", ram_file, "empty.txt")
+    monkeypatch.setattr(explaining, "MAX_TOKENS", 1000)
+    assert "up to 1,000 tokens" in cli.refuses("explain", ram_file, "a.html")
