@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from tallylm.api.searching import SearchResult, search_wiring
     from tallylm.tasks import TaskResult, list_tasks, task
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ClusterError",
     "Comparison",

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import orjson
 import xxhash
@@ -41,7 +42,8 @@ class Receipt:
 @contextmanager
 def keeping_rejects(output: Path) -> Iterator[Callable[[BadRecord], None]]:
     """Save an input's bad records beside its output, for this run and any that skips it."""
-    path, files = _rejects_of(output), []
+    path = _rejects_of(output)
+    files: list[BinaryIO] = []
     path.unlink(missing_ok=True)
     discard_partial(path)
     with ExitStack() as stack:

@@ -66,7 +66,7 @@ def _page_data(explanation: Explanation) -> dict[str, Any]:
 
     data = {
         "bits": whole(explanation.bits, 100),
-        "logs": whole(-np.log2(np.maximum(explanation.probs, 1e-300)), 1000),
+        "logs": whole(-np.log2(np.maximum(explanation.probs, 1e-300)), 10_000),
         "unknown": np.flatnonzero(explanation.unknown).tolist(),
         "names": list(map(visible, explanation.names)),
         "alternatives": whole(explanation.alternatives),

@@ -51,7 +51,7 @@ function select(place) {
   place = Math.max(0, Math.min(place, tokens.length - 1));
   tokens[current]?.classList.remove("current");
   tokens[(current = place)].classList.add("current");
-  const chance = 100 * 2 ** (-data.logs[place] / 1000);
+  const chance = 100 * 2 ** (-data.logs[place] / 10000);
   const facts = ` ${(data.bits[place] / 100).toFixed(2)} bits, ${chance.toPrecision(3)}%`;
   const note = unknown.has(place) ? "; unknown, so its spelling is paid for" : "";
   const heading = element("p", element("b", spelled(tokens[place].textContent)), facts + note);
