@@ -130,3 +130,15 @@ def test_progress_bars_appear_on_a_terminal(cli, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     cli("fit", write("a.txt", prose()[:3000]), "-o", "m.tally")
     assert "Training the gate" in cli.err
+
+
+def test_a_rival_arpa_file_is_cut_into_the_same_tokens(cli):
+    write("a.txt", "the cat\nsat on\n")
+    cli("fit", "a.txt", "--model", "kn", "--tokens", "char", "-o", "a.arpa")
+    rival = "--against", "a.arpa", "--tokens", "char"
+    assert (
+        json.loads(cli("filter", "a.arpa", "a.txt", "-o", "b.txt", "--keep", 1, *rival, "--json"))[
+            "cut_off"
+        ]
+        == 0
+    )

@@ -3,14 +3,17 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 import xxhash
 
-from tallylm.errors import OptionError
+from tallylm.errors import OptionError, require
+
+Output = str | os.PathLike[str]
 
 
 def is_within(path: Path, places: Iterable[Path]) -> bool:
@@ -24,6 +27,16 @@ def check_destination(path: Path) -> None:
         raise OptionError(f"cannot write {path}: it is a folder")
     if not path.absolute().parent.is_dir():
         raise OptionError(f"cannot write {path}: there is no folder {path.parent}")
+
+
+def refuse_overwriting(inputs: Sequence[Path], outputs: Sequence[Path | None]) -> None:
+    files = [path for path in outputs if path and (path.is_file() or not path.exists())]
+    written = Counter(path.resolve() for path in files)
+    for path, times in written.items():
+        require(times == 1, f"{path} would be written twice")
+    for path in inputs:
+        if path.resolve() in written:
+            raise OptionError(f"{path} is an input, and would be overwritten")
 
 
 def beside(path: Path, suffix: str) -> Path:

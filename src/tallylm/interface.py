@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pkgutil import resolve_name
 from typing import (
     Any,
     BinaryIO,
@@ -18,11 +17,11 @@ from typing import (
 )
 
 from tallylm.arrays import Array
-from tallylm.errors import OptionError, needing_extra
+from tallylm.errors import OptionError
+from tallylm.plugins import Registry
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
 
-ENTRY_POINT_GROUP = "tallylm.models"
 BUILT_IN_KINDS = {
     "ram": "tallylm.models.ram:RamModel",
     "kn": "tallylm.models.kneser_ney:KneserNeyModel",
@@ -270,23 +269,8 @@ def find_kind(name: str, may_import: bool = True) -> type[ModelKind]:
             f"its kind {name!r} is a plug-in; if you trust it, import {module} first "
             f"or set TALLYLM_PLUGINS={module}"
         )
-    target = (BUILT_IN_KINDS | ASSEMBLED_KINDS).get(name, name)
-    if ":" not in target:
-        from importlib import metadata
-
-        installed = metadata.entry_points(group=ENTRY_POINT_GROUP)
-        if name not in installed.names:
-            known = ", ".join([*BUILT_IN_KINDS, *sorted(installed.names)])
-            raise OptionError(f"there is no model kind {name!r}; choose {known} or module:Class")
-        target = installed[name].value
-    try:
-        with needing_extra("neural", f"the model kind {name!r}"):
-            kind = resolve_name(target)
-    except OptionError:
-        raise
-    except (ImportError, AttributeError, ValueError) as error:
-        raise OptionError(f"cannot import the model kind {name!r}: {error}") from None
-    verbs = ("restore",) if name in ASSEMBLED_KINDS else ("fit", "restore")
-    if not (isinstance(kind, type) and all(hasattr(kind, verb) for verb in verbs)):
-        raise OptionError(f"{name!r} is not a model kind: it needs `fit` and `restore`")
-    return cast(type[ModelKind], kind)
+    assembled = name in ASSEMBLED_KINDS
+    kinds = Registry(
+        "model kind", "tallylm.models", ASSEMBLED_KINDS if assembled else BUILT_IN_KINDS
+    )
+    return cast(type[ModelKind], kinds.find(name, ["restore"] if assembled else ["fit", "restore"]))

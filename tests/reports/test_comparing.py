@@ -64,22 +64,39 @@ def test_windows_cut_every_tokenizer_at_the_same_bytes(ram, kn, hf):
 
 def test_kinds_are_fitted_on_one_text_beside_a_saved_model(cli, ram_file):
     write("train.txt", prose()[:9000]), write("test.jsonl", jsonl([{"text": prose()[:3000]}]))
-    entrants = "kn,order=2", "beam", "unigram_plugin:Unigram", ram_file
+    entrants = "kn,order=2,prune=0,1", "beam", "unigram_plugin:Unigram", ram_file
     command = "compare", *entrants, "--train", "train.txt", "--on", "test.jsonl"
     rows = {own["name"]: own for own in json.loads(cli(*command, "--json"))["models"]}
     assert [rows[name]["training_bytes"] for name in entrants[1:3]] == [
         len(prose()[:9000].encode())
     ] * 2
-    assert (rows["kn,order=2"]["context"], rows[str(ram_file)]["fit_seconds"]) == (1, None)
+    assert (rows["kn,order=2,prune=0,1"]["context"], rows[str(ram_file)]["fit_seconds"]) == (
+        1,
+        None,
+    )
     assert "beam was fitted on about 100% of this text" in cli(*command, "-o", "c.html")
     assert Path("c.html").read_text("utf-8").count("<svg") == 4
 
 
+def test_no_model_pays_for_a_newline_that_is_not_there(kn):
+    result = tallylm.compare([kn, kn], ["a b", "c d\n", "", "e"])
+    assert [(own.name, own.tokens) for own in result.models] == [("kn", 6), ("kn (2)", 6)]
+    assert result.bytes == 8
+
+
+def test_bad_training_records_are_listed_once(cli):
+    write("a.jsonl", '{"text": "a b"}\nbroken\n'), write("b.txt", "a b\n")
+    cli("compare", "kn", "beam", "--train", "a.jsonl", "--on", "b.txt", "--rejects", "bad.jsonl")
+    assert Path("bad.jsonl").read_text().count("broken") == 1
+
+
 def test_refusals(cli, ram_file):
-    write("a.txt", "a b"), write("empty.txt", "")
+    write("a.txt", "a b"), write("empty.txt", "  ")
     assert "give --train to fit kn" in cli.refuses("compare", "kn", ram_file, "--on", "a.txt")
     assert "no model kind" in cli.refuses(
         "compare", "kn", "km", "--on", "a.txt", "--train", "a.txt"
     )
     assert "no text" in cli.refuses("compare", ram_file, "--on", "empty.txt")
+    for bad in ("kn,order=x", "kn,prune=x", "kn,speed=2"):
+        cli("compare", bad, "--on", "a.txt", "--train", "a.txt", status=2)
     assert "too few" in cli("compare", ram_file, "--on", "a.txt")

@@ -62,6 +62,22 @@ def test_the_counts_are_those_of_the_text(kind, options):
         assert evidence.totals[2, source] == text[:-1].count(context)
 
 
+def test_each_unknown_word_pays_for_its_own_spelling(models):
+    model, texts = models["kn"], ["        qq zzzzzzzz <unk>", "c d"]
+    found = model.explain(texts, docs="file")
+    assert found.texts == ["        qq", " zzzzzzzz", " <unk>", "", "c", " d", ""]
+    spelling = (found.bits + np.log2(found.probs))[:3] * np.log(2)
+    assert spelling == pytest.approx([*map(model.tokenizer.spelling_cost, (b"qq", b"z" * 8)), 0])
+    assert found.bits_per_byte == pytest.approx(model.evaluate(texts, docs="file").bits_per_byte)
+
+
+def test_a_trace_of_records_keeps_their_ends(here):
+    model = tallylm.fit(sentences(300), "kn", docs="paragraph")
+    text = model.generate("w1", length=40, regulate={"gates": "none"}, seed=0, trace="t.jsonl")
+    assert "\n\n" in text
+    assert not model.explain(Path("t.jsonl")).unknown.any()
+
+
 def test_a_new_name_is_credited_to_recency(ram):
     text = "the Zyxqwv said. " * 4
     *_, record = ram.explain(text).records([text.rindex("q")])

@@ -1,24 +1,25 @@
 """Models side by side on one text."""
 
-import math
 import os
+import re
 import time
+from collections import deque
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Unpack
 
 from tallylm import progress
 from tallylm.api.fitting import fit
-from tallylm.api.model import Model, load
+from tallylm.api.model import Model, load_among
 from tallylm.api.options import ReadOptions, paths_among, reading_with
-from tallylm.api.saving import names_arpa, size_of
-from tallylm.corpus.outputs import Output
+from tallylm.api.saving import size_of
 from tallylm.errors import require
-from tallylm.evaluation.comparing import Course, Measured
-from tallylm.evaluation.intervals import paired, ratio
-from tallylm.interface import BUILT_IN_KINDS, Adjustable, find_kind
+from tallylm.evaluation.course import Course
+from tallylm.evaluation.standings import Entry, standings
+from tallylm.files import Output
+from tallylm.interface import BUILT_IN_KINDS, find_kind
 from tallylm.kernels.jit import compile_seconds
-from tallylm.reports.comparison import Comparison, Standing, comparison_page
+from tallylm.reports.comparison import Comparison, comparison_page
 from tallylm.reports.pages import check_page_destination, write_page
 from tallylm.settings import setting_of
 from tallylm.text.readers import Inputs, read_inputs
@@ -27,12 +28,6 @@ from tallylm.text.windows import check_window
 
 Entrant = Model | str | os.PathLike[str] | type
 """A model, its file or `hf:` name, or with `train` a kind such as `kn,order=3`."""
-
-
-class _Entry(NamedTuple):
-    name: str
-    model: Model
-    fit_seconds: float | None = None
 
 
 def compare(
@@ -64,25 +59,33 @@ def compare(
     kinds = [_kind_of(entrant, train is not None) for _, entrant in named]
     with reading_with(options, "file", on) as reading:
         batches = list(read_inputs(on, reading))
-        fitting = {**options, "rejects": None, "seed": seed, "tokens": tokens}
-        entries, chosen = [], {"recency": recency, "device": device}
-        for (name, entrant), kind in zip(named, kinds, strict=True):
-            entry = _fitted(entrant, kind, train, fitting) if kind else _loaded(entrant, tokens)
-            running = entry.model.with_options(
-                **{name: x for name, x in chosen.items() if x is not None}
+        fitting = {**options, "seed": seed, "tokens": tokens}
+        if train is not None and options.get("rejects"):  # listed once, however many are fitted
+            fitting["rejects"] = os.devnull
+            deque(read_inputs(train, reading), 0)
+        entries: list[Entry] = []
+        chosen = {key: x for key, x in (("recency", recency), ("device", device)) if x is not None}
+        for number, ((name, entrant), kind) in enumerate(zip(named, kinds, strict=True), 1):
+            name = name or _name_of(entrant)
+            name += f" ({number})" * any(entry.name == name for entry in entries)
+            model, seconds = (
+                _fitted(name, kind, train, fitting) if kind else (_loaded(entrant, tokens), None)
             )
-            entries.append(entry._replace(name=name or entry.name, model=running))
+            core, origin = model.with_options(**chosen).running, model.origin
+            entries.append(
+                Entry(name, core, model.info(), size_of(core, origin), origin.sketch, seconds)
+            )
         at_spaces = not all(entry.model.tokenizer.by_letters for entry in entries)
         course = Course(batches, window, at_spaces)
-        standings, same_tokens = _standings(entries, course)
+        ranked = standings(entries, course)
     protocol = {
         "docs": "record" if reading.docs == "file" and batches[0].closed else reading.docs,
         "window": window,
         "cut_at": window and ("white space" if at_spaces else "characters"),
         "blocks": len(course.block_sizes),
-        "same_tokens": same_tokens,
+        "same_tokens": ranked[0].perplexity is not None,
     }
-    comparison = Comparison(standings, course.size, protocol)
+    comparison = Comparison(ranked, course.size, protocol)
     if output is not None:
         write_page(Path(output), comparison_page(comparison))
     return comparison
@@ -95,7 +98,7 @@ def _kind_of(entrant: Entrant, may_fit: bool) -> tuple[Any, dict[str, Any]] | No
         return entrant, {}
     if not isinstance(entrant, str) or entrant.startswith("hf:"):
         return None
-    kind, *settings = entrant.split(",")
+    kind, *settings = re.split(r",(?=[\w-]+=)", entrant)
     is_file = Path(entrant).is_file()
     require(may_fit or is_file or kind not in BUILT_IN_KINDS, f"give --train to fit {kind}")
     if not may_fit or (is_file and entrant not in BUILT_IN_KINDS):
@@ -104,56 +107,20 @@ def _kind_of(entrant: Entrant, may_fit: bool) -> tuple[Any, dict[str, Any]] | No
     return kind, dict(map(setting_of, settings))
 
 
+def _name_of(entrant: Entrant) -> str:
+    return (
+        entrant.name if isinstance(entrant, Model) else getattr(entrant, "__name__", str(entrant))
+    )
+
+
 def _fitted(
-    entrant: Entrant, kind: tuple[Any, dict[str, Any]], train: Any, options: dict[str, Any]
-) -> _Entry:
-    name = getattr(entrant, "__name__", str(entrant))
+    name: str, kind: tuple[Any, dict[str, Any]], train: Any, options: dict[str, Any]
+) -> tuple[Model, float]:
     progress.notice(f"Fitting {name}.")
     started = time.monotonic()
     model = fit(train, kind[0], **options | kind[1])
-    return _Entry(name, model, time.monotonic() - started - compile_seconds(started))
+    return model, time.monotonic() - started - compile_seconds(started)
 
 
-def _loaded(entrant: Any, tokens: str | None) -> _Entry:
-    if isinstance(entrant, Model):
-        return _Entry(entrant.name, entrant)
-    return _Entry(str(entrant), load(entrant, tokens=tokens if names_arpa(Path(entrant)) else None))
-
-
-def _standings(entries: list[_Entry], course: Course) -> tuple[list[Standing], bool]:
-    cores = [entry.model.running for entry in entries]
-    results = [course.measure(core) for core in progress.track(cores, "Scoring", len(cores))]
-    first, best = cores[0].tokenizer, min(results, key=lambda own: own.bits.sum())
-    same_tokens = len({own.tokens for own in results}) == 1
-    same_tokens &= all(core.tokenizer.has_tokens_of(first) for core in cores[1:])
-
-    def standing(entry: _Entry, core: Any, own: Measured) -> Standing:
-        facts, sizes = entry.model.info(), course.block_sizes
-        rate, gap = (
-            paired(bits, sizes, compare=ratio) for bits in (own.bits, own.bits - best.bits)
-        )
-        tokens = max(own.tokens, 1)
-        return Standing(
-            name=entry.name,
-            kind=entry.model.kind,
-            tokenizer=facts["tokenizer"],
-            bits_per_byte=rate["value"],
-            interval=(rate["low"], rate["high"]),
-            behind_best=gap["value"],
-            behind_interval=(gap["low"], gap["high"]),
-            perplexity=math.exp(min(own.nats / tokens, 700)) if same_tokens else None,
-            accuracy=own.hits / tokens,
-            tokens=own.tokens,
-            oov=own.oov,
-            model_bytes=size_of(core, entry.model.origin),
-            bytes_per_second=course.speed(core),
-            fit_seconds=entry.fit_seconds,
-            context=facts.get("context"),
-            recency=core.options.get("recency") if isinstance(core, Adjustable) else None,
-            training_tokens=facts["training_tokens"],
-            training_bytes=facts["training_bytes"],
-            seen=course.seen(entry.model.origin.sketch),
-        )
-
-    standings = map(standing, entries, cores, results)
-    return sorted(standings, key=lambda own: own.bits_per_byte), same_tokens
+def _loaded(entrant: Any, tokens: str | None) -> Model:
+    return entrant if isinstance(entrant, Model) else load_among(entrant, tokens)

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from tallylm.api.options import paths_among
-from tallylm.corpus.outputs import Output
 from tallylm.decoding.regulators.trace import Record, is_trace, read_trace, signals_of, trace_lines
 from tallylm.evaluation.explaining import Aside, Explanation, explain
+from tallylm.files import Output
 from tallylm.interface import LanguageModel
 from tallylm.reports.explanation import explanation_page
 from tallylm.reports.pages import check_page_destination, write_page
@@ -38,7 +38,11 @@ def _of_trace(model: LanguageModel, name: str, records: list[Record]) -> Explana
     nodes = [record for record in records if record["type"] == "node"]
     kept = sorted((node for node in nodes if node["kept"]), key=lambda node: node["position"])
     parts = [records[0]["prompt"] + "\n" * bool(records[0].get("chat")), *(n["text"] for n in kept)]
-    explanation = explain(model, name, [Batch(Texts.of(["".join(parts) or "\n"]), False)])
+    records_end = model.tokenizer.unit == "record"  # its end marker was printed as a blank line
+    text = "".join(parts := [part.replace("\r\n", "\n") for part in parts]) or "\n"
+    batch = Batch(Texts.of(text.split("\n\n") if records_end else [text]), records_end)
+    explanation = explain(model, name, [batch])
+    parts = [part.replace("\n\n", "\n") for part in parts] if records_end else parts
     starts = list(accumulate(map(len, parts)))
     stops = np.cumsum(list(map(len, explanation.texts)))
 

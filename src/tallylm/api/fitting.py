@@ -25,8 +25,8 @@ from tallylm.api.training_text import (
     sketch_of,
 )
 from tallylm.budget import limit_memory
-from tallylm.corpus.outputs import Output, refuse_overwriting
 from tallylm.errors import require
+from tallylm.files import Output, beside, refuse_overwriting
 from tallylm.interface import ASSEMBLED_KINDS, ModelKind, WritesArpa, find_kind
 from tallylm.text.batches import Reading
 from tallylm.text.documents import Documents
@@ -87,7 +87,7 @@ def fit_after(
         )
         require(not names_arpa(Path(output)) or issubclass(kind, WritesArpa), NO_ARPA)
         if "checkpoint" in inspect.signature(kind.fit).parameters:
-            options.setdefault("checkpoint", Path(output).with_name(f".{Path(output).name}.resume"))
+            options.setdefault("checkpoint", beside(Path(output), "resume"))
     if checkpoint := options.get("checkpoint"):
         written = [Path(path) for path in (output, shared.get("rejects"), checkpoint) if path]
         refuse_overwriting((), written)

@@ -13,8 +13,8 @@ from tallylm import progress
 from tallylm.api.model import Model, load
 from tallylm.api.options import ReadOptions, paths_among, reading_with
 from tallylm.api.saving import NO_ARPA, Origin, check_model_destination, names_arpa
-from tallylm.corpus.outputs import Output, refuse_overwriting
 from tallylm.errors import InputError, require
+from tallylm.files import Output, refuse_overwriting
 from tallylm.interface import adjusted
 from tallylm.models.mixture.gate import Gate
 from tallylm.models.mixture.members import shared_tokenizer
@@ -23,7 +23,7 @@ from tallylm.models.mixture.tuning import sample_of, tuned
 from tallylm.text.batches import Batch
 from tallylm.text.framing import frame
 from tallylm.text.readers import Inputs, read_inputs
-from tallylm.text.sketch import Sketch
+from tallylm.text.sketch import Sketch, leak_warning, share_seen
 from tallylm.text.windows import check_window
 
 MAX_MEMBERS = 64
@@ -91,12 +91,8 @@ def mix(
 
 
 def _share_seen(model: Model, batches: Sequence[Batch]) -> float | None:
-    if not model.origin.sketch:
-        return None
-    repeated, sampled = np.sum([model.origin.sketch.overlap(batch.texts) for batch in batches], 0)
-    if repeated > sampled / 2:
-        progress.notice(
-            f"The {model.kind} model was fitted on about {repeated / sampled:.0%} of the tuning "
-            "text, so it will get too much weight."
-        )
-    return float(repeated / sampled) if sampled else None
+    seen = share_seen(model.origin.sketch, (batch.texts for batch in batches))
+    text = "the tuning text, so it will get too much weight"
+    if warning := leak_warning(f"The {model.kind} model", seen, text):
+        progress.notice(warning)
+    return seen

@@ -22,6 +22,7 @@ from tallylm.api.saving import (
     Origin,
     flatten,
     identity_of,
+    names_arpa,
     read_model,
     read_pretrained,
     rebuild,
@@ -33,7 +34,6 @@ from tallylm.arrays import Array
 from tallylm.cluster import Cluster, on_cluster
 from tallylm.corpus.filtering import FilterReport, filter_files, plan_filtering
 from tallylm.corpus.judging import Judge
-from tallylm.corpus.outputs import Output, refuse_overwriting
 from tallylm.corpus.scoring import plan_scoring, write_scores
 from tallylm.decoding.generation import state_after
 from tallylm.errors import ModelFileError, OptionError, require
@@ -41,6 +41,7 @@ from tallylm.evaluation.adapting import adaptation_of
 from tallylm.evaluation.explaining import Explanation
 from tallylm.evaluation.metrics import Evaluation, evaluate
 from tallylm.evaluation.scores import Scores, score_batch
+from tallylm.files import Output, refuse_overwriting
 from tallylm.interface import Adjustable, Describable, LanguageModel, State, Stored, Wired, adjusted
 from tallylm.parallel import limit_threads, map_anywhere
 from tallylm.text.documents import Documents
@@ -344,6 +345,11 @@ def load(
     with limit_threads(threads):
         core, origin, checksum = read_model(Path(path), tokens)
     return Model(core, origin, Path(path).absolute(), checksum)
+
+
+def load_among(path: str | os.PathLike[str], tokens: str | None) -> Model:
+    """One of several models, where `tokens` is for those that have no tokenizer of their own."""
+    return load(path, tokens=tokens if names_arpa(Path(path)) else None)
 
 
 def _reload(

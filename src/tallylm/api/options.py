@@ -9,9 +9,9 @@ from typing import Any, TypedDict
 
 from tallylm.budget import MEGABYTE, Size, limit_memory, working_bytes
 from tallylm.cluster import Cluster, on_cluster
-from tallylm.corpus.outputs import Output
 from tallylm.corpus.rejects import check_rejects, setting_aside
 from tallylm.errors import require
+from tallylm.files import Output
 from tallylm.parallel import limit_threads, thread_count
 from tallylm.text.batches import Reading
 from tallylm.text.readers import Inputs

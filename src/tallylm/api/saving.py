@@ -11,9 +11,9 @@ import numpy as np
 from tallylm import __version__, store
 from tallylm.arrays import under
 from tallylm.checkpoints import mark_of
-from tallylm.corpus.outputs import Output, open_output, refuse_overwriting
+from tallylm.corpus.outputs import open_output
 from tallylm.errors import ModelFileError, OptionError, require
-from tallylm.files import check_destination, is_within, replacing
+from tallylm.files import Output, check_destination, is_within, refuse_overwriting, replacing
 from tallylm.interface import Borrows, LanguageModel, ModelKind, Stored, WritesArpa, find_kind
 from tallylm.models.wirings import is_wiring, wiring_text
 from tallylm.text.batches import DOCS

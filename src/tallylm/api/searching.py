@@ -10,8 +10,8 @@ from tallylm.api.fitting import fit_after
 from tallylm.api.model import Model
 from tallylm.api.options import paths_among
 from tallylm.api.saving import check_model_destination, check_side_file
-from tallylm.corpus.outputs import Output, refuse_overwriting
 from tallylm.errors import require
+from tallylm.files import Output, beside, refuse_overwriting
 from tallylm.models.wirings import WiringSource
 from tallylm.search.engine import Outcome, Settings
 from tallylm.search.texts import SEARCHABLE, TextSearch
@@ -72,7 +72,7 @@ def search_wiring(
     settings = Settings(method, fitness, seconds, evaluations, population, from_random, seed)
     if output is not None:
         check_model_destination(Path(output))
-        checkpoint = checkpoint or Path(output).with_name(f".{Path(output).name}.resume")
+        checkpoint = checkpoint or beside(Path(output), "resume")
     inputs = paths_among(texts) + paths_among(options.get("vocab_from"))
     written = [Path(name) for name in (save_wiring, plot, checkpoint) if name]
     others = [Path(name) for name in (output, options.get("rejects")) if name]

@@ -11,7 +11,6 @@ import click
 from click import option
 
 import tallylm
-from tallylm import progress
 from tallylm.cli import options as shared
 from tallylm.cli.options import PATH, fractions, given, load, numbers, with_own
 from tallylm.cli.terminal import (
@@ -170,10 +169,7 @@ def export(model: str, output: Path, **options: Any) -> None:
 @shared.as_json
 def evaluate(model: str, files: list[Path], as_json: bool, **options: Any) -> None:
     """Measure loss, perplexity, bits a byte and accuracy."""
-    result = load(model, options).evaluate(files, **given(options))
-    show(asdict(result), as_json)
-    if (result.seen or 0) > 0.5:
-        progress.notice(f"The model was fitted on about {result.seen:.0%} of this text.")
+    show(asdict(load(model, options).evaluate(files, **given(options))), as_json)
 
 
 @app.command()
@@ -212,8 +208,7 @@ def filter_(
     model: str, files: list[Path], against: str | None, as_json: bool, **options: Any
 ) -> None:
     """Keep the records that a model finds most like its text."""
-    rival = tallylm.load(against, threads=options["threads"]) if against else None
-    rival = rival and rival.with_options(device=options["device"])
+    rival = shared.load_rival(against, options) if against else None
     report = load(model, options).filter(files, against=rival, **given(options))
     with redirect_stdout(
         sys.stderr if "-" in (options["output"], options["dropped"]) else sys.stdout

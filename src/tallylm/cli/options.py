@@ -108,6 +108,13 @@ def load(model: str, options: dict[str, Any]) -> "tallylm.Model":
     return loaded.with_options(**given(settings))
 
 
+def load_rival(model: str, options: dict[str, Any]) -> "tallylm.Model":
+    """A second model, which shares the device, and for an ARPA file the tokens."""
+    from tallylm.api.model import load_among
+
+    return load_among(model, options["tokens"]).with_options(device=options["device"])
+
+
 def given(options: dict[str, Any]) -> dict[str, Any]:
     """The options that the user gave. The library holds the defaults of the rest."""
     return {name: value for name, value in options.items() if value is not None and value != ()}

@@ -74,12 +74,8 @@ def show_explanation(
 ) -> None:
     from tallylm.reports.explanation import explanation_text
 
-    facts = {"tokens": len(explanation.texts), "bits_per_byte": explanation.bits_per_byte}
-    if as_json:
-        dropped = [aside._asdict() for aside in explanation.asides]
-        show(facts | {"by_token": list(explanation.records()), "dropped": dropped}, True)
-    elif page:
-        show(facts | {"page": page})
+    if as_json or page:
+        show(explanation.facts(by_token=as_json), as_json)
     else:
         color = sys.stdout.isatty() and not os.environ.get("NO_COLOR") if color is None else color
         click.echo("".join(explanation_text(explanation, color)), nl=False, color=color)

@@ -16,9 +16,10 @@ from tallylm.arrays import Array
 from tallylm.corpus.copying import check_formats, open_copier
 from tallylm.corpus.cutoffs import ENTRY, Cutoffs, apply_cutoffs, find_cutoffs
 from tallylm.corpus.judging import Judge, Judged, Verdict
-from tallylm.corpus.outputs import Job, Output, plan_jobs, rereadable
+from tallylm.corpus.outputs import Job, plan_jobs, rereadable
 from tallylm.corpus.rejects import first_pass
 from tallylm.errors import InputError, require
+from tallylm.files import Output
 from tallylm.parallel import map_anywhere
 from tallylm.text.batches import Batch, Reading
 from tallylm.text.readers import read_sources

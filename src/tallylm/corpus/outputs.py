@@ -4,7 +4,6 @@ import os
 import shutil
 import sys
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,11 +12,9 @@ from typing import BinaryIO, NamedTuple
 
 from xopen import xopen
 
-from tallylm.errors import OptionError, require
-from tallylm.files import check_destination, is_within, replacing
+from tallylm.errors import require
+from tallylm.files import Output, check_destination, is_within, refuse_overwriting, replacing
 from tallylm.text.sources import COMPRESSIONS, STANDARD_INPUT, Source, format_of, standard_input
-
-Output = str | os.PathLike[str]
 
 
 class Job(NamedTuple):
@@ -76,16 +73,6 @@ def _by_parent_folder(
         folder / parent.relative_to(root) / mirror(source).name
         for source, parent in zip(sources, parents, strict=True)
     ]
-
-
-def refuse_overwriting(inputs: Sequence[Path], outputs: Sequence[Path | None]) -> None:
-    files = [path for path in outputs if path and (path.is_file() or not path.exists())]
-    written = Counter(path.resolve() for path in files)
-    for path, times in written.items():
-        require(times == 1, f"{path} would be written twice")
-    for path in inputs:
-        if path.resolve() in written:
-            raise OptionError(f"{path} is an input, and would be overwritten")
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 
 from tallylm import __version__, progress
 from tallylm.checkpoints import mark_of
-from tallylm.corpus.outputs import Job, Output, open_output, plan_jobs, rereadable
+from tallylm.corpus.outputs import Job, open_output, plan_jobs, rereadable
 from tallylm.corpus.receipts import Receipt, keeping_rejects, kept_rejects
 from tallylm.corpus.rejects import first_pass
 from tallylm.corpus.writers import (
@@ -23,6 +23,7 @@ from tallylm.corpus.writers import (
 )
 from tallylm.errors import ClusterError, InputError
 from tallylm.evaluation.scores import Scores, score_batch
+from tallylm.files import Output
 from tallylm.interface import LanguageModel
 from tallylm.parallel import cluster_size, map_anywhere
 from tallylm.text.batches import Batch, Reading, refuse

@@ -76,6 +76,14 @@ class Explanation:
                 "decided_by": list(map(partial(self._witness, i), witnesses[i].tolist())),
             }
 
+    def facts(self, by_token: bool = True) -> dict[str, Any]:
+        """What `explain --json` prints."""
+        facts: dict[str, Any] = {"tokens": len(self.texts), "bits_per_byte": self.bits_per_byte}
+        if by_token:
+            facts["by_token"] = list(self.records())
+            facts["dropped"] = [aside._asdict() for aside in self.asides]
+        return facts
+
     def _witness(self, token: int, source: int) -> dict[str, Any]:
         assert self.evidence
         names, unit, *columns = self.evidence
@@ -93,7 +101,7 @@ def explain(model: LanguageModel, name: str, batches: Iterable[Batch]) -> Explan
         size += len(batch.texts.data)
         _within_limit(size <= _MAX_BYTES)
         parts.append(own := placed(tokenizer, batch))
-        predicted = own.docs.predicted()
+        predicted, size = own.docs.predicted(), size + int(own.invented.sum())
         tokens += int(predicted.sum())
         _within_limit(tokens <= MAX_TOKENS)
         texts += _pieces(batch.texts.data, own.stops[predicted])

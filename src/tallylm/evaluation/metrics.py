@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tallylm import progress
 from tallylm.arrays import Array
 from tallylm.errors import InputError
 from tallylm.interface import Adaptation, Adjustable, LanguageModel, RanksTokens
@@ -16,7 +17,7 @@ from tallylm.parallel import map_shards
 from tallylm.text.batches import Batch
 from tallylm.text.documents import Documents, Texts
 from tallylm.text.framing import frame
-from tallylm.text.sketch import Sketch
+from tallylm.text.sketch import Sketch, leak_warning
 from tallylm.text.windows import check_window, windows
 
 _MERGED_BYTES = 1 << 18
@@ -73,6 +74,9 @@ def evaluate(
     protocol["adapt"] = bool(adaptation)
     if adaptation:
         protocol["adapt_every"] = adaptation.every
+    seen = repeated / sampled if sampled else None
+    if warning := leak_warning("The model", seen):
+        progress.notice(warning)
     return Evaluation(
         tokens=int(tokens),
         bytes=int(size),
@@ -81,7 +85,7 @@ def evaluate(
         perplexity=math.exp(min(nats / tokens, 700)),
         bits_per_byte=(nats + spelling) / size / math.log(2),
         accuracy=hits / tokens,
-        seen=repeated / sampled if sampled else None,
+        seen=seen,
         protocol=protocol | dict(model.options if isinstance(model, Adjustable) else {}),
     )
 

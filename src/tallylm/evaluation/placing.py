@@ -10,6 +10,7 @@ from tallylm.text.batches import Batch
 from tallylm.text.documents import Documents, Texts
 from tallylm.text.framing import frame
 from tallylm.text.tokenizers import Tokenizer
+from tallylm.text.tokenizers.base import UNKNOWN_PIECE
 
 
 class Placed(NamedTuple):
@@ -17,6 +18,7 @@ class Placed(NamedTuple):
     stops: Array  # the byte of the batch before which each token ends
     spelling: Array  # the nats that it takes to spell each one out, if it is unknown
     oov: int
+    invented: Array  # masks the end markers that a model of lines gives a text with no last newline
 
 
 def compacted(batch: Batch) -> Batch:
@@ -27,7 +29,7 @@ def compacted(batch: Batch) -> Batch:
 
 
 def placed(tokenizer: Tokenizer, batch: Batch) -> Placed:
-    framed = frame(batch, tokenizer.unit).framed
+    framed, lines = frame(batch, tokenizer.unit)
     docs, oov, spelling = tokenizer.encode(framed)
     stops = np.repeat(framed.texts.starts, docs.lengths)
     for text, start, given in zip(framed.texts, docs.offsets, docs.given, strict=False):
@@ -35,9 +37,18 @@ def placed(tokenizer: Tokenizer, batch: Batch) -> Placed:
         stops[start + given : start + given + len(own)] += own
     if framed.closed:
         stops[docs.offsets[1:] - 1] = framed.texts.stops + 1
-    unknown = (docs.tokens == tokenizer.unknown) * np.maximum(np.diff(stops, prepend=0), 1)
-    costs = spelling / np.maximum(sums_between(unknown, docs.offsets, np.int64), 1)
-    return Placed(docs, stops, unknown * np.repeat(costs, docs.lengths), int(oov.sum()))
+    invented = np.zeros(len(stops), np.bool_)
+    if lines is not None and not batch.closed:
+        limits = np.repeat(batch.texts.stops, np.diff(docs.offsets[lines]))
+        invented, stops = stops > limits, np.minimum(stops, limits)
+    costs, starts = np.zeros(len(stops)), np.append(0, stops)
+    for i in np.flatnonzero(docs.tokens == tokenizer.unknown).tolist():
+        piece = batch.texts.data[starts[i] : stops[i]]
+        costs[i] = (
+            0 if piece.strip() == UNKNOWN_PIECE else tokenizer.spelling_cost(piece.strip() or piece)
+        )
+    scales = spelling / np.maximum(sums_between(costs, docs.offsets, np.float64), 1e-9)
+    return Placed(docs, stops, costs * np.repeat(scales, docs.lengths), int(oov.sum()), invented)
 
 
 def cuts_in(texts: Texts, size: int, at_spaces: bool) -> Array:

@@ -4,36 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from tallylm.evaluation.standings import Standing
 from tallylm.reports.pages import render, visible
-
-Interval = tuple[float, float]
-
-
-@dataclass(frozen=True)
-class Standing:
-    """One model's row. Intervals are 95%."""
-
-    name: str
-    kind: str
-    tokenizer: str
-    bits_per_byte: float
-    interval: Interval
-    behind_best: float
-    behind_interval: Interval
-    """Paired: both models are resampled on the same blocks."""
-    perplexity: float | None
-    """Given only where every model cuts the text into the same tokens."""
-    accuracy: float
-    tokens: int
-    oov: int
-    model_bytes: int
-    bytes_per_second: float
-    fit_seconds: float | None
-    context: int | None
-    recency: bool | None
-    training_tokens: int | None
-    training_bytes: int | None
-    seen: float | None
+from tallylm.text.sketch import leak_warning
 
 
 @dataclass(frozen=True)
@@ -98,8 +71,8 @@ def _notes(comparison: Comparison) -> Iterator[str]:
     if not protocol["same_tokens"]:
         yield "The models' tokens differ, so only bits a byte compare, and accuracy does not."
     for own in comparison.models:
-        if (own.seen or 0) > 0.5:
-            yield visible(f"{own.name} was fitted on about {own.seen:.0%} of this text.")
+        if warning := leak_warning(own.name, own.seen):
+            yield visible(warning)
 
 
 def _text(comparison: Comparison) -> str:

@@ -9,9 +9,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from tallylm.corpus.outputs import refuse_overwriting
 from tallylm.errors import require
-from tallylm.files import check_destination, is_within, replacing
+from tallylm.files import check_destination, is_within, refuse_overwriting, replacing
 
 # Controls, line separators, and the marks that turn the direction of what follows.
 _UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

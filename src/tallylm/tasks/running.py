@@ -8,22 +8,20 @@ import shutil
 import time
 from contextlib import suppress
 from dataclasses import asdict, replace
-from importlib import metadata
 from itertools import count
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 import xxhash
 
 from tallylm.api.options import check_keywords
 from tallylm.cluster import Cluster, on_cluster
-from tallylm.errors import OptionError, require
+from tallylm.errors import require
 from tallylm.files import replacing
 from tallylm.parallel import is_follower, limit_threads
+from tallylm.plugins import Registry
 from tallylm.tasks.interface import Task, TaskResult
 
-ENTRY_POINT_GROUP = "tallylm.tasks"
 BUILT_IN_TASKS = {
     "brackets": "tallylm.tasks.prompted.brackets:Brackets",
     "addition": "tallylm.tasks.prompted.addition:Addition",
@@ -39,6 +37,7 @@ BUILT_IN_TASKS = {
     "code": "tallylm.tasks.weightless.code:Code",
     "drift": "tallylm.tasks.drift:Drift",
 }
+_TASKS = Registry("task", "tallylm.tasks", BUILT_IN_TASKS)
 _RESULT = "result.json"
 
 
@@ -122,23 +121,11 @@ def _published(result: TaskResult, scratch: Path) -> TaskResult:
 
 def list_tasks() -> dict[str, str]:
     """Each task's name, and a line about it."""
-    return {name: (inspect.getdoc(_find(name)) or "").partition("\n")[0] for name in _targets()}
-
-
-def _targets() -> dict[str, str]:
-    installed = metadata.entry_points(group=ENTRY_POINT_GROUP)
-    return BUILT_IN_TASKS | {p.name: p.value for p in installed if p.name not in BUILT_IN_TASKS}
+    return {
+        name: (inspect.getdoc(_find(name)) or "").partition("\n")[0] for name in _TASKS.targets()
+    }
 
 
 def _find(name: str) -> type[Task]:
-    target = _targets().get(name, name)
-    known = ", ".join(_targets())
-    require(":" in target, f"there is no task {name!r}; choose {known} or module:Class")
-    try:
-        kind: type[Task] = resolve_name(target)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise OptionError(f"cannot import the task {name!r}: {error}") from None
-    require(
-        isinstance(kind, type) and hasattr(kind, "run"), f"{name!r} is not a task: it needs `run`"
-    )
+    kind: type[Task] = _TASKS.find(name, ["run"])
     return kind

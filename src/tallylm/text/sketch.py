@@ -42,6 +42,17 @@ class Sketch(NamedTuple):
         return int(np.isin(hashes, self.hashes).sum()), len(hashes)
 
 
+def share_seen(sketch: Sketch | None, texts: Iterable[Texts]) -> float | None:
+    """About how much of the texts the sketched one has, if that can be told."""
+    overlaps = [sketch.overlap(own) for own in texts] if sketch else []
+    repeated, sampled = np.sum([(0, 0), *overlaps], axis=0).tolist()
+    return repeated / sampled if sampled else None
+
+
+def leak_warning(model: str, seen: float | None, text: str = "this text") -> str | None:
+    return f"{model} was fitted on about {seen:.0%} of {text}." if seen and seen > 0.5 else None
+
+
 def _limit(size: int) -> int:
     return min(_ALL, _ALL * _SAMPLE // max(size, 1))
 

@@ -58,7 +58,9 @@ class Contexts:
             if level:
                 parts *= self._column(level - 1, BACKOFF, contexts[places], 1)[:, None]
             lower, nodes = parts.sum(axis=1), self._children(level, places, symbols)
-            parts[:, level] = self._column(level, PROB, nodes, lower) - lower
+            probs = self._column(level, PROB, nodes, lower)
+            parts[probs < lower] = 0  # an imported model need not be interpolated
+            parts[:, level] = probs - parts.sum(axis=1)
         return parts
 
     def candidates(self, count: int, floor: float) -> tuple[Array, Array]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from numbers import Real
 from typing import Any, BinaryIO, ClassVar, Self
 
 import numpy as np
@@ -59,13 +60,18 @@ class KneserNeyModel:
         *,
         seed: int = 0,
         order: int = 5,
-        prune: Sequence[int] = (0,),
+        prune: int | Sequence[int] = (0,),
     ) -> Self:
         """`prune` has a count for each order, the last standing for the rest. N-grams seen no
         more often than that are dropped."""
-        require(1 <= order <= MAX_ORDER, f"--order must be from 1 to {MAX_ORDER}")
+        prune = [prune] if isinstance(prune, int) else prune
+        require(
+            order in range(1, MAX_ORDER + 1) and not isinstance(order, float),
+            f"--order must be from 1 to {MAX_ORDER}",
+        )
         require(0 < len(prune) <= order, f"--prune takes up to {order} counts, one for each order")
-        rising = all(a <= b < 2**32 for a, b in pairwise([0, *prune]))
+        whole = all(isinstance(count, Real) for count in prune)
+        rising = whole and all(a <= b < 2**32 for a, b in pairwise([0, *prune]))
         require(rising, "--prune takes counts from 0 up that never fall, such as 0,0,1")
         thresholds = [int(count) for count in (*prune, *[prune[-1]] * order)][:order]
         return cls._from_text(docs, tokenizer, thresholds, None)

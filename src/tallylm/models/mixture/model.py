@@ -123,7 +123,8 @@ class Mixture:
         peaks = [peaks_of(model, docs) for model in self.models]
         logs, log_weights = self._blend(docs, peaks)
         own = np.column_stack([each.log_probs for each in peaks]) + log_weights
-        return Evidence(self.kinds, "share", np.exp(own - logs[:, None]))
+        names = [f"{number}: {kind}" for number, kind in enumerate(self.kinds, 1)]
+        return Evidence(names, "share", np.exp(own - logs[:, None]))
 
     def start(self) -> "MixtureState":
         return MixtureState(self.models, self.gate)

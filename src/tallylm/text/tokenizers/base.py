@@ -168,6 +168,10 @@ class Tokenizer(ABC):
     def _markers(self, framed: Framed) -> tuple[int, int]:
         return self.end if framed.opened else NO_TOKEN, self.end if framed.closed else NO_TOKEN
 
+    def spelling_cost(self, piece: bytes) -> float:
+        """The nats that it takes to spell out an unknown token."""
+        return float(self._spelling_costs[[*piece, SPELLING_STOP]].sum())
+
     @cached_property
     def _spelling_costs(self) -> Array:
         """Nats for each byte of an unknown token and for its end, from the known tokens' bytes."""

@@ -17,7 +17,6 @@ from tallylm.text.documents import Documents, Texts
 from tallylm.text.tokenizers.base import (
     NO_TOKEN,
     RECORD_END_PIECE,
-    SPELLING_STOP,
     Encoded,
     Framed,
     Tokenizer,
@@ -134,8 +133,7 @@ class SubwordTokenizer(Tokenizer):
                 if not fast and self.unknown in ids:
                     for token, (start, stop) in zip(ids, encoding.offsets, strict=True):
                         if token == self.unknown:
-                            spelled = [*chunk[start:stop].encode(), SPELLING_STOP]
-                            spelling[text] += self._spelling_costs[spelled].sum()
+                            spelling[text] += self.spelling_cost(chunk[start:stop].encode())
                             oov[text] += 1
             tokens += [self.end] * framed.closed
             lengths[text] = len(tokens) - before

@@ -17,7 +17,7 @@ from tallylm.interface import LanguageModel
 from tallylm.parallel import map_shards
 from tallylm.text.batches import Batch
 from tallylm.text.documents import Texts
-from tallylm.text.sketch import Sketch
+from tallylm.text.sketch import Sketch, share_seen
 
 _BLOCKS, _SMALLEST_BLOCK = 200, 128
 _TIMED_SECONDS = 0.25
@@ -39,7 +39,7 @@ class Course:
         self._window, self._at_spaces = window, at_spaces
         lengths = [len(batch.texts.data) for batch in self._batches]
         self._origins, self.size = np.cumsum([0, *lengths])[:-1], sum(lengths)
-        if not self.size:
+        if not any(batch.texts.data.strip() for batch in self._batches):
             raise InputError("there is no text to compare on")
         count = max(1, min(_BLOCKS, self.size // _SMALLEST_BLOCK))
         self._edges = np.arange(count + 1) * self.size // count
@@ -53,11 +53,10 @@ class Course:
             if self._window:
                 docs = cut_at(own, cuts_in(batch.texts, self._window, self._at_spaces))
             logs, hits = log_probs_and_hits(model, docs)
-            # A model of lines ends even a last line that has no newline, which the others do not.
-            counted = docs.predicted() & (own.stops <= len(batch.texts.data))
+            counted = docs.predicted() & ~own.invented
             bits = np.cumsum(np.where(counted, own.spelling - logs, 0)) / math.log(2)
             # A token that spans an edge is shared between its blocks.
-            stops = np.append(0, np.minimum(own.stops, len(batch.texts.data)))
+            stops = np.append(0, own.stops)
             by_edge = np.interp(self._edges - origin, stops, np.append(0, bits))
             by_edge[self._edges <= origin] = 0
             totals = int(counted.sum()), own.oov, -logs[counted].sum(), int(hits[counted].sum())
@@ -69,6 +68,7 @@ class Course:
     def speed(self, model: LanguageModel) -> float:
         """Bytes a second from text to scores, on as much of the text as is quick to time."""
         size = 1024
+        score_batch(model, self._opening(16)[0])  # kernels load, or compile
         while True:
             sample, started = self._opening(size), time.perf_counter()
             list(map_shards(lambda batch: score_batch(model, batch), sample))
@@ -86,6 +86,4 @@ class Course:
         return [*sample[:-1], replace(sample[-1], texts=cut)]
 
     def seen(self, trained_on: Sketch | None) -> float | None:
-        overlaps = [trained_on.overlap(batch.texts) for batch in self._batches if trained_on]
-        repeated, sampled = np.sum([(0, 0), *overlaps], axis=0).tolist()
-        return repeated / sampled if sampled else None
+        return share_seen(trained_on, (batch.texts for batch in self._batches))
