@@ -10,7 +10,7 @@ from benchmarks.tools import describe_machine
 QUICK = ["quality", "speed", "against_kenlm", "filtering"]
 NEURAL = ["compute", "sizes", "gpt", "looped", "follow_ups", "pretrained", "mixing"]
 SEARCH = ["efforts", "neurons", "frontier", "searching", "population"]
-SUITES = [*QUICK, *NEURAL, "reasoning", "ramnet", *SEARCH, "drift", "scale"]
+SUITES = [*QUICK, *NEURAL, "reasoning", "ramnet", *SEARCH, "drift", "scale", "everything"]
 
 
 def main():
@@ -27,7 +27,7 @@ def main():
         default=Path("/usr/share/dictd"),
         help="the folder with gcide.dict.dz and wn.dict.dz",
     )
-    parser.add_argument("--corpus", type=Path, help="a text of 700 MB or more, for scale")
+    parser.add_argument("--corpus", type=Path, help="a text of 700 MB or more, to draw on")
     parser.add_argument("--repeats", type=int, default=3, help="a time is the median of so many")
     parser.add_argument("--keep", type=Path, help="a folder to keep the tasks' plots in")
     options = parser.parse_args()
