@@ -16,13 +16,13 @@ from tallylm.decoding.regulators.steering import Spelling, Steering
 from tallylm.decoding.regulators.trace import Trace
 from tallylm.decoding.regulators.words import anchors_of
 from tallylm.decoding.sampling import Sampling
-from tallylm.interface import Converses, LanguageModel
+from tallylm.interface import Attends, Converses, LanguageModel
 
 _BRIDGE_REQUEST = (
     "Request: {request}\n\nAnswer so far: {answer}\n\n"
     "In one sentence, say how the last sentence of that answer bears on the request."
 )
-_SAMPLED_PASSAGES, _SAMPLED_NODE_TOKENS = 12, 256
+_SAMPLED, _SAMPLED_FROM_NETWORKS = (12, 256), (4, 128)  # passages, and the most tokens in a Node
 
 
 def regulator_for(
@@ -64,9 +64,10 @@ def _thresholds_on(embedder: Embedder, text: str | None) -> tuple[float, float]:
 
 def _own_passages(model: LanguageModel, request: str) -> Iterator[list[str]]:
     """A small model holds no topic as people do, so its usual text is the measure of its worst."""
-    for seed in range(_SAMPLED_PASSAGES):
+    passages, room = _SAMPLED_FROM_NETWORKS if isinstance(model.start(), Attends) else _SAMPLED
+    for seed in range(passages):
         sentence = _sentences(model, request, False, Sampling(), seed)
-        texts = [sentence(_SAMPLED_NODE_TOKENS)[0] for _ in range(embedders.PASSAGE_NODES - 1)]
+        texts = [sentence(room)[0] for _ in range(embedders.PASSAGE_NODES - 1)]
         yield [request, *texts] if request.strip() else texts
 
 
