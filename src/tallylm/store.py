@@ -18,6 +18,8 @@ from tallylm.files import replacing
 
 FORMAT_VERSION = 1
 KENLM_MAGIC = b"mmap lm http://kheafield.com/code"
+# What comes of using a value from a file that has the wrong type, shape or size.
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 _OPENING = b'{"__metadata__":{"format":"tallylm","checksum":"'
 _CHECKSUM = slice(8 + len(_OPENING), 8 + len(_OPENING) + 16)
 _MAX_HEADER = 100_000_000
@@ -89,8 +91,8 @@ def read(path: Path) -> Contents:
             if _checksum(mapped) != head[_CHECKSUM]:
                 raise ValueError("its checksum does not match")
             arrays = {name: _view(mapped[start:], entry) for name, entry in header.items()}
-            return Contents(json.loads(metadata["settings"]), arrays, metadata["checksum"])
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+            return Contents({**json.loads(metadata["settings"])}, arrays, metadata["checksum"])
+    except MALFORMED as error:
         raise damaged(path, error) from None
     raise ModelFileError(
         f"{path} has format version {version} and this tallylm reads up to {FORMAT_VERSION}; "
@@ -102,10 +104,20 @@ def damaged(path: Path, error: Exception) -> ModelFileError:
     return ModelFileError(f"{path} is cut short or altered ({error})")
 
 
+def count(value: object) -> int:
+    """A number of things, from a file's settings."""
+    if not (isinstance(value, int) and 0 <= value < 2**63):
+        raise ValueError(f"{value!r:.40} is not a count")
+    return value
+
+
 def _view(data: memoryview, entry: Mapping[str, Any]) -> Array:
     start, _ = entry["data_offsets"]
-    shape = entry["shape"]
-    return np.frombuffer(data, _DTYPES[entry["dtype"]], math.prod(shape), start).reshape(shape)
+    shape = list(map(count, entry["shape"]))
+    array = np.frombuffer(data, _DTYPES[entry["dtype"]], math.prod(shape), start).reshape(shape)
+    if not array.flags.aligned:  # kernels take that for granted
+        raise ValueError("an array is out of place")
+    return array
 
 
 def _checksum(first: memoryview, *rest: memoryview) -> bytes:

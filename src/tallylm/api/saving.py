@@ -79,14 +79,10 @@ def rebuild(stored: Stored) -> tuple[LanguageModel, Origin]:
     model = kind.restore(Stored(settings["model"], under("model.", arrays)), tokenizer)
     training, sketch = settings["training"], None
     if "sketch" in arrays:
-        sketch = Sketch(arrays["sketch"].astype(np.uint64), int(training["bytes"]))
-    return model, Origin(
-        settings["kind"],
-        settings["docs"],
-        training["tokens"],
-        sketch,
-        settings["tokenizer"]["fixed"],
-    )
+        sketch = Sketch(arrays["sketch"].astype(np.uint64).ravel(), store.count(training["bytes"]))
+    tokens = None if training["tokens"] is None else store.count(training["tokens"])
+    fixed = bool(settings["tokenizer"]["fixed"])
+    return model, Origin(settings["kind"], settings["docs"], tokens, sketch, fixed)
 
 
 def names_arpa(path: Path) -> bool:
@@ -173,7 +169,7 @@ def _read_tally(path: Path) -> tuple[LanguageModel, Origin, str]:
         raise ModelFileError(f"{path} is no language model: it {what}")
     try:
         return *rebuild(Stored(settings, arrays)), checksum
-    except OptionError as error:
+    except (OptionError, MemoryError) as error:
         raise ModelFileError(f"cannot load {path}: {error}") from None
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+    except store.MALFORMED as error:
         raise store.damaged(path, error) from None

@@ -38,7 +38,7 @@ def read_wiring(
         owner = settings.pop("model", kind)
         require(owner == kind, f"it is for --model {owner!s:.40}, not {kind}")
         return restore(settings)
-    except (ValueError, RecursionError) as error:
+    except store.MALFORMED as error:
         raise OptionError(f"cannot use {name}: {error}") from None
 
 

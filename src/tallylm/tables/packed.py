@@ -60,10 +60,16 @@ class Tables(NamedTuple):
             buckets = tables.directory[bucket0 : bucket0 + 2**bucket_bits + 1]
             stop = byte0 + size * _entry_bytes(check_bits + symbol_bits + total_bits)
             inside = byte0 >= _MARGIN and stop + _MARGIN <= len(tables.entries)
-            whole = len(buckets) == 2**bucket_bits + 1 and buckets[-1] == size
+            whole = len(buckets) == 2**bucket_bits + 1 and (buckets[0], buckets[-1]) == (0, size)
             if not (inside and whole and (buckets[1:] >= buckets[:-1]).all()):
                 raise ValueError("a table does not match its directory")
         return tables
+
+    def check_symbols(self, symbols: int, address_bits: int) -> None:
+        """Adding text to stored tables relies on their having the shape that a fit gives."""
+        expected = KeyShape.for_symbols(symbols, address_bits)
+        if any(self.shape(table) != expected for table in range(len(self.layout))):
+            raise ValueError("a table does not match the vocabulary")
 
     @property
     def nbytes(self) -> int:

@@ -132,9 +132,9 @@ class BeamModel:
         values = dict(stored.settings)
         reserved = sorted(set(range(len(tokenizer))).intersection(values.pop("reserved")))
         settings = Settings(tuple(map(int, values.pop("orders"))), **values)
-        return cls(
-            tokenizer, settings, Tables.restore(stored.arrays, len(settings.orders)), reserved
-        )
+        tables = Tables.restore(stored.arrays, len(settings.orders))
+        tables.check_symbols(len(tokenizer), 64)
+        return cls(tokenizer, settings, tables, reserved)
 
     def stored(self) -> Stored:
         return Stored({**asdict(self.settings), "reserved": self._reserved}, self.tables._asdict())

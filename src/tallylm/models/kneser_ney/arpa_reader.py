@@ -39,6 +39,8 @@ def read_arpa(path: Path, spec: str) -> tuple[Tokenizer, Trie]:
     require(not spec.startswith("bpe:"), "an ARPA file holds no BPE merges; use --tokens hf:NAME")
     tokenizer = new_tokenizer(spec, "line")
     counts, pieces = read_sections(path)
+    if counts[0] > MAX_VOCABULARY:
+        raise ModelFileError(f"{path} passes the limit of {MAX_VOCABULARY:,} words")
     orders: list[list[Ngrams]] = [[] for _ in counts]
     slots = None
     pieces = iter(progress.track(pieces, "Reading ARPA", None))
@@ -85,8 +87,6 @@ def _read_unigrams(
         piece.data.decode()
         lines = parse_lines(piece.data, 1)
     _check_count(path, 1, len(lines.probs), promised)
-    if promised > MAX_VOCABULARY:
-        raise ModelFileError(f"{path} passes the limit of {MAX_VOCABULARY:,} words")
     words = Texts(piece.data, *lines.spans.T)
     names = list(words)
     if UNKNOWN not in names and b"<UNK>" in names:

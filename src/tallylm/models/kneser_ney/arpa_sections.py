@@ -15,7 +15,9 @@ from tallylm.text.sources import open_bytes
 
 _CHUNK_BYTES = 1 << 20
 _MAX_LINE_BYTES = 1 << 26
-_HEADER = re.compile(rb"^[ \t]*\\data\\\s*\n((?:\s*ngram\s+\d+\s*=\s*\d+[ \t\r]*\n)+)", re.M | re.I)
+_HEADER = re.compile(
+    rb"^[ \t]*\\data\\[ \t\r]*\n((?:\s*ngram\s+\d+\s*=\s*\d+[ \t\r]*\n)+)", re.M | re.I
+)
 _MARKER = re.compile(rb"^\\(?:(\d{1,9})-grams:|end\\)[ \t\r]*$\n?", re.M | re.I)
 
 

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, ClassVar, Self
 
 import numpy as np
 
-from tallylm import progress
+from tallylm import progress, store
 from tallylm.arrays import Array, frozen, spans
 from tallylm.budget import has_disk_for, require_disk
 from tallylm.errors import require
@@ -101,8 +101,14 @@ class KneserNeyModel:
     @classmethod
     def restore(cls, stored: Stored, tokenizer: Tokenizer) -> Self:
         trie, settings = Trie.restore(stored.arrays, len(tokenizer) + 1), stored.settings
-        large = stored.arrays["large_tallies"] if settings["discounts"] else None
-        return cls(tokenizer, trie, large, settings["discounts"], settings["prune"])
+        if not settings["discounts"]:
+            return cls(tokenizer, trie)
+        discounts = np.array(settings["discounts"], float).reshape(len(trie.layout), -1).tolist()
+        prune = list(map(store.count, settings["prune"]))
+        if len(prune) != len(discounts):
+            raise ValueError("the settings do not match the order")
+        large = frozen(stored.arrays["large_tallies"], np.uint32).ravel()
+        return cls(tokenizer, trie, large, discounts, prune)
 
     def stored(self) -> Stored:
         tallies = {} if self.large_tallies is None else {"large_tallies": self.large_tallies}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallylm.arrays import Array
+from tallylm.arrays import Array, frozen
 
 NO_LAST_TOKEN = -1
 _HIDDEN = 24
@@ -34,7 +34,8 @@ class Gate(NamedTuple):
     def restore(cls, arrays: Mapping[str, Array], models: int) -> "Gate":
         hidden, common = len(arrays["outputs"]), len(arrays["common"])
         shapes = (models,), (3 * models + 1, hidden), (1 + common, hidden), (hidden, models), common
-        return cls(*(arrays[name].reshape(s) for name, s in zip(cls._fields, shapes, strict=True)))
+        *weights, ids = (arrays[n].reshape(s) for n, s in zip(cls._fields, shapes, strict=True))
+        return cls._make([*(frozen(each, np.float64) for each in weights), frozen(ids, np.int64)])
 
     @property
     def is_fixed(self) -> bool:

@@ -53,7 +53,9 @@ class Mixture:
             for number in range(1 + ("gate1.bias" in stored.arrays))
         ]
         kinds = [member["kind"] for member in listed]
-        return cls(shared_tokenizer(members), kinds, members, gates, stored.settings["tuning"])
+        return cls(
+            shared_tokenizer(members), kinds, members, gates, dict(stored.settings["tuning"])
+        )
 
     def stored(self) -> Stored:
         listed, parts = [], {f"gate{n}": gate._asdict() for n, gate in enumerate(self.gates)}

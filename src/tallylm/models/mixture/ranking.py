@@ -64,7 +64,7 @@ def _decide(
             least[tokens] += weight * probs
             above_slack[tokens] += weight * (probs - ceiling)
         least[token] = above_slack[token] = 0
-        if least.max() > own:
+        if not least.max() <= own:  # a NaN must end the loop too
             return False
         if slack.sum() + above_slack.max() <= own:
             return True

@@ -24,6 +24,7 @@ class Member(NamedTuple):
         gate = Gate.shaped(wiring.neurons, wiring.hidden)
         gate.weights[:] = arrays["gate"].reshape(gate.weights.shape)
         tables, tree = Tables.restore(arrays, len(wiring.counted)), Tree.restore(arrays, tokens)
+        tables.check_symbols(tokens, tables.shape(0).address_bits)
         vectors = Vectors.restore(under("vectors.", arrays), wiring.vectors, tokens)
         traits = frozen(arrays["traits"], np.uint32).reshape(tokens, TRAITS)
         return cls(traits, Network(wiring.taps, wiring.recall, tables, tree, gate, vectors))

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
+from tallylm import store
 from tallylm.arrays import Array, spans, under
 from tallylm.interface import Evidence, Leaders, Peaks, Stored
 from tallylm.models.leaders import best_of
@@ -82,7 +83,7 @@ class RamModel:
             wiring,
             members,
             stored.settings["held_out"],
-            dict(stored.settings.get("pruned", {})),
+            {name: store.count(n) for name, n in stored.settings.get("pruned", {}).items()},
         )
 
     def stored(self) -> Stored:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from tallylm import store
 from tallylm.arrays import Array, spans
 from tallylm.budget import require_memory
 from tallylm.errors import require
@@ -133,7 +134,7 @@ class WeightlessModel(ABC):
         settings = stored.settings
         wiring, gain = BitWiring.restore(settings["wiring"]), float(settings["gain"])
         model = cls(tokenizer, wiring, rebuild(settings["layer"], stored.arrays), gain)
-        sizes = model.layer.inputs, len(model.layer)
+        sizes = store.count(model.layer.inputs), len(model.layer)
         if sizes != (wiring.inputs, len(wiring.neurons)) or not 0 < gain <= 200:
             raise ValueError("the neurons do not match their wiring")
         model.check()

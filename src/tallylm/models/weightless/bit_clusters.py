@@ -1,18 +1,19 @@
 """A cluster of counting neurons for each bit of the next token's id."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 
 from tallylm.arrays import Array, offsets_of, spans
 from tallylm.errors import require
-from tallylm.interface import Evidence
+from tallylm.interface import Evidence, Stored
 from tallylm.models.weightless.base import Verdict, WeightlessModel
 from tallylm.models.weightless.wiring import BitWiring
 from tallylm.ramnet.bits import to_bits
 from tallylm.ramnet.layers import RAMLayer
 from tallylm.ramnet.odds import LOG_TALLIES, bit_logits, bit_shares, id_log_probs, is_likeliest_id
 from tallylm.text.documents import Documents
+from tallylm.text.tokenizers import Tokenizer
 
 _NEURONS = 8
 _ROWS_AT_ONCE = 1 << 14
@@ -51,6 +52,13 @@ class BitClusters(WeightlessModel):
         dense = cells <= min(tokens * len(wiring.neurons), 1 << 28)
         backend = "dense" if dense else "sparse"
         return RAMLayer(wiring.inputs, wiring.neurons, "counting", backend=backend)  # type: ignore[arg-type]
+
+    @classmethod
+    def restore(cls, stored: Stored, tokenizer: Tokenizer) -> Self:
+        # Rebuilding the layer makes room for 2**width cells, so `check` would come too late.
+        if max(stored.settings["layer"]["state"]["memory"]["state"]["widths"]) > 64:
+            raise ValueError("a neuron reads up to 64 bits")
+        return super().restore(stored, tokenizer)
 
     @property
     def _sizes(self) -> Array:

@@ -35,7 +35,10 @@ class BitWiring:
             } if not rest and 1 <= context <= MAX_CONTEXT and 1 <= bits <= 24:
                 inputs = range(context * bits)
             case _:
-                raise ValueError(f"it takes a context up to {MAX_CONTEXT}, token_bits and clusters")
+                raise ValueError(
+                    f"it takes the whole numbers context (1 to {MAX_CONTEXT}) and token_bits "
+                    "(1 to 24), and the list clusters"
+                )
         if not (clusters and all(isinstance(own, list | tuple) and own for own in clusters)):
             raise ValueError("each cluster is a list of neurons")
         if sum(map(len, clusters)) > MAX_NEURONS:

@@ -54,6 +54,8 @@ def restore_tokenizer(spec: str, unit: Unit, arrays: dict[str, Array]) -> Tokeni
         return CharacterTokenizer(spec, unit, stored_pieces(arrays))
     if spec == "word":
         return WordTokenizer(unit, stored_pieces(arrays))
+    if not spec.startswith(("bpe:", "hf:")):
+        raise ValueError("it names an unknown tokenizer")
     from tallylm.text.tokenizers.subwords import SubwordTokenizer
 
     return SubwordTokenizer(spec, unit, arrays["definition"].tobytes().decode())

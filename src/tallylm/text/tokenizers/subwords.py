@@ -15,6 +15,7 @@ from tallylm.arrays import Array, offsets_of
 from tallylm.errors import OptionError
 from tallylm.text.documents import Documents, Texts
 from tallylm.text.tokenizers.base import (
+    MAX_VOCABULARY,
     NO_TOKEN,
     RECORD_END_PIECE,
     SPELLING_STOP,
@@ -25,6 +26,7 @@ from tallylm.text.tokenizers.base import (
 )
 
 _CHUNK = 1 << 14
+_MOST_UNUSED = 1 << 16  # ids with no token, each of which costs as much as one with
 _WORD_END = re.compile(r"[^\W\d_](?= \w|\n\w)")
 _SPACED_WORD_END = re.compile(r"[^\W\d_](?= \w)")
 
@@ -43,7 +45,10 @@ class SubwordTokenizer(Tokenizer):
         if backend.decode(newline) != "\n":
             backend.add_tokens([tokenizers.AddedToken("\n", normalized=False)])
             newline = [backend.token_to_id("\n")]
-        self._size: int = max(backend.get_vocab().values()) + 1
+        ids = backend.get_vocab().values()
+        self._size: int = max(ids) + 1
+        if self._size > min(len(ids) + _MOST_UNUSED, MAX_VOCABULARY):
+            raise ValueError(f"{len(ids):,} tokens cannot have ids up to {self._size:,}")
         self.end = self._size if unit == "record" else newline[0]
         # A tokenizer that falls back on bytes names an unknown token but never gives it.
         probe = backend.encode("\U00013080", add_special_tokens=False).ids[-1:]
