@@ -13,7 +13,7 @@ from tallylm.text.batches import BadRecord, Batch, Header, Reading
 from tallylm.text.documents import Texts
 from tallylm.text.lines import normalised, without_line_ends
 from tallylm.text.records import CHOOSING, match_name, missing_field
-from tallylm.text.sources import Source, read_chunks
+from tallylm.text.sources import Source, check_record_size, read_chunks
 
 _MAX_CELL = 1 << 26
 _MAX_TITLE_ROWS = 20
@@ -23,8 +23,8 @@ _SEPARATORS = {"csv": ",;\t|", "tsv": "\t,;|", "rawtsv": "\t"}
 class _Lines:
     """The lines of a file, held from the first one that is not yet part of a batch."""
 
-    def __init__(self, chunks: Iterator[bytes], form: str) -> None:
-        self._chunks, self.format = chunks, form
+    def __init__(self, chunks: Iterator[bytes], source: Source) -> None:
+        self._chunks, self._source, self.format = chunks, source, source.format
         self.held: list[bytes] = []
         self.first_number = 1
 
@@ -45,8 +45,10 @@ class _Lines:
 
         def from_here() -> Iterator[str]:
             yield line
-            following = count(index + 1)
+            following, size = count(index + 1), len(self.held[index])
             while self.has(later := next(following)):
+                size += len(self.held[later])
+                check_record_size(size, self._source, self.first_number + index, "row")
                 yield self.held[later].decode()
 
         reader = csv.reader(from_here(), delimiter=separator, strict=True)
@@ -56,7 +58,7 @@ class _Lines:
 def read_delimited(source: Source, reading: Reading) -> Iterator[Batch]:
     """A row with nothing in any cell is no record."""
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL))
-    lines = _Lines(read_chunks(source, reading.encoding, keep_mark=True), source.format)
+    lines = _Lines(read_chunks(source, reading.encoding, keep_mark=True), source)
     header, column = _find_header(lines, source, reading.field)
     empty_rows = 0
     while True:

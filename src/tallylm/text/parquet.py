@@ -13,7 +13,7 @@ from tallylm.text.batches import BadRecord, Batch, Reading
 from tallylm.text.documents import Texts
 from tallylm.text.lines import normalised, without_line_ends
 from tallylm.text.records import CHOOSING, RecordError, match_name, missing_field
-from tallylm.text.sources import CHUNK_BYTES, STANDARD_INPUT, Source
+from tallylm.text.sources import CHUNK_BYTES, STANDARD_INPUT, Source, check_record_size
 
 
 def read_parquet(source: Source, reading: Reading) -> Iterator[Batch]:
@@ -94,6 +94,8 @@ def _batch_of(table: Any, first: int, source: Source, reading: Reading) -> Batch
         table, column = table.filter(present), column.filter(present)
     _, offsets, data = column.buffers()
     bounds = np.frombuffer(offsets, np.int64)[column.offset : column.offset + len(column) + 1]
+    if len(sizes := np.diff(bounds)):
+        check_record_size(sizes.max(), source, numbers[sizes.argmax()], "text")
     texts = Texts(data.to_pybytes() if data else b"", bounds[:-1], bounds[1:])
     found = without_line_ends(normalised(texts))
     return Batch(

@@ -8,7 +8,7 @@ import numpy as np
 from tallylm.text.batches import Batch, Reading
 from tallylm.text.documents import Texts
 from tallylm.text.lines import count_newlines, normalised, whole_lines, without_line_ends
-from tallylm.text.sources import Source, read_chunks
+from tallylm.text.sources import Source, check_record_size, read_chunks
 
 _PARAGRAPH = re.compile(rb"((?:^[^\S\n]*\S[^\n]*\n?)+)(?:^[^\S\n]*(?:\n|\Z))*", re.MULTILINE)
 
@@ -48,7 +48,7 @@ def _by_line(source: Source, chunks: Iterator[bytes]) -> Iterator[Batch]:
 def _by_paragraph(source: Source, chunks: Iterator[bytes]) -> Iterator[Batch]:
     """A paragraph's raw form includes the blank lines after it."""
     held: list[bytes] = []
-    line = 1
+    line, size, parted = 1, 0, False
 
     def batch(data: bytes, matches: list[re.Match[bytes]]) -> Batch:
         starts, text_stops, stops = np.array([(m.start(), m.end(1), m.end()) for m in matches]).T
@@ -58,13 +58,18 @@ def _by_paragraph(source: Source, chunks: Iterator[bytes]) -> Iterator[Batch]:
 
     for chunk in chunks:
         held.append(chunk)
-        if re.search(rb"^[^\S\n]*\n", chunk, re.MULTILINE):
+        size += len(chunk)
+        parted = parted or bool(re.search(rb"^[^\S\n]*\n", chunk, re.MULTILINE))
+        if parted and not chunk.isspace():  # or a long blank run would be searched again and again
+            parted = chunk[chunk.rfind(b"\n", 0, -1) + 1 :].isspace()
             data = b"".join(held)
             matches = list(_PARAGRAPH.finditer(data))
             if len(matches) > 1:  # the last may go on in the next chunk
                 yield batch(data, matches[:-1])
                 line += count_newlines(data[: matches[-1].start()])
                 held = [data[matches[-1].start() :]]
+                size = len(held[0])
+        check_record_size(size, source, line, "paragraph")
     data = b"".join(held)
     if matches := list(_PARAGRAPH.finditer(data)):
         yield batch(data, matches)

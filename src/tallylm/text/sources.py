@@ -38,11 +38,12 @@ FORMATS = {
     ".parquet": "parquet",
 }
 CHUNK_BYTES = 1 << 19
+MAX_RECORD_BYTES = 1 << 30
 
 _HEAD_BYTES = 1 << 13
 _BROKEN_ARCHIVE = (EOFError, OSError, lzma.LZMAError, zlib.error, ZstdError)
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-_ARPA_HEADER = re.compile(rb"^(\xef\xbb\xbf)?\\data\\\s*\n\s*ngram\s+1\s*=\s*\d", re.MULTILINE)
+_ARPA_HEADER = re.compile(rb"^(\xef\xbb\xbf)?\\data\\[ \t\r]*\n\s*ngram\s+1\s*=\s*\d", re.MULTILINE)
 _JSON_LINE = re.compile(rb"(\xef\xbb\xbf)?\s*\{[^\n]*\S")
 _CONTROL = bytes(set(range(32)) - set(b"\t\n\v\f\r\x1b\b"))
 
@@ -170,7 +171,7 @@ def standard_input() -> BinaryIO:
 
 
 @contextmanager
-def open_bytes(path: Path, copy_of_pipe: bool = False) -> Iterator[BinaryIO]:
+def open_bytes(path: Path, copy_of_pipe: bool = False, name: str = "") -> Iterator[BinaryIO]:
     """The file or standard input, decompressed. Only a pipe's content can say that it is packed."""
     try:
         if path == STANDARD_INPUT:
@@ -181,7 +182,8 @@ def open_bytes(path: Path, copy_of_pipe: bool = False) -> Iterator[BinaryIO]:
             with xopen(file, "rb", threads=0) if packed else nullcontext(file) as stream:
                 yield stream
     except _BROKEN_ARCHIVE as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', '') or error}") from None
+        reason = getattr(error, "strerror", "") or error
+        raise InputError(f"cannot read {name or path}: {reason}") from None
 
 
 def check_encoding(encoding: str) -> None:
@@ -191,12 +193,18 @@ def check_encoding(encoding: str) -> None:
         raise OptionError(f"--encoding does not know {encoding!r}") from None
 
 
+def check_record_size(size: int, source: Source, line: int, what: str) -> None:
+    if size > MAX_RECORD_BYTES:
+        limit = f"{MAX_RECORD_BYTES:,} bytes"
+        raise InputError(f"{source.name}, line {line}: this {what} passes the limit of {limit}")
+
+
 def read_chunks(source: Source, encoding: str, keep_mark: bool = False) -> Iterator[bytes]:
     """The file in UTF-8, in chunks that end at line ends. Even an empty file gives one."""
     decoder = codecs.getincrementaldecoder(encoding)()
     held: list[bytes] = []
-    lines = 0
-    with open_bytes(source.file, not (source.base / source.path).is_file()) as stream:
+    lines = unended = 0
+    with open_bytes(source.file, not (source.base / source.path).is_file(), source.name) as stream:
         block = stream.read(CHUNK_BYTES)
         if is_model(block[:_HEAD_BYTES]):
             raise InputError(f"{source.name} is a model file, not text")
@@ -218,11 +226,13 @@ def read_chunks(source: Source, encoding: str, keep_mark: bool = False) -> Itera
             data = (text.removeprefix("\ufeff") if first and not keep_mark else text).encode()
             by_returns |= first and b"\n" not in data and b"\r" in data[:-1]  # as old Macs save
             data = data.replace(b"\r", b"\n") if by_returns else data
+            unended += data.find(b"\n") + 1 or len(data)
+            check_record_size(unended, source, lines + 1, "line")
             lines += count_newlines(data)
             cut = data.rfind(b"\n") + 1 if following else len(data)
             if cut or not following:
                 yield b"".join([*held, data[:cut]])
-                held.clear()
+                held, unended = [], len(data) - cut
             held.append(data[cut:])
             block, first = following, False
 

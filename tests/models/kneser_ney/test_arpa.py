@@ -11,14 +11,19 @@ import tallylm
 from tallylm.models.kneser_ney import arpa_sections
 
 from references import parse_arpa, sentence_log10
-from support import ARPA_FILES, encode, prose, public, rows, sentences, word_salad, write
+from support import (
+    ARPA_FILES,
+    SMALL_ARPA,
+    encode,
+    prose,
+    public,
+    rows,
+    sentences,
+    word_salad,
+    write,
+)
 
 pytestmark = pytest.mark.usefixtures("here")
-
-SMALL = (
-    "\\data\\\nngram 1=5\nngram 2=2\n\n\\1-grams:\n-1\t<unk>\t0\n-99\t<s>\t-0.5\n-0.5\t</s>\n"
-    "-0.25\ta\t-0.125\n-0.75\tb\n\n\\2-grams:\n-0.1\t<s> a\n-0.2\ta b\n\n\\end\\\n"
-)
 
 
 def log10(model, lines):
@@ -49,11 +54,11 @@ def test_public_files_score_as_written_and_survive_conversion(name):
 @pytest.mark.parametrize(
     "text",
     [
-        SMALL,
-        "\ufeff" + SMALL.replace("\n", "\r\n"),
-        "Made by a toolkit. It has a \\data\\ mark.\n\n" + SMALL.replace("\t", "  ").rstrip(),
-        SMALL.replace("\n\n", "\n").replace("-0.25", "-2.5E-1").replace("-99", "-inf"),
-        SMALL.replace("<unk>", "<UNK>").replace("=", " = ").replace("\n-", "\n\n  -"),
+        SMALL_ARPA,
+        "\ufeff" + SMALL_ARPA.replace("\n", "\r\n"),
+        "Made by a toolkit. It has a \\data\\ mark.\n\n" + SMALL_ARPA.replace("\t", "  ").rstrip(),
+        SMALL_ARPA.replace("\n\n", "\n").replace("-0.25", "-2.5E-1").replace("-99", "-inf"),
+        SMALL_ARPA.replace("<unk>", "<UNK>").replace("=", " = ").replace("\n-", "\n\n  -"),
     ],
     ids=range(5),
 )
@@ -77,7 +82,7 @@ def test_a_file_in_many_chunks(monkeypatch):
 
 
 def test_prefixes_missing_at_several_orders():
-    text = SMALL.replace("2=2\n", "2=2\nngram 3=0\nngram 4=1\n")
+    text = SMALL_ARPA.replace("2=2\n", "2=2\nngram 3=0\nngram 4=1\n")
     text = text.replace("\\end", "\\3-grams:\n\n\\4-grams:\n-0.01\tb a a b\n\\end")
     lines = ["b a a b", "b a a a", "b a b", "a b a a b"]
     expected = [sentence_log10(parse_arpa(text), line) for line in lines]
@@ -102,37 +107,7 @@ def test_prefixes_missing_at_several_orders():
 )
 def test_a_broken_file_is_refused_with_the_place(old, new, message):
     with pytest.raises(tallylm.ModelFileError, match=rf"m\.arpa.*{message}"):
-        tallylm.load(write("m.arpa", SMALL.replace(old, new).encode("latin-1")))
-
-
-def test_mutated_files_load_or_are_refused():
-    rng, loaded = np.random.default_rng(0), 0
-    parts = [
-        b"",
-        b"\n",
-        b" ",
-        b"\t",
-        b"a",
-        b"<s>",
-        b"-1",
-        b"1e99",
-        b"\\",
-        b"\0",
-        b"\xff",
-        b"\f",
-        b".",
-    ]
-    for _ in range(400):
-        data = SMALL.encode()
-        for place in rng.integers(0, len(data), rng.integers(1, 3)):
-            data = data[:place] + parts[rng.integers(len(parts))] + data[place + rng.integers(3) :]
-        try:
-            model = tallylm.load(write("m.arpa", data))
-        except tallylm.ModelFileError:
-            continue
-        loaded += 1
-        assert np.isfinite(model.evaluate(["a b x", "b"]).cross_entropy)
-    assert loaded > 10
+        tallylm.load(write("m.arpa", SMALL_ARPA.replace(old, new).encode("latin-1")))
 
 
 @pytest.mark.parametrize("tokens", ["word", "char", "byte", "char+byte"])
@@ -169,7 +144,7 @@ def test_the_written_form_is_the_strict_one():
 
 def test_every_command_takes_an_arpa_file(cli, ram_file):
     text = write("a.txt", "a b\nb b b\n")
-    cli("export", write("m.arpa", SMALL), "-o", "m.arpa.gz")
+    cli("export", write("m.arpa", SMALL_ARPA), "-o", "m.arpa.gz")
     assert json.loads(cli("eval", "m.arpa.gz", text, "--json"))["tokens"] == 7
     assert rows(cli("score", "m.arpa.gz", text, "--tokens", "char"))[0]["lm_oov"] == 1
     assert cli("filter", "m.arpa.gz", text, "-o", "-", "--keep", 0.5) == "a b\n"
@@ -178,7 +153,7 @@ def test_every_command_takes_an_arpa_file(cli, ram_file):
     assert "no counts" in cli.refuses("update", "m.arpa.gz", text, "-o", "n.tally")
     assert "is a model file" in cli.refuses("fit", "m.arpa.gz", "-o", "n.tally")
     assert "no token of --tokens char" in cli.refuses(
-        "info", write("w.arpa", SMALL.replace("b", "bb")), "--tokens", "char"
+        "info", write("w.arpa", SMALL_ARPA.replace("b", "bb")), "--tokens", "char"
     )
     assert "only a kn model" in cli.refuses("export", ram_file, "-o", "n.arpa")
     assert "its own tokenizer" in cli.refuses("eval", ram_file, text, "--tokens", "word")
