@@ -1,6 +1,7 @@
 """The record of a regulated run, as JSON Lines and as text for people."""
 
 import json
+import re
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,13 +10,22 @@ from typing import TYPE_CHECKING, Any
 
 from tallylm.errors import InputError, require
 from tallylm.files import check_destination, replacing
+from tallylm.store import MALFORMED
+from tallylm.text.sources import MAX_RECORD_BYTES
 
 if TYPE_CHECKING:
     from tallylm.decoding.regulators.gates import Signals
     from tallylm.decoding.regulators.nodes import Node
 
 Record = dict[str, Any]
-_OPENING = '{"type": "header", "tallylm_trace": 1'
+_HEADER = re.compile(r'\s*\{(.*,)?\s*"tallylm_trace"\s*:\s*1')
+_HEADER_CHARACTERS = 1 << 16
+# By type of record, the fields that a view would misread, not refuse, in another type.
+_FIELDS: dict[str, dict[str, type]] = {
+    "header": {"prompt": str, "anchors": list},
+    "node": {"position": int, "kept": bool, "gates": list},
+    "footer": {},
+}
 _SHOWN = (("delta", "δ"), ("S", "S"), ("d", "d"), ("R", "R"), ("Q", "Q"))
 
 
@@ -96,7 +106,7 @@ def is_trace(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return file.read(200).lstrip().startswith(_OPENING)
+        return bool(_HEADER.match(file.read(_HEADER_CHARACTERS)))
 
 
 def check_trace_destination(path: Path) -> None:
@@ -111,14 +121,28 @@ def write_trace(path: Path, records: Iterable[Record]) -> None:
 
 
 def read_trace(path: Path) -> list[Record]:
-    try:
-        with path.open(encoding="utf-8-sig") as lines:
-            records = [json.loads(line) for line in lines if line.strip()]
-        list(trace_lines(records))  # reads every field that a view needs
-        records[0]["prompt"].strip()
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise InputError(f"{path} is not a trace that `generate --trace` wrote") from None
+    records: list[Record] = []
+    problem = "not a trace that `generate --trace` wrote"
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_BYTES), ""), 1):
+            try:
+                if line.strip():
+                    records.append(_checked(json.loads(line.encode()), first=not records))
+            except MALFORMED as error:
+                reason = f"no field {error}" if isinstance(error, KeyError) else error
+                raise InputError(f"{path}, line {number}: {problem} ({reason})") from None
+    if not records:
+        raise InputError(f"{path} is empty, so it is {problem}")
     return records
+
+
+def _checked(record: Record, first: bool) -> Record:
+    allowed = ["header"] if first else list(_FIELDS)
+    require(record["type"] in allowed, f"type must be {' or '.join(allowed)}")
+    for name, kind in _FIELDS[record["type"]].items():
+        require(isinstance(record[name], kind), f"{name} holds {record[name]!r:.40}")
+    list(trace_lines([record]))  # reads every other field that a view needs
+    return record
 
 
 def signals_of(node: Record) -> str:
@@ -129,7 +153,7 @@ def signals_of(node: Record) -> str:
 
 def trace_lines(records: list[Record]) -> Iterator[str]:
     """Each Node with its signals. Its text is quoted, so that it cannot steer a terminal."""
-    for record in records or [{}]:
+    for record in records:
         if record["type"] == "header":
             anchors = ", ".join(map(repr, record["anchors"])) or "none"
             yield f"{record['model']!r}, {record['profile']!r} profile; anchors: {anchors}"
