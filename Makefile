@@ -1,7 +1,7 @@
 PYTHON ?= python3
 SOURCES := $(shell find src -name '*.py')
 
-.PHONY: demo test lint bounds peers network-peers bench
+.PHONY: demo test lint bounds fuzz peers network-peers bench
 
 demo: .venv/installed
 	.venv/bin/tallylm demo
@@ -12,6 +12,11 @@ test: .venv-dev/installed
 # The tests again, with every array access of the kernels checked.
 bounds: .venv-dev/installed
 	NUMBA_BOUNDSCHECK=1 .venv-dev/bin/pytest
+
+# Damaged model, ARPA and wiring files. Set TALLYLM_FUZZ_SEED for other cases.
+TALLYLM_FUZZ_CASES ?= 1000
+fuzz: .venv-dev/installed
+	NUMBA_BOUNDSCHECK=1 TALLYLM_FUZZ_CASES=$(TALLYLM_FUZZ_CASES) .venv-dev/bin/pytest tests/test_fuzz.py
 
 lint: .venv-dev/installed
 	.venv-dev/bin/ruff check .

@@ -11,9 +11,8 @@ import safetensors.numpy
 
 import tallylm
 from tallylm import store
-from tallylm.interface import BUILT_IN_KINDS
 
-from support import held_out_prose, sentences, write
+from support import held_out_prose, write
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -32,31 +31,6 @@ def test_any_cut_or_changed_byte_is_refused(ram_file):
         for damaged in (data[:place], changed):
             with pytest.raises(tallylm.ModelFileError):
                 tallylm.load(write("m.tally", damaged))
-
-
-@pytest.mark.parametrize("kind", BUILT_IN_KINDS)
-def test_wrong_arrays_under_a_right_checksum_never_crash(kind):
-    tallylm.fit(sentences(60), kind, tokens="word", output="m.tally")
-    settings, arrays, _ = store.read(Path("m.tally"))
-    rng, refused = np.random.default_rng(0), 0
-    for name in [
-        name for name in arrays if arrays[name].dtype.kind != "f" and arrays[name].size
-    ] * 6:
-        changed = arrays[name].copy()
-        changed.flat[rng.integers(changed.size)] = np.array(rng.choice([0, 3, 99, -1])).astype(
-            changed.dtype
-        )
-        store.write(
-            Path("bad.tally"),
-            settings,
-            arrays | {name: changed if rng.random() < 0.8 else changed[:-1]},
-        )
-        try:
-            with np.errstate(all="ignore"):
-                tallylm.load("bad.tally").evaluate(sentences(20))
-        except tallylm.ModelFileError:
-            refused += 1
-    assert refused > 5
 
 
 def test_a_newer_file_says_to_upgrade(ram, monkeypatch):

@@ -1,6 +1,3 @@
-from pathlib import Path
-
-import numpy as np
 import pytest
 
 import tallylm
@@ -46,23 +43,6 @@ def test_as_an_editor_saves_it(text):
 def test_a_bad_wiring_is_explained(cli, old, new, cause):
     write("w.toml", PLAIN.replace(old, new, 1))
     assert cause in cli.refuses("fit", write("a.txt", "a b"), "--wiring", "w.toml", "-o", "m.tally")
-
-
-@pytest.mark.parametrize("kind", ["ram", "token-clusters", "bit-clusters"])
-def test_a_damaged_wiring_fits_or_is_refused(kind):
-    sizes = {"wiring": write("w.toml", PLAIN)} if kind == "ram" else {"neurons": 2}
-    tallylm.fit("a b c", kind, tokens="char", **sizes).export("good.toml")
-    text, rng = Path("good.toml").read_text(), np.random.default_rng(0)
-    scraps, fitted = ["", "0", "-1", "99", "[]", "[", '"', ":", "1e9", "nan", "true", "\0", "{}"], 0
-    for place in rng.integers(40, len(text), 80):
-        write("bad.toml", text[:place] + rng.choice(scraps) + text[place + rng.integers(3) :])
-        try:
-            model = tallylm.fit("a b c", kind, tokens="char", wiring="bad.toml")
-        except tallylm.OptionError:
-            continue
-        fitted += 1
-        assert np.exp(model.next_log_probs("a ")).sum() == pytest.approx(1)
-    assert 0 < fitted < 80
 
 
 def test_export_keeps_to_wirings(cli, ram_file):
