@@ -142,3 +142,10 @@ def test_a_rival_arpa_file_is_cut_into_the_same_tokens(cli):
         ]
         == 0
     )
+
+
+def test_an_order_past_its_limit_does_not_wait_for_the_text(cli):
+    for kind, option in (("kn", "--order"), ("beam", "--orders")):
+        assert option in cli.refuses(
+            "fit", "absent.txt", "-o", "m.tally", "--model", kind, option, 999
+        )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, cast
 
+from tallylm.api.destinations import check_model_destination, names_arpa
 from tallylm.api.generating import regulariser_of
 from tallylm.api.model import Model, load
 from tallylm.api.options import (
@@ -15,7 +16,7 @@ from tallylm.api.options import (
     paths_among,
     scratch_folder,
 )
-from tallylm.api.saving import NO_ARPA, Origin, check_model_destination, names_arpa
+from tallylm.api.saving import NO_ARPA, Origin
 from tallylm.api.training_text import (
     count_tokens,
     limit_vocabulary,
@@ -80,6 +81,8 @@ def fit_after(
         require(trained, "--regulate is for fitting gpt or looped; generate takes it for any model")
         options["extra_loss"] = regulariser
     check_keywords(kind.fit, options, f"--model {name}")
+    if hasattr(kind, "check_options"):  # a mistake need not wait for gigabytes of text
+        kind.check_options(**options)
     require(seed >= 0, "--seed must be 0 or more")
     if output is not None:
         check_model_destination(
@@ -117,7 +120,7 @@ def _encoded(
     spec = tokens or kind.default_tokens
     # Made first, so that a bad name does not wait for the text. Only records can change it.
     tokenizer = new_tokenizer(spec, "line" if reading.docs == "line" else "stream")
-    spool = read_spool(texts, reading, spec)
+    spool = read_spool(texts, reading, tokenizer)
     if spec == "word" and not tokens:
         refuse_unspaced(spool)
     if tokenizer.unit == "stream" and spool.has_records:
@@ -127,7 +130,7 @@ def _encoded(
         require_room_for_words(tokenizer, spool, None if vocab_size else kind)
         tokenizer, docs = tokenizer.learn(spool.framed(unit))
     else:
-        others = read_spool(vocab_from, reading, spec)
+        others = read_spool(vocab_from, reading, tokenizer)
         require(others.has_text, "--vocab-from has no text")
         tokenizer = tokenizer.grown(others.framed(unit))
         docs = tokenizer.encode_all(spool.framed(unit))

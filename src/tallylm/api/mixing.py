@@ -10,9 +10,10 @@ from typing import Unpack
 import numpy as np
 
 from tallylm import progress
+from tallylm.api.destinations import check_model_destination, names_arpa
 from tallylm.api.model import Model, load
 from tallylm.api.options import ReadOptions, paths_among, reading_with
-from tallylm.api.saving import NO_ARPA, Origin, check_model_destination, names_arpa
+from tallylm.api.saving import NO_ARPA, Origin
 from tallylm.errors import InputError, require
 from tallylm.files import Output, refuse_overwriting
 from tallylm.interface import adjusted

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Unpack
 
+from tallylm.api.destinations import names_arpa
 from tallylm.api.explaining import explained
 from tallylm.api.generating import GenerateOptions, generate
 from tallylm.api.options import (
@@ -22,7 +23,6 @@ from tallylm.api.saving import (
     Origin,
     flatten,
     identity_of,
-    names_arpa,
     read_model,
     read_pretrained,
     rebuild,

@@ -1,6 +1,6 @@
 """What a model file holds: the kind's own data, its tokenizer, and facts about its training."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -9,16 +9,17 @@ from typing import Any, cast, get_args
 import numpy as np
 
 from tallylm import __version__, store
+from tallylm.api.destinations import check_model_destination, check_side_file, names_arpa
 from tallylm.arrays import under
 from tallylm.checkpoints import mark_of
 from tallylm.corpus.outputs import open_output
 from tallylm.errors import ModelFileError, OptionError, require
-from tallylm.files import Output, check_destination, is_within, refuse_overwriting, replacing
+from tallylm.files import replacing
 from tallylm.interface import Borrows, LanguageModel, ModelKind, Stored, WritesArpa, find_kind
-from tallylm.models.wirings import is_wiring, wiring_text
+from tallylm.models.wirings import wiring_text
 from tallylm.text.batches import DOCS
 from tallylm.text.sketch import Sketch
-from tallylm.text.sources import STANDARD_INPUT, head_of, is_model, without_compression
+from tallylm.text.sources import head_of, without_compression
 from tallylm.text.tokenizers import Unit, restore_tokenizer
 
 NO_ARPA = "only a kn model can be written as ARPA"
@@ -85,28 +86,6 @@ def rebuild(stored: Stored) -> tuple[LanguageModel, Origin]:
     return model, Origin(settings["kind"], settings["docs"], tokens, sketch, fixed)
 
 
-def names_arpa(path: Path) -> bool:
-    return without_compression(path).suffix.lower() in (".arpa", ".lm")
-
-
-def check_model_destination(
-    path: Path, inputs: Sequence[Path] = (), rejects: Output | None = None
-) -> None:
-    """An earlier model may be replaced, but not an input or a file that is named like text."""
-    require(path != STANDARD_INPUT, "a model is written to a file, not to standard output")
-    check_destination(path)
-    refuse_overwriting((), [path, Path(rejects) if rejects else None])
-    compressed = path != without_compression(path)
-    require(
-        names_arpa(path) or not compressed, "a .tally file is mapped, so it cannot be compressed"
-    )
-    if path.is_file() and path.stat().st_size:
-        is_input = is_within(path, inputs)
-        if is_input or not (names_arpa(path) or path.suffix.lower() == ".tally"):
-            what = "an input" if is_input else "no model"
-            require(is_model(head_of(path)), f"{path} is {what}, and would be overwritten")
-
-
 def write_model(path: Path, model: LanguageModel, origin: Origin) -> None:
     check_model_destination(path)
     if not names_arpa(path):
@@ -117,14 +96,6 @@ def write_model(path: Path, model: LanguageModel, origin: Origin) -> None:
             model.write_arpa(file)
     else:
         raise OptionError(NO_ARPA)
-
-
-def check_side_file(path: Path, suffix: str) -> None:
-    """An earlier wiring or plot may be replaced, but not another program's settings."""
-    require(path.suffix.lower() == suffix, f"the name {path} must end in {suffix}")
-    check_destination(path)
-    if suffix == ".toml" and path.is_file() and path.stat().st_size:
-        require(is_wiring(head_of(path)), f"{path} is no wiring, and would be overwritten")
 
 
 def write_wiring(path: Path, kind: str, settings: Mapping[str, Any]) -> None:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tallylm.api.destinations import check_model_destination, check_side_file
 from tallylm.api.fitting import fit_after
 from tallylm.api.model import Model
 from tallylm.api.options import paths_among
-from tallylm.api.saving import check_model_destination, check_side_file
 from tallylm.errors import require
 from tallylm.files import Output, beside, refuse_overwriting
 from tallylm.models.wirings import WiringSource

@@ -23,9 +23,11 @@ _BYTES_FOR_A_WORD = 90
 _SAMPLED_BYTES, _ESTIMATE_MARGIN = 1 << 22, 1.03
 
 
-def read_spool(texts: Inputs, reading: Reading, spec: str) -> Spool:
+def read_spool(texts: Inputs, reading: Reading, tokenizer: Tokenizer) -> Spool:
     """A subword can span a line end, so those tokenizers get whole files."""
-    return Spool(read_inputs(texts, replace(reading, in_pieces=":" not in spec), "Reading"))
+    return Spool(
+        read_inputs(texts, replace(reading, in_pieces=not tokenizer.by_subwords), "Reading")
+    )
 
 
 def refuse_unspaced(spool: Spool) -> None:

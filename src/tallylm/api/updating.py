@@ -18,9 +18,9 @@ def updated(
         raise OptionError(f"a {origin.kind} model cannot be updated; fit it again")
     model.check_updatable()
     tokenizer = model.tokenizer
-    spool = read_spool(texts, reading, tokenizer.spec)
+    spool = read_spool(texts, reading, tokenizer)
     framed = spool.framed(tokenizer.unit)
-    if origin.fixed_vocabulary or ":" in tokenizer.spec:
+    if origin.fixed_vocabulary or tokenizer.by_subwords:
         docs = tokenizer.encode_all(framed)
     else:
         require_room_for_words(tokenizer, spool, model)

@@ -14,7 +14,7 @@ from tallylm.evaluation.placing import compacted, placed
 from tallylm.interface import Evidence, Explains, LanguageModel
 from tallylm.models.leaders import leaders_of
 from tallylm.text.batches import Batch
-from tallylm.text.documents import Documents
+from tallylm.text.documents import Documents, open_characters
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
 
 MAX_TOKENS = 1_000_000
@@ -136,7 +136,7 @@ def _within_limit(condition: bool) -> None:
 
 def _pieces(data: bytes, stops: Array) -> list[str]:
     """A character goes to the token that has its first byte, and the last token takes the rest."""
-    starts = np.append(0, np.cumsum(np.frombuffer(data, np.uint8) & 0xC0 != 0x80))
+    starts = np.append(0, np.cumsum(open_characters(data)))
     cuts, text = starts[np.minimum(stops[:-1], len(data))].tolist(), data.decode()
     return [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)][: len(stops)]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from tallylm.arrays import Array, ranges, sums_between
 from tallylm.text.batches import Batch
-from tallylm.text.documents import Documents, Texts
+from tallylm.text.documents import Documents, Texts, open_characters
 from tallylm.text.framing import frame
 from tallylm.text.tokenizers import Tokenizer
 from tallylm.text.tokenizers.base import UNKNOWN_PIECE
@@ -57,7 +57,7 @@ def cuts_in(texts: Texts, size: int, at_spaces: bool) -> Array:
     cuts: Array = np.repeat(texts.starts, counts) + size * ranges(np.ones_like(counts), counts)
     octets = texts.octets
     for _ in range(3):
-        cuts -= octets[cuts] & 0xC0 == 0x80
+        cuts -= ~open_characters(octets[cuts])
     if at_spaces:
         spaces = (octets == 32) | ((octets >= 9) & (octets <= 13))
         ends = np.append(-size, 1 + np.flatnonzero(spaces[1:] & ~spaces[:-1]))

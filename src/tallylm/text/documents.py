@@ -21,6 +21,12 @@ def utf8(string: str) -> bytes:
         ) from None
 
 
+def open_characters(data: bytes | Array) -> Array:
+    """A mask of the UTF-8 bytes that start a character."""
+    opens: Array = np.frombuffer(memoryview(data), np.uint8) & 0xC0 != 0x80  # type: ignore[arg-type]
+    return opens
+
+
 @dataclass(frozen=True)
 class Texts:
     """UTF-8 texts. Text `i` is `data[starts[i]:stops[i]]`; bytes between texts mean nothing."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from typing import Any, Self
 
@@ -24,6 +24,7 @@ from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
 
 MAX_ORDER = 256
 RESERVED_PROBABILITY = 1e-9  # for each token outside the model's symbols
+_ORDERS, _ALPHA, _TAU, _MIN_COUNT = (0, 1, 2, 3, 4, 6, 8, 12, 16), 0.05, 0.10, 1.0
 _SCORING_SHARD = 1 << 14
 
 
@@ -64,6 +65,19 @@ class BeamModel:
         numbers = settings.alpha, settings.tau, settings.min_count
         self._beam = Beam.of(settings.orders, tables, len(tokenizer), len(reserved), numbers)
 
+    @staticmethod
+    def check_options(
+        orders: Sequence[int] = _ORDERS,
+        alpha: float = _ALPHA,
+        tau: float = _TAU,
+        min_count: float = _MIN_COUNT,
+    ) -> Settings:
+        try:
+            numbers = tuple(map(int, orders)), float(alpha), float(tau), float(min_count)
+        except (TypeError, ValueError):
+            raise OptionError("--orders, --alpha, --tau and --min-count take numbers") from None
+        return Settings(*numbers, as_lines=False)
+
     @classmethod
     def fit(
         cls,
@@ -71,19 +85,15 @@ class BeamModel:
         tokenizer: Tokenizer,
         *,
         seed: int = 0,
-        orders: Sequence[int] = (0, 1, 2, 3, 4, 6, 8, 12, 16),
-        alpha: float = 0.05,
-        tau: float = 0.10,
-        min_count: float = 1.0,
+        orders: Sequence[int] = _ORDERS,
+        alpha: float = _ALPHA,
+        tau: float = _TAU,
+        min_count: float = _MIN_COUNT,
     ) -> Self:
         # `score` ends each string with a newline, which must not be left all but impossible.
         as_lines = len(docs) > 1 and tokenizer.unit == "stream"
         as_lines &= not any(tokenizer.end in chunk for chunk in scratch.chunks(docs.tokens))
-        try:
-            numbers = tuple(map(int, orders)), float(alpha), float(tau), float(min_count)
-        except (TypeError, ValueError):
-            raise OptionError("--orders, --alpha, --tau and --min-count take numbers") from None
-        settings = Settings(*numbers, as_lines)
+        settings = replace(cls.check_options(orders, alpha, tau, min_count), as_lines=as_lines)
         return cls._counted(docs, tokenizer, settings, None)
 
     def check_updatable(self) -> None:

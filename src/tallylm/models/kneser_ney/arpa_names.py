@@ -47,7 +47,7 @@ def symbol_names(tokenizer: Tokenizer) -> Texts:
 
 
 def _token_names(tokenizer: Tokenizer, part: slice) -> list[bytes]:
-    if ":" in tokenizer.spec:  # subwords go by the names that their own library gives them
+    if tokenizer.by_subwords:  # subwords go by the names that their own library gives them
         names = (escaped(own.encode(), _SUBWORD_NEEDS_ESCAPE) for own in tokenizer.vocabulary[part])
         return [name or b"<unused%d>" % token for token, name in enumerate(names, part.start)]
     plain = tokenizer.spec == "word"

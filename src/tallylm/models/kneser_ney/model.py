@@ -37,6 +37,7 @@ from tallylm.tables.ngrams import Level, count_ngrams, estimate_ngrams
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
 
+_ORDER = 5
 _SHARD = 1 << 17
 _BYTES_FOR_AN_NGRAM = 48  # on disk at the peak, the model file included
 
@@ -59,11 +60,17 @@ class KneserNeyModel:
         tokenizer: Tokenizer,
         *,
         seed: int = 0,
-        order: int = 5,
+        order: int = _ORDER,
         prune: int | Sequence[int] = (0,),
     ) -> Self:
         """`prune` has a count for each order, the last standing for the rest. N-grams seen no
         more often than that are dropped."""
+        thresholds = cls.check_options(order, prune)
+        return cls._from_text(docs, tokenizer, thresholds, None)
+
+    @staticmethod
+    def check_options(order: int = _ORDER, prune: int | Sequence[int] = 0) -> list[int]:
+        """Return the count to prune at in each order."""
         prune = [prune] if isinstance(prune, int) else prune
         require(
             order in range(1, MAX_ORDER + 1) and not isinstance(order, float),
@@ -73,8 +80,7 @@ class KneserNeyModel:
         whole = all(isinstance(count, Real) for count in prune)
         rising = whole and all(a <= b < 2**32 for a, b in pairwise([0, *prune]))
         require(rising, "--prune takes counts from 0 up that never fall, such as 0,0,1")
-        thresholds = [int(count) for count in (*prune, *[prune[-1]] * order)][:order]
-        return cls._from_text(docs, tokenizer, thresholds, None)
+        return [int(count) for count in (*prune, *[prune[-1]] * order)][:order]
 
     @classmethod
     def _from_text(

@@ -73,6 +73,7 @@ class Tokenizer(ABC):
     pieces: Texts
     end: int
     unknown: int = NO_TOKEN
+    by_subwords: bool = False
     leads: bool = True  # not for a model with a start token of its own
 
     @abstractmethod
@@ -122,8 +123,8 @@ class Tokenizer(ABC):
     def has_tokens_of(self, other: "Tokenizer") -> bool:
         """Whether both cut text into the same ids, apart from a record's end marker."""
         shared = min(len(self), len(other))
-        extra = sum(each.unit == "record" and ":" in each.spec for each in (self, other)) == 1
-        alike = self.spec == other.spec or (":" in self.spec and ":" in other.spec)
+        extra = sum(each.unit == "record" and each.by_subwords for each in (self, other)) == 1
+        alike = self.spec == other.spec or (self.by_subwords and other.by_subwords)
         if not alike or abs(len(self) - len(other)) != extra:
             return False
         return self._names()[:shared] == other._names()[:shared]
@@ -148,7 +149,7 @@ class Tokenizer(ABC):
 
     @property
     def by_letters(self) -> bool:
-        return self.spec != "word" and ":" not in self.spec
+        return self.spec != "word" and not self.by_subwords
 
     @cached_property
     def _piece_list(self) -> list[bytes]:

@@ -9,7 +9,7 @@ import numpy as np
 from tallylm.arrays import Array, frozen
 from tallylm.kernels.jit import inlined, int64, kernel
 from tallylm.kernels.memory import read, write
-from tallylm.text.documents import Texts
+from tallylm.text.documents import Texts, open_characters
 from tallylm.text.tokenizers.base import (
     NO_TOKEN,
     RECORD_END_PIECE,
@@ -62,7 +62,7 @@ class CharacterTokenizer(Tokenizer):
         return self.with_pieces(Texts.of_bytes([*self.pieces, *new]))
 
     def token_stops(self, text: bytes) -> Array:
-        opens = np.frombuffer(text, np.uint8) & 0xC0 != 0x80
+        opens = open_characters(text)
         if self.unknown == NO_TOKEN and not opens.all():
             points = np.frombuffer(text.decode().encode("utf-32-le"), np.int32)
             opens |= (self._ids.take(points, mode="clip") == NO_TOKEN)[np.cumsum(opens) - 1]

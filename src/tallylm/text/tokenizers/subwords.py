@@ -13,7 +13,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from tallylm.arrays import Array, offsets_of
 from tallylm.errors import OptionError
-from tallylm.text.documents import Documents, Texts
+from tallylm.text.documents import Documents, Texts, open_characters
 from tallylm.text.tokenizers.base import (
     MAX_VOCABULARY,
     NO_TOKEN,
@@ -32,6 +32,8 @@ _SPACED_WORD_END = re.compile(r"[^\W\d_](?= \w)")
 
 class SubwordTokenizer(Tokenizer):
     """A special token's spelling inside the text is ordinary text."""
+
+    by_subwords = True
 
     def __init__(self, spec: str, unit: Unit, definition: str) -> None:
         self.spec, self.unit, self.definition = spec, unit, definition
@@ -154,7 +156,7 @@ class SubwordTokenizer(Tokenizer):
             for start, own in zip(accumulate(map(len, ["", *chunks])), encodings, strict=False)
             for _, stop in own.offsets
         ]
-        characters = np.flatnonzero(np.frombuffer(text + b" ", np.uint8) & 0xC0 != 0x80)
+        characters = np.flatnonzero(open_characters(text + b" "))
         return characters[np.maximum.accumulate(np.array(ends, np.int64))]
 
     def printer(self, prompt: str) -> Callable[[int], str]:
