@@ -149,3 +149,10 @@ def test_an_order_past_its_limit_does_not_wait_for_the_text(cli):
         assert option in cli.refuses(
             "fit", "absent.txt", "-o", "m.tally", "--model", kind, option, 999
         )
+
+
+def test_a_kind_in_the_current_folder_is_found(cli):
+    write("a.txt", "a b"), write("own_kind.py", "from unigram_plugin import Unigram")
+    before = list(sys.path)
+    cli("fit", "a.txt", "-o", "m.tally", "--model", "own_kind:Unigram")
+    assert sys.path == before

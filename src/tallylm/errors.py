@@ -45,5 +45,6 @@ def needing_extra(extra: str, what: str) -> Iterator[None]:
         if error.name not in _EXTRAS[extra]:
             raise
         raise OptionError(
-            f"{what} needs {error.name}; in the project's folder, run: pip install '.[{extra}]'"
+            f"{what} needs {error.name}; run: pip install {' '.join(_EXTRAS[extra])} "
+            f"(or in the project's folder: pip install '.[{extra}]')"
         ) from None

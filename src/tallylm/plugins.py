@@ -1,6 +1,9 @@
 """Classes by name: built in, registered as entry points, or given as `module:Class`."""
 
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
@@ -29,7 +32,7 @@ class Registry(NamedTuple):
             )
             target = targets[name]
         try:
-            with needing_extra("neural", f"the {self.what} {name!r}"):
+            with needing_extra("neural", f"the {self.what} {name!r}"), _looking_here(":" in name):
                 found = resolve_name(target)
         except OptionError:
             raise
@@ -39,3 +42,15 @@ class Registry(NamedTuple):
         needed = " and ".join(f"`{method}`" for method in methods)
         require(fits, f"{name!r} is not a {self.what}: it needs {needed}")
         return found
+
+
+@contextmanager
+def _looking_here(named: bool) -> Iterator[None]:
+    """A module that the user names may lie in the current folder. It shadows nothing installed."""
+    added = [str(Path.cwd())] * named
+    sys.path += added
+    try:
+        yield
+    finally:
+        for folder in added:
+            del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]
