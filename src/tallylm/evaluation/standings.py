@@ -84,7 +84,7 @@ def standings(entries: Sequence[Entry], course: Course) -> list[Standing]:
             context=info.get("context"),
             recency=model.options.get("recency") if isinstance(model, Adjustable) else None,
             training_tokens=info["training_tokens"],
-            training_bytes=info["training_bytes"],
+            training_bytes=info["training_tokens"] and info["training_bytes"],
             seen=course.seen(entry.trained_on),
         )
 
