@@ -3,6 +3,7 @@
 import errno
 import gc
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -116,10 +117,11 @@ def test_a_job_that_cannot_fit_names_a_size_that_does(cli, monkeypatch):
     cli(*fit, needed)
 
 
-def test_too_many_words_are_refused_before_they_are_stored(cli):
-    write("a.txt", " ".join(map(str, range(60_000))))
+def test_too_many_words_are_refused_with_the_need_of_all(cli):
+    write("a.txt", " ".join(map(str, range(600_000))))
     fit = "fit", "a.txt", "-o", "m.tally", "--tokens", "word", "--memory", "256M"
-    assert "about 60,002 words needs --memory 347M" in cli.refuses(*fit)
+    cli(*fit, status=2)
+    assert re.search(r"about (59|60)\d,\d+ words needs --memory (1.9|2)G", cli.err)
 
 
 def test_threads_do_not_change_ram_where_the_budget_binds(here, squeeze):

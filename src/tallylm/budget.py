@@ -80,7 +80,7 @@ def limit_memory(memory: Size | None, folder: Path | None) -> Iterator[None]:
         return
     total = parse_size(_DEFAULT if memory is None else memory)
     if total < SMALLEST:
-        raise _too_little("any fit", SMALLEST, total)
+        raise _needs("any fit", SMALLEST, total)
     require(folder is None or folder.is_dir(), f"there is no folder {folder} for scratch files")
     try:
         if folder:
@@ -109,8 +109,14 @@ def has_memory_for(size: float) -> bool:
 
 def require_memory(size: float, what: str) -> None:
     """Refuse a job that must hold so many bytes at once, beside those that can be spilled."""
-    if (budget := active()) and not has_memory_for(size):
-        raise _too_little(what, _INTERPRETER + size / _REQUIRED, budget.total)
+    if not has_memory_for(size):
+        raise too_little(what, size)
+
+
+def too_little(what: str, size: float) -> SpaceError:
+    budget = active()
+    assert budget
+    return _needs(what, _INTERPRETER + size / _REQUIRED, budget.total)
 
 
 def has_disk_for(size: float) -> bool:
@@ -129,7 +135,7 @@ def no_disk(what: str, size: float, folder: Path, advice: str = "") -> SpaceErro
     return SpaceError(f"{what} needs {size_text(size)} on disk, and {folder} has {free}{advice}")
 
 
-def _too_little(what: str, size: float, total: int) -> SpaceError:
+def _needs(what: str, size: float, total: int) -> SpaceError:
     machine = machine_memory()
     has = f"this machine has {size_text(machine)}" if size > machine else f"has {size_text(total)}"
     return SpaceError(f"{what} needs --memory {size_text(size)}, and {has}")

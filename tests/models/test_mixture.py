@@ -6,8 +6,10 @@ import pytest
 
 import tallylm
 from tallylm.interface import PEAK_FLOOR
+from tallylm.models.leaders import leaders_of, peaks_of
 from tallylm.models.mixture.gate import log_sum, tune, tune_fixed
 from tallylm.testing import _distributions, check_model
+from tallylm.text.documents import Documents
 
 from support import TINY, encode, held_out_prose, jsonl, prose, write
 from unigram_plugin import Unigram
@@ -43,11 +45,25 @@ def test_a_pretrained_model_adapts_to_any_kind_of_document(kind, docs, hf):
     assert mixed.info()["weights"][1] > 0.8
 
 
-@pytest.mark.parametrize("kind", ["ram", "kn", "beam", "looped"])
+@pytest.mark.parametrize("kind", ["ram", "kn", "beam", "looped", Unigram])
 def test_peaks_are_those_of_whole_distributions(kind, models):
     docs = encode(models[kind], TEST[:400])
     highest = np.exp(_distributions(models[kind], docs.tokens).max(1)).clip(PEAK_FLOOR)
-    assert models[kind].core.peaks(docs).highest == pytest.approx(highest, abs=1e-4)
+    assert peaks_of(models[kind].core, docs).highest == pytest.approx(highest, abs=1e-4)
+
+
+@pytest.mark.parametrize("tokens", ["char", "word"])
+@pytest.mark.parametrize("kind", ["beam", "bit-clusters", "token-clusters"])
+def test_leaders_are_those_of_whole_distributions(kind, tokens):
+    model = tallylm.fit(TRAIN[:8000], kind, tokens=tokens, docs="file")
+    docs = encode(model, TEST[:600])
+    probs = np.exp(_distributions(model, docs.tokens))
+    found = leaders_of(model.core, docs, 5, 0.0123)
+    best = -np.sort(-probs)[:, :5]
+    assert found.probs == pytest.approx(best * (best >= 0.0123), abs=1e-6)
+    listed = np.take_along_axis(probs, found.tokens, 1) * (found.tokens >= 0)
+    assert found.probs == pytest.approx(listed, abs=1e-6)
+    assert not len(peaks_of(model.core, Documents.of([[]])).highest)
 
 
 def test_accuracy_is_exact_on_a_large_vocabulary():

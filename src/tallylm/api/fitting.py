@@ -19,10 +19,10 @@ from tallylm.api.options import (
 from tallylm.api.saving import NO_ARPA, Origin
 from tallylm.api.training_text import (
     count_tokens,
+    learned,
     limit_vocabulary,
     read_spool,
     refuse_unspaced,
-    require_room_for_words,
     sketch_of,
 )
 from tallylm.budget import limit_memory
@@ -127,8 +127,7 @@ def _encoded(
         tokenizer = new_tokenizer(spec, "record")
     unit = tokenizer.unit
     if vocab_from is None:
-        require_room_for_words(tokenizer, spool, None if vocab_size else kind)
-        tokenizer, docs = tokenizer.learn(spool.framed(unit))
+        tokenizer, docs = learned(tokenizer, spool, None if vocab_size else kind)
     else:
         others = read_spool(vocab_from, reading, tokenizer)
         require(others.has_text, "--vocab-from has no text")

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tallylm import scratch
-from tallylm.budget import has_memory_for, require_memory
+from tallylm.budget import too_little
 from tallylm.errors import InputError, require
 from tallylm.parallel import map_shards
 from tallylm.text.batches import Reading
@@ -15,11 +15,10 @@ from tallylm.text.readers import Inputs, read_inputs
 from tallylm.text.sketch import Sketch
 from tallylm.text.spool import Spool
 from tallylm.text.tokenizers import MAX_VOCABULARY, Tokenizer
-from tallylm.text.tokenizers.words import WordTokenizer
+from tallylm.text.tokenizers.words import BYTES_FOR_A_WORD, TooManyWords, WordTokenizer
 
 # Runs of Thai, Lao, Tibetan, Burmese, Khmer, kana or Chinese that are too long to be one word.
 _UNSPACED = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uff01-\uff1f]{4,}")
-_BYTES_FOR_A_WORD = 90
 _SAMPLED_BYTES, _ESTIMATE_MARGIN = 1 << 22, 1.03
 
 
@@ -50,14 +49,15 @@ def refuse_unspaced(spool: Spool) -> None:
         )
 
 
-def require_room_for_words(tokenizer: Tokenizer, spool: Spool, kind: object) -> None:
-    """Before any is stored. `kind` may say how many bytes it spends on each."""
-    size = getattr(kind, "bytes_for_a_word", _BYTES_FOR_A_WORD)
-    most = len(tokenizer) + spool.size // 2
-    if isinstance(tokenizer, WordTokenizer) and not has_memory_for(size * most):
-        step = 1 + spool.size // _SAMPLED_BYTES
-        words = tokenizer.estimate_size(spool.framed(tokenizer.unit), step)
-        require_memory(size * words * _ESTIMATE_MARGIN, f"a vocabulary of about {words:,} words")
+def learned(tokenizer: Tokenizer, spool: Spool, kind: object) -> tuple[Tokenizer, Documents]:
+    """If the words outgrow the budget, say what all of them need. `kind` may spend more on each."""
+    try:
+        return tokenizer.learn(spool.framed(tokenizer.unit))
+    except TooManyWords:
+        assert isinstance(tokenizer, WordTokenizer)
+    words = tokenizer.estimate_size(spool.framed(tokenizer.unit), 1 + spool.size // _SAMPLED_BYTES)
+    size = getattr(kind, "bytes_for_a_word", BYTES_FOR_A_WORD) * words * _ESTIMATE_MARGIN
+    raise too_little(f"a vocabulary of about {words:,} words", size)
 
 
 def count_tokens(docs: Documents, tokenizer: Tokenizer, spool: Spool) -> int:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import cast
 
 from tallylm.api.saving import Origin
-from tallylm.api.training_text import count_tokens, read_spool, require_room_for_words, sketch_of
+from tallylm.api.training_text import count_tokens, learned, read_spool, sketch_of
 from tallylm.errors import OptionError
 from tallylm.interface import LanguageModel, Updatable
 from tallylm.text.batches import Reading
@@ -19,14 +19,12 @@ def updated(
     model.check_updatable()
     tokenizer = model.tokenizer
     spool = read_spool(texts, reading, tokenizer)
-    framed = spool.framed(tokenizer.unit)
     if origin.fixed_vocabulary or tokenizer.by_subwords:
-        docs = tokenizer.encode_all(framed)
+        docs = tokenizer.encode_all(spool.framed(tokenizer.unit))
     else:
-        require_room_for_words(tokenizer, spool, model)
-        tokenizer, docs = tokenizer.learn(framed)
+        tokenizer, docs = learned(tokenizer, spool, model)
     docs = spool.rejoined(docs, tokenizer.unit)
     tokens = (origin.tokens or 0) + count_tokens(docs, tokenizer, spool)
     origin = replace(origin, tokens=tokens, sketch=sketch_of(spool, origin.sketch))
-    del spool, framed
+    del spool
     return cast(LanguageModel, model.updated(docs, tokenizer, seed=seed)), origin

@@ -3,13 +3,15 @@
 import numpy as np
 
 from tallylm.arrays import Array, ranges
-from tallylm.interface import LanguageModel, Leaders, Proposes
+from tallylm.interface import PEAK_FLOOR, FindsPeaks, LanguageModel, Leaders, Peaks, Proposes
 from tallylm.models.states import distributions
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import NO_TOKEN
 
 
 def leaders_of(model: LanguageModel, docs: Documents, count: int, floor: float) -> Leaders:
+    if not len(docs.tokens):
+        return best_of(np.zeros(0), *np.zeros((3, 0), np.int64), count)
     if isinstance(model, Proposes):
         return model.leaders(docs, count, floor)
     places, tokens, found = [], [], []
@@ -19,6 +21,13 @@ def leaders_of(model: LanguageModel, docs: Documents, count: int, floor: float) 
         places.append(np.full(len(tokens[-1]), place))
     listed = np.concatenate(places), np.concatenate(tokens), np.exp(np.concatenate(found))
     return best_of(model.log_probs(docs), *listed, count)
+
+
+def peaks_of(model: LanguageModel, docs: Documents) -> Peaks:
+    if isinstance(model, FindsPeaks):
+        return model.peaks(docs)
+    logs, _, probs = leaders_of(model, docs, 1, PEAK_FLOOR)
+    return Peaks(logs, np.maximum(probs[:, 0], PEAK_FLOOR, dtype=np.float64))
 
 
 def best_of(logs: Array, places: Array, tokens: Array, probs: Array, count: int) -> Leaders:

@@ -19,7 +19,7 @@ from tallylm.ramnet.parts import Part
 from tallylm.tables.counts import Counts, KeyShape, count_successors, merge
 from tallylm.tables.packed import Tables, cursor_of, find_rows, pack, symbol_at
 
-_ROWS_AT_ONCE = 512
+_ROWS_AT_ONCE, _VOTES_AT_ONCE = 512, 1 << 19
 
 
 class Ballots(NamedTuple):
@@ -69,10 +69,18 @@ class LabelClusters(Part):
 
     def votes(self, x: ArrayLike) -> Array:
         """`[rows, labels]`: how many of each label's neurons hold TRUE."""
-        rows = self._rows(as_bits(x, self.inputs))
-        votes = np.zeros((rows.shape[1], self._room), np.int32)
-        _add_votes(self._tables, rows, votes)
-        return votes[:, : self.labels]
+        return self._votes(self._rows(as_bits(x, self.inputs)))
+
+    def with_votes(self, x: ArrayLike, least: Array) -> tuple[Array, Array, Array]:
+        """The rows and labels that have at least their row's `least` votes, and those votes."""
+        rows, found = self._rows(as_bits(x, self.inputs)), [np.zeros((3, 0), np.int64)]
+        for start, stop in spans(len(least), max(1, _VOTES_AT_ONCE // self._room)):
+            votes = self._votes(np.ascontiguousarray(rows[:, start:stop]))
+            cells = np.flatnonzero(votes >= least[start:stop, None].astype(votes.dtype))
+            own, labels = np.divmod(cells, self.labels)
+            found.append(np.stack([start + own, labels, votes[own, labels]]))
+        own, labels, votes = np.hstack(found)
+        return own, labels, votes
 
     def ballots(self, x: ArrayLike, labels: ArrayLike) -> Ballots:
         bits, wanted = as_bits(x, self.inputs), self._checked(labels)
@@ -127,6 +135,11 @@ class LabelClusters(Part):
         for neuron in range(len(self)):
             find_rows(self._tables, neuron, self._addresses(words, neuron), rows[neuron], rows[-1])
         return rows[:-1]
+
+    def _votes(self, rows: Array) -> Array:
+        votes = np.zeros((rows.shape[1], self._room), np.int32)
+        _add_votes(self._tables, rows, votes)
+        return votes[:, : self.labels]
 
     def _keep(self, tables: Tables) -> None:
         self.cells = tables._asdict()

@@ -68,6 +68,18 @@ def is_likeliest_id(shares: Array, bits: Array, ids: int) -> Array:
     return hits
 
 
+def likely_ids(shares: Array, ids: int, floor: float) -> tuple[Array, Array, Array]:
+    """The rows and ids whose probabilities reach the floor, and those. A bit can only lower one."""
+    rows, probs = np.arange(shares.shape[1]), 1 / _over_ids(shares, ids, np.add)
+    found = np.zeros_like(rows)
+    for place, one in zip(reversed(range(len(shares))), shares, strict=True):
+        probs = np.append(probs * (1 - one[rows]), probs * one[rows])
+        rows, found = np.tile(rows, 2), np.append(found, found | 1 << place)
+        kept = (probs >= floor) & (found < ids)
+        rows, found, probs = rows[kept], found[kept], probs[kept]
+    return rows, found, probs
+
+
 def _product(shares: Array, bits: Array) -> Array:
     product: Array = np.where(bits, shares, 1 - shares).prod(axis=0)
     return product

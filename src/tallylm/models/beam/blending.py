@@ -119,6 +119,40 @@ def blend(
             logs[block + i], peaks[block + i] = own - normaliser, best - normaliser
 
 
+class Survey(NamedTuple):
+    """Each place's weights, and the tokens that pass a floor."""
+
+    weights: Array
+    pairs: Array  # place << 32 | token
+    logs: Array
+
+
+@kernel
+def survey(
+    beam: Beam, field: Array, history: Array, start: int, work: Work, floor: float, found: Survey
+) -> int:
+    """Fill `found` from `start` on, and return how many tokens it lists. `floor` is a log."""
+    size = 0
+    for i in range(len(found.weights)):
+        log, peak = found.logs[size : size + 1], found.logs[size + 1 : size + 2]
+        blend(beam, field, history, start + i, work, log, peak)
+        for order in range(len(work.rows)):
+            found.weights[i, order] = work.weights[order]
+        weight, own = work.weights[beam.order_zero], field[0, start + i]
+        offset = log[0] - weight * beam.base[own] - work.boosts[own]
+        if peak[0] < floor:
+            continue
+        # Mostly no token can pass on order 0 alone, and then only the boosted ones are tried.
+        any_may_pass = offset + weight * beam.distinct[0, -1] >= floor
+        for n in range(len(beam.base) if any_may_pass else work.boosted[0]):
+            token = n if any_may_pass else work.boosted[1 + n]
+            score = offset + weight * beam.base[token] + work.boosts[token]
+            if score >= floor and size + 2 < len(found.logs):
+                found.pairs[size], found.logs[size] = i << 32 | token, score
+                size += 1
+    return size
+
+
 @inlined
 def _boost_of(beam: Beam, count: int) -> float:
     boost: float = (

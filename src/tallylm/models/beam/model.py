@@ -11,9 +11,9 @@ import numpy as np
 from tallylm import progress, scratch
 from tallylm.arrays import Array, frozen, spans
 from tallylm.errors import OptionError, require
-from tallylm.interface import PEAK_FLOOR, Evidence, Peaks, Stored
-from tallylm.models.beam.blending import Beam, Work, blend
-from tallylm.models.leaders import context_name
+from tallylm.interface import PEAK_FLOOR, Evidence, Leaders, Peaks, Stored
+from tallylm.models.beam.blending import Beam, Survey, Work, blend, survey
+from tallylm.models.leaders import best_of, context_name
 from tallylm.models.states import TokenState
 from tallylm.parallel import map_anywhere, map_shards
 from tallylm.tables.addresses import Taps, addresses_of, ngram, token_field
@@ -25,7 +25,7 @@ from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
 MAX_ORDER = 256
 RESERVED_PROBABILITY = 1e-9  # for each token outside the model's symbols
 _ORDERS, _ALPHA, _TAU, _MIN_COUNT = (0, 1, 2, 3, 4, 6, 8, 12, 16), 0.05, 0.10, 1.0
-_SCORING_SHARD = 1 << 14
+_SCORING_SHARD, _SURVEYED = 1 << 14, 1 << 12
 
 
 @dataclass(frozen=True)
@@ -171,16 +171,32 @@ class BeamModel:
         logs, peaks = self._score(docs)
         return Peaks(logs, np.maximum(np.exp(peaks), PEAK_FLOOR))
 
+    def leaders(self, docs: Documents, count: int, floor: float) -> Leaders:
+        _, pairs, logs = self._survey(docs, floor)
+        tokens = pairs & 0xFFFFFFFF
+        probs = np.exp(self._with_reserve(logs, tokens))
+        return best_of(self.log_probs(docs), pairs >> 32, tokens, probs, count)
+
     def evidence(self, docs: Documents) -> Evidence:
         field, history, orders = token_field(docs.tokens), docs.history(), self.settings.orders
-        weights, work = np.empty((len(history), len(orders))), Work.for_beam(self._beam)
-        log, peak = np.empty((2, 1))
-        for place, own in enumerate(weights):
-            blend(self._beam, field, history, place, work, log, peak)
-            own[:] = work.weights[:-1]
+        weights = self._survey(docs, 1).weights
         addresses = (addresses_of(self._beam.taps, n, field, history) for n in range(len(orders)))
         tallies = [self.tables.tallies(n, own, docs.tokens) for n, own in enumerate(addresses)]
         return Evidence(list(map(context_name, orders)), "share", weights, *np.stack(tallies, 2))
+
+    def _survey(self, docs: Documents, floor: float) -> Survey:
+        field, history = token_field(docs.tokens), docs.history()
+
+        def read(span: tuple[int, int]) -> Survey:
+            places, work = span[1] - span[0], Work.for_beam(self._beam)
+            room = places * min(int(1 / floor) + len(self._reserved), len(self.tokenizer)) + 3
+            weights = np.empty((places, len(self.settings.orders)))
+            own = Survey(weights, np.empty(room, np.int64), np.empty(room))
+            size = survey(self._beam, field, history, span[0], work, math.log(floor), own)
+            return Survey(weights, own.pairs[:size] + (span[0] << 32), own.logs[:size].copy())
+
+        parts = map_shards(read, spans(len(history), _SURVEYED))
+        return Survey(*map(np.concatenate, zip(*parts, strict=True)))
 
     def _score(self, docs: Documents) -> tuple[Array, Array]:
         logs, peaks = np.empty((2, len(docs.tokens)))

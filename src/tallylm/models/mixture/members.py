@@ -1,4 +1,4 @@
-"""Bringing models to one tokenizer, and asking any of them how sure it is."""
+"""Bringing models to one tokenizer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,17 +7,9 @@ import numpy as np
 
 from tallylm.arrays import Array
 from tallylm.errors import OptionError
-from tallylm.interface import (
-    PEAK_FLOOR,
-    FindsPeaks,
-    LanguageModel,
-    Leaders,
-    Peaks,
-    Reframable,
-    State,
-)
-from tallylm.models.leaders import leaders_of
-from tallylm.models.states import check_rewind, distributions
+from tallylm.interface import LanguageModel, Leaders, Peaks, Reframable, State
+from tallylm.models.leaders import leaders_of, peaks_of
+from tallylm.models.states import check_rewind
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
 
@@ -44,13 +36,6 @@ def brought_to(tokenizer: Tokenizer, model: LanguageModel) -> LanguageModel:
     if model.tokenizer.unit == tokenizer.unit:
         return model
     return model.over(tokenizer) if isinstance(model, Reframable) else LineByLine(tokenizer, model)
-
-
-def peaks_of(model: LanguageModel, docs: Documents) -> Peaks:
-    if isinstance(model, FindsPeaks):
-        return model.peaks(docs)
-    highest = [logs.max() for logs in distributions(model, docs)]
-    return Peaks(model.log_probs(docs), np.maximum(np.exp(highest), PEAK_FLOOR))
 
 
 @dataclass(frozen=True)

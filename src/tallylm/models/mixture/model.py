@@ -22,9 +22,9 @@ from tallylm.interface import (
     adjusted,
     find_kind,
 )
-from tallylm.models.leaders import best_of, leaders_of
+from tallylm.models.leaders import best_of, leaders_of, peaks_of
 from tallylm.models.mixture.gate import NO_LAST_TOKEN, Gate, log_sum
-from tallylm.models.mixture.members import brought_to, peaks_of, shared_tokenizer
+from tallylm.models.mixture.members import brought_to, shared_tokenizer
 from tallylm.models.mixture.ranking import find_hits
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer, restore_tokenizer

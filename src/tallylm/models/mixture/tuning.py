@@ -8,8 +8,8 @@ import numpy as np
 from tallylm import progress
 from tallylm.arrays import Array, spans
 from tallylm.interface import Adjustable, LanguageModel, Peaks
+from tallylm.models.leaders import peaks_of
 from tallylm.models.mixture.gate import Gate, log_sum, tune, tune_fixed
-from tallylm.models.mixture.members import peaks_of
 from tallylm.models.mixture.model import Mixture, gate_inputs
 from tallylm.text.documents import Documents
 from tallylm.text.windows import windows

@@ -19,7 +19,6 @@ from tallylm.interface import PEAK_FLOOR, Leaders, Peaks
 from tallylm.models.neural.devices import torch_threads
 from tallylm.models.neural.probe import AttentionLog
 from tallylm.models.states import check_rewind, check_token
-from tallylm.parallel import limit_threads
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
 from tallylm.text.windows import Blocks, blocks_of, last_window
@@ -47,11 +46,6 @@ class CausalModel(ABC):
     start_token: int
     window: int  # inputs, with the start token
     device: torch.device
-
-    @property
-    def step_threads(self) -> int | None:
-        """How many threads read a single token, if not all."""
-        return None
 
     @abstractmethod
     def reader(self, cached: bool) -> Reader:
@@ -171,10 +165,7 @@ class CausalState(Follower):
     def next_log_probs(self) -> Array:
         model = self._model
         window = last_window(self._tokens, 0, model.window, model.stride)
-        with limit_threads(model.step_threads):
-            logits = self.logits_after(
-                [model.start_token, *window], len(self._tokens) - len(window)
-            )
+        logits = self.logits_after([model.start_token, *window], len(self._tokens) - len(window))
         return logits.cpu().double().log_softmax(0).numpy()
 
 

@@ -145,11 +145,6 @@ class TransformerModel(CausalModel):
         loops = {"loops": shape.loops} if self.network.loop else {}
         return {"parameters": self.network.size, **sizes, **loops, **self.training}
 
-    @property
-    def step_threads(self) -> int | None:
-        """A narrow network's step is over before a second thread has woken."""
-        return 1 if self.network.shape.width <= 256 else None
-
     def reader(self, cached: bool) -> "_Reader":
         if self.device not in self.placed:
             with torch.inference_mode(False):

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -11,8 +11,9 @@ from tallylm import store
 from tallylm.arrays import Array, spans
 from tallylm.budget import require_memory
 from tallylm.errors import require
-from tallylm.interface import Evidence, Stored
+from tallylm.interface import Evidence, Leaders, Stored
 from tallylm.models.duplicates import original_places
+from tallylm.models.leaders import best_of
 from tallylm.models.states import TokenState
 from tallylm.models.weightless.wiring import MAX_CONTEXT, MAX_NEURONS, BitWiring
 from tallylm.models.wirings import WiringSource, read_wiring
@@ -25,6 +26,7 @@ from tallylm.text.tokenizers import Tokenizer
 _CONTEXT = 4
 _BLOCKS, _HELD_SHARE = 20, 0.1
 _SHARD = 1 << 12
+Result = TypeVar("Result")
 
 
 class Verdict(NamedTuple):
@@ -68,6 +70,10 @@ class WeightlessModel(ABC):
 
     @abstractmethod
     def verdict(self, rows: Array, tokens: Array) -> Verdict: ...
+
+    @abstractmethod
+    def likely(self, rows: Array, floor: float) -> tuple[Array, Array, Array]:
+        """The rows and tokens whose probabilities reach the floor, and those probabilities."""
 
     @abstractmethod
     def testimony(self, rows: Array, tokens: Array) -> Evidence: ...
@@ -160,27 +166,32 @@ class WeightlessModel(ABC):
         return self.log_probs_and_hits(docs)[0]
 
     def log_probs_and_hits(self, docs: Documents) -> tuple[Array, Array]:
-        size, history = len(docs.tokens), docs.history()
-        logs, hits = np.empty(size), np.empty(size, np.bool_)
+        logs, hits = np.empty(len(docs.tokens)), np.empty(len(docs.tokens), np.bool_)
 
-        def score(span: tuple[int, int]) -> None:
-            places = np.arange(*span)
-            verdict = self.verdict(self.wiring.rows(docs, places, history), docs.tokens[places])
+        def score(places: Array, rows: Array) -> None:
+            verdict = self.verdict(rows, docs.tokens[places])
             logs[places], hits[places] = verdict.log_probs(self.gain), verdict.hits(self.gain)
 
-        list(map_shards(score, spans(size, _SHARD)))
+        self._map(docs, score)
         return logs, hits
 
+    def leaders(self, docs: Documents, count: int, floor: float) -> Leaders:
+        def propose(places: Array, rows: Array) -> Leaders:
+            logs = self.verdict(rows, docs.tokens[places]).log_probs(self.gain)
+            return best_of(logs, *self.likely(rows, floor), count)
+
+        return Leaders(*map(np.concatenate, zip(*self._map(docs, propose), strict=True)))
+
     def evidence(self, docs: Documents) -> Evidence:
-        history = docs.history()
-
-        def hear(span: tuple[int, int]) -> Evidence:
-            places = np.arange(*span)
-            return self.testimony(self.wiring.rows(docs, places, history), docs.tokens[places])
-
-        parts = list(map_shards(hear, spans(len(history), _SHARD)))
+        parts = self._map(docs, lambda places, rows: self.testimony(rows, docs.tokens[places]))
         say, own, totals = map(np.concatenate, zip(*(part[2:] for part in parts), strict=True))
         return parts[0]._replace(say=say, own=own, totals=totals)
+
+    def _map(self, docs: Documents, work: Callable[[Array, Array], Result]) -> list[Result]:
+        """Over shards of places, with their rows of input bits."""
+        history = docs.history()
+        shards = (np.arange(*span) for span in spans(len(history), _SHARD))
+        return list(map_shards(lambda own: work(own, self.wiring.rows(docs, own, history)), shards))
 
     def start(self) -> TokenState:
         def predict(context: list[int]) -> Array:

@@ -11,7 +11,14 @@ from tallylm.models.weightless.base import Verdict, WeightlessModel
 from tallylm.models.weightless.wiring import BitWiring
 from tallylm.ramnet.bits import to_bits
 from tallylm.ramnet.layers import RAMLayer
-from tallylm.ramnet.odds import LOG_TALLIES, bit_logits, bit_shares, id_log_probs, is_likeliest_id
+from tallylm.ramnet.odds import (
+    LOG_TALLIES,
+    bit_logits,
+    bit_shares,
+    id_log_probs,
+    is_likeliest_id,
+    likely_ids,
+)
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
 
@@ -77,6 +84,9 @@ class BitClusters(WeightlessModel):
 
     def verdict(self, rows: Array, tokens: Array) -> Verdict:
         return verdict_of(self._logits(rows), tokens, len(self.tokenizer))
+
+    def likely(self, rows: Array, floor: float) -> tuple[Array, Array, Array]:
+        return likely_ids(bit_shares(self._logits(rows), self.gain), len(self.tokenizer), floor)
 
     def testimony(self, rows: Array, tokens: Array) -> Evidence:
         ones, shares = (

@@ -41,6 +41,12 @@ class TokenClusters(WeightlessModel):
     def verdict(self, rows: Array, tokens: Array) -> Verdict:
         return verdict_of(self.layer.ballots(rows, tokens), tokens)
 
+    def likely(self, rows: Array, floor: float) -> tuple[Array, Array, Array]:
+        spread = self.layer.ballots(rows, np.zeros(len(rows), np.int32)).spread
+        by_votes = np.exp(log_shares(np.arange(spread.shape[1])[:, None], spread, self.gain))
+        places, tokens, votes = self.layer.with_votes(rows, (by_votes < floor).sum(axis=0))
+        return places, tokens, by_votes[votes, places]
+
     def testimony(self, rows: Array, tokens: Array) -> Evidence:
         """A neuron's vote is shared among the tokens that it holds TRUE for."""
         own, totals = self.layer.tallies(rows, tokens)

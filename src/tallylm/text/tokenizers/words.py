@@ -9,6 +9,8 @@ import numpy as np
 
 from tallylm import scratch
 from tallylm.arrays import Array, offsets_of, ranges, spans
+from tallylm.budget import has_memory_for
+from tallylm.errors import SpaceError
 from tallylm.kernels.hashing import (
     GOLDEN,
     find_slot,
@@ -39,6 +41,11 @@ _NEWLINE = ord("\n")
 _EACH_BYTE = np.uint64(0x0101010101010101)
 _INTERN_AT_ONCE = 1 << 16
 _TOKEN = re.compile(rb"\S+|\n")
+BYTES_FOR_A_WORD = 90
+
+
+class TooManyWords(SpaceError):  # noqa: N818
+    """The vocabulary has outgrown the memory budget."""
 
 
 class _Scan(NamedTuple):
@@ -153,9 +160,11 @@ class _Lexicon:
         return Documents(tokens, scan.offsets, np.full(len(framed.texts), framed.opened, np.int64))
 
     def _make_room(self, more: int) -> None:
+        if not has_memory_for(BYTES_FOR_A_WORD * self._known):
+            raise TooManyWords("the vocabulary needs a larger --memory")
         if (size := slots_for(self._known + more)) > len(self._slots):
             del self._slots
-            self._slots, entered = scratch.zeros(size, np.uint64), 0
+            self._slots, entered = np.zeros(size, np.uint64), 0
             for keys in self._keys:
                 _enter(keys, np.arange(entered, entered := entered + len(keys)), self._slots)
 
