@@ -31,7 +31,8 @@ def test_several_trees_with_vectors_keep_the_contract():
 def test_the_model_is_the_mean_of_its_trees(forest):
     core, docs = forest.core, encode(forest, "\n".join(sentences(20, seed=1)))
     alone = [
-        RamModel(core.tokenizer, core.wiring, [own], None).log_probs(docs) for own in core.members
+        RamModel(core.tokenizer, core.wiring, [own], None, {}).log_probs(docs)
+        for own in core.members
     ]
     assert len(alone) == 6
     assert np.ptp(alone, axis=0).mean() > 0.01

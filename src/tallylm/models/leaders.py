@@ -11,7 +11,7 @@ from tallylm.text.tokenizers import NO_TOKEN
 
 def leaders_of(model: LanguageModel, docs: Documents, count: int, floor: float) -> Leaders:
     if not len(docs.tokens):
-        return best_of(np.zeros(0), *np.zeros((3, 0), np.int64), count)
+        return Leaders(np.zeros(0), np.zeros((0, count), np.int32), np.zeros((0, count)))
     if isinstance(model, Proposes):
         return model.leaders(docs, count, floor)
     places, tokens, found = [], [], []

@@ -61,7 +61,8 @@ class LabelClusters(Part):
         rows = np.arange(len(wanted))
 
         def written(neuron: int) -> Tables:
-            new = count_successors(self._addresses(words, neuron), rows, wanted, self._shape)
+            (addresses,) = _addresses(words, self.wiring[neuron : neuron + 1])
+            new = count_successors(addresses, rows, wanted, self._shape)
             keys, tallies = merge([self._tables.unpack(neuron), new])
             return pack(Counts(keys, np.ones_like(tallies)), self._shape)
 
@@ -100,7 +101,7 @@ class LabelClusters(Part):
     def tallies(self, x: ArrayLike, labels: ArrayLike) -> Array:
         """`[2, rows, neurons]`: whether the label holds TRUE there, and how many labels do."""
         words, wanted = packed(as_bits(x, self.inputs)), self._checked(labels)
-        addresses = (self._addresses(words, neuron) for neuron in range(len(self)))
+        addresses = _addresses(words, self.wiring)
         return np.stack(
             [self._tables.tallies(n, own, wanted) for n, own in enumerate(addresses)], 2
         )
@@ -124,16 +125,10 @@ class LabelClusters(Part):
         require(inside, f"a label is a whole number from 0 to {self.labels - 1}")
         return wanted.astype(np.int32)
 
-    def _addresses(self, words: Array, neuron: int) -> Array:
-        found = np.empty((1, words.shape[1]), np.uint64)
-        gather_addresses(words, self.wiring[neuron : neuron + 1], found)
-        hashed: Array = (found[0] ^ found[0] >> np.uint64(32)) * GOLDEN | np.uint64(1)
-        return hashed
-
     def _rows(self, bits: Array) -> Array:
         words, rows = packed(bits), np.empty((len(self) + 1, len(bits), 2), np.int64)
-        for neuron in range(len(self)):
-            find_rows(self._tables, neuron, self._addresses(words, neuron), rows[neuron], rows[-1])
+        for neuron, addresses in enumerate(_addresses(words, self.wiring)):
+            find_rows(self._tables, neuron, addresses, rows[neuron], rows[-1])
         return rows[:-1]
 
     def _votes(self, rows: Array) -> Array:
@@ -151,6 +146,13 @@ class LabelClusters(Part):
         self._tables = Tables.restore(self.cells, len(self))
         if any(self._tables.shape(neuron) != self._shape for neuron in range(len(self))):
             raise ValueError("the cells do not match the labels")
+
+
+def _addresses(words: Array, wiring: Array) -> Array:
+    found = np.empty((len(wiring), words.shape[1]), np.uint64)
+    gather_addresses(words, wiring, found)
+    hashed: Array = (found ^ found >> np.uint64(32)) * GOLDEN | np.uint64(1)
+    return hashed
 
 
 @kernel

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import click
@@ -9,7 +10,7 @@ import numpy as np
 
 from tallylm.arrays import Array
 from tallylm.evaluation.explaining import Aside, Explanation
-from tallylm.reports.pages import render, visible
+from tallylm.reports.pages import macro, render, visible
 
 _LEVELS = (1, 2, 4, 7, 11, 16)  # bits
 _TERMINAL_COLOURS = (None, 230, 229, 222, 215, 209, 203)
@@ -36,23 +37,25 @@ def _summary(explanation: Explanation) -> str:
 
 
 def explanation_page(explanation: Explanation) -> str:
-    blocks: list[list[Any]] = [[]]
-    asides = _asides(explanation)
-    for place, (text, level) in enumerate(
-        zip(explanation.texts, _levels(explanation), strict=True)
-    ):
-        ends = text.endswith("\n")
-        blocks[-1].append((visible(text), f"s{level}" + " end" * ends, asides.pop(place, ())))
-        if len(blocks[-1]) >= (_BLOCK if ends else _LONGEST_BLOCK):
+    token, dropped = (macro("tokens.html", name) for name in ("token", "dropped"))
+    marked = cache(lambda text, level: str(token(text, level)))  # few tokens are new
+    blocks: list[list[str]] = [[]]
+    asides, texts = _asides(explanation), explanation.texts
+    for place, (text, level) in enumerate(zip(texts, _levels(explanation), strict=True)):
+        if place in asides:
+            blocks[-1] += map(dropped, asides.pop(place))
+        blocks[-1].append(marked(text, level))
+        full = len(blocks[-1]) >= (_BLOCK if text.endswith("\n") else _LONGEST_BLOCK)
+        if full and place + 1 < len(texts):
             blocks.append([])
+    blocks[-1] += (dropped(aside) for own in asides.values() for aside in own)
     return render(
         "explanation.html",
         "explanation.js",
         title=explanation.model,
         summary=[_summary(explanation), *explanation.trace_summary],
         levels=_LEVELS,
-        blocks=blocks,
-        last_asides=[aside for own in asides.values() for aside in own],
+        blocks=map("".join, blocks),
         data=_page_data(explanation),
     )
 
@@ -60,8 +63,8 @@ def explanation_page(explanation: Explanation) -> str:
 def _page_data(explanation: Explanation) -> dict[str, Any]:
     """Flat lists of whole numbers, which keep the page small."""
 
-    def whole(values: Array, scale: float = 1) -> list[int]:
-        numbers: list[int] = np.nan_to_num(values * scale).round().astype(np.int64).ravel().tolist()
+    def whole(values: Array, scale: float = 1) -> Array:
+        numbers: Array = np.nan_to_num(values * scale).round().astype(np.int64).ravel()
         return numbers
 
     data = {
@@ -74,7 +77,8 @@ def _page_data(explanation: Explanation) -> dict[str, Any]:
     }
     if evidence := explanation.evidence:
         chosen = explanation.witnesses()
-        data |= {"sources": evidence.names, "unit": evidence.unit, "witnesses": whole(chosen)}
+        sources = list(map(visible, evidence.names))
+        data |= {"sources": sources, "unit": evidence.unit, "witnesses": whole(chosen)}
         for name, scale in (("say", 100), ("own", 10), ("totals", 10)):
             if (column := getattr(evidence, name)) is not None:
                 data[name] = whole(np.take_along_axis(column, chosen, 1), scale)

@@ -3,11 +3,13 @@
 import base64
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
+
+import orjson
 
 from tallylm.errors import require
 from tallylm.files import check_destination, is_within, refuse_overwriting, replacing
@@ -42,6 +44,12 @@ def render(name: str, script: str | None = None, **values: Any) -> str:
     return str(_templates().get_template(name).render(script=code, digest=digest, **values))
 
 
+def macro(template: str, name: str) -> Callable[..., str]:
+    """A function from values to markup, in which they are escaped."""
+    function: Callable[..., str] = getattr(_templates().get_template(template).module, name)
+    return function
+
+
 @cache
 def _templates() -> Any:
     import jinja2
@@ -54,5 +62,7 @@ def _templates() -> Any:
         lstrip_blocks=True,
     )
     templates.filters["visible"] = visible
-    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    templates.policies["json.dumps_function"] = lambda data, **_: orjson.dumps(
+        data, option=orjson.OPT_SERIALIZE_NUMPY
+    ).decode()
     return templates
