@@ -9,8 +9,6 @@ from benchmarks.tools import GPT2, WINDOW, row, table, tokens_of, wikitext
 from tallylm.interface import Peaks
 from tallylm.text.documents import Documents
 
-EVERY = 8
-
 
 class Remembering:
     """GPT-2 is the slow part, so each block goes through it once."""
@@ -37,9 +35,11 @@ def run(options, folder):
         tuning = {"window": WINDOW, "tune_tokens": 20_000, "fixed": fixed}
         models[name] = tallylm.mix([gpt2, ram], wikitext("valid"), **tuning)
     tokens = tokens_of(gpt2, wikitext("test").read_text("utf-8"))
-    docs = Documents.of([tokens[at : at + WINDOW] for at in range(0, len(tokens), EVERY * WINDOW)])
+    docs = Documents.of([tokens[at : at + WINDOW] for at in range(0, len(tokens), WINDOW)])
     table(f"{len(docs.tokens):,} test tokens", "Model", "Perplexity", "Against GPT-2")
     own = np.exp(-gpt2.log_probs(docs).mean())
     for name, model in models.items():
         perplexity = np.exp(-model.log_probs(docs).mean())
         row(name, f"{perplexity:.2f}", f"{perplexity / own - 1:+.1%}")
+    hits = gpt2.core.peaks(docs).leaders[:, 0] == docs.tokens
+    print(f"\nGPT-2's accuracy is {hits.mean():.1%}.")

@@ -1,11 +1,13 @@
 """Fitting in a memory budget, growth with the input, and scoring on a cluster.
 
-`--corpus` is a large text, such as `benchmarks.debian_text` makes. Each time is of one run.
+`--corpus` is a large text, such as `benchmarks.debian_text` makes.
 """
 
 import filecmp
 import shutil
+import statistics
 import time
+from functools import partial
 from itertools import islice
 
 import tallylm
@@ -99,10 +101,12 @@ def on_workers(options, folder):
     jobs = [(kind, output) for kind in models for output in ("folder/", "file.jsonl")]
 
     def score(kind, output, place, **how):
-        shutil.rmtree(folder / place, ignore_errors=True), (folder / place).mkdir()
-        model = tallylm.load(models[kind])
-        target = f"{folder / place}/{output}"
-        return seconds(1, lambda: model.score_files(folder / kind, target, **how))[0]
+        model, times = tallylm.load(models[kind]), []
+        job = partial(model.score_files, folder / kind, f"{folder / place}/{output}", **how)
+        for _ in range(options.repeats):
+            shutil.rmtree(folder / place, ignore_errors=True), (folder / place).mkdir()
+            times += seconds(1, job)
+        return statistics.median(times)
 
     times = {job: [] for job in jobs}
     for workers in (1, 2):

@@ -122,6 +122,8 @@ def test_too_many_words_are_refused_with_the_need_of_all(cli):
     fit = "fit", "a.txt", "-o", "m.tally", "--tokens", "word", "--memory", "256M"
     cli(*fit, status=2)
     assert re.search(r"about (59|60)\d,\d+ words needs --memory (1.9|2)G", cli.err)
+    cli("fit", write("b.txt", "1 2"), *fit[2:], "--vocab-from", "a.txt", status=2)
+    assert re.search(r"words needs --memory (1.9|2)G", cli.err)
 
 
 def test_threads_do_not_change_ram_where_the_budget_binds(here, squeeze):

@@ -15,6 +15,7 @@ from matplotlib.ticker import EngFormatter
 
 from tallylm.files import replacing
 
+_LABEL_PIXELS = 14
 _INK = "#010203"  # stands for the page's own
 _IN_A_PAGE: Any = {
     **dict.fromkeys(
@@ -91,17 +92,26 @@ def points(x: str, y: str, xs: Sequence[Any], ys: Sequence[float]) -> str:
     """Points by their numbers, on a logarithmic x axis. One with no x is left out."""
 
     def draw(axes: Any) -> None:
-        for number, point in enumerate(zip(xs, ys, strict=True), 1):
-            if point[0]:
-                axes.plot(*point, "o", color=_MARK)
-                axes.annotate(str(number), point, (5, 4), textcoords="offset points")
-        known = [own for own in xs if own]
-        axes.set(xlabel=x, ylabel=y, xscale="log", xlim=(min(known) / 4, max(known) * 4))
-        axes.xaxis.set_major_formatter(EngFormatter() if min(known) > 100 else "{x:g}")
+        known = [(n, point) for n, point in enumerate(zip(xs, ys, strict=True), 1) if point[0]]
+        across, up = zip(*(point for _, point in known), strict=True)
+        axes.plot(across, up, "o", color=_MARK)
+        axes.set(xlabel=x, ylabel=y, xscale="log", xlim=(min(across) / 4, max(across) * 4))
+        labels: dict[tuple[float, float], list[int]] = {}
+        for number, point in known:  # labels that would overprint are joined
+            near = (own for own in labels if _pixels(axes, own, point) < _LABEL_PIXELS)
+            labels.setdefault(next(near, point), []).append(number)
+        for point, numbers in labels.items():
+            axes.annotate(", ".join(map(str, numbers)), point, (5, 4), textcoords="offset points")
+        axes.xaxis.set_major_formatter(EngFormatter() if min(across) > 100 else "{x:g}")
         axes.xaxis.set_minor_formatter("")
         axes.margins(y=0.12)
 
     return _svg(draw, 3.4)
+
+
+def _pixels(axes: Any, *points: tuple[float, float]) -> float:
+    axes.autoscale_view()
+    return float(np.abs(np.subtract(*axes.transData.transform(points))).max())
 
 
 def _svg(draw: Callable[[Any], None], height: float) -> str:

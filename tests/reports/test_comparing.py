@@ -100,3 +100,19 @@ def test_refusals(cli, ram_file):
     for bad in ("kn,order=x", "kn,prune=x", "kn,speed=2"):
         cli("compare", bad, "--on", "a.txt", "--train", "a.txt", status=2)
     assert "too few" in cli("compare", ram_file, "--on", "a.txt")
+
+
+def test_mistakes_are_found_before_any_fit(cli, monkeypatch):
+    write("a.txt", "a b"), write("empty.txt", "  ")
+    command = "compare", "--train", "a.txt", "--on"
+    assert "beam,orders=3" in cli(*command, "a.txt", "beam,orders=3,vocab-size=9")
+    monkeypatch.setattr("tallylm.api.comparing.fit", None)
+    assert "not an option" in cli.refuses(*command, "a.txt", "kn", "beam,order=3")
+    assert "no file b.tally" in cli.refuses(*command, "a.txt", "kn", "b.tally")
+    assert "no text" in cli.refuses(*command, "empty.txt", "kn")
+
+
+def test_unknown_words_are_shown(kn):
+    assert "Unknown" not in str(tallylm.compare([kn], "the of\n"))
+    header, row, *_ = str(tallylm.compare([kn], "the zxq of\n")).splitlines()
+    assert row[header.index("Unknown") :].startswith("25.0%")

@@ -117,6 +117,16 @@ def test_a_trace_shows_what_was_dropped_where(cli, here):
     assert Path("t.html").read_text("utf-8").count("<del ") == len(nodes)
 
 
+def test_a_compressed_trace_of_blank_lines_says_what_repeated(cli):
+    model = tallylm.fit("a b\n" + "\n" * 50, "beam", output="m.tally")
+    options = {"regulate": True, "temperature": 0, "allow_loops": True}
+    model.generate("a b\n\n", length=60, trace="t.jsonl.gz", **options)
+    assert Path("t.jsonl.gz").read_bytes().startswith(b"\x1f\x8b")
+    assert " blanks]" in cli("trace", "t.jsonl.gz")
+    assert " blanks]" in cli("explain", "m.tally", "t.jsonl.gz")
+    assert "alone" in cli.refuses("explain", "m.tally", "t.jsonl.gz", "t.jsonl.gz")
+
+
 def test_refusals(cli, ram_file, monkeypatch):
     write("a.html", held_out_prose()), write("empty.txt", "")
     assert "would be overwritten" in cli.refuses("explain", ram_file, "a.html", "-o", "a.html")

@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from tallylm import progress
-from tallylm.api.fitting import fit
+from tallylm.api.fitting import checked_kind, fit
 from tallylm.api.model import Model, load_among
 from tallylm.api.options import ReadOptions, paths_among, reading_with
 from tallylm.api.saving import size_of
-from tallylm.errors import require
+from tallylm.errors import InputError, require
 from tallylm.evaluation.course import Course
+from tallylm.evaluation.placing import compacted
 from tallylm.evaluation.standings import Entry, standings
 from tallylm.files import Output
-from tallylm.interface import BUILT_IN_KINDS, find_kind
+from tallylm.interface import BUILT_IN_KINDS
 from tallylm.kernels.jit import compile_seconds
 from tallylm.reports.comparison import Comparison, comparison_page
 from tallylm.reports.pages import check_page_destination, write_page
@@ -56,20 +57,23 @@ def compare(
     require(STANDARD_INPUT not in paths_among(train), "--train is read several times; name a file")
     if output is not None:
         check_page_destination(Path(output), paths_among(on) + paths_among(train))
-    kinds = [_kind_of(entrant, train is not None) for _, entrant in named]
+    # Whatever can be wrong is found before the first fit.
+    plans = [_kind_of(own, train is not None) or _loaded(own, tokens) for _, own in named]
     with reading_with(options, "file", on) as reading:
         batches = list(read_inputs(on, reading))
+        if not any(compacted(batch).texts.data.strip() for batch in batches):
+            raise InputError("there is no text to compare on")
         fitting = {**options, "seed": seed, "tokens": tokens}
         if train is not None and options.get("rejects"):  # listed once, however many are fitted
             fitting["rejects"] = os.devnull
             deque(read_inputs(train, reading), 0)
         entries: list[Entry] = []
         chosen = {key: x for key, x in (("recency", recency), ("device", device)) if x is not None}
-        for number, ((name, entrant), kind) in enumerate(zip(named, kinds, strict=True), 1):
+        for number, ((name, entrant), plan) in enumerate(zip(named, plans, strict=True), 1):
             name = name or _name_of(entrant)
             name += f" ({number})" * any(entry.name == name for entry in entries)
             model, seconds = (
-                _fitted(name, kind, train, fitting) if kind else (_loaded(entrant, tokens), None)
+                (plan, None) if isinstance(plan, Model) else _fitted(name, plan, train, fitting)
             )
             core, origin = model.with_options(**chosen).running, model.origin
             entries.append(
@@ -92,7 +96,7 @@ def compare(
 
 
 def _kind_of(entrant: Entrant, may_fit: bool) -> tuple[Any, dict[str, Any]] | None:
-    """Its kind and settings, if it is to be fitted. Every name is checked before any work."""
+    """Its kind and settings, if it is to be fitted."""
     if isinstance(entrant, type):
         require(may_fit, f"{entrant.__name__} is a model kind; give --train to fit it")
         return entrant, {}
@@ -103,8 +107,10 @@ def _kind_of(entrant: Entrant, may_fit: bool) -> tuple[Any, dict[str, Any]] | No
     require(may_fit or is_file or kind not in BUILT_IN_KINDS, f"give --train to fit {kind}")
     if not may_fit or (is_file and entrant not in BUILT_IN_KINDS):
         return None
-    find_kind(kind)
-    return kind, dict(map(setting_of, settings))
+    require(":" in kind or not Path(kind).suffix, f"there is no file {entrant}")
+    own = dict(map(setting_of, settings))
+    checked_kind(kind, own)
+    return kind, own
 
 
 def _name_of(entrant: Entrant) -> str:

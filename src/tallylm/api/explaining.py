@@ -8,6 +8,7 @@ import numpy as np
 
 from tallylm.api.options import paths_among
 from tallylm.decoding.regulators.trace import Record, is_trace, read_trace, signals_of, trace_lines
+from tallylm.errors import require
 from tallylm.evaluation.explaining import Aside, Explanation, explain
 from tallylm.files import Output
 from tallylm.interface import LanguageModel
@@ -24,7 +25,8 @@ def explained(
     paths = paths_among(texts)
     if output is not None:
         check_page_destination(Path(output), paths)
-    if len(paths) == 1 and is_trace(paths[0]):
+    if any(map(is_trace, paths)):
+        require(len(paths) == 1, "a trace is explained alone; name no other file")
         explanation = _of_trace(model, name, read_trace(paths[0]))
     else:
         explanation = explain(model, name, read_inputs(texts, reading))

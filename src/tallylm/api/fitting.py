@@ -19,7 +19,7 @@ from tallylm.api.options import (
 from tallylm.api.saving import NO_ARPA, Origin
 from tallylm.api.training_text import (
     count_tokens,
-    learned,
+    learning_words,
     limit_vocabulary,
     read_spool,
     refuse_unspaced,
@@ -71,18 +71,8 @@ def fit_after(
     **options: Any,
 ) -> Model:
     """`fit`, where `choose` sees the encoded text first and may change the kind's options."""
-    name = model if isinstance(model, str) else f"{model.__module__}:{model.__qualname__}"
-    assembled = name.partition(":")[0] in ASSEMBLED_KINDS
-    require(not assembled, f"--model {name} is not fitted; `mix` adapts a model to text")
-    kind = find_kind(model) if isinstance(model, str) else model
     shared = {key: options.pop(key) for key in FitOptions.__annotations__ if key in options}
-    if regulariser := regulariser_of(options.pop("regulate", False)):
-        trained = "extra_loss" in inspect.signature(kind.fit).parameters
-        require(trained, "--regulate is for fitting gpt or looped; generate takes it for any model")
-        options["extra_loss"] = regulariser
-    check_keywords(kind.fit, options, f"--model {name}")
-    if hasattr(kind, "check_options"):  # a mistake need not wait for gigabytes of text
-        kind.check_options(**options)
+    name, kind, options = checked_kind(model, options)
     require(seed >= 0, "--seed must be 0 or more")
     if output is not None:
         check_model_destination(
@@ -108,6 +98,26 @@ def fit_after(
     return fitted
 
 
+def checked_kind(
+    model: str | type[ModelKind], given: Mapping[str, Any]
+) -> tuple[str, type[ModelKind], dict[str, Any]]:
+    """Its name, its class, and those of `fit`'s options that are its own."""
+    name = model if isinstance(model, str) else f"{model.__module__}:{model.__qualname__}"
+    assembled = name.partition(":")[0] in ASSEMBLED_KINDS
+    require(not assembled, f"--model {name} is not fitted; `mix` adapts a model to text")
+    kind = find_kind(model) if isinstance(model, str) else model
+    taken = {*FitOptions.__annotations__, *inspect.signature(fit).parameters}
+    options = {key: value for key, value in given.items() if key not in taken}
+    if regulariser := regulariser_of(options.pop("regulate", False)):
+        trained = "extra_loss" in inspect.signature(kind.fit).parameters
+        require(trained, "--regulate is for fitting gpt or looped; generate takes it for any model")
+        options["extra_loss"] = regulariser
+    check_keywords(kind.fit, options, f"--model {name}")
+    if hasattr(kind, "check_options"):  # a mistake need not wait for gigabytes of text
+        kind.check_options(**options)
+    return name, kind, options
+
+
 def _encoded(
     texts: Inputs,
     reading: Reading,
@@ -125,13 +135,15 @@ def _encoded(
         refuse_unspaced(spool)
     if tokenizer.unit == "stream" and spool.has_records:
         tokenizer = new_tokenizer(spec, "record")
-    unit = tokenizer.unit
+    unit, keeper = tokenizer.unit, None if vocab_size else kind
     if vocab_from is None:
-        tokenizer, docs = learned(tokenizer, spool, None if vocab_size else kind)
+        with learning_words(tokenizer, spool, keeper):
+            tokenizer, docs = tokenizer.learn(spool.framed(unit))
     else:
         others = read_spool(vocab_from, reading, tokenizer)
         require(others.has_text, "--vocab-from has no text")
-        tokenizer = tokenizer.grown(others.framed(unit))
+        with learning_words(tokenizer, others, keeper):
+            tokenizer = tokenizer.grown(others.framed(unit))
         docs = tokenizer.encode_all(spool.framed(unit))
     docs = spool.rejoined(docs, unit)
     if vocab_size is not None:

@@ -1,6 +1,8 @@
 """Checks on text that is about to be fitted, and what is recorded of it."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +17,7 @@ from tallylm.text.readers import Inputs, read_inputs
 from tallylm.text.sketch import Sketch
 from tallylm.text.spool import Spool
 from tallylm.text.tokenizers import MAX_VOCABULARY, Tokenizer
-from tallylm.text.tokenizers.words import BYTES_FOR_A_WORD, TooManyWords, WordTokenizer
+from tallylm.text.tokenizers.words import LEAST_BYTES_FOR_A_WORD, TooManyWords, WordTokenizer
 
 # Runs of Thai, Lao, Tibetan, Burmese, Khmer, kana or Chinese that are too long to be one word.
 _UNSPACED = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uff01-\uff1f]{4,}")
@@ -49,14 +51,16 @@ def refuse_unspaced(spool: Spool) -> None:
         )
 
 
-def learned(tokenizer: Tokenizer, spool: Spool, kind: object) -> tuple[Tokenizer, Documents]:
+@contextmanager
+def learning_words(tokenizer: Tokenizer, spool: Spool, kind: object) -> Iterator[None]:
     """If the words outgrow the budget, say what all of them need. `kind` may spend more on each."""
     try:
-        return tokenizer.learn(spool.framed(tokenizer.unit))
+        yield
+        return
     except TooManyWords:
         assert isinstance(tokenizer, WordTokenizer)
     words = tokenizer.estimate_size(spool.framed(tokenizer.unit), 1 + spool.size // _SAMPLED_BYTES)
-    size = getattr(kind, "bytes_for_a_word", BYTES_FOR_A_WORD) * words * _ESTIMATE_MARGIN
+    size = getattr(kind, "bytes_for_a_word", LEAST_BYTES_FOR_A_WORD) * words * _ESTIMATE_MARGIN
     raise too_little(f"a vocabulary of about {words:,} words", size)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import cast
 
 from tallylm.api.saving import Origin
-from tallylm.api.training_text import count_tokens, learned, read_spool, sketch_of
+from tallylm.api.training_text import count_tokens, learning_words, read_spool, sketch_of
 from tallylm.errors import OptionError
 from tallylm.interface import LanguageModel, Updatable
 from tallylm.text.batches import Reading
@@ -22,7 +22,8 @@ def updated(
     if origin.fixed_vocabulary or tokenizer.by_subwords:
         docs = tokenizer.encode_all(spool.framed(tokenizer.unit))
     else:
-        tokenizer, docs = learned(tokenizer, spool, model)
+        with learning_words(tokenizer, spool, model):
+            tokenizer, docs = tokenizer.learn(spool.framed(tokenizer.unit))
     docs = spool.rejoined(docs, tokenizer.unit)
     tokens = (origin.tokens or 0) + count_tokens(docs, tokenizer, spool)
     origin = replace(origin, tokens=tokens, sketch=sketch_of(spool, origin.sketch))

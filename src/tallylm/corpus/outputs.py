@@ -10,11 +10,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from xopen import xopen
-
 from tallylm.errors import require
-from tallylm.files import Output, check_destination, is_within, refuse_overwriting, replacing
-from tallylm.text.sources import COMPRESSIONS, STANDARD_INPUT, Source, format_of, standard_input
+from tallylm.files import Output, check_destination, is_within, refuse_overwriting
+from tallylm.text.sources import (
+    COMPRESSIONS,
+    STANDARD_INPUT,
+    Source,
+    format_of,
+    standard_input,
+    write_bytes,
+)
 
 
 class Job(NamedTuple):
@@ -77,23 +82,15 @@ def _by_parent_folder(
 
 @contextmanager
 def open_output(path: Path | None) -> Iterator[BinaryIO]:
-    """A file that appears only when whole, compressed as its suffix says."""
+    """Standard output if there is no path."""
     if path is None:
         sys.stdout.flush()
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
-        if path.suffix.lower() not in COMPRESSIONS:
-            yield file
-            return
-        # xopen closes what it is given, so it gets a second handle.
-        with (
-            open(file.fileno(), "wb", closefd=False) as handle,
-            xopen(handle, "wb", threads=0, format=path.suffix.lower()[1:]) as stream,
-        ):
-            yield stream
+    with write_bytes(path) as file:
+        yield file
 
 
 @contextmanager

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from tallylm.arrays import Array
-from tallylm.errors import InputError
 from tallylm.evaluation.metrics import log_probs_and_hits
 from tallylm.evaluation.placing import compacted, cut_at, cuts_in, placed
 from tallylm.evaluation.scores import score_batch
@@ -39,8 +38,6 @@ class Course:
         self._window, self._at_spaces = window, at_spaces
         lengths = [len(batch.texts.data) for batch in self._batches]
         self._origins, self.size = np.cumsum([0, *lengths])[:-1], sum(lengths)
-        if not any(batch.texts.data.strip() for batch in self._batches):
-            raise InputError("there is no text to compare on")
         count = max(1, min(_BLOCKS, self.size // _SMALLEST_BLOCK))
         self._edges = np.arange(count + 1) * self.size // count
         self.block_sizes = np.diff(self._edges)

@@ -8,6 +8,8 @@ from tallylm.evaluation.standings import Standing
 from tallylm.reports.pages import render, visible
 from tallylm.text.sketch import leak_warning
 
+_FEW_UNKNOWN = 0.001
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -26,6 +28,10 @@ def _size(size: float) -> str:
     return f"{size / 1000**power:.3g} {('B', 'kB', 'MB', 'GB')[power]}".replace("1e+03", "1000")
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def _gap(own: Standing) -> str:
     low, high = own.behind_interval
     tie = ", a tie" * (low <= 0)
@@ -34,7 +40,7 @@ def _gap(own: Standing) -> str:
 
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "Tokens": ("tokenizer", str),
-    "Perplexity": ("perplexity", "{:.2f}".format),
+    "Perplexity": ("perplexity", lambda own: f"{own:.2f}" if own < 1e6 else f"{own:.3g}"),
     "Accuracy": ("accuracy", "{:.1%}".format),
     "Size": ("model_bytes", _size),
     "Scores": ("bytes_per_second", lambda speed: _size(speed) + "/s"),
@@ -56,20 +62,28 @@ def _table(comparison: Comparison) -> list[list[str]]:
         values = [getattr(own, field) for own in models]
         if any(value is not None for value in values):
             columns.append([title, *("-" if v is None else text_of(v) for v in values)])
+    if _has_unknown(comparison):
+        columns.insert(4, ["Unknown", *(f"{own.oov / own.tokens:.1%}" for own in models)])
     return [[visible(" ".join(c.splitlines())) for c in row] for row in zip(*columns, strict=True)]
+
+
+def _has_unknown(comparison: Comparison) -> bool:
+    return any(own.oov > _FEW_UNKNOWN * own.tokens for own in comparison.models)
 
 
 def _notes(comparison: Comparison) -> Iterator[str]:
     protocol = comparison.protocol
-    windows = protocol["window"] and f", in windows of {protocol['window']:,} bytes"
+    windows = protocol["window"] and f", in windows of {_counted(protocol['window'], 'byte')}"
     yield (
-        f"{comparison.bytes:,} bytes by {protocol['docs']}{windows or ''}. "
-        f"Intervals are over {protocol['blocks']} blocks of the text."
+        f"{_counted(comparison.bytes, 'byte')} by {protocol['docs']}{windows or ''}. "
+        f"Intervals are over {_counted(protocol['blocks'], 'block')} of the text."
     )
     if protocol["blocks"] < 20:
         yield "That is too few for the intervals to be trusted."
     if not protocol["same_tokens"]:
         yield "The models' tokens differ, so only bits a byte compare, and accuracy does not."
+    if _has_unknown(comparison):
+        yield "Only bits a byte pay to spell an unknown token. Guessing one counts as accurate."
     for own in comparison.models:
         if warning := leak_warning(own.name, own.seen):
             yield visible(warning)

@@ -9,6 +9,7 @@ import click
 import numpy as np
 
 from tallylm.arrays import Array
+from tallylm.decoding.regulators.trace import abridged
 from tallylm.evaluation.explaining import Aside, Explanation
 from tallylm.reports.pages import macro, render, visible
 
@@ -26,7 +27,7 @@ def _levels(explanation: Explanation) -> list[int]:
 def _asides(explanation: Explanation) -> dict[int, list[Aside]]:
     asides = defaultdict(list)
     for aside in explanation.asides:
-        asides[aside.before].append(aside)
+        asides[aside.before].append(aside._replace(text=abridged(aside.text)))
     return asides
 
 
@@ -98,7 +99,7 @@ def explanation_text(explanation: Explanation, colour: bool) -> Iterator[str]:
     asides, levels = _asides(explanation), _levels(explanation)
     for place, (text, level) in enumerate(zip([*explanation.texts, ""], [*levels, 0], strict=True)):
         for aside in asides.get(place, ()):
-            struck = click.style(visible(aside.text.strip()), dim=True, strikethrough=True)
+            struck = click.style(visible(aside.text), dim=True, strikethrough=True)
             yield f" [{visible(aside.gate)}: {struck}]"
         yield coloured(visible(text), level)
     key = " ".join(coloured(f" {bits}+ ", level) for level, bits in enumerate(_LEVELS, 1))
@@ -110,4 +111,4 @@ def explanation_text(explanation: Explanation, colour: bool) -> Iterator[str]:
     for place, record in zip(places, explanation.records(places), strict=True):
         before = "".join(explanation.texts[max(0, place - 24) : place])[-24:]
         likely = ", ".join(f"{name!r} {prob:.0%}" for name, prob in record["alternatives"][:3])
-        yield f"{record['bits']:5.1f}  {before!r} {record['text'][:40]!r}  {likely}\n"
+        yield f"{record['bits']:5.1f}  {before!r} {record['text'][:40] or '·'!r}  {likely}\n"

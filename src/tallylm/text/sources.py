@@ -19,6 +19,7 @@ from xopen import xopen
 
 from tallylm import progress, store
 from tallylm.errors import InputError, OptionError
+from tallylm.files import replacing
 from tallylm.text.lines import count_newlines
 
 if sys.version_info >= (3, 14):
@@ -184,6 +185,21 @@ def open_bytes(path: Path, copy_of_pipe: bool = False, name: str = "") -> Iterat
     except _BROKEN_ARCHIVE as error:
         reason = getattr(error, "strerror", "") or error
         raise InputError(f"cannot read {name or path}: {reason}") from None
+
+
+@contextmanager
+def write_bytes(path: Path) -> Iterator[BinaryIO]:
+    """A file that appears only when whole, compressed as its suffix says."""
+    with replacing(path) as file:
+        if path.suffix.lower() not in COMPRESSIONS:
+            yield file
+            return
+        # xopen closes what it is given, so it gets a second handle.
+        with (
+            open(file.fileno(), "wb", closefd=False) as handle,
+            xopen(handle, "wb", threads=0, format=path.suffix.lower()[1:]) as stream,
+        ):
+            yield stream
 
 
 def check_encoding(encoding: str) -> None:

@@ -5,13 +5,14 @@ import re
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tallylm.errors import InputError, require
-from tallylm.files import check_destination, replacing
+from tallylm.files import check_destination
 from tallylm.store import MALFORMED
-from tallylm.text.sources import MAX_RECORD_BYTES
+from tallylm.text.sources import Source, open_bytes, read_chunks, write_bytes
 
 if TYPE_CHECKING:
     from tallylm.decoding.regulators.gates import Signals
@@ -19,11 +20,11 @@ if TYPE_CHECKING:
 
 Record = dict[str, Any]
 _HEADER = re.compile(r'\s*\{(.*,)?\s*"tallylm_trace"\s*:\s*1')
-_HEADER_CHARACTERS = 1 << 16
+_HEADER_BYTES = 1 << 16
 # By type of record, the fields that a view would misread, not refuse, in another type.
 _FIELDS: dict[str, dict[str, type]] = {
     "header": {"prompt": str, "anchors": list},
-    "node": {"position": int, "kept": bool, "gates": list},
+    "node": {"position": int, "text": str, "kept": bool, "gates": list},
     "footer": {},
 }
 _SHOWN = (("delta", "δ"), ("S", "S"), ("d", "d"), ("R", "R"), ("Q", "Q"))
@@ -105,8 +106,8 @@ def request_for(anchors: list[str]) -> str:
 def is_trace(path: Path) -> bool:
     if not path.is_file():
         return False
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return bool(_HEADER.match(file.read(_HEADER_CHARACTERS)))
+    with open_bytes(path) as file:
+        return bool(_HEADER.match(file.read(_HEADER_BYTES).decode("utf-8-sig", "replace")))
 
 
 def check_trace_destination(path: Path) -> None:
@@ -116,21 +117,21 @@ def check_trace_destination(path: Path) -> None:
 
 
 def write_trace(path: Path, records: Iterable[Record]) -> None:
-    with replacing(path) as file:
+    with write_bytes(path) as file:
         file.writelines(json.dumps(record).encode() + b"\n" for record in records)
 
 
 def read_trace(path: Path) -> list[Record]:
     records: list[Record] = []
     problem = "not a trace that `generate --trace` wrote"
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_BYTES), ""), 1):
-            try:
-                if line.strip():
-                    records.append(_checked(json.loads(line.encode()), first=not records))
-            except MALFORMED as error:
-                reason = f"no field {error}" if isinstance(error, KeyError) else error
-                raise InputError(f"{path}, line {number}: {problem} ({reason})") from None
+    chunks = read_chunks(Source(path, "jsonl", path), "utf-8")
+    for number, line in enumerate(chain.from_iterable(map(bytes.splitlines, chunks)), 1):
+        try:
+            if line.strip():
+                records.append(_checked(json.loads(line), first=not records))
+        except MALFORMED as error:
+            reason = f"no field {error}" if isinstance(error, KeyError) else error
+            raise InputError(f"{path}, line {number}: {problem} ({reason})") from None
     if not records:
         raise InputError(f"{path} is empty, so it is {problem}")
     return records
@@ -143,6 +144,11 @@ def _checked(record: Record, first: bool) -> Record:
         require(isinstance(record[name], kind), f"{name} holds {record[name]!r:.40}")
     list(trace_lines([record]))  # reads every other field that a view needs
     return record
+
+
+def abridged(text: str) -> str:
+    """A Node's text to show. A long run of white space may be why it was dropped."""
+    return re.sub(r"\s{8,}", lambda run: f" [{len(run[0])} blanks] ", text).strip()
 
 
 def signals_of(node: Record) -> str:
@@ -162,7 +168,7 @@ def trace_lines(records: list[Record]) -> Iterator[str]:
             by = "" if record["kept"] or not record["by"] else f" by {record['by'].upper()}"
             facts = f"{fate + by:14}  {signals_of(record)}"
             yield f"{record['position'] + 1:3} {'+' if record['kept'] else '-'} {repr(facts)[1:-1]}"
-            yield f"      {record['text'].strip()!r}"
+            yield f"      {abridged(record['text'])!r}"
         else:
             fired = ", ".join(f"{gate.upper()} {count}" for gate, count in record["gates"].items())
             summary = (

@@ -67,11 +67,12 @@ class BeamModel:
 
     @staticmethod
     def check_options(
-        orders: Sequence[int] = _ORDERS,
+        orders: int | Sequence[int] = _ORDERS,
         alpha: float = _ALPHA,
         tau: float = _TAU,
         min_count: float = _MIN_COUNT,
     ) -> Settings:
+        orders = [orders] if isinstance(orders, int) else orders
         try:
             numbers = tuple(map(int, orders)), float(alpha), float(tau), float(min_count)
         except (TypeError, ValueError):
@@ -85,7 +86,7 @@ class BeamModel:
         tokenizer: Tokenizer,
         *,
         seed: int = 0,
-        orders: Sequence[int] = _ORDERS,
+        orders: int | Sequence[int] = _ORDERS,
         alpha: float = _ALPHA,
         tau: float = _TAU,
         min_count: float = _MIN_COUNT,

@@ -41,7 +41,7 @@ _NEWLINE = ord("\n")
 _EACH_BYTE = np.uint64(0x0101010101010101)
 _INTERN_AT_ONCE = 1 << 16
 _TOKEN = re.compile(rb"\S+|\n")
-BYTES_FOR_A_WORD = 90
+LEAST_BYTES_FOR_A_WORD = 90
 
 
 class TooManyWords(SpaceError):  # noqa: N818
@@ -160,7 +160,7 @@ class _Lexicon:
         return Documents(tokens, scan.offsets, np.full(len(framed.texts), framed.opened, np.int64))
 
     def _make_room(self, more: int) -> None:
-        if not has_memory_for(BYTES_FOR_A_WORD * self._known):
+        if not has_memory_for(LEAST_BYTES_FOR_A_WORD * self._known):
             raise TooManyWords("the vocabulary needs a larger --memory")
         if (size := slots_for(self._known + more)) > len(self._slots):
             del self._slots
