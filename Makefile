@@ -30,10 +30,12 @@ peers: .venv-dev/installed .venv-dev/kenlm-built
 	.venv-dev/bin/pip install --quiet .venv-dev/wheels/kenlm-*.whl pygtrie
 	.venv-dev/bin/pip install --quiet --no-deps pyctcdecode
 
-# The peers of the benchmarks on networks. OpenMythos pins a PyTorch that it does not need.
+# The peers of the benchmarks on networks. OpenMythos pins a PyTorch that it does not need, and
+# wisardpkg does not name what it builds with.
 network-peers: .venv-dev/installed
 	.venv-dev/bin/pip install --quiet --no-deps open-mythos
-	.venv-dev/bin/pip install --quiet wisardpkg
+	.venv-dev/bin/pip install --quiet pybind11 setuptools wheel
+	.venv-dev/bin/pip install --quiet --no-build-isolation wisardpkg
 
 bench: .venv-dev/installed
 	.venv-dev/bin/python -m benchmarks
