@@ -48,7 +48,12 @@ def beside(path: Path, suffix: str) -> Path:
 
 def discard_partial(path: Path) -> None:
     """Remove what a killed writer of this file left."""
-    beside(path.resolve(), "partial").unlink(missing_ok=True)
+    _partial_of(path.resolve()).unlink(missing_ok=True)
+
+
+def _partial_of(path: Path) -> Path:
+    """The processes of a `torchrun` job all write the same, and none may cancel another."""
+    return beside(path, "partial" + "".join(filter(str.isdigit, os.environ.get("RANK", ""))))
 
 
 @contextmanager
@@ -63,7 +68,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             yield device
         return
     target = path.resolve()
-    partial, own = beside(target, "partial"), None
+    partial, own = _partial_of(target), None
 
     def is_own() -> bool:
         return own is not None and partial.exists() and os.path.samestat(own, partial.stat())

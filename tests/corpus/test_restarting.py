@@ -92,3 +92,13 @@ def test_a_later_writer_takes_over():
         with pytest.raises(OSError, match="another job"):
             earlier.__exit__(None, None, None)
     assert [path.read_bytes() for path in Path().iterdir()] == [b"later"]
+
+
+def test_the_processes_of_one_job_may_all_write_a_file(monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    with replacing(Path("x")) as first:
+        first.write(b"same")
+        monkeypatch.setenv("RANK", "1")
+        with replacing(Path("x")) as second:
+            second.write(b"same")
+    assert [path.read_bytes() for path in Path().iterdir()] == [b"same"]
