@@ -9,9 +9,9 @@ import tallylm
 from tallylm.models.duplicates import later_copies
 from tallylm.models.ram import gate as gates
 from tallylm.models.ram import model as ram_module
+from tallylm.models.ram.bench import Bench
 from tallylm.models.ram.fields import Field
 from tallylm.models.ram.folds import split_text
-from tallylm.models.ram.neurons import Bench
 from tallylm.models.ram.paths import Walk, walk_paths
 from tallylm.models.ram.tape import read_tape
 from tallylm.models.ram.wiring import parse_taps
@@ -196,3 +196,15 @@ def test_the_tree_puts_tokens_that_share_neighbours_together():
     model = tallylm.fit(text, tokens="word")
     order = "".join(model.vocabulary[token][0] for token in network_of(model.core).tree.tokens)
     assert all(kind * 8 in order.replace("<", "").replace("\n", "") for kind in "abc")
+
+
+def test_wide_rows_read_the_same_whether_spread_or_searched(monkeypatch):
+    text = "".join(map(chr, np.random.default_rng(0).integers(65, 110, 60_000)))
+
+    def scores():
+        model = tallylm.fit(text[:50_000], tokens="char")
+        return model.log_probs(encode(model, text[50_000:]))
+
+    spread = scores()
+    monkeypatch.setattr("tallylm.models.ram.bench._FEW_LEAVES", 0)
+    assert (scores() == spread).all()

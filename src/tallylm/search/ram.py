@@ -17,12 +17,12 @@ from tallylm.errors import require
 from tallylm.kernels.jit import int64, kernel
 from tallylm.kernels.lanes import WIDTH, load, store
 from tallylm.kernels.memory import array_at, prefetch, read
+from tallylm.models.ram.bench import OWNER, TURN, Bench, Network
 from tallylm.models.ram.counting import TableCounter, Text
 from tallylm.models.ram.efforts import Plan
 from tallylm.models.ram.fitting import lessons_of, plant
 from tallylm.models.ram.folds import Split, split_text
 from tallylm.models.ram.gate import COLUMNS, FACTS, STRIDE, Gate, Learner, logit_row
-from tallylm.models.ram.neurons import OWNER, TURN, Bench, Network
 from tallylm.models.ram.paths import Walk, floored_log, settle, walk_paths
 from tallylm.models.ram.tape import Tape, read_tape
 from tallylm.models.ram.wiring import Wiring

@@ -9,6 +9,7 @@ import numpy as np
 from tallylm import progress, scratch
 from tallylm.arrays import Array
 from tallylm.budget import working_bytes
+from tallylm.models.ram.bench import Network
 from tallylm.models.ram.counting import Earlier, TableCounter, Text
 from tallylm.models.ram.efforts import Plan
 from tallylm.models.ram.fields import extended_traits, token_traits
@@ -16,7 +17,6 @@ from tallylm.models.ram.folds import MOST_HELD_OUT, Lessons, Split, plan_lessons
 from tallylm.models.ram.gate import Gate
 from tallylm.models.ram.likeness import Likeness, token_vectors
 from tallylm.models.ram.member import Member
-from tallylm.models.ram.neurons import Network
 from tallylm.models.ram.room import least_counts, within_budget
 from tallylm.models.ram.tape import read_tape
 from tallylm.models.ram.training import Course, held_out_nats, train_gate

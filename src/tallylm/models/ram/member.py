@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tallylm.arrays import Array, frozen, under
+from tallylm.models.ram.bench import Network
 from tallylm.models.ram.fields import TRAITS
 from tallylm.models.ram.gate import Gate
-from tallylm.models.ram.neurons import Network
 from tallylm.models.ram.tree import Tree
 from tallylm.models.ram.vectors import Vectors
 from tallylm.models.ram.wiring import Wiring

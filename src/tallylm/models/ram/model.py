@@ -1,8 +1,9 @@
 """The `ram` model behind the common interface."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
@@ -30,7 +31,7 @@ from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
 
 _SECTION = 1 << 20  # tokens on one tape
-_SHARD, _EXPLAINED = 1 << 13, 1 << 9
+_SHARD, _EXPLAINED = 1 << 12, 1 << 9
 
 Result = TypeVar("Result")
 
@@ -179,13 +180,17 @@ class RamModel:
     def _map(
         self, docs: Documents, size: int, work: Callable[[list[Reader], tuple[int, int]], Result]
     ) -> list[Result]:
-        """Each span gets readers of its own, on the same tapes."""
+        """Each thread gets readers of its own, on the same tapes."""
         tapes = [
             (network, read_tape(docs, self.wiring, traits, network.tree, self.recency))
             for traits, network in self.running
         ]
 
+        @cache
+        def readers_of(thread: int) -> list[Reader]:
+            return [Reader(*pair, self.recency) for pair in tapes]
+
         def read(span: tuple[int, int]) -> Result:
-            return work([Reader(*pair, self.recency) for pair in tapes], span)
+            return work(readers_of(threading.get_ident()), span)
 
         return list(map_shards(read, spans(len(docs.tokens), size)))

@@ -1,94 +1,36 @@
 """Reading the neurons: from a place in the text to each one's tallies on both sides of a node."""
 
-from typing import NamedTuple
-
 import numpy as np
 
-from tallylm.arrays import Array, offsets_of
+from tallylm.arrays import Array
 from tallylm.kernels.jit import inlined, int64, subroutine
 from tallylm.kernels.lanes import WIDTH, add_within, load, splat, store
 from tallylm.kernels.memory import choose, keep_rolled, read, write
 from tallylm.models.ram import gate as gates
+from tallylm.models.ram.bench import (
+    LEARNED,
+    LIMIT,
+    LINK,
+    LOOKUPS,
+    NARROW,
+    NODE,
+    PARENT,
+    ROW_ROOM,
+    START,
+    STOP,
+    Bench,
+    Network,
+    row_of,
+)
 from tallylm.models.ram.gate import COLUMNS, STRIDE, Gate, fact_row, prior_row, tally_rows
 from tallylm.models.ram.tape import HORIZON, NO_LINK, Tape
-from tallylm.models.ram.tree import Tree
 from tallylm.models.ram.vectors import SILENT, Vectors, read_context, share_right
-from tallylm.tables.addresses import Taps, fill_addresses
-from tallylm.tables.packed import Tables, cursor_of, find_rows, prefetch_entry, symbol_at, total_at
+from tallylm.models.ram.wide_rows import read_wide_rows, search_wide_rows
+from tallylm.tables.addresses import fill_addresses
+from tallylm.tables.packed import cursor_of, find_rows, prefetch_entry, symbol_at, total_at
 
-LOOKUPS = 256  # places whose rows are found together, so that their cache misses overlap
-NO_COLUMN = -1
-_NARROW = 32  # a row up to this wide is scanned; a wider one is searched
-_LEARNED = 96  # how many places of the tape a learning table adds to its row
-_ROW_ROOM = _NARROW + _LEARNED + 16  # an odd number of cache lines
 _SURE, _HEDGED = 1000.0, 3.0  # the vector neuron speaks as if it had counted so many tokens
 _MAX_PLACE = 4096
-# The rows of `Bench.columns`.
-NODE, PARENT, OWNER, TURN, _LOW, _MIDDLE, _HIGH = range(7)
-# The columns of `Bench.lists`.
-_START, _STOP, _LIMIT, _LINK = range(4)
-_QUERIES = 3 * COLUMNS + 2
-
-
-class Network(NamedTuple):
-    """A `ram` model as kernels take it."""
-
-    taps: Taps
-    recall: Array
-    tables: Tables
-    tree: Tree
-    gate: Gate
-    vectors: Vectors
-
-    def without_recency(self) -> "Network":
-        gate = self.gate.rewired(range(self.gate.neurons - len(self.recall)))
-        return self._replace(recall=self.recall[:0], gate=gate)
-
-
-class Bench(NamedTuple):
-    """One thread's working memory."""
-
-    cursor: Array  # the run to look up next, and how many of its places are done
-    places: Array  # (position, whether recency is on) of each look-up
-    addresses: Array
-    rows: Array  # the entry range of each table for each look-up
-    open_rows: Array
-    successors: Array  # the rows being scanned: leaves, tallies, tallies of the second kind
-    lists: Array  # about each neuron's part of `successors`
-    chasing: Array  # the recency neurons that have links left to follow
-    wide: Array  # how many rows are too wide to scan, then their tables
-    queries: Array  # the leaves sought in wide rows
-    found: Array  # for each wide row, the first entry from each of those leaves on
-    columns: Array  # about each column of the tile
-    bounds: Array  # each column's (low, middle, high), as floats
-    tile: Array
-    context: Array  # the vector neuron's
-
-    @classmethod
-    def for_network(cls, network: Network) -> "Bench":
-        tables = len(network.tables.layout)
-        lasting = network.gate.neurons - len(network.recall)
-        sizes = [_ROW_ROOM] * lasting + [int(size) + WIDTH for size in network.recall[:, 0]]
-        lists = np.zeros((len(sizes), 4), np.int64)
-        lists[:, _START] = offsets_of(sizes)[:-1]
-        lists[lasting:, _LIMIT] = lists[lasting:, _START] + network.recall[:, 0]
-        return cls(
-            np.zeros(2, np.int64),
-            np.zeros((LOOKUPS, 2), np.int64),
-            np.zeros((tables, LOOKUPS), np.uint64),
-            np.zeros((tables, LOOKUPS, 2), np.int64),
-            np.zeros((LOOKUPS, 2), np.int64),
-            np.zeros((3, sum(sizes)), np.float32),
-            lists,
-            np.zeros(len(sizes), np.int64),
-            np.zeros(tables + 1, np.int64),
-            np.zeros(_QUERIES, np.int64),
-            np.zeros((tables, _QUERIES), np.int64),
-            np.zeros((7, COLUMNS), np.int64),
-            np.zeros((3, STRIDE), np.float32),
-            network.gate.new_tile(),
-            np.zeros(network.vectors.nodes.shape[1], np.float32),
-        )
 
 
 @subroutine
@@ -120,12 +62,6 @@ def look_up(network: Network, tape: Tape, runs: Array, bench: Bench) -> int:
 
 
 @inlined
-def _row(bench: Bench, table: int, lookup: int) -> tuple[int, int]:
-    at = 2 * (table * LOOKUPS + lookup)
-    return read(bench.rows, at), read(bench.rows, at + 1)
-
-
-@inlined
 def gather(network: Network, tape: Tape, bench: Bench, lookup: int) -> None:
     """List what followed this place's address, for each narrow row and each recency neuron."""
     successors, lists, entries = bench.successors, bench.lists, network.tables.entries
@@ -134,13 +70,13 @@ def gather(network: Network, tape: Tape, bench: Bench, lookup: int) -> None:
     wide = 0
     for table in range(tables):
         cursor = cursor_of(network.tables, table)
-        start, stop = _row(bench, table, min(lookup + 1, LOOKUPS - 1))
+        start, stop = row_of(bench, table, min(lookup + 1, LOOKUPS - 1))
         prefetch_entry(entries, cursor, (start + stop) >> 1)
-        start, stop = _row(bench, table, lookup)
+        start, stop = row_of(bench, table, lookup)
         write(bench.wide, wide + 1, table)
-        wide += stop - start > _NARROW
-        size, before = table * _ROW_ROOM, int64(0)
-        for entry in range(start, choose(stop - start > _NARROW, start, stop)):
+        wide += stop - start > NARROW
+        size, before = table * ROW_ROOM, int64(0)
+        for entry in range(start, choose(stop - start > NARROW, start, stop)):
             keep_rolled()
             total = total_at(entries, cursor, entry)
             write(successors, size, symbol_at(entries, cursor, entry))
@@ -148,10 +84,10 @@ def gather(network: Network, tape: Tape, bench: Bench, lookup: int) -> None:
             write(successors, 2 * room + size, 1.0)
             before = total
             size += 1
-        write(lists, 4 * table + _STOP, size)
+        write(lists, 4 * table + STOP, size)
     write(bench.wide, 0, wide)
     for neuron in range(tables, len(lists)):
-        write(lists, 4 * neuron + _STOP, read(lists, 4 * neuron + _START))
+        write(lists, 4 * neuron + STOP, read(lists, 4 * neuron + START))
     position = bench.places[lookup, 0]
     if len(tape.learned):
         _add_learned(tape, bench, position)
@@ -168,15 +104,15 @@ def _add_learned(tape: Tape, bench: Bench, position: int) -> None:
     successors, lists = bench.successors, bench.lists
     for table in range(len(tape.learned)):
         earlier = tape.learned[table, position]
-        for _ in range(_LEARNED):
+        for _ in range(LEARNED):
             if earlier == NO_LINK:
                 break
-            i, stop = lists[table, _START], lists[table, _STOP]
+            i, stop = lists[table, START], lists[table, STOP]
             while i < stop and successors[0, i] != tape.leaves[earlier]:
                 i += 1
             if i == stop:
                 successors[0, i], successors[1, i], successors[2, i] = tape.leaves[earlier], 0, 1
-                lists[table, _STOP] += 1
+                lists[table, STOP] += 1
             successors[1, i] += 1
             earlier = tape.learned[table, earlier]
 
@@ -192,32 +128,32 @@ def _recall(network: Network, tape: Tape, bench: Bench, position: int) -> None:
     for neuron in range(lasting, len(lists)):
         if network.taps.bounds[neuron] == network.taps.bounds[neuron + 1]:
             # With no taps every link leads one step back, so there is nothing to chase.
-            start = lists[neuron, _START]
-            count = min(lists[neuron, _LIMIT] - start, position - oldest)
+            start = lists[neuron, START]
+            count = min(lists[neuron, LIMIT] - start, position - oldest)
             for i in range(count):
                 write(successors, start + i, read(tape.leaves, position - count + i))
                 write(successors, room + start + i, np.int32(count - i))
-            lists[neuron, _STOP] = start + count
+            lists[neuron, STOP] = start + count
         else:
-            lists[neuron, _LINK] = read(tape.links, (neuron - lasting) * length + position)
+            lists[neuron, LINK] = read(tape.links, (neuron - lasting) * length + position)
             write(chasing, active, neuron)
-            active += lists[neuron, _LINK] >= oldest
+            active += lists[neuron, LINK] >= oldest
     while active:  # the chains take turns, so that their cache misses overlap
         count, active = active, 0
         for slot in range(count):
             neuron = read(chasing, slot)
-            earlier, size = read(lists, 4 * neuron + _LINK), read(lists, 4 * neuron + _STOP)
+            earlier, size = read(lists, 4 * neuron + LINK), read(lists, 4 * neuron + STOP)
             write(successors, size, read(tape.leaves, earlier))
             write(successors, room + size, position - earlier)
             earlier = int64(read(tape.links, (neuron - lasting) * length + earlier))
-            write(lists, 4 * neuron + _LINK, earlier)
-            write(lists, 4 * neuron + _STOP, size + 1)
+            write(lists, 4 * neuron + LINK, earlier)
+            write(lists, 4 * neuron + STOP, size + 1)
             write(chasing, active, neuron)
-            active += (earlier >= oldest) & (size + 1 < read(lists, 4 * neuron + _LIMIT))
+            active += (earlier >= oldest) & (size + 1 < read(lists, 4 * neuron + LIMIT))
     for neuron in range(lasting, len(lists)):
         recall = network.recall[neuron - lasting]
         slow, fast = splat(recall[1]), splat(recall[2])
-        for i in range(room + lists[neuron, _START], room + lists[neuron, _STOP], WIDTH):
+        for i in range(room + lists[neuron, START], room + lists[neuron, STOP], WIDTH):
             keep_rolled()
             distance = load(successors, i)
             store(successors, i, slow / (slow + distance))
@@ -252,7 +188,7 @@ def tally(network: Network, tape: Tape, bench: Bench, lookup: int, first: int, l
         store(tile, fact_row(gate, gates.PLACE) + column, splat(place))
         for neuron in range(gate.neurons):
             left = right = other_left = other_right = splat(0.0)
-            for i in range(read(lists, 4 * neuron + _START), read(lists, 4 * neuron + _STOP)):
+            for i in range(read(lists, 4 * neuron + START), read(lists, 4 * neuron + STOP)):
                 keep_rolled()
                 leaf = splat(read(successors, i))
                 amount, other = read(successors, room + i), read(successors, 2 * room + i)
@@ -265,8 +201,10 @@ def tally(network: Network, tape: Tape, bench: Bench, lookup: int, first: int, l
             store(tile, rows[1] + column, right)
             store(tile, rows[2] + column, other_left)
             store(tile, rows[3] + column, other_right)
-    if bench.wide[0]:
-        _search_wide_rows(network.tables, gate, bench, lookup, first, last)
+    if len(bench.spread):
+        read_wide_rows(network.tables, gate, bench, lookup, first, last)
+    elif bench.wide[0]:
+        search_wide_rows(network.tables, gate, bench, lookup, first, last)
     if len(bench.context):
         _tally_vectors(network.vectors, gate, bench, first, last)
 
@@ -282,82 +220,3 @@ def _tally_vectors(vectors: Vectors, gate: Gate, bench: Bench, first: int, last:
             write(bench.tile, rows[1] + column, _SURE * right)
             write(bench.tile, rows[2] + column, _HEDGED * (1 - right))
             write(bench.tile, rows[3] + column, _HEDGED * right)
-
-
-@inlined
-def _list_queries(bench: Bench, first: int, last: int) -> int:
-    """List the distinct bounds of the columns, and point each column at its three."""
-    columns, bounds, queries = bench.columns, bench.bounds, bench.queries
-    size = 2  # the first two stand for a row's ends
-    for column in range(first, last):
-        parent = read(columns, PARENT * COLUMNS + column)
-        low, high = 0, 1
-        if parent != NO_COLUMN:
-            side = (_LOW + int(read(bounds, column) != read(bounds, parent))) * COLUMNS + parent
-            low, high = read(columns, side), read(columns, side + COLUMNS)
-        elif read(columns, NODE * COLUMNS + column) != 0:
-            low, high = size, size + 1
-            write(queries, low, read(bounds, column))
-            write(queries, high, read(bounds, 2 * STRIDE + column))
-            size += 2
-        write(queries, size, read(bounds, STRIDE + column))
-        write(columns, _LOW * COLUMNS + column, low)
-        write(columns, _MIDDLE * COLUMNS + column, size)
-        write(columns, _HIGH * COLUMNS + column, high)
-        size += 1
-    return size
-
-
-@inlined
-def _search_wide_rows(
-    tables: Tables, gate: Gate, bench: Bench, lookup: int, first: int, last: int
-) -> None:
-    """Tally wide rows from their running totals.
-
-    Every bound is sought in every row, a step at a time. That is more steps than narrowing the
-    range along a path, but no cache miss waits for another.
-    """
-    entries, columns, found = tables.entries, bench.columns, bench.found
-    queries = _list_queries(bench, first, last)
-    widest = 0
-    for wide in range(bench.wide[0]):
-        start, stop = _row(bench, read(bench.wide, wide + 1), lookup)
-        for query in range(queries):
-            keep_rolled()
-            write(found, wide * _QUERIES + query, start)
-        write(found, wide * _QUERIES + 1, stop)
-        widest = max(widest, stop - start)
-    steps = 0
-    while widest >> steps:
-        for wide in range(bench.wide[0]):
-            table = read(bench.wide, wide + 1)
-            start, stop = _row(bench, table, lookup)
-            size = (stop - start) >> steps
-            if size:
-                cursor = cursor_of(tables, table)
-                probe, stride = size >> 1, (size + 1) >> 1
-                for query in range(2, queries):
-                    keep_rolled()
-                    entry = read(found, wide * _QUERIES + query)
-                    below = symbol_at(entries, cursor, entry + probe) < read(bench.queries, query)
-                    entry = choose(below, entry + stride, entry)
-                    prefetch_entry(entries, cursor, entry + (probe >> 1))
-                    write(found, wide * _QUERIES + query, entry)
-        steps += 1
-    for wide in range(bench.wide[0]):
-        table = read(bench.wide, wide + 1)
-        cursor, rows = cursor_of(tables, table), tally_rows(gate, table)
-        start = read(found, wide * _QUERIES)
-        for column in range(first, last):
-            keep_rolled()
-            low = read(found, wide * _QUERIES + read(columns, _LOW * COLUMNS + column))
-            middle = read(found, wide * _QUERIES + read(columns, _MIDDLE * COLUMNS + column))
-            high = read(found, wide * _QUERIES + read(columns, _HIGH * COLUMNS + column))
-            before = total_at(entries, cursor, max(low - 1, start)) * (low > start)
-            between = total_at(entries, cursor, max(middle - 1, start)) * (middle > start)
-            after = total_at(entries, cursor, max(high - 1, start)) * (high > start)
-            tile, left, right = bench.tile, rows[0] + column, rows[1] + column
-            write(tile, left, read(tile, left) + np.float32(between - before))
-            write(tile, right, read(tile, right) + np.float32(after - between))
-            write(tile, rows[2] + column, middle - low)
-            write(tile, rows[3] + column, high - middle)

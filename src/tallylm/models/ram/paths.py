@@ -9,18 +9,9 @@ from tallylm.arrays import Array, frozen
 from tallylm.kernels.jit import inlined, int64, kernel, subroutine
 from tallylm.kernels.lanes import WIDTH, exp, load, store
 from tallylm.kernels.memory import read, write
+from tallylm.models.ram.bench import NO_COLUMN, OWNER, TURN, Bench, Network
 from tallylm.models.ram.gate import COLUMNS, Gate, Learner, backward, forward, logit_row, step
-from tallylm.models.ram.neurons import (
-    NO_COLUMN,
-    OWNER,
-    TURN,
-    Bench,
-    Network,
-    gather,
-    look_up,
-    place_node,
-    tally,
-)
+from tallylm.models.ram.neurons import gather, look_up, place_node, tally
 from tallylm.models.ram.tape import Tape
 
 

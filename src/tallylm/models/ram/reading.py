@@ -7,8 +7,8 @@ import numpy as np
 
 from tallylm.arrays import Array, spans
 from tallylm.interface import PEAK_FLOOR
+from tallylm.models.ram.bench import Bench, Network
 from tallylm.models.ram.frontier import Frontier, find_rivals, list_leaders
-from tallylm.models.ram.neurons import Bench, Network
 from tallylm.models.ram.paths import Walk, walk_paths
 from tallylm.models.ram.tape import HORIZON, Tape
 from tallylm.text.documents import Documents

@@ -6,8 +6,8 @@ from tallylm.arrays import Array
 from tallylm.interface import ALL_TOKENS
 from tallylm.kernels.hashing import slots_for
 from tallylm.kernels.jit import specialised
+from tallylm.models.ram.bench import Bench, Network
 from tallylm.models.ram.frontier import Frontier, next_outcomes
-from tallylm.models.ram.neurons import Bench, Network
 from tallylm.models.ram.paths import Walk, floored_log, walk_paths
 from tallylm.models.ram.tape import Tape, unlink_addresses
 from tallylm.models.states import check_rewind, check_token

@@ -8,8 +8,8 @@ import numpy as np
 
 from tallylm import progress
 from tallylm.arrays import Array
+from tallylm.models.ram.bench import Bench, Network
 from tallylm.models.ram.gate import Gate, Learner
-from tallylm.models.ram.neurons import Bench, Network
 from tallylm.models.ram.paths import Walk, floored_log, walk_paths
 from tallylm.models.ram.tape import Tape
 from tallylm.parallel import map_shards
@@ -35,8 +35,7 @@ class Course(NamedTuple):
 class _Replica(NamedTuple):
     gate: Gate
     learner: Learner
-    bench: Bench
-    courses: Sequence[Course]
+    courses: Sequence[tuple[Course, Bench]]
 
 
 def train_gate(network: Network, courses: Sequence[Course]) -> None:
@@ -46,8 +45,7 @@ def train_gate(network: Network, courses: Sequence[Course]) -> None:
         _Replica(
             gate.copy(),
             Learner.for_gate(gate),
-            Bench.for_network(network),
-            courses[first::_REPLICAS],
+            [(course, Bench.for_network(network)) for course in courses[first::_REPLICAS]],
         )
         for first in range(min(_REPLICAS, len(courses)))
     ]
@@ -58,11 +56,11 @@ def train_gate(network: Network, courses: Sequence[Course]) -> None:
     def learn(done: int, replica: _Replica) -> Array:
         replica.gate.weights[:] = gate.weights
         rate = _RATE * min(1, 1.5 * (1 - done / rounds))
-        for tables, tape, runs, _ in replica.courses:
+        for (tables, tape, runs, _), bench in replica.courses:
             part = runs[len(runs) * done // rounds : len(runs) * (done + 1) // rounds]
             own = network._replace(tables=tables, gate=replica.gate)
             walk = Walk.learning(replica.learner, rate)
-            walk_paths(own, tape, part, replica.bench, ignored, walk)
+            walk_paths(own, tape, part, bench, ignored, walk)
         return replica.gate.weights
 
     for done in progress.track(range(rounds), "Training the gate", rounds):
