@@ -32,5 +32,12 @@ def test_examples_run_and_links_lead_somewhere(page, cli, monkeypatch):
         elif language == "sh":  # `text` marks commands that need a download or the user's files
             for command in re.findall(r"^tallylm (.*)", code, re.MULTILINE):
                 cli(*shlex.split(command))
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / link).exists()
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", text):
+        target = page.parent / name if name else page
+        assert target.exists()
+        assert not anchor or anchor in anchors_of(target)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
