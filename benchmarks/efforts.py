@@ -14,6 +14,7 @@ def run(options, folder):
     train, test = shakespeare()
     for effort in EFFORTS:  # leaves out compiling
         tallylm.fit(train[:200_000], tokens="word", effort=effort).evaluate(test[:500], adapt=True)
+    tallylm.fit(train, "kn", tokens="char", order=7, docs="file")
     letters(train, test, folder, options.repeats)
     words(folder, options.repeats)
     subwords(folder)

@@ -194,3 +194,17 @@ def test_a_container_or_batch_job_sets_the_default(here):
     assert budget.machine_memory(write("v2", "0::/job/step\n"), Path("root")) == 300_000_000
     write("root/memory/memory.limit_in_bytes", "400000000\n")
     assert budget.machine_memory(write("v1", "4:memory:/docker/1\n"), Path("root")) == 400_000_000
+
+
+@pytest.mark.skipif(os.name == "nt", reason="pages cannot be let go there")
+def test_letting_pages_go_keeps_no_other_mapping_alive():
+    advised = []
+
+    class Mapping:
+        def madvise(self, advice):
+            advised.append(advice)
+            owned.clear()
+
+    owned = [budget.releasable(Mapping()) for _ in range(3)]
+    budget._release_pages()
+    assert len(advised) == 1

@@ -29,7 +29,7 @@ MEGABYTE = 1 << 20
 SMALLEST = 256 * MEGABYTE
 _INTERPRETER = 170 * MEGABYTE  # with NumPy, Numba and the kernels
 _DEFAULT = "75%"
-_HELD, _WORKING, _REQUIRED, _HEADROOM = 1 / 3, 1 / 4, 1 / 2, 1 / 4
+_HELD, _WORKING, _REQUIRED, _HEADROOM = 1 / 3, 1 / 4, 1 / 2, 1 / 3
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d*)?)\s*(?:(%)|([kmgt]?)(?:i?b)?)\s*", re.IGNORECASE)
 _FASTEST_GROWTH = 2e10  # bytes a second, as pages are mapped
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -186,8 +186,11 @@ def relieve() -> None:
 
 def _release_pages() -> None:
     with _mappings_lock:
-        mappings = list(_mappings)
-    for mapping in mappings if hasattr(mmap, "MADV_DONTNEED") else ():
-        mapping.madvise(mmap.MADV_DONTNEED)
+        # Weak, or the watcher may be a file's last owner, and stall while the system deletes it.
+        mappings = list(map(weakref.ref, _mappings))
+    for reference in mappings if hasattr(mmap, "MADV_DONTNEED") else ():
+        if (mapping := reference()) is not None:
+            mapping.madvise(mmap.MADV_DONTNEED)
+            del mapping
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)  # glibc keeps what was freed

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallylm import scratch
+from tallylm import budget, scratch
 from tallylm.arrays import Array, spans
 from tallylm.errors import InputError
 from tallylm.kernels.jit import int64, kernel
@@ -104,6 +104,7 @@ def _rekeyed(counts: Counts, old: KeyShape, new: KeyShape, symbols: Array | None
 
 def _add(left: Counts, right: Counts) -> Counts:
     total = Counts.allocate(len(left.keys) + len(right.keys))
+    budget.relieve()
     size = _merge_pair(left, right, total)
     if size < 0:
         raise InputError(f"the text is too long: a table counts up to {MAX_TALLY:,} of one thing")
