@@ -124,6 +124,8 @@ def test_too_many_words_are_refused_with_the_need_of_all(cli):
     assert re.search(r"about (59|60)\d,\d+ words needs --memory (1.9|2)G", cli.err)
     cli("fit", write("b.txt", "1 2"), *fit[2:], "--vocab-from", "a.txt", status=2)
     assert re.search(r"words needs --memory (1.9|2)G", cli.err)
+    write("a.txt", " ".join(map(str, range(60_000))))  # these can be stored, but not fitted
+    assert "needs --memory 342M" in cli.refuses(*fit)
 
 
 def test_threads_do_not_change_ram_where_the_budget_binds(here, squeeze):

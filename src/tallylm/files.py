@@ -51,9 +51,14 @@ def discard_partial(path: Path) -> None:
     _partial_of(path.resolve()).unlink(missing_ok=True)
 
 
+def is_follower() -> bool:
+    """Whether `torchrun` started this process beside a first one, which has the same result."""
+    return "LOCAL_RANK" in os.environ and os.environ.get("RANK", "0") != "0"
+
+
 def _partial_of(path: Path) -> Path:
     """The processes of a `torchrun` job all write the same, and none may cancel another."""
-    return beside(path, "partial" + "".join(filter(str.isdigit, os.environ.get("RANK", ""))))
+    return beside(path, f"partial{os.environ['RANK']}" if is_follower() else "partial")
 
 
 @contextmanager

@@ -97,11 +97,6 @@ def sending_to(workers: Workers) -> Iterator[None]:
         _cluster.reset(token)
 
 
-def is_follower() -> bool:
-    """Whether `torchrun` started this process beside a first one, which has the same result."""
-    return "LOCAL_RANK" in os.environ and os.environ.get("RANK", "0") != "0"
-
-
 @contextmanager
 def limit_threads(count: int | None) -> Iterator[None]:
     """Run the maps inside the block on `count` threads. `None` changes nothing."""

@@ -95,7 +95,7 @@ def test_a_later_writer_takes_over():
 
 
 def test_the_processes_of_one_job_may_all_write_a_file(monkeypatch):
-    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("LOCAL_RANK", "0"), monkeypatch.setenv("RANK", "0")
     with replacing(Path("x")) as first:
         first.write(b"same")
         monkeypatch.setenv("RANK", "1")

@@ -59,6 +59,7 @@ def test_leaders_are_those_of_whole_distributions(kind, tokens):
     docs = encode(model, TEST[:600])
     probs = np.exp(_distributions(model, docs.tokens))
     found = leaders_of(model.core, docs, 5, 0.0123)
+    assert found.log_probs == pytest.approx(model.log_probs(docs))
     best = -np.sort(-probs)[:, :5]
     assert found.probs == pytest.approx(best * (best >= 0.0123), abs=1e-6)
     listed = np.take_along_axis(probs, found.tokens, 1) * (found.tokens >= 0)

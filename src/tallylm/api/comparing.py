@@ -15,7 +15,6 @@ from tallylm.api.options import ReadOptions, paths_among, reading_with
 from tallylm.api.saving import size_of
 from tallylm.errors import InputError, require
 from tallylm.evaluation.course import Course
-from tallylm.evaluation.placing import compacted
 from tallylm.evaluation.standings import Entry, standings
 from tallylm.files import Output
 from tallylm.interface import BUILT_IN_KINDS
@@ -61,7 +60,7 @@ def compare(
     plans = [_kind_of(own, train is not None) or _loaded(own, tokens) for _, own in named]
     with reading_with(options, "file", on) as reading:
         batches = list(read_inputs(on, reading))
-        if not any(compacted(batch).texts.data.strip() for batch in batches):
+        if not any(text.strip() for batch in batches for text in batch.texts):
             raise InputError("there is no text to compare on")
         fitting = {**options, "seed": seed, "tokens": tokens}
         if train is not None and options.get("rejects"):  # listed once, however many are fitted

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import click
 
 import tallylm
-from tallylm.parallel import is_follower
+from tallylm.files import is_follower
 
 Step = TypeVar("Step")
 

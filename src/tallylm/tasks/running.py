@@ -17,8 +17,8 @@ import xxhash
 from tallylm.api.options import check_keywords
 from tallylm.cluster import Cluster, on_cluster
 from tallylm.errors import require
-from tallylm.files import replacing
-from tallylm.parallel import is_follower, limit_threads
+from tallylm.files import is_follower, replacing
+from tallylm.parallel import limit_threads
 from tallylm.plugins import Registry
 from tallylm.tasks.interface import Task, TaskResult
 

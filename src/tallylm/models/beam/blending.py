@@ -120,9 +120,10 @@ def blend(
 
 
 class Survey(NamedTuple):
-    """Each place's weights, and the tokens that pass a floor."""
+    """Each place's weights and scores, and the tokens that pass a floor."""
 
     weights: Array
+    scores: Array  # of its own token, and of the likeliest
     pairs: Array  # place << 32 | token
     logs: Array
 
@@ -134,7 +135,7 @@ def survey(
     """Fill `found` from `start` on, and return how many tokens it lists. `floor` is a log."""
     size = 0
     for i in range(len(found.weights)):
-        log, peak = found.logs[size : size + 1], found.logs[size + 1 : size + 2]
+        log, peak = found.scores[i][:1], found.scores[i][1:]
         blend(beam, field, history, start + i, work, log, peak)
         for order in range(len(work.rows)):
             found.weights[i, order] = work.weights[order]
@@ -147,7 +148,7 @@ def survey(
         for n in range(len(beam.base) if any_may_pass else work.boosted[0]):
             token = n if any_may_pass else work.boosted[1 + n]
             score = offset + weight * beam.base[token] + work.boosts[token]
-            if score >= floor and size + 2 < len(found.logs):
+            if score >= floor and size < len(found.logs):
                 found.pairs[size], found.logs[size] = i << 32 | token, score
                 size += 1
     return size

@@ -173,10 +173,11 @@ class BeamModel:
         return Peaks(logs, np.maximum(np.exp(peaks), PEAK_FLOOR))
 
     def leaders(self, docs: Documents, count: int, floor: float) -> Leaders:
-        _, pairs, logs = self._survey(docs, floor)
+        _, scores, pairs, logs = self._survey(docs, floor)
         tokens = pairs & 0xFFFFFFFF
         probs = np.exp(self._with_reserve(logs, tokens))
-        return best_of(self.log_probs(docs), pairs >> 32, tokens, probs, count)
+        own = self._with_reserve(scores[:, 0], docs.tokens)
+        return best_of(own, pairs >> 32, tokens, probs, count)
 
     def evidence(self, docs: Documents) -> Evidence:
         field, history, orders = token_field(docs.tokens), docs.history(), self.settings.orders
@@ -190,11 +191,13 @@ class BeamModel:
 
         def read(span: tuple[int, int]) -> Survey:
             places, work = span[1] - span[0], Work.for_beam(self._beam)
-            room = places * min(int(1 / floor) + len(self._reserved), len(self.tokenizer)) + 3
+            room = places * min(int(1 / floor) + len(self._reserved), len(self.tokenizer)) + 1
             weights = np.empty((places, len(self.settings.orders)))
-            own = Survey(weights, np.empty(room, np.int64), np.empty(room))
+            own = Survey(weights, np.empty((places, 2)), np.empty(room, np.int64), np.empty(room))
             size = survey(self._beam, field, history, span[0], work, math.log(floor), own)
-            return Survey(weights, own.pairs[:size] + (span[0] << 32), own.logs[:size].copy())
+            return own._replace(
+                pairs=own.pairs[:size] + (span[0] << 32), logs=own.logs[:size].copy()
+            )
 
         parts = map_shards(read, spans(len(history), _SURVEYED))
         return Survey(*map(np.concatenate, zip(*parts, strict=True)))
