@@ -14,6 +14,7 @@ from tallylm.errors import (
     OptionError,
     SpaceError,
     TallyError,
+    TallyWarning,
 )
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ __all__ = [
     "SearchResult",
     "SpaceError",
     "TallyError",
+    "TallyWarning",
     "TaskResult",
     "compare",
     "demo",

@@ -30,6 +30,10 @@ class ClusterError(TallyError):
     """A cluster cannot be reached, or cannot finish a job."""
 
 
+class TallyWarning(UserWarning):
+    """A job finished, but left something out or rests on doubtful input."""
+
+
 def require(condition: object, message: str) -> None:
     """Raise `OptionError` unless `condition` holds."""
     if not condition:
