@@ -1,17 +1,9 @@
-import hashlib
 import os
 import re
-from pathlib import Path
 
 import pytest
 import tokenizers
 
-# Numba notices edits to a kernel's own file only, so each state of the kernels gets its own cache.
-ROOT = Path(__file__).parents[1]
-sources = [path.read_bytes() for path in sorted((ROOT / "src").rglob("*.py"))]
-kernels = b"".join(text for text in sources if b"kernels.jit" in text or b"numba" in text)
-state = hashlib.sha256(kernels + os.environ.get("NUMBA_BOUNDSCHECK", "").encode()).hexdigest()
-os.environ["NUMBA_CACHE_DIR"] = str(ROOT / ".cache" / "kernels" / state[:16])
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # test processes share the cores
 
 import tallylm  # noqa: E402

@@ -9,6 +9,7 @@ import numpy as np
 from numba.core import event
 
 from tallylm import progress
+from tallylm.kernels.cache import KernelCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -22,12 +23,21 @@ _NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": 
 
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls. The caller allocates every array."""
-    return cast(Function, numba.njit(cache=True, no_cfunc_wrapper=True, **_OPTIONS)(function))
+    return _cached(function, no_cfunc_wrapper=True)
 
 
 def exclusive_kernel(function: Function) -> Function:
     """A kernel that keeps the GIL: too short to gain by releasing it, and free to share scratch."""
-    return cast(Function, numba.njit(cache=True, **_OPTIONS | {"nogil": False})(function))
+    return _cached(function, nogil=False)
+
+
+def _cached(function: Function, **options: bool) -> Function:
+    dispatcher = numba.njit(**_OPTIONS | options)(function)
+    try:
+        dispatcher._cache = KernelCache(function)
+    except (RuntimeError, OSError):  # a read-only install with no home compiles on every run
+        _watch.outlook = "To keep them, set NUMBA_CACHE_DIR to a folder that can be written."
+    return cast(Function, dispatcher)
 
 
 def subroutine(function: Function) -> Function:
@@ -54,6 +64,7 @@ def specialised(function: Function, *arguments: Any) -> Function:
 class _CompileWatch(event.Listener):  # type: ignore[misc]
     def __init__(self) -> None:
         self.given, self.depth, self.began = False, 0, 0.0
+        self.outlook = "Later runs start at once."
         self.spells: list[tuple[float, float]] = []
 
     def on_start(self, started: Any) -> None:
@@ -61,7 +72,7 @@ class _CompileWatch(event.Listener):  # type: ignore[misc]
         self.depth += 1
         if not self.given and started.data["dispatcher"].py_func.__module__.startswith("tallylm"):
             self.given = True
-            progress.notice("Compiling kernels for this machine. Later runs start at once.")
+            progress.notice(f"Compiling kernels for this machine. {self.outlook}")
 
     def on_end(self, ended: Any) -> None:
         self.depth -= 1
