@@ -6,10 +6,10 @@ import tokenizers
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # test processes share the cores
 
-import tallylm  # noqa: E402
-from tallylm import cli as command_line  # noqa: E402
+import tallylm
+from tallylm import cli as command_line
 
-from support import SMALL_WIRING, prose, sentences  # noqa: E402
+from support import SMALL_WIRING, prose, sentences
 
 
 @pytest.fixture(scope="session")
