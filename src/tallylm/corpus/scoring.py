@@ -1,7 +1,6 @@
 """Scoring files into files: every record, in order, with its fields and its scores."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -9,26 +8,21 @@ from typing import Any
 
 from tallylm import __version__, progress
 from tallylm.checkpoints import mark_of
-from tallylm.corpus.outputs import Job, open_output, plan_jobs, rereadable
+from tallylm.corpus.layouts import choosing_writer, scored_name
+from tallylm.corpus.outputs import Job, open_output, plan_jobs
 from tallylm.corpus.receipts import Receipt, keeping_rejects, kept_rejects
-from tallylm.corpus.rejects import first_pass
 from tallylm.corpus.writers import (
-    DelimitedWriter,
-    JsonWriter,
-    ParquetWriter,
     Writer,
-    arrow_rows,
-    records_of,
     refuse_clashes,
 )
-from tallylm.errors import ClusterError, InputError
+from tallylm.errors import ClusterError
 from tallylm.evaluation.scores import Scores, score_batch
 from tallylm.files import Output
 from tallylm.interface import LanguageModel
 from tallylm.parallel import cluster_size, map_anywhere
 from tallylm.text.batches import Batch, Reading, refuse
 from tallylm.text.readers import read_sources
-from tallylm.text.sources import COMPRESSIONS, Source, format_of
+from tallylm.text.sources import Source
 
 _FILES_AHEAD = 100  # so that one long file does not leave the other workers idle
 
@@ -36,7 +30,7 @@ _FILES_AHEAD = 100  # so that one long file does not leave the other workers idl
 def plan_scoring(
     sources: Sequence[Source], output: Output | None, inputs: Sequence[Path]
 ) -> list[Job]:
-    return plan_jobs(sources, output, inputs, _scored_name)
+    return plan_jobs(sources, output, inputs, scored_name)
 
 
 def write_scores(
@@ -100,66 +94,15 @@ class _Mirror:
 
 def _write(model: LanguageModel, job: Job, reading: Reading, prefix: str) -> None:
     sources, path, _ = job
-    with ExitStack() as stack:
-        writer: Writer = JsonWriter()
-        if (form := path and format_of(path)) in ("csv", "tsv", "parquet"):
-            sources = stack.enter_context(rereadable(sources))
-            writer = _tabular_writer(form, sources, first_pass(reading), prefix)
+    added = Scores.join([]).columns(prefix)
+    with choosing_writer(path, sources, reading, added) as (writer, sources):
         render = partial(_render, model, writer, prefix)
         rendered = map_anywhere(render, read_sources(sources, reading, "Scoring"))
-        writer.write(stack.enter_context(open_output(path)), rendered)
+        with open_output(path) as file:
+            writer.write(file, rendered)
 
 
 def _render(model: LanguageModel, writer: Writer, prefix: str, batch: Batch) -> Any:
     added = score_batch(model, batch).columns(prefix)
     refuse_clashes(batch, added)
     return writer.render(batch, added)
-
-
-def _scored_name(source: Source) -> Path:
-    """Records keep their file's name, and plain text gains `.jsonl`."""
-    name = source.relative
-    if source.format != "text":
-        return name
-    if name.suffix.lower() in COMPRESSIONS:
-        return name.with_name(f"{name.stem}.jsonl{name.suffix}")
-    return name.with_name(f"{name.name}.jsonl")
-
-
-def _tabular_writer(form: str, sources: Sequence[Source], reading: Reading, prefix: str) -> Writer:
-    """A table needs all its columns before its first row, so this looks ahead."""
-    added = Scores.join([]).columns(prefix)
-    batches = _telling_batches(sources, reading)
-    if form == "parquet":
-        return ParquetWriter(_common_schema(batches), added)
-    names: dict[str, None] = {}
-    separator = "\t" if form == "tsv" else ","
-    for batch in batches:
-        if batch.header and len(sources) == 1 and sources[0].format == form:
-            separator = batch.header.separator
-        for record in [batch.header.names] if batch.header else records_of(batch):
-            names.update(dict.fromkeys(record))
-    return DelimitedWriter(list(names), list(added), separator)
-
-
-def _telling_batches(sources: Sequence[Source], reading: Reading) -> Iterator[Batch]:
-    """Enough batches to show every field: the first of each file, but all of JSON Lines."""
-    for source in sources:
-        for batch in read_sources([source], reading):
-            yield batch
-            if source.format != "jsonl" and len(batch.texts):
-                break
-
-
-def _common_schema(batches: Iterator[Batch]) -> Any:
-    import pyarrow as pa
-
-    schema = None
-    for batch in batches:
-        own = arrow_rows(batch).schema
-        try:
-            schema = pa.unify_schemas([schema or own, own], promote_options="permissive")
-        except pa.ArrowException as error:
-            name = batch.source.name if batch.source else ""
-            raise InputError(f"{name}: {error}; write JSON Lines, or to a folder") from None
-    return schema or pa.schema([])
