@@ -1,9 +1,15 @@
 import itertools
+import math
+import os
 import threading
+from pathlib import Path
 
 import pytest
 
-from tallylm.parallel import limit_threads, map_shards
+from tallylm import budget
+from tallylm.parallel import limit_threads, map_shards, thread_count
+
+from support import write
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
@@ -41,3 +47,50 @@ def test_one_large_shard_gets_every_thread(large):
 
     with limit_threads(2):
         assert list(map_shards(outer, range(2)))[large] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, 1.5),
+        ("0::/", {"cpu.max": "max 100000"}, math.inf),
+        ("0::/pod/app", {"pod/cpu.max": "200000 100000", "pod/app/cpu.max": "400000 50000"}, 2),
+        (
+            "3:cpu,cpuacct:/docker/1",  # a container sees its own group as the root
+            {"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"},
+            3,
+        ),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, math.inf),
+        ("2:cpuset:/", {"cpu.max": "100000 100000"}, math.inf),
+    ],
+)
+def test_the_quota_of_a_container_is_found(here, membership, files, cores):
+    for name, text in files.items():
+        write(Path("root", name), text + "\n")
+    write("groups", membership + "\n")
+    assert budget.cpu_quota(here / "groups", here / "root") == cores
+
+
+@pytest.mark.parametrize(
+    ("quota", "processes", "threads"),
+    [(math.inf, 1, 16), (math.inf, 2, 8), (0.5, 1, 1), (2.5, 1, 3), (6, 2, 3), (2, 4, 1)],
+)
+def test_each_process_takes_its_share_of_the_cores(monkeypatch, quota, processes, threads):
+    import torch
+
+    from tallylm.models.neural.devices import torch_threads
+
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
+    monkeypatch.setattr(budget, "cpu_quota", lambda: quota)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(processes))
+    with torch_threads():
+        assert thread_count() == torch.get_num_threads() == threads
+    with limit_threads(5):
+        assert thread_count() == 5
+
+
+def test_each_process_takes_its_share_of_the_memory(monkeypatch):
+    monkeypatch.setattr(budget, "machine_memory", lambda: 8 << 30)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    with budget.limit_memory(None, None):
+        assert budget.active().total == 3 << 30

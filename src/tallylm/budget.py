@@ -1,12 +1,13 @@
-"""The memory that a job may take, and how it is shared out.
+"""The cores and memory that a job may take, and how they are shared out.
 
-Beside the interpreter, a third is for long-lived arrays and a quarter for the threads' work.
+Beside the interpreter, a third of the memory is for long-lived arrays and a quarter for threads.
 Arrays that find no room are mapped from scratch files, whose pages are let go near the limit.
 """
 
 import ctypes
 import math
 import mmap
+import os
 import re
 import shutil
 import sys
@@ -16,6 +17,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -28,11 +30,11 @@ Size = int | str
 MEGABYTE = 1 << 20
 SMALLEST = 256 * MEGABYTE
 _INTERPRETER = 170 * MEGABYTE  # with NumPy, Numba and the kernels
-_DEFAULT = "75%"
+_DEFAULT_SHARE = 0.75
 _HELD, _WORKING, _REQUIRED, _HEADROOM = 1 / 3, 1 / 4, 1 / 2, 1 / 3
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d*)?)\s*(?:(%)|([kmgt]?)(?:i?b)?)\s*", re.IGNORECASE)
 _FASTEST_GROWTH = 2e10  # bytes a second, as pages are mapped
-_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 _active: ContextVar["Budget | None"] = ContextVar("budget", default=None)
 _mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
@@ -78,7 +80,7 @@ def limit_memory(memory: Size | None, folder: Path | None) -> Iterator[None]:
     if outer and memory is None and folder is None:
         yield
         return
-    total = parse_size(_DEFAULT if memory is None else memory)
+    total = default_memory() if memory is None else parse_size(memory)
     if total < SMALLEST:
         raise _needs("any fit", SMALLEST, total)
     require(folder is None or folder.is_dir(), f"there is no folder {folder} for scratch files")
@@ -158,17 +160,52 @@ def size_text(size: float) -> str:
     return f"{rounded:g}{'BKMGT'[power]}"
 
 
-def machine_memory(groups: Path = Path("/proc/self/cgroup"), root: Path = _CGROUPS) -> int:
+def default_memory() -> int:
+    return int(_DEFAULT_SHARE * machine_memory() / _local_processes())
+
+
+def default_threads() -> int:
+    """This process's share of the cores that the job may use."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, math.ceil(min(usable or 1, cpu_quota())) // _local_processes())
+
+
+def _local_processes() -> int:
+    """How many `torchrun` has started on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+
+
+def machine_memory(groups: Path = _MEMBERSHIP, root: Path = _CGROUPS) -> int:
     """The least of the machine's memory and the limits of a container or batch job."""
     limits = [psutil.virtual_memory().total]
-    for line in groups.read_text().splitlines() if groups.exists() else ():
-        _, controller, name = line.split(":", 2)
-        if file := {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller):
-            group = Path(name.lstrip("/"))
-            for folder in (group, *group.parents):
-                with suppress(OSError, ValueError):  # absent, or `max`
-                    limits.append(int((root / controller / folder / file).read_text()))
+    for version, folder in _cgroup_folders("memory", groups, root):
+        file = folder / ("memory.max" if version == 2 else "memory.limit_in_bytes")
+        with suppress(OSError, ValueError):  # absent, or `max`
+            limits.append(int(file.read_text()))
     return min(limits)
+
+
+@cache
+def cpu_quota(groups: Path = _MEMBERSHIP, root: Path = _CGROUPS) -> float:
+    """How many cores' worth of time a container or batch job allows, or infinity."""
+    limits = [math.inf]
+    for version, folder in _cgroup_folders("cpu", groups, root):
+        names = ["cpu.max"] if version == 2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        with suppress(OSError, ValueError):  # absent, or `max`
+            quota, period = (int(n) for name in names for n in (folder / name).read_text().split())
+            if quota > 0:  # version 1 writes -1 for none
+                limits.append(quota / period)
+    return min(limits)
+
+
+def _cgroup_folders(controller: str, groups: Path, root: Path) -> Iterator[tuple[int, Path]]:
+    """The version and folder of each control group that holds this process, however far up."""
+    for line in groups.read_text().splitlines() if groups.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            version, mount = (1, root / controller) if controllers else (2, root)
+            group = Path(name.lstrip("/"))
+            yield from ((version, mount / folder) for folder in (group, *group.parents))
 
 
 def releasable(mapping: mmap.mmap) -> mmap.mmap:

@@ -1,6 +1,5 @@
 """Where shards run: an ordered map over threads or a cluster, with the same results on any."""
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,7 +10,7 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any, Generic, Protocol, TypeVar
 
-from tallylm.budget import working_bytes
+from tallylm.budget import default_threads, working_bytes
 from tallylm.errors import require
 
 Shard = TypeVar("Shard")
@@ -74,8 +73,7 @@ class _Team:
 def thread_count() -> int:
     if team := getattr(_worker, "team", None):
         return int(team.size)
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return _threads.get() or usable or 1
+    return _threads.get() or default_threads()
 
 
 def thread_bytes() -> int:
