@@ -4,7 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, cast, get_args
 
 from tallylm.api.destinations import check_model_destination, names_arpa
 from tallylm.api.generating import regulariser_of
@@ -33,6 +33,7 @@ from tallylm.text.batches import Reading
 from tallylm.text.documents import Documents
 from tallylm.text.readers import Inputs
 from tallylm.text.tokenizers import Tokenizer, new_tokenizer
+from tallylm.text.unicode import Normalization
 
 
 def fit(
@@ -42,6 +43,7 @@ def fit(
     tokens: str | None = None,
     vocab_from: Inputs | None = None,
     vocab_size: int | None = None,
+    normalize: Normalization | None = None,
     seed: int = 0,
     output: Output | None = None,
     **options: Any,
@@ -50,11 +52,22 @@ def fit(
 
     `model` is a kind's name or its class. `vocab_from` is other text that alone decides the
     vocabulary, and `vocab_size` keeps only the commonest tokens.
+    `normalize` is `nfc`, so that canonically equal texts score alike, or `none`, which is the
+    default only for an ARPA `output`: that format cannot hold the setting.
     With `output` the model is also saved, to a place that is checked first.
     `options` are those of `FitOptions` and the kind's own, such as `orders`.
     """
     return fit_after(
-        None, texts, model, tokens, vocab_from, vocab_size, seed=seed, output=output, **options
+        None,
+        texts,
+        model,
+        tokens,
+        vocab_from,
+        vocab_size,
+        normalize,
+        seed=seed,
+        output=output,
+        **options,
     )
 
 
@@ -65,6 +78,7 @@ def fit_after(
     tokens: str | None = None,
     vocab_from: Inputs | None = None,
     vocab_size: int | None = None,
+    normalize: Normalization | None = None,
     *,
     seed: int,
     output: Output | None,
@@ -74,6 +88,8 @@ def fit_after(
     shared = {key: options.pop(key) for key in FitOptions.__annotations__ if key in options}
     name, kind, options = checked_kind(model, options)
     require(seed >= 0, "--seed must be 0 or more")
+    form = normalize or ("none" if output is not None and names_arpa(Path(output)) else "nfc")
+    require(form in get_args(Normalization), f"--normalize takes nfc or none, not {form!r}")
     if output is not None:
         check_model_destination(
             Path(output), paths_among(texts) + paths_among(vocab_from), shared.get("rejects")
@@ -87,7 +103,7 @@ def fit_after(
         refuse_overwriting(paths_among(texts) + paths_among(vocab_from), [Path(checkpoint)])
     with fitting_with(cast(FitOptions, shared), kind.default_docs, texts, output) as reading:
         docs, tokenizer, origin = _encoded(
-            texts, reading, name, kind, tokens, vocab_from, vocab_size
+            texts, reading, name, kind, tokens, vocab_from, vocab_size, form
         )
         options = choose(docs, tokenizer, options) if choose else options
         fitted = Model(kind.fit(docs, tokenizer, seed=seed, **options), origin)
@@ -126,11 +142,12 @@ def _encoded(
     tokens: str | None,
     vocab_from: Inputs | None,
     vocab_size: int | None,
+    form: str,
 ) -> tuple[Documents, Tokenizer, Origin]:
     spec = tokens or kind.default_tokens
     # Made first, so that a bad name does not wait for the text. Only records can change it.
     tokenizer = new_tokenizer(spec, "line" if reading.docs == "line" else "stream")
-    spool = read_spool(texts, reading, tokenizer)
+    spool = read_spool(texts, reading, tokenizer, form)
     if spec == "word" and not tokens:
         refuse_unspaced(spool)
     if tokenizer.unit == "stream" and spool.has_records:
@@ -140,7 +157,7 @@ def _encoded(
         with learning_words(tokenizer, spool, keeper):
             tokenizer, docs = tokenizer.learn(spool.framed(unit))
     else:
-        others = read_spool(vocab_from, reading, tokenizer)
+        others = read_spool(vocab_from, reading, tokenizer, form)
         require(others.has_text, "--vocab-from has no text")
         with learning_words(tokenizer, others, keeper):
             tokenizer = tokenizer.grown(others.framed(unit))
@@ -150,7 +167,11 @@ def _encoded(
         tokenizer, docs = limit_vocabulary(tokenizer, docs, vocab_size)
     fixed = vocab_from is not None or vocab_size is not None
     counted = count_tokens(docs, tokenizer, spool)
-    return docs, tokenizer, Origin(name, reading.docs, counted, sketch_of(spool), fixed)
+    return (
+        docs,
+        tokenizer.normalizing(form),
+        Origin(name, reading.docs, counted, sketch_of(spool), fixed),
+    )
 
 
 def update(

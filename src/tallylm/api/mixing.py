@@ -22,7 +22,7 @@ from tallylm.models.mixture.members import shared_tokenizer
 from tallylm.models.mixture.model import Mixture
 from tallylm.models.mixture.tuning import sample_of, tuned
 from tallylm.text.batches import Batch
-from tallylm.text.framing import frame
+from tallylm.text.framing import frame, in_form
 from tallylm.text.readers import Inputs, read_inputs
 from tallylm.text.sketch import Sketch, leak_warning, share_seen
 from tallylm.text.windows import check_window
@@ -69,6 +69,8 @@ def mix(
     members = [adjusted(model.core, **dict(model.chosen) | placed) for model in loaded]
     tokenizer = shared_tokenizer(members)
     docs = next(model.origin.docs for model in loaded if model.tokenizer is tokenizer)
+    if any(model.tokenizer.normalization == "nfc" for model in loaded):
+        tokenizer = tokenizer.normalizing("nfc")
     mixture = Mixture(tokenizer, [model.kind for model in loaded], members, [], {})
     if tune is None:
         gate = Gate.fixed(np.array(weights, np.float64))
@@ -76,7 +78,8 @@ def mix(
         mixture = replace(mixture, gates=[gate], tuning=tuning)
     else:
         with reading_with(options, docs, tune) as reading:
-            batches = list(read_inputs(tune, reading, "Reading"))
+            form = tokenizer.normalization
+            batches = [in_form(batch, form) for batch in read_inputs(tune, reading, "Reading")]
             if not any(batch.texts.sizes.any() for batch in batches):
                 raise InputError("there is no text to tune on")
             seen = [_share_seen(model, batches) for model in loaded]
@@ -95,5 +98,5 @@ def _share_seen(model: Model, batches: Sequence[Batch]) -> float | None:
     seen = share_seen(model.origin.sketch, (batch.texts for batch in batches))
     text = "the tuning text, so it will get too much weight"
     if warning := leak_warning(f"The {model.kind} model", seen, text):
-        progress.notice(warning)
+        progress.warn(warning)
     return seen

@@ -260,6 +260,7 @@ class Model:
         facts = {
             "model": self.kind,
             "tokenizer": self.tokenizer.spec,
+            "normalize": self.tokenizer.normalization,
             "vocabulary": len(self.tokenizer),
             "docs": self.origin.docs,
             "training_tokens": self.origin.tokens,

@@ -21,6 +21,7 @@ from tallylm.text.batches import DOCS
 from tallylm.text.sketch import Sketch
 from tallylm.text.sources import head_of, without_compression
 from tallylm.text.tokenizers import Unit, restore_tokenizer
+from tallylm.text.unicode import Normalization
 
 NO_ARPA = "only a kn model can be written as ARPA"
 
@@ -46,6 +47,7 @@ def flatten(model: LanguageModel, origin: Origin) -> Stored:
         "tokenizer": {
             "spec": tokenizer.spec,
             "unit": tokenizer.unit,
+            "normalization": tokenizer.normalization,
             "fixed": origin.fixed_vocabulary,
         },
         "model": dict(own.settings),
@@ -75,7 +77,10 @@ def rebuild(stored: Stored) -> tuple[LanguageModel, Origin]:
     spec, unit = settings["tokenizer"]["spec"], settings["tokenizer"]["unit"]
     if unit not in get_args(Unit) or settings["docs"] not in DOCS:
         raise ValueError("it names an unknown kind of document")
-    tokenizer = restore_tokenizer(spec, unit, under("tokenizer.", arrays))
+    form = settings["tokenizer"].get("normalization", "none")  # 0.2.0 wrote none
+    if form not in get_args(Normalization):
+        raise OptionError(f"it normalizes text as {form!r:.40}; upgrade tallylm")
+    tokenizer = restore_tokenizer(spec, unit, under("tokenizer.", arrays)).normalizing(form)
     kind = find_kind(settings["kind"], may_import=False)
     model = kind.restore(Stored(settings["model"], under("model.", arrays)), tokenizer)
     training, sketch = settings["training"], None

@@ -13,6 +13,7 @@ from tallylm.errors import InputError, require
 from tallylm.parallel import map_shards
 from tallylm.text.batches import Reading
 from tallylm.text.documents import Documents
+from tallylm.text.framing import in_form
 from tallylm.text.readers import Inputs, read_inputs
 from tallylm.text.sketch import Sketch
 from tallylm.text.spool import Spool
@@ -24,11 +25,10 @@ _UNSPACED = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\u
 _SAMPLED_BYTES, _ESTIMATE_MARGIN = 1 << 22, 1.03
 
 
-def read_spool(texts: Inputs, reading: Reading, tokenizer: Tokenizer) -> Spool:
+def read_spool(texts: Inputs, reading: Reading, tokenizer: Tokenizer, form: str) -> Spool:
     """A subword can span a line end, so those tokenizers get whole files."""
-    return Spool(
-        read_inputs(texts, replace(reading, in_pieces=not tokenizer.by_subwords), "Reading")
-    )
+    batches = read_inputs(texts, replace(reading, in_pieces=not tokenizer.by_subwords), "Reading")
+    return Spool(in_form(batch, form) for batch in batches)
 
 
 def refuse_unspaced(spool: Spool) -> None:

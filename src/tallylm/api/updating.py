@@ -17,8 +17,8 @@ def updated(
     if not isinstance(model, Updatable):
         raise OptionError(f"a {origin.kind} model cannot be updated; fit it again")
     model.check_updatable()
-    tokenizer = model.tokenizer
-    spool = read_spool(texts, reading, tokenizer)
+    tokenizer, form = model.tokenizer, model.tokenizer.normalization
+    spool = read_spool(texts, reading, tokenizer, form)
     if origin.fixed_vocabulary or tokenizer.by_subwords:
         docs = tokenizer.encode_all(spool.framed(tokenizer.unit))
     else:
@@ -28,4 +28,4 @@ def updated(
     tokens = (origin.tokens or 0) + count_tokens(docs, tokenizer, spool)
     origin = replace(origin, tokens=tokens, sketch=sketch_of(spool, origin.sketch))
     del spool
-    return cast(LanguageModel, model.updated(docs, tokenizer, seed=seed)), origin
+    return cast(LanguageModel, model.updated(docs, tokenizer.normalizing(form), seed=seed)), origin

@@ -21,6 +21,10 @@ from tallylm.cli.terminal import (
     show_task,
 )
 
+normalize = option(
+    "--normalize", metavar="nfc|none", help="The Unicode form that the model reads. [nfc]"
+)
+
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(tallylm.__version__, message="tallylm %(version)s")
@@ -56,6 +60,7 @@ def demo(seed: int) -> None:
     help="ram, kn, beam, token-clusters, bit-clusters, gpt, looped or module:Class. [ram]",
 )
 @shared.vocabulary
+@normalize
 @shared.effort
 @option("--wiring", metavar="FILE", type=PATH, help="A wiring file, or a model to take it from.")
 @option("--seed", metavar="N", type=int, help="The same seed gives the same model. [0]")
@@ -96,6 +101,7 @@ def fit(files: list[Path], output: Path, own: Any, as_json: bool, **options: Any
 @option("--device", metavar="NAME", help="bit-clusters: use PyTorch on cuda, mps or cpu.")
 @option("--seed", metavar="N", type=int, help="Where the search's chance starts. [0]")
 @shared.vocabulary
+@normalize
 @shared.effort
 @shared.own_settings
 @shared.reading

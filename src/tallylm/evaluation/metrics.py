@@ -16,7 +16,7 @@ from tallylm.models.states import distributions
 from tallylm.parallel import map_shards
 from tallylm.text.batches import Batch
 from tallylm.text.documents import Documents, Texts
-from tallylm.text.framing import frame
+from tallylm.text.framing import frame, in_form
 from tallylm.text.sketch import Sketch, leak_warning
 from tallylm.text.windows import check_window, windows
 
@@ -52,6 +52,7 @@ def evaluate(
     check_window(window, stride)
 
     def measure(batch: Batch) -> list[float]:
+        batch = in_form(batch, model.tokenizer.normalization)
         framing = frame(batch, model.tokenizer.unit)
         documents, oov, spelling = model.tokenizer.encode(framing.framed)
         tokens, nats, hits = 0, 0.0, 0
@@ -76,7 +77,7 @@ def evaluate(
         protocol["adapt_every"] = adaptation.every
     seen = repeated / sampled if sampled else None
     if warning := leak_warning("The model", seen):
-        progress.notice(warning)
+        progress.warn(warning)
     return Evaluation(
         tokens=int(tokens),
         bytes=int(size),

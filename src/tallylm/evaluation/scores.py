@@ -12,7 +12,7 @@ from tallylm.kernels.jit import kernel
 from tallylm.kernels.memory import read
 from tallylm.text.batches import Batch
 from tallylm.text.blanks import blank
-from tallylm.text.framing import frame
+from tallylm.text.framing import frame, in_form
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class Scores:
 
 
 def score_batch(model: LanguageModel, batch: Batch) -> Scores:
+    batch = in_form(batch, model.tokenizer.normalization)
     framing = frame(batch, model.tokenizer.unit)
     docs, oov, spelling = model.tokenizer.encode(framing.framed)
     log_prob = np.empty(len(docs))

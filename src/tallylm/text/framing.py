@@ -1,5 +1,6 @@
 """Fitting documents to a model: where its end markers go, whatever it was fitted on."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from tallylm.text.batches import Batch
 from tallylm.text.documents import Texts
 from tallylm.text.lines import normalised, split_lines, without_line_ends
 from tallylm.text.tokenizers import Framed, Tokenizer, Unit
+from tallylm.text.unicode import normalize
 
 
 class Framing(NamedTuple):
@@ -20,6 +22,12 @@ class Framing(NamedTuple):
         """Bytes, and one more for an end marker."""
         sizes: Array = self.framed.texts.sizes + self.framed.closed
         return sizes
+
+
+def in_form(batch: Batch, form: str) -> Batch:
+    """The batch with its texts in a Unicode form, such as a tokenizer's `normalization`."""
+    texts = normalize(batch.texts, form)
+    return batch if texts is batch.texts else replace(batch, texts=texts)
 
 
 def frame(batch: Batch, unit: Unit) -> Framing:
@@ -39,7 +47,7 @@ def frame(batch: Batch, unit: Unit) -> Framing:
 
 def prompt_tokens(tokenizer: Tokenizer, prompt: str) -> list[int]:
     """The context in which a model continues `prompt`."""
-    texts = normalised(Texts.of([prompt]))
+    texts = normalize(normalised(Texts.of([prompt])), tokenizer.normalization)
     if tokenizer.unit == "line":
         texts = split_lines(texts)[0][-1:]
     tokens: list[int] = tokenizer.encode(

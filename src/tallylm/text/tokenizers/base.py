@@ -1,6 +1,7 @@
 """What every tokenizer offers."""
 
 import codecs
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -75,6 +76,7 @@ class Tokenizer(ABC):
     unknown: int = NO_TOKEN
     by_subwords: bool = False
     leads: bool = True  # not for a model with a start token of its own
+    normalization: str = "none"  # the Unicode form that text is brought to before `encode`
 
     @abstractmethod
     def encode(self, framed: Framed) -> Encoded: ...
@@ -91,6 +93,12 @@ class Tokenizer(ABC):
         """The same kind of tokenizer over these tokens, of which the first few are fixed."""
         raise NotImplementedError
 
+    def normalizing(self, form: str) -> Self:
+        """The same tokens, for text in this Unicode form."""
+        tokenizer = copy.copy(self)
+        tokenizer.normalization = form
+        return tokenizer
+
     def keeping(self, wanted: Array) -> tuple[Self, Array]:
         """This tokenizer with only the wanted tokens and its markers, and a mask of those.
 
@@ -100,7 +108,7 @@ class Tokenizer(ABC):
             return self, np.ones(len(self), np.bool_)
         kept = wanted.copy()
         kept[[self.unknown, self.end]] = True
-        return self.with_pieces(self.pieces[kept]), kept
+        return self.with_pieces(self.pieces[kept]).normalizing(self.normalization), kept
 
     def learn(self, batches: Iterable[Framed]) -> tuple[Self, Documents]:
         """Grow on the text, and encode it. The batches may be gone through twice."""
