@@ -30,3 +30,16 @@ def test_a_file_is_taken_from_its_archive_and_checked(form, here, monkeypatch):
         with pytest.raises(tallylm.InputError, match=cause):
             datasets.fetch(f"{name}/a.txt")
     assert [path.name for path in (here / "cache").iterdir()] == ["good"]
+
+
+@pytest.mark.parametrize("home", ["missing", "unwritable"])
+def test_a_download_needs_no_home(home, here, monkeypatch):
+    def cache_folder(name):
+        if home == "missing":
+            raise RuntimeError("could not determine the home directory")
+        return write("a-file", "") / name
+
+    monkeypatch.setattr(datasets, "FILES", {"a.txt": [home, hashlib.sha256(b"data").hexdigest()]})
+    monkeypatch.setattr(datasets, "user_cache_path", cache_folder)
+    monkeypatch.setattr(datasets.urllib.request, "urlopen", lambda *_, **__: io.BytesIO(b"data"))
+    assert datasets.fetch("a.txt").read_text() == "data"

@@ -62,3 +62,13 @@ def test_kernels_run_where_no_folder_can_be_written(package):
         (folder / "__pycache__").touch()  # a file in its place stops even root
     nowhere = str(package / "probe.py")
     assert call(package, HOME=nowhere, XDG_CACHE_HOME=nowhere) == (11, False)
+
+
+def test_a_user_with_no_home_gets_no_folder_named_tilde(package, here, monkeypatch):
+    (package / "__pycache__").touch()
+    (package.parent / "sitecustomize.py").write_text(
+        "import os\nos.access = lambda *_: False\nos.path.expanduser = os.fspath\n"
+    )
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    assert call(package) == (11, False)
+    assert not (here / "~").exists()

@@ -1,19 +1,24 @@
 """Public data sets: found under `$TALLYLM_DATA` or in the user's cache, or else downloaded."""
 
+import atexit
 import hashlib
 import io
 import json
 import os
+import shutil
 import tarfile
+import tempfile
 import urllib.request
 import zipfile
-from functools import lru_cache
+from contextlib import suppress
+from functools import cache, lru_cache
 from http.client import HTTPException
 from importlib import resources
 from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from tallylm import progress
 from tallylm.errors import InputError
 from tallylm.files import replacing
 
@@ -25,9 +30,12 @@ FILES: dict[str, list[str]] = json.loads(
 
 def find(name: str) -> Path | None:
     """The file, if it is on this machine."""
-    folders = [os.environ.get("TALLYLM_DATA"), user_cache_path("tallylm")]
+    folders: list[str | Path | None] = [os.environ.get("TALLYLM_DATA")]
+    with suppress(RuntimeError):  # a user with no home
+        folders.append(user_cache_path("tallylm"))
     paths = (Path(folder) / name for folder in folders if folder)
-    return next((path for path in paths if path.is_file()), None)
+    # Unlike `Path.is_file`, this does not raise in a folder that may not be read.
+    return next((path for path in paths if os.path.isfile(path)), None)  # noqa: PTH113
 
 
 def fetch(name: str) -> Path:
@@ -50,11 +58,29 @@ def fetch(name: str) -> Path:
         ) from None
     if hashlib.sha256(data).hexdigest() != sha256:
         raise InputError(f"{address} does not have the expected checksum")
-    path = user_cache_path("tallylm") / name
+    path = _download_folder() / name
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         file.write(data)
     return path
+
+
+def _download_folder() -> Path:
+    try:
+        folder = user_cache_path("tallylm")
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except (OSError, RuntimeError):
+        return _temporary_folder()
+    return folder
+
+
+@cache
+def _temporary_folder() -> Path:
+    progress.notice("The cache folder cannot be written, so downloads last for this run only.")
+    folder = tempfile.mkdtemp(prefix="tallylm-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
 
 
 def _contents(address: str) -> bytes:

@@ -4,6 +4,7 @@ Numba's own cache watches only the file that defines a kernel. It would keep sta
 upgrade that changes a subroutine, a constant or a named tuple in another file.
 """
 
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -22,6 +23,9 @@ class KernelCache(caching.FunctionCache):  # type: ignore[misc]
     """Raises `RuntimeError` where Numba finds no folder that it may write."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
+        named = config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME")
+        if not named and not os.access(Path(function.__code__.co_filename).parent, os.W_OK):
+            Path.home()  # raises if there is none, where Numba would make a folder `~` here
         super().__init__(function)
         checked = "-checked" * bool(config.BOUNDSCHECK)
         name = f"{function.__module__}.{function.__qualname__}{checked}"
