@@ -1,6 +1,10 @@
 import os
+import random
 import re
+import secrets
+import sys
 
+import numpy as np
 import pytest
 import tokenizers
 
@@ -10,6 +14,35 @@ import tallylm
 from tallylm import cli as command_line
 
 from support import SMALL_WIRING, prose, sentences
+
+
+def pytest_configure(config):
+    """A call that is given no seed takes one from `random`, and not from the system."""
+    seed = random.Random.seed
+
+    def seed_repeatably(self, a=None, version=2):
+        seed(self, random.getrandbits(64) if a is None else a, version)
+
+    patch = pytest.MonkeyPatch()
+    patch.setattr(random.Random, "seed", seed_repeatably)
+    patch.setattr(secrets, "randbits", random.getrandbits)
+    config.add_cleanup(patch.undo)
+
+
+def seed_global_generators():
+    random.seed(0)
+    np.random.seed(0)  # noqa: NPY002
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
+
+
+# Each fixture and test starts from the same state, whatever ran before it.
+def pytest_fixture_setup():
+    seed_global_generators()
+
+
+def pytest_runtest_call():
+    seed_global_generators()
 
 
 @pytest.fixture(scope="session")

@@ -122,7 +122,8 @@ def test_a_killed_client_or_worker_loses_and_doubles_nothing(cluster, here):
     killer = threading.Thread(target=lambda: (until(writing("worker")), victim.kill()))
     killer.start()
     model.score_files("in", "worker/", cluster=cluster.client)
-    assert victim.poll() is not None
+    killer.join()
+    assert victim.wait(60)
     assert contents("worker") == contents("near")
     cluster.add_worker()
 

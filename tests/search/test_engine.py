@@ -1,9 +1,12 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from tallylm.checkpoints import Checkpoint
 from tallylm.errors import OptionError
-from tallylm.search import Score, Settings, Space, run_search
+from tallylm.parallel import limit_threads
+from tallylm.search import Score, Settings, Space, engine, run_search
 from tallylm.search.genomes import crossover
 from tallylm.search.methods import Tabu, ranks
 from tallylm.search.monitor import STOP, next_heat
@@ -101,8 +104,12 @@ def test_a_killed_search_resumes_to_the_same_end(method, tmp_path):
     assert problem.scored < 210
 
 
-def test_a_time_budget_ends_it():
-    assert run_search(Target(), Settings(seconds=0.05)).evaluations > 1
+def test_a_time_budget_ends_it(monkeypatch):
+    problem = Target()
+    monkeypatch.setattr(engine, "time", SimpleNamespace(monotonic=lambda: problem.scored))
+    with limit_threads(1):
+        run_search(problem, Settings(seconds=50))
+    assert problem.scored == 50
 
 
 @pytest.mark.parametrize(
