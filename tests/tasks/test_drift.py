@@ -72,6 +72,7 @@ def test_the_task_runs_on_a_table_model(here, monkeypatch):
     parts = "answers,cost,fluency,ablations,rules"
     result = tallylm.task("drift", model="m.tally", data=".", parts=parts, output="out", **light)
     assert result.score == result.table["tuned, regulated"]["clean"]
+    assert result.reference == "none"
     assert result.detail["cost"]["same_text"]
     assert len(result.detail["ablations"]["sampling"]) == 15
     assert json.loads((here / "out" / "result.json").read_text())["files"] == ["outputs.jsonl"]

@@ -95,6 +95,13 @@ def test_a_task_is_learned_and_falls_under_its_controls(name, control, data):
         assert result.score <= result.baseline + 0.1
 
 
+def test_proofwriter_is_marked_as_computed_since_it_needs_no_training(data):
+    assert run("deduction", data).table["ProofWriter (computed)"]["mean"] == 1
+    for (*rules, (claim, denial)), (answer,) in read_proofwriter(public("proofwriter/test.json")):
+        proved = proof_depths(rules)
+        assert answer == ("A" if claim in proved else "B" if denial in proved else "C")
+
+
 def test_code_beats_kneser_ney_and_falls_under_its_controls(data):
     plain, renamed = run("code", data), run("code", data, "renamed")
     assert plain.score > plain.baseline + 0.05

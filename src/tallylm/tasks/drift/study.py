@@ -92,7 +92,7 @@ class Drift:
             "drift",
             self._rows["tuned, regulated"]["clean"],
             self._rows["tuned baseline"]["clean"],
-            "a pilot on 12 prompts: greedy loops 100% to 0%, and a tie with min-p and DRY",
+            "none",
             "computed",
             "the gates are fixed rules; the score is the share of outputs with neither fault",
             {name: {key: row[key] for key in _SHARES} for name, row in self._rows.items()},

@@ -67,7 +67,7 @@ class Brackets(PromptTask):
     """A transformer finds the first error in a string of brackets."""
 
     symbols = OPENERS + CLOSERS + "0123456789-"
-    reference = "OpenMythos at 4 loops: 0.66 at depth 2, 0.36 at depth 20"
+    reference = "OpenMythos at depths 2 and 20: 1.00 and 0.71 in a short run, 0.66 and 0.36 in full"
     defaults: ClassVar = {"steps": 3500}
 
     def __init__(self, *, variant: str = VARIANTS[0], **options: Any) -> None:

@@ -60,10 +60,10 @@ class Deduction(GeneratedTask):
     """One table learns when a rule fires from proofs of depth 2, and goes on to depth 10."""
 
     solver = Chainer
-    reference = "RuleTaker, on English rules: 0.99"
     structure = (
         "a set of proved symbols; bits that say which of a sentence's are in it; a loop until "
-        "nothing changes. ProofWriter's English is turned into rules by fixed patterns"
+        "nothing changes. ProofWriter's English is turned into rules by fixed patterns, and plain "
+        "forward chaining answers them all with no training"
     )
 
     def __init__(
@@ -76,7 +76,7 @@ class Deduction(GeneratedTask):
         except InputError as error:
             if data is not None:
                 raise
-            progress.notice(f"ProofWriter is left out: {error}")
+            progress.warn(f"ProofWriter is left out: {error}")
             self.files = []
 
     def problems(self, chance: Random) -> Iterator[Problem]:
@@ -89,4 +89,5 @@ class Deduction(GeneratedTask):
         depths = (chance.randint(0, _TRAINED_DEPTH) for _ in range(2000))
         yield Problem([deduction_example(chance, depth) for depth in depths], tests)
         for train, test in (map(read_proofwriter, pair) for pair in self.files):
-            yield Problem(chance.sample(train, len(train)), {"ProofWriter": Split(test, False)})
+            tests = {"ProofWriter (computed)": Split(test, False)}
+            yield Problem(chance.sample(train, len(train)), tests)

@@ -29,8 +29,9 @@ class Scan(SolverTask):
     solver = Rewriter
     reference = "neural-symbolic stack machine: 1.00; plain seq2seq fails length and add jump"
     structure = (
-        "a stack; values, postfix and infix operators, and one that joins neighbours; templates; "
-        "a preference for short templates and for binding from the left; new words one at a time"
+        "SCAN's word order: operators follow a value or stand between two, and one joins "
+        "neighbours; a stack; templates; a preference for short templates and for binding from "
+        "the left; new words one at a time"
     )
 
     def __init__(self, *, data: Location | None = None, control: str | None = None) -> None:
