@@ -1,13 +1,17 @@
 PYTHON ?= python3
 SOURCES := $(shell find src -name '*.py')
 
-.PHONY: demo test lint bounds fuzz peers network-peers bench
+.PHONY: demo test test-lowest lint bounds fuzz peers network-peers bench
 
 demo: .venv/installed
 	.venv/bin/tallylm demo
 
 test: .venv-dev/installed
 	.venv-dev/bin/pytest --numprocesses 2 --dist worksteal
+
+# The tests again, with each `>=` of pyproject.toml read as `==`. Use the oldest Python too.
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/pytest --numprocesses 2 --dist worksteal
 
 # The tests again, with every array access of the kernels checked.
 bounds: .venv-dev/installed
@@ -43,6 +47,13 @@ bench: .venv-dev/installed
 .venv/installed: pyproject.toml $(SOURCES)
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install --quiet .
+	touch $@
+
+.venv-lowest/installed: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-lowest
+	grep -oE '[a-z][][a-z0-9.-]*>=[0-9.]+' pyproject.toml \
+	  | sed -E 's/(\[.*\])?>=/==/' > .venv-lowest/bounds.txt
+	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/bounds.txt --editable '.[test]'
 	touch $@
 
 .venv-dev/pyvenv.cfg:

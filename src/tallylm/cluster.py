@@ -76,7 +76,7 @@ class _Workers:
         self._shipped: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
     def size(self) -> int:
-        with _reported():
+        with _reported(self._client):
             if not self._client.nthreads():
                 progress.notice("The cluster has no worker; waiting for one.")
                 self._client.wait_for_workers(1)
@@ -107,7 +107,7 @@ class _Workers:
         future.add_done_callback(lambda _: done.set())
         while not (done.wait(_PATIENCE_SECONDS) or future.done()):
             self.size()  # says so if no worker is left
-        with _reported():
+        with _reported(self._client):
             return future.result()
 
     def _ship(self, work: Callable[[Any], Any]) -> Any:
@@ -117,17 +117,16 @@ class _Workers:
         return self._shipped[work]
 
     def _submit(self, *call: Any) -> Any:
-        with _reported(), warnings.catch_warnings():
+        with _reported(self._client), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             return self._client.submit(*call, key=f"tallylm-{uuid.uuid4().hex}")
 
 
 @contextmanager
-def _reported() -> Iterator[None]:
+def _reported(client: Any) -> Iterator[None]:
     from concurrent.futures import CancelledError
 
     from distributed import KilledWorker
-    from distributed.client import ClosedClientError
     from distributed.comm import CommClosedError
 
     try:
@@ -136,7 +135,10 @@ def _reported() -> Iterator[None]:
         raise ClusterError(
             "one shard killed several workers; they may lack memory, or tallylm itself"
         ) from None
-    except (CancelledError, ClosedClientError, CommClosedError):
+    except Exception as error:
+        # What a closed client raises depends on Dask's version.
+        if client.status == "running" and not isinstance(error, CancelledError | CommClosedError):
+            raise
         raise ClusterError("the connection to the Dask scheduler was lost") from None
 
 

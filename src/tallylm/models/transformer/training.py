@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
+from llvmlite.binding import get_host_cpu_features
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
@@ -84,9 +85,9 @@ def train(
         checkpoint.discard()
     require(kept or not run.diverged, "training diverged; try a lower --set rate=X")
     if run.diverged:
-        progress.notice(f"Training diverged, so it ends early with the weights of step {kept:,}.")
+        progress.warn(f"Training diverged, so it ends early with the weights of step {kept:,}.")
     elif not kept:
-        progress.notice("Training never did better on held-out data, so the network is untrained.")
+        progress.warn("Training never did better on held-out data, so the network is untrained.")
     network.load_arrays(run.state.arrays["best"])
     network.cpu().eval().zero_grad()
     return run.state
@@ -215,5 +216,5 @@ def _trains_in_bfloat(recipe: Recipe, width: int, device: torch.device) -> bool:
         return recipe.precision == "bfloat16"
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
+    native = device.type == "cpu" and get_host_cpu_features().get("avx512bf16")
     return bool(native) and width >= _BFLOAT_WIDTH
