@@ -136,9 +136,21 @@ def _rank(judged: Iterable[Judged], keep: float, ledger: _Ledger, spool: BinaryI
         ledger.count(entries)
         spool.write(entries.tobytes())
     with_text = ledger.verdicts.sum(axis=1) - ledger.verdicts[:, Verdict.BLANK]
-    wanted = np.minimum((keep * with_text + 0.5).astype(np.int64), ledger.verdicts[:, Verdict.KEPT])
+    quotas = np.minimum(keep * with_text, ledger.verdicts[:, Verdict.KEPT])
     ledger.verdicts[:] = 0
-    return find_cutoffs(spool, wanted)
+    return find_cutoffs(spool, _apportioned(quotas, spool))
+
+
+def _apportioned(quotas: Array, spool: BinaryIO) -> Array:
+    """Round each group's quota so that the total is kept, which small groups would lose.
+
+    The largest remainders round up, and among equal ones those with the best next record.
+    """
+    wanted = quotas.astype(np.int64)
+    remainders = (quotas - wanted).round(9)
+    next_best = find_cutoffs(spool, wanted + (remainders > 0)).scores if len(quotas) > 1 else [0]
+    wanted[np.lexsort((next_best, -remainders))[: int(remainders.sum() + 0.5)]] += 1
+    return wanted
 
 
 def _by_thresholds(

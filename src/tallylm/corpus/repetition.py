@@ -1,5 +1,7 @@
 """Telling degenerate repetition, which every n-gram model finds fluent, from text."""
 
+import re
+
 import numpy as np
 
 from tallylm.arrays import Array
@@ -11,14 +13,29 @@ from tallylm.text.documents import Texts
 _SHORTEST = 10
 _LONGEST_SPAN = 16
 _NEW_SHARE = 0.25
-_SLOT_BITS = 12
+_SLOT_BITS, _SAMPLED_BYTES = 12, 1 << 14
+_WORD = re.compile(rb"[\w\x80-\xff]+")
+_ROW_END = re.compile(rb"[\n\]});]")
 
 
 def degenerate(texts: Texts) -> Array:
-    """Mark texts in which three quarters of all short spans repeat a recent one."""
+    """Mark texts in which three quarters of all short spans repeat a recent one.
+
+    A log, a table or a matrix repeats as much, but is told apart by its distinct rows.
+    """
     found = np.zeros(len(texts), np.bool_)
     _find_degenerate(*texts.arrays, np.zeros(2 << _SLOT_BITS, np.uint64), found)
+    found[found] = [not _has_distinct_rows(text) for text in texts[found]]
     return found
+
+
+def _has_distinct_rows(text: bytes) -> bool:
+    rows = [b" ".join(row.split()) for row in _ROW_END.split(text)]
+    size = sum(map(len, rows))
+    distinct = [row for row in set(rows) if 3 * len(row) <= size]
+    # Rows that differ only in how often they say one thing are no table.
+    varied = len(set(_WORD.findall(text[:_SAMPLED_BYTES].lower()))) > 1
+    return varied and 2 * sum(map(len, distinct)) > size
 
 
 @kernel

@@ -16,8 +16,10 @@ from tallylm.models.states import distributions
 from tallylm.parallel import map_shards
 from tallylm.text.batches import Batch
 from tallylm.text.documents import Documents, Texts
+from tallylm.text.filler import padding_of
 from tallylm.text.framing import frame, in_form
 from tallylm.text.sketch import Sketch, leak_warning
+from tallylm.text.tokenizers import Tokenizer
 from tallylm.text.windows import check_window, windows
 
 _MERGED_BYTES = 1 << 18
@@ -63,11 +65,12 @@ def evaluate(
             nats -= log_probs[predicted].sum(dtype=np.float64)
             hits += int(ranked_first[predicted].sum())
         overlap = trained_on.overlap(batch.texts) if trained_on else (0, 0)
-        return [tokens, framing.sizes.sum(), oov.sum(), nats, spelling.sum(), hits, *overlap]
+        sizes = framing.sizes.sum(), erased_bytes(model.tokenizer, batch.texts)
+        return [tokens, *sizes, oov.sum(), nats, spelling.sum(), hits, *overlap]
 
     measured = map(measure, _merged(batches)) if adaptation else map_shards(measure, batches)
-    totals = sum(map(np.array, measured), np.zeros(8))
-    tokens, size, oov, nats, spelling, hits, repeated, sampled = totals.tolist()
+    totals = sum(map(np.array, measured), np.zeros(9))
+    tokens, size, erased, oov, nats, spelling, hits, repeated, sampled = totals.tolist()
     if not tokens:
         raise InputError("there is no text to evaluate")
     protocol = {"tokenizer": model.tokenizer.spec, "docs": docs, "window": window}
@@ -84,11 +87,16 @@ def evaluate(
         oov=int(oov),
         cross_entropy=nats / tokens,
         perplexity=math.exp(min(nats / tokens, 700)),
-        bits_per_byte=(nats + spelling) / size / math.log(2),
+        bits_per_byte=(nats + spelling) / (size - erased) / math.log(2),
         accuracy=hits / tokens,
         seen=seen,
         protocol=protocol | dict(model.options if isinstance(model, Adjustable) else {}),
     )
+
+
+def erased_bytes(tokenizer: Tokenizer, texts: Texts) -> int:
+    """The padding that word tokens do not pay for, and so may not count in their favour."""
+    return int(padding_of(texts).sum()) if tokenizer.spec == "word" else 0
 
 
 def _merged(batches: Iterable[Batch]) -> Iterator[Batch]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,9 @@ from tallylm.kernels.jit import kernel
 from tallylm.kernels.memory import read
 from tallylm.text.batches import Batch
 from tallylm.text.blanks import blank
+from tallylm.text.filler import find_filler, padding_of
 from tallylm.text.framing import frame, in_form
+from tallylm.text.tokenizers.shared import SharedVocabulary
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Scores:
     """The summed natural log."""
     perplexity: Array
     bits_per_byte: Array
+    """What `filter` ranks by. Padding and repetition do not lower it."""
 
     @classmethod
     def join(cls, parts: Iterable["Scores"]) -> "Scores":
@@ -48,22 +52,60 @@ class Scores:
         return column
 
 
-def score_batch(model: LanguageModel, batch: Batch) -> Scores:
+def score_batch(
+    model: LanguageModel,
+    batch: Batch,
+    vocabulary: SharedVocabulary | None = None,
+    *,
+    lenient: bool = False,
+) -> Scores:
+    """Filler cannot lower `bits_per_byte`: its bytes are not counted.
+
+    A text with much of it gets the worse of its rates with and without it, or if `lenient` the
+    one without. With a `vocabulary`, unknown words cost what they cost its other models.
+    """
     batch = in_form(batch, model.tokenizer.normalization)
-    framing = frame(batch, model.tokenizer.unit)
-    docs, oov, spelling = model.tokenizer.encode(framing.framed)
+    tokens, oov, log_prob, bits, sizes = _totals(model, batch, vocabulary)
+    filler = find_filler(batch.texts)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        rates = bits / (sizes - filler.sizes)
+        if len(stuffed := filler.stuffed):
+            rest = Batch(filler.remainders, batch.closed, one_line_each=batch.one_line_each)
+            without = _totals(model, rest, vocabulary)
+            rates[stuffed] = without.bits / (without.sizes - padding_of(rest.texts))
+            if not lenient:
+                rates[stuffed] = np.maximum(rates[stuffed], bits[stuffed] / sizes[stuffed])
+        perplexity = np.exp(np.minimum(-log_prob / tokens, 700))
+    blanks = blank(batch.texts)
+    perplexity[blanks] = rates[blanks] = np.nan
+    return Scores(tokens, oov, log_prob, perplexity, rates)
+
+
+class _Totals(NamedTuple):
+    """One entry for each document."""
+
+    tokens: Array
+    oov: Array
+    log_prob: Array
+    bits: Array  # with the cost of unknown words
+    sizes: Array
+
+
+def _totals(model: LanguageModel, batch: Batch, vocabulary: SharedVocabulary | None) -> _Totals:
+    tokenizer = model.tokenizer
+    framing = frame(batch, tokenizer.unit)
+    docs, oov, spelling = tokenizer.encode(framing.framed)
+    if vocabulary and vocabulary.holds(tokenizer):
+        spelling = vocabulary.cost_of_unknowns(tokenizer, framing.framed, oov)
     log_prob = np.empty(len(docs))
     _sum_predicted(
         np.asarray(model.log_probs(docs), np.float64), docs.offsets, docs.given, log_prob
     )
-    columns = [docs.lengths - docs.given, oov, log_prob, spelling, framing.sizes]
+    bits = (spelling - log_prob) / math.log(2)
+    columns = [docs.lengths - docs.given, oov, log_prob, bits, framing.sizes]
     if framing.offsets is not None:
         columns = [sums_between(column, framing.offsets, column.dtype) for column in columns]
-    tokens, oov, log_prob, spelling, sizes = columns
-    rated = np.where(blank(batch.texts), np.nan, log_prob)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        perplexity = np.exp(np.minimum(-rated / tokens, 700))
-        return Scores(tokens, oov, log_prob, perplexity, (spelling - rated) / sizes / math.log(2))
+    return _Totals(*columns)
 
 
 @kernel
