@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import random
 import re
@@ -98,6 +99,16 @@ def save_hf(tmp_path_factory):
 @pytest.fixture(scope="session")
 def hf(save_hf):
     return save_hf("gpt2", n_head=2, n_positions=24)
+
+
+@pytest.fixture
+def fresh_pyctcdecode(monkeypatch):
+    """Have pyctcdecode imported anew, since it keeps the `kenlm` that it first found."""
+    if not importlib.util.find_spec("pyctcdecode"):
+        pytest.skip("pyctcdecode is not installed; `make peers` adds it")
+    monkeypatch.setitem(sys.modules, "kenlm", None)
+    for name in [name for name in sys.modules if name.startswith("pyctcdecode")]:
+        monkeypatch.delitem(sys.modules, name)
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run_and_links_lead_somewhere(page, cli, monkeypatch):
+def test_examples_run_and_links_lead_somewhere(page, cli, monkeypatch, request):
     write("notes/a.txt", prose()[:5000]), write("new.txt", held_out_prose()[:2000])
     records = [{"text": text, "lang": "en"} for text in held_out_prose().split("\n\n")]
     write("crawl.jsonl.gz", gzip.compress(jsonl(records).encode()))
@@ -26,6 +26,8 @@ def test_examples_run_and_links_lead_somewhere(page, cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "example", ModuleType("example"))
     monkeypatch.setitem(sys.modules, "kenlm", None)
     text = page.read_text("utf-8")
+    if "from pyctcdecode" in text:
+        request.getfixturevalue("fresh_pyctcdecode")
     for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
         if language == "python":
             exec(code, vars(sys.modules["example"]))
