@@ -1,8 +1,10 @@
 import copy
 import importlib
 import pickle
+import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -87,6 +89,21 @@ def test_kenlm_loads_every_sort_of_export(real, options, here):
     assert real.Model("m.arpa").score("a b") == pytest.approx(
         tallylm.kenlm.Model("m.arpa").score("a b")
     )
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_odd_files_against_the_real_module(real, seed, here):
+    """Words and n-grams are listed twice, in any order, and many look like markers."""
+    rng = random.Random(seed)
+    odd = ["<UNK>", "<Unk>", "<S>", "<0x0A>", "<0x3C>", "<0x41>", "\\end\\", "#", "-1", "a\xa0b"]
+    words = [*rng.sample(odd, 4), "<s>", "</s>", "<unk>"]
+    unigrams = rng.sample([*words, *rng.choices(words, k=2)], len(words) + 2)
+    bigrams = [" ".join(rng.choices(words, k=2)) for _ in range(25)]
+    text = f"\\data\\\nngram 1={len(unigrams)}\nngram 2={len(bigrams)}\n\n\\1-grams:\n"
+    text += "".join(f"{-rng.random():.3f}\t{word}\t{-rng.random():.3f}\n" for word in unigrams)
+    text += "\n\\2-grams:\n" + "".join(f"{-rng.random():.3f}\t{pair}\n" for pair in bigrams)
+    path = Path(write("m.arpa", text + "\n\\end\\\n")).absolute()
+    assert_same_as_kenlm(real, path, [" ".join(rng.choices(words + odd, k=6)) for _ in range(9)])
 
 
 def test_a_tally_file_threads_and_pickles(arpa, here):

@@ -102,6 +102,11 @@ def test_prefixes_missing_at_several_orders():
         ("-0.75", "nan", "line 10: expected"),
         ("-0.75", "-0,75", "line 10: expected"),
         ("\\2-grams:", "\\7-grams:", "line 12: this section"),
+        ("\\data", "iARPA\n\n\\data", "IRSTLM's iARPA"),
+        ("\\data", "\r\nqARPA 2 256 256\n\\data", "IRSTLM's qARPA"),
+        ("</s>", "c", "no </s> among its 1-grams"),
+        ("<s>", "c", "no <s> among its 1-grams"),
+        ("s>", "S>", "only <S>; write the markers in lower case"),
         ("\tb\n", "\té\n", "line 10: the bytes are not UTF-8"),
     ],
 )
@@ -114,7 +119,7 @@ def test_a_broken_file_is_refused_with_the_place(old, new, message):
 def test_awkward_tokens_survive_export(tokens):
     lines = [
         "a\0b c\u00a0d e\ff",
-        "<s> </s> <0x3C> <0x41> <",
+        "<s> </s> <0x3C> <0x41> < <0x00> \0 <0x0A> <0x3C>s> <0x3C>0x41>",
         "é é 中\tx ☃",
         "\\end\\ -1",
         "<UNK> <unk>",
@@ -123,6 +128,39 @@ def test_awkward_tokens_survive_export(tokens):
     again = pickle.loads(pickle.dumps(tallylm.load("m.arpa", tokens=tokens)))
     assert log10(again, [*lines, "zz ÿ"]) == pytest.approx(log10(model, [*lines, "zz ÿ"]))
     assert again.vocabulary == model.vocabulary
+
+
+def with_unigrams(*lines):
+    text = SMALL_ARPA.replace("1=5", f"1={5 + len(lines)}")
+    return write("m.arpa", text.replace("\tb\n", "\n".join(["\tb", *lines, ""])))
+
+
+@pytest.mark.parametrize(
+    ("unigrams", "line", "expected"),
+    [
+        (["-3\t</s>"], "", -1.0),
+        (["-3\ta\t-2"], "b a", -2.125),
+        (["-3\t<UNK>"], "zz", -4.0),
+        (["-3\t<UNK>"], "<UNK> <unk>", -7.0),
+        *(([f"-3\t{word}"], word, -4.0) for word in ["<0x0A>", "<0x3C>", "<0x00>", "<0x3C>s>"]),
+    ],
+)
+def test_odd_unigrams_score_as_in_kenlm(unigrams, line, expected):
+    assert log10(tallylm.load(with_unigrams(*unigrams)), [line]) == pytest.approx([expected])
+
+
+def test_words_that_look_like_escapes_are_written_as_they_are():
+    tallylm.fit(["<0x0A> <0x3C> <0xE2>"], "kn", order=2, output="m.arpa")
+    assert "\t<0x0A> <0x3C>\n" in Path("m.arpa").read_text()
+
+
+def test_a_file_with_escaped_markers_keeps_them_as_words():
+    names = ["<s>", "<unk>", "</s>", "<0x3C>s>", "<0x3C>0x41>", "a<0x00>b"]
+    lines = "".join(f"-{n}\t{name}\n" for n, name in enumerate(names))
+    model = tallylm.load(write("m.arpa", f"\\data\\\nngram 1=6\n\n\\1-grams:\n{lines}\n\\end\\\n"))
+    model.save("m.tally")
+    for each in (model, tallylm.load("m.tally")):
+        assert log10(each, ["<s>", "<0x41>", "a\0b", "</s>"]) == pytest.approx([-5, -6, -7, -3])
 
 
 def test_subwords_go_by_their_names():

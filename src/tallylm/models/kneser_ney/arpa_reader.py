@@ -15,9 +15,10 @@ from tallylm.models.kneser_ney.arpa_lines import NO_SYMBOL, LineError, parse_lin
 from tallylm.models.kneser_ney.arpa_names import (
     SENTENCE_END,
     SENTENCE_START,
-    UNKNOWN,
+    UNKNOWN_NAMES,
     symbol_names,
     unescaped,
+    words_named,
 )
 from tallylm.models.kneser_ney.arpa_sections import Piece, read_sections
 from tallylm.models.kneser_ney.listed import Ngrams, build_trie
@@ -87,39 +88,49 @@ def _read_unigrams(
         piece.data.decode()
         lines = parse_lines(piece.data, 1)
     _check_count(path, 1, len(lines.probs), promised)
-    words = Texts(piece.data, *lines.spans.T)
-    names = list(words)
-    if UNKNOWN not in names and b"<UNK>" in names:
-        names[names.index(b"<UNK>")] = UNKNOWN
+    names = list(Texts(piece.data, *lines.spans.T))
+    _check_markers(path, names)
+    unknowns = [row for row, name in enumerate(names) if name in UNKNOWN_NAMES]
+    names += UNKNOWN_NAMES if unknowns else ()  # longer n-grams may call it by either name
     tokenizer, symbols = _symbols_for(path, names, tokenizer)
 
+    # As in KenLM, a word that is listed twice has its first values, and the unknown word its last.
+    rows = np.unique(symbols, return_index=True)[1]
+    rows[np.isin(rows, unknowns)] = unknowns[-1:]
+    rows = rows[symbols[rows] != NO_SYMBOL]
     size = len(tokenizer) + 1
-    unknown = lines.probs[names.index(UNKNOWN)] if UNKNOWN in names else _NO_UNKNOWN_LOG10
+    unknown = lines.probs[unknowns[-1]] if unknowns else _NO_UNKNOWN_LOG10
     probs, backoffs = np.full(size, unknown, np.float32), np.zeros(size, np.float32)
-    known = symbols != NO_SYMBOL
-    probs[symbols[known]], backoffs[symbols[known]] = lines.probs[known], lines.backoffs[known]
+    probs[symbols[rows]], backoffs[symbols[rows]] = lines.probs[rows], lines.backoffs[rows]
     unigrams = Ngrams(np.arange(size, dtype=np.int32)[:, None], probs, backoffs)
-    return tokenizer, word_map(words, symbols + 2), [unigrams]
+    return tokenizer, word_map(Texts.of_bytes(names), symbols + 2), [unigrams]
+
+
+def _check_markers(path: Path, names: list[bytes]) -> None:
+    for marker in (SENTENCE_START, SENTENCE_END):
+        if marker not in names:
+            reason = "so it cannot score a sentence"
+            if marker.upper() in names:
+                reason = f"only {marker.upper().decode()}; write the markers in lower case"
+            raise ModelFileError(f"{path} has no {marker.decode()} among its 1-grams, {reason}")
 
 
 def _symbols_for(path: Path, names: list[bytes], tokenizer: Tokenizer) -> tuple[Tokenizer, Array]:
     """Grow the tokenizer by the file's words where it can grow, and find each word's symbol."""
-    special = {
-        SENTENCE_START: START,
-        SENTENCE_END: tokenizer.end + 1,
-        UNKNOWN: NO_SYMBOL if tokenizer.unknown == NO_TOKEN else tokenizer.unknown + 1,
-    }
+    unknown = NO_SYMBOL if tokenizer.unknown == NO_TOKEN else tokenizer.unknown + 1
+    special = {SENTENCE_START: START, SENTENCE_END: tokenizer.end + 1}
+    special |= dict.fromkeys(UNKNOWN_NAMES, unknown)
     if tokenizer.spec == "word":
         words = [name for name in dict.fromkeys(names) if name not in special]
         symbol_of = special | dict(
             zip(words, range(len(tokenizer) + 1, MAX_VOCABULARY + 9), strict=False)
         )
-        pieces = [unescaped(word, "word") if 60 in word else word for word in words]
+        pieces = words_named(words, names)
         tokenizer = tokenizer.with_pieces(Texts.of_bytes([*tokenizer.pieces, *pieces]))
     else:
         if ":" not in tokenizer.spec and tokenizer.spec != "byte":
             known = set(tokenizer.pieces)
-            pieces = [unescaped(name, tokenizer.spec) for name in dict.fromkeys(names)]
+            pieces = [unescaped(name) for name in dict.fromkeys(names)]
             new = [p for p in pieces if len(p.decode(errors="ignore")) == 1 and p not in known]
             tokenizer = tokenizer.with_pieces(Texts.of_bytes([*tokenizer.pieces, *new]))
         symbol_of = {name: symbol for symbol, name in enumerate(symbol_names(tokenizer))} | special

@@ -18,6 +18,7 @@ _MAX_LINE_BYTES = 1 << 26
 _HEADER = re.compile(
     rb"^[ \t]*\\data\\[ \t\r]*\n((?:\s*ngram\s+\d+\s*=\s*\d+[ \t\r]*\n)+)", re.M | re.I
 )
+_IRSTLM = re.compile(rb"(?:\s|#.*\n)*+([iq]ARPA)\b")
 _MARKER = re.compile(rb"^\\(?:(\d{1,9})-grams:|end\\)[ \t\r]*$\n?", re.M | re.I)
 
 
@@ -31,6 +32,11 @@ def read_sections(path: Path) -> tuple[list[int], Iterator[Piece]]:
     """The counts that the header gives, and the text under each section's heading."""
     chunks = _whole_lines(path)
     first = next(chunks, b"").removeprefix("\ufeff".encode())
+    if dialect := _IRSTLM.match(first):  # it looks like ARPA, and its numbers mean other things
+        raise ModelFileError(
+            f"{path} is in IRSTLM's {dialect[1].decode()} format; "
+            "convert it to ARPA with IRSTLM's `compile-lm --text=yes`"
+        )
     header = _HEADER.search(first)
     if not header:
         raise ModelFileError(f"{path} is not a tallylm model or an ARPA file")

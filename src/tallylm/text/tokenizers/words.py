@@ -1,4 +1,7 @@
-"""The `word` tokenizer: runs of bytes between ASCII white space. A newline is a token too."""
+"""The `word` tokenizer: runs of bytes between ASCII white space. A newline is a token too.
+
+`<s>` and `</s>` in a text are skipped, as by `lmplz --skip_symbols`: models add their own markers.
+"""
 
 import re
 from collections.abc import Callable, Iterable
@@ -41,6 +44,7 @@ _NEWLINE = ord("\n")
 _EACH_BYTE = np.uint64(0x0101010101010101)
 _INTERN_AT_ONCE = 1 << 16
 _TOKEN = re.compile(rb"\S+|\n")
+_SENTENCE_MARKERS = (b"<s>", b"</s>")
 LEAST_BYTES_FOR_A_WORD = 90
 
 
@@ -74,9 +78,19 @@ class WordTokenizer(Tokenizer):
         """The map from word keys to ids."""
         return _map_of(self._keys(), len(self))
 
+    @cached_property
+    def _skipped(self) -> tuple[bytes, ...]:
+        """The sentence markers, unless the vocabulary was made with one of them as a word."""
+        data, starts, _ = self.pieces.arrays
+        tags = self.pieces[data[starts] == ord("<")]
+        return _SENTENCE_MARKERS if set(_SENTENCE_MARKERS).isdisjoint(tags) else ()
+
+    @cached_property
+    def _skipped_keys(self) -> tuple[np.uint64, ...]:
+        return tuple(_keys_of(Texts.of_bytes(self._skipped))) if self._skipped else (_END_KEY,) * 2
+
     def _keys(self) -> Array:
-        keys = np.empty(len(self), np.uint64)
-        _key_pieces(*self.pieces.arrays, keys)
+        keys = _keys_of(self.pieces)
         keys[_END] = _END_KEY
         return keys
 
@@ -86,7 +100,8 @@ class WordTokenizer(Tokenizer):
         scan = _Scan(
             np.empty(room, np.uint64), np.empty(room, np.int64), np.zeros(len(texts) + 1, np.int64)
         )
-        _scan_words(*texts.arrays, framed.opened, framed.closed, self.unit != "record", scan)
+        ends = framed.opened, framed.closed, self.unit != "record"
+        _scan_words(*texts.arrays, *ends, *self._skipped_keys, scan)
         return _Scan(scan.keys[: scan.offsets[-1]], scan.starts, scan.offsets)
 
     def encode(self, framed: Framed) -> Encoded:
@@ -98,7 +113,8 @@ class WordTokenizer(Tokenizer):
         return buffers.encoded(framed)
 
     def token_stops(self, text: bytes) -> Array:
-        return np.fromiter((match.end() for match in _TOKEN.finditer(text)), np.int64)
+        stops = (match.end() for match in _TOKEN.finditer(text) if match[0] not in self._skipped)
+        return np.fromiter(stops, np.int64)
 
     def grown(self, batches: Iterable[Framed]) -> Self:
         return self.learn(batches)[0]
@@ -178,9 +194,13 @@ class _Lexicon:
 
 def word_map(words: Texts, values: Array) -> Array:
     """A map from the key of each word to its value."""
+    return _map_of(_keys_of(words), len(words), values)
+
+
+def _keys_of(words: Texts) -> Array:
     keys = np.empty(len(words), np.uint64)
     _key_pieces(*words.arrays, keys)
-    return _map_of(keys, len(keys), values)
+    return keys
 
 
 def _map_of(keys: Array, room: int, values: Array | None = None) -> Array:
@@ -260,6 +280,8 @@ def _scan_words(
     opened: bool,
     closed: bool,
     newline_ends: bool,
+    start_marker: np.uint64,
+    end_marker: np.uint64,
     scan: _Scan,
 ) -> None:
     size = 0
@@ -276,9 +298,10 @@ def _scan_words(
                 size += 1
             elif not is_space(octet):
                 stop = word_stop(octets, index, limit)
-                write(scan.keys, size, word_key(octets, index, stop))
+                key = word_key(octets, index, stop)
+                write(scan.keys, size, key)
                 write(scan.starts, size, index)
-                size += 1
+                size += (key != start_marker) & (key != end_marker)
                 stop += read(octets, min(stop, limit - 1)) == 32
             index = stop
         write(scan.keys, size, _END_KEY)
