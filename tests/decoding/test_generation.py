@@ -51,7 +51,7 @@ def in_eights(group, floor):
 
 def assert_draws_follow(outcomes, probs, settings, draws):
     sampler, wanted = Sampler(Sampling(**settings), 0), expected(probs, **settings)
-    drawn = [sampler.choose(outcomes, np.array([-1])) for _ in range(draws)]
+    drawn = [sampler.choose(outcomes, -1)[0] for _ in range(draws)]
     counts = np.bincount(drawn, minlength=len(probs))
     assert not counts[wanted == 0].any()
     assert (np.abs(counts - draws * wanted) <= 4.5 * np.sqrt(draws * wanted) + 3).all()
@@ -88,14 +88,14 @@ def test_a_seed_repeats_and_a_stream_is_the_same_text(kind):
 
 
 def test_a_stream_is_lazy(ram):
-    assert len(list(itertools.islice(ram.stream(length=10**12), 5))) == 5
+    assert len(list(itertools.islice(ram.stream(length=10**12, seed=0), 5))) == 5
 
 
 @pytest.mark.parametrize("kind", BUILT_IN_KINDS)
 def test_an_unknown_prompt_carries_on_and_unknown_is_never_written(kind):
-    assert set(tallylm.fit("abc", kind, tokens="char").generate("a?", temperature=3)) <= set(
-        "abc\n"
-    )
+    assert set(
+        tallylm.fit("abc", kind, tokens="char").generate("a?", temperature=3, seed=0)
+    ) <= set("abc\n")
 
 
 @pytest.mark.parametrize("kind", SEQUENCE_KINDS)

@@ -26,6 +26,13 @@ Regulate = bool | Regulation | Mapping[str, Any]
 
 TraceOutput = str | os.PathLike[str] | list[Record]
 
+_EARLY_STOPS = {
+    "every retry repeats": "every try at the next sentence repeats; "
+    "raise --temperature, or leave out --regulate for text that should repeat",
+    "budget": "the gates dropped too many sentences; raise --temperature, or set fewer --gates",
+}
+_NO_TEXT = "the model wrote only white space or its end of text; try another --prompt or --length"
+
 
 class GenerateOptions(TypedDict, total=False):
     length: int
@@ -81,12 +88,19 @@ def generate(
     regulator = regulator_for(model, writer, prompt, chat, settings, _listed(anchors), facts)
 
     def sentences() -> Iterator[str]:
-        yield from (node.text for node in regulator.run(length))
+        blank = length > 0
+        for node in regulator.run(length):
+            blank = blank and not node.text.strip()
+            yield node.text
         records = regulator.trace.records
         if isinstance(trace, list):
             trace.extend(records)
         elif trace is not None:
             write_trace(Path(trace), records)
+        reason = _EARLY_STOPS.get(records[-1]["stop"])
+        require(not blank, f"--regulate kept no text: {reason or _NO_TEXT}")
+        if reason:
+            progress.warn(f"The text stops after {regulator.pen.length} tokens: {reason}.")
         if missing := records[-1]["ask_for"]:
             progress.notice(request_for(missing))
 

@@ -15,7 +15,6 @@ Reshape = Callable[[Array], Array]
 """From the next token's log-probabilities to others, which need not be normalised."""
 
 _EXACT = Sampling(temperature=1.0)
-_REPLAYED = 4096  # as much as the loop guard remembers
 
 
 def state_after(model: LanguageModel, tokens: Sequence[int]) -> State:
@@ -46,31 +45,34 @@ class Continuation:
     ) -> None:
         self.tokenizer, self.state = model.tokenizer, state_after(model, context)
         self.stops: Collection[int] = model.stop_tokens if isinstance(model, Converses) else ()
-        self.tokens, self._context = list(context), len(context)
+        self.tokens = list(context)
         self._groups = self.state.outcomes if isinstance(self.state, Groups) else None
         self._sampler = Sampler(sampling, seed)
         self._exact = self._sampler.under(_EXACT)
         self._dry = Dry(self.tokenizer, sampling) if sampling.dry else None
-        self._guard, self._guarded = LoopGuard(self.tokenizer), sampling.guards_loops
-        self._barred = self._guard.nothing_more
+        self._guard = LoopGuard(self.tokenizer) if sampling.guards_loops else None
+        self._drawn = NO_TOKEN, 1.0
         # A model of lines or records starts afresh after each end marker.
         self._restart_at = NO_TOKEN if self.tokenizer.unit == "stream" else self.tokenizer.end
         self._starts = [0]
 
     def draw(self, reshape: Reshape | None = None, exact: bool = False) -> int:
         """The next token, not yet pushed. An `exact` draw ignores the temperature and limits."""
-        own: Outcomes | None = None if reshape else self._groups
-        if own is None:
+        outcomes: Outcomes | None = None if reshape else self._groups
+        if outcomes is None:
             logs = self.state.next_log_probs()
-            own = WholeVocabulary(reshape(logs) if reshape else logs)
+            outcomes = WholeVocabulary(reshape(logs) if reshape else logs)
         if self._dry:
-            own = self._dry.applied(own, self.tokens)
+            outcomes = self._dry.applied(outcomes, self.tokens)
         sampler = self._exact if exact else self._sampler
-        return sampler.choose(own, self._barred, self._guard.certain)
+        drawn = sampler.choose(outcomes, self.tokenizer.unknown)
+        self._drawn = self._guard.checked(drawn, outcomes, sampler) if self._guard else drawn
+        return self._drawn[0]
 
     def push(self, token: int) -> None:
-        if self._guarded:
-            self._barred = self._guard.after(token)
+        if self._guard:
+            drawn, prob = self._drawn
+            self._guard.push(token, prob if token == drawn else 1.0)
         if token == self._restart_at:
             self.state.rewind(len(self.tokens) - self._starts[-1])
             self._starts.append(len(self.tokens))
@@ -87,11 +89,8 @@ class Continuation:
             self._starts = [0, *(start for start in self._starts[1:] if start < length)]
             for token in self.tokens[self._starts[-1] :]:
                 self.state.push(token)
-        if self._guarded:
-            self._guard.forget()
-            self._barred = self._guard.nothing_more
-            for token in self.tokens[max(self._context, length - _REPLAYED) :]:
-                self._barred = self._guard.after(token)
+        if self._guard:
+            self._guard.rewind(count)
 
     def plain(self, length: int) -> Iterator[int]:
         """Up to `length` tokens, or to the model's end of text."""

@@ -17,6 +17,8 @@ from tallylm.interface import ALL_TOKENS
 from tallylm.kernels.jit import int64, kernel, subroutine
 
 Outcomes = Callable[[int, float], tuple[Array, Array]]
+Draw = tuple[int, float]
+"""A token, and its probability before the temperature and the limits."""
 
 _UNDECIDED = -(2**62)
 _ONE_STEP = 2.0  # a floor that no group reaches
@@ -101,8 +103,8 @@ class Sampler:
         other._uniform = self._uniform
         return other
 
-    def choose(self, outcomes: Outcomes, barred: Array, certain: float = 1.0) -> int:
-        """Draw a token. It is never `barred[0]`, nor another of `barred` below `certain`."""
+    def choose(self, outcomes: Outcomes, barred: int) -> Draw:
+        """Draw any token but `barred`."""
         power, uniform, dart = self._power, self._uniform, self._dart
         # Above temperature 1 a group may weigh more than its probability says, so none is kept.
         floor = 0.25 if power >= 1 else 0.0
@@ -110,30 +112,28 @@ class Sampler:
         while True:
             ids, probs = outcomes(ALL_TOKENS, floor)
             if self._truncates:
-                chosen = _draw_from_best(
-                    ids, probs, barred, certain, power, *self._limits, dart, uniform()
+                chosen, prob = _draw_from_best(
+                    ids, probs, barred, power, *self._limits, dart, uniform()
                 )
             else:
-                chosen = _draw(ids, probs, barred, certain, power, uniform(), False)
+                chosen, prob = _draw(ids, probs, barred, power, uniform(), False)
                 while _UNDECIDED < chosen < 0:
                     ids, probs = outcomes(chosen, _ONE_STEP)
-                    chosen = _draw(ids, probs, barred, certain, power, uniform(), True)
+                    chosen, share = _draw(ids, probs, barred, power, uniform(), True)
+                    prob *= share
             if chosen >= 0:
-                return chosen
-            if floor == 0:
-                require(len(barred) > 1, "the model gives no token that can be generated here")
-                barred = barred[:1]
+                return chosen, prob
+            require(floor > 0, "the model gives no token that can be generated here")
             floor = floor / 8 if floor > 1e-6 else 0.0
 
 
 @subroutine
-def _bar(ids: Array, probs: Array, barred: Array, certain: float) -> float:
-    """Zero the barred tokens, and return the highest probability left."""
+def _bar(ids: Array, probs: Array, barred: int) -> float:
+    """Zero the barred token, and return the highest probability left."""
     highest = 1e-300
     for i in range(len(ids)):
-        for place in range(len(barred)):
-            if ids[i] == barred[place] and ids[i] >= 0 and (place == 0 or probs[i] < certain):
-                probs[i] = 0.0
+        if ids[i] == barred and ids[i] >= 0:
+            probs[i] = 0.0
         highest = max(highest, probs[i])
     return highest
 
@@ -150,27 +150,22 @@ def _weigh(probs: Array, power: float, scale: float) -> float:
 
 @kernel
 def _draw(
-    ids: Array,
-    probs: Array,
-    barred: Array,
-    certain: float,
-    power: float,
-    uniform: float,
-    inside: bool,
-) -> int:
+    ids: Array, probs: Array, barred: int, power: float, uniform: float, inside: bool
+) -> Draw:
     """Draw a token or a group.
 
     A group is drawn by the most that its tokens could weigh. `inside` it, a draw that lands on
     the weight that they do not have is rejected.
     """
-    highest = _bar(ids, probs, barred, np.inf if inside else certain)
-    total = _weigh(probs, power, 1.0 if inside else highest)
+    highest = _bar(ids, probs, barred)
+    scale = 1.0 if inside else highest
+    total = _weigh(probs, power, scale)
     point = uniform if inside else uniform * total
     for i in range(len(ids)):
         point -= probs[i]
         if point < 0:
-            return int(ids[i])
-    return _UNDECIDED
+            return int(ids[i]), scale * probs[i] ** (1 / power)
+    return _UNDECIDED, 0.0
 
 
 @subroutine
@@ -191,21 +186,20 @@ def _sink(ids: Array, weights: Array, parent: int, size: int) -> None:
 def _draw_from_best(
     ids: Array,
     weights: Array,
-    barred: Array,
-    certain: float,
+    barred: int,
     power: float,
     top_k: int,
     top_p: float,
     min_p: float,
     dart: Array,
     uniform: float,
-) -> int:
+) -> Draw:
     """Draw among the tokens that the limits keep, laid out from the likeliest down.
 
     The first call throws a `dart` at all the weight that there could be. It stays where it is
     while later calls open more groups, until it is known to be in a kept token or past them all.
     """
-    highest = _bar(ids, weights, barred, certain)
+    highest = _bar(ids, weights, barred)
     thrown = dart[_SCALE] > 0 and (highest / dart[_SCALE]) ** power > 1e-100
     if not thrown:
         dart[_SCALE] = highest
@@ -236,15 +230,15 @@ def _draw_from_best(
         if top_p < 1 and kept >= top_p * (least + grouped):
             break
         if ids[last - 1] < 0 or (top_p < 1 and kept >= top_p * least):
-            return _UNDECIDED
+            return _UNDECIDED, 0.0
         last -= 1
         kept += weights[last]
         if dart[_POINT] < kept:
-            return int(ids[last])
+            return int(ids[last]), dart[_SCALE] * weights[last] ** (1 / power)
     # The dart missed, and every kept token is now known. What it missed by is a new uniform.
     point = kept * (uniform if thrown else (dart[_POINT] - kept) / (total - kept))
     for i in range(len(ids) - 1, last - 1, -1):
         point -= weights[i]
         if point < 0 or i == last:
-            return int(ids[i])
-    return _UNDECIDED
+            return int(ids[i]), dart[_SCALE] * weights[i] ** (1 / power)
+    return _UNDECIDED, 0.0

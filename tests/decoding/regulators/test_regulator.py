@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tallylm
+from tallylm.decoding.regulators.trace import abridged
 
 from scripted import GOOD, REQUEST, Scripted, embed
 from support import prose, rows, sentences, write
@@ -179,16 +180,32 @@ def test_a_missing_anchor_is_spelled_out_letter_by_letter():
     assert "zebra" in model.generate("w1", regulate=insistent, **options)
 
 
+def test_a_trace_holds_the_seed_that_was_drawn(ram, monkeypatch):
+    monkeypatch.setattr("secrets.randbits", lambda bits: 7)
+    trace = []
+    assert ram.generate(regulate=True, trace=trace) == ram.generate(regulate=True, seed=7)
+    assert trace[0]["seed"] == 7
+
+
+def test_stopping_early_is_said_and_no_text_is_an_error():
+    again = [f"{word} {GOOD[0]}" for word in ("And", "So", "Yes")]
+    with pytest.warns(tallylm.TallyWarning, match="stops after 15 tokens: every try"):
+        Scripted([[GOOD[0]], again]).run(500, bar_repeats=False)
+    with pytest.raises(tallylm.OptionError, match="kept no text: every try"):
+        Scripted([[f"{word} " * 12 + "." for word in ("no", "so", "go")]]).run(
+            60, bar_repeats=False
+        )
+
+
 def test_the_command_writes_a_trace_and_shows_it(cli, ram_file):
     common = "generate", ram_file, "--prompt", "The \x1b[31m value", "--length", 300, "--regulate"
-    text = cli(*common, "--anchor", "the object", "--gate", "kappa_wri=2", "--trace", "t.jsonl")
+    steered = *common, "--anchor", "the object", "--gate", "kappa_wri=2"
+    text = cli(*steered, "--seed", 3, "--trace", "t.jsonl")
     header, *nodes, footer = rows(Path("t.jsonl").read_text())
     assert (header["anchors"], header["settings"]["kappa_wri"]) == (["the object"], 2)
-    assert text == cli(
-        *common, "--anchor", "the object", "--gate", "kappa_wri=2", "--seed", header["seed"]
-    )
+    assert text == cli(*steered, "--seed", header["seed"])
     shown = cli("trace", "t.jsonl")
-    assert repr(nodes[0]["text"].strip()) in shown
+    assert all(repr(abridged(node["text"])) in shown for node in nodes)
     assert f"stop: {footer['stop']}" in shown
     assert "is no trace" in cli.refuses(*common, "--trace", write("notes.jsonl", json.dumps({})))
     assert "not a trace" in cli.refuses("trace", "notes.jsonl")

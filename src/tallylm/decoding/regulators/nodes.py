@@ -1,12 +1,13 @@
 """Writing one Node: tokens up to the end of a sentence."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from tallylm.decoding.generation import Reshape
 from tallylm.decoding.regulators.steering import Steering
-from tallylm.decoding.regulators.words import ends_node
+from tallylm.decoding.regulators.words import REPEATED_SHARE, ends_node, repeated_share
 from tallylm.text.tokenizers import Tokenizer
 
 _MOST_WORDLESS = 48  # tokens in a row that start no word
@@ -36,7 +37,7 @@ class Node:
     tokens: list[int] = field(default_factory=list)
     text: str = ""
     opening: tuple[int, str] | None = None  # its first token that is not white space
-    stuck: bool = False  # it went on and on without a new word
+    stuck: bool = False  # it went round and round without a new word
     end_token: int | None = None  # the model's end of text, if that follows
 
     @property
@@ -71,10 +72,13 @@ class Pen:
             token, piece = self._held or self._draw(steering, node.text, since_opening)
             self._held = token, piece
             node.end_token = token if token in self.writer.stops else None
-            starts_word = piece[:1].isspace() or node.text[-1:].isspace() or piece[:1] >= "\u0e00"
-            wordless = 0 if starts_word and any(map(str.isalnum, piece)) else wordless + 1
-            node.stuck = wordless > _MOST_WORDLESS
-            if node.last or node.stuck or ends_node(node.text, piece):
+            inside_word = piece[:1].isalnum() and node.text[-1:].isalnum() and piece < "\u0e00"
+            wordless = 0 if not inside_word and any(map(str.isalnum, piece)) else wordless + 1
+            if wordless > _MOST_WORDLESS:  # a digest or a key is long too, but does not repeat
+                recent = list(map(str, node.tokens[-_MOST_WORDLESS:]))
+                node.stuck = repeated_share(recent, Counter()) > REPEATED_SHARE
+                break
+            if node.last or ends_node(node.text, piece):
                 break
             self._held = None
             self.writer.push(token)

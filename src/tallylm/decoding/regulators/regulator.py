@@ -60,6 +60,7 @@ class Regulator:
     checker: Checker | None
     bridge: Bridge | None
     trace: Trace
+    formulaic: bool = False  # the model writes records or the like, whose repeats are no fault
     assess: Callable[..., Signals] = gates.assess
 
     def __post_init__(self) -> None:
@@ -146,7 +147,7 @@ class Regulator:
         whole = len(words) >= FEWEST_WORDS
         embedding = self.embedder([node.text.strip()])[0]
         repeat = node.stuck or repeated_share(words, self._grams) > REPEATED_SHARE
-        measure = Measure(node.text, embedding, repeat, whole=whole)
+        measure = Measure(node.text, embedding, repeat and not self.formulaic, whole=whole)
         if self._heads and heads:
             measure = measure._replace(heads=self._heads.attention(self.settings.literal))
         if self.checker and whole:
@@ -203,7 +204,8 @@ class Regulator:
         here.banned |= self._spelling.variants(*opening) if opening else set(failed.node.tokens[:1])
         self._roll_back(position)
         steering = self._after(failed.signals, armed=gate != "way")
-        steering.banned, steering.backward = here.banned, own.literal
+        steering.banned = set() if self.formulaic else here.banned
+        steering.backward = own.literal
         if "way" in failed.signals.fired:
             steering.pump = partial(
                 gates.wanted_entropy, own, failed.signals.w, bool(self.goal.anchors)

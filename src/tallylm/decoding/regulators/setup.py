@@ -1,6 +1,7 @@
 """From a model, a request and settings to a regulator that is ready to run."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from tallylm.decoding.regulators.regulator import Regulator
 from tallylm.decoding.regulators.settings import MINILM, Regulation
 from tallylm.decoding.regulators.steering import Spelling, Steering
 from tallylm.decoding.regulators.trace import Trace
-from tallylm.decoding.regulators.words import anchors_of
+from tallylm.decoding.regulators.words import anchors_of, are_formulaic
 from tallylm.decoding.sampling import Sampling
 from tallylm.interface import Attends, Converses, LanguageModel
 
@@ -38,11 +39,17 @@ def regulator_for(
     pretrained = isinstance(model, Converses)
     embedder = open_embedder(settings.embedder or (MINILM if pretrained else "tfidf"), model)
     name = getattr(embedder, "name", "custom")
-    if name != MINILM and None in (settings.delta_risk, settings.mu_wdt):
+    calibrates = name != MINILM and None in (settings.delta_risk, settings.mu_wdt)
+    sampled = list(_sampled_passages(model, request)) if calibrates and not pretrained else []
+    if formulaic := bool(sampled) and are_formulaic(sampled):
+        progress.notice("This model's text repeats by nature, as records do; WRI and WAY are off.")
+        settings = replace(settings, gates=set(settings.gates) - {"wri", "way"})
+    if calibrates:
         if settings.good_text is not None or pretrained:
             limits = _thresholds_on(embedder, settings.good_text)
         else:
-            limits = embedders.thresholds(embedder, _own_passages(model, request))
+            lead = [request] if request.strip() else []
+            limits = embedders.thresholds(embedder, ([*lead, *texts] for texts in sampled))
         settings = settings.calibrated(*limits)
     goal = Goal(embedder([request])[0] if request.strip() else None, anchors_of(request, anchors))
     if not goal.anchors and "wri" in settings.gates:
@@ -53,7 +60,9 @@ def regulator_for(
     )
     before, bridge = ("", partial(_bridge, model, request)) if chat else (request, None)
     checker, pen = open_checker(settings.checker), Pen(writer, before)
-    return Regulator(settings, pen, request, before, goal, embedder, checker, bridge, trace)
+    return Regulator(
+        settings, pen, request, before, goal, embedder, checker, bridge, trace, formulaic
+    )
 
 
 @lru_cache(8)
@@ -62,13 +71,12 @@ def _thresholds_on(embedder: Embedder, text: str | None) -> tuple[float, float]:
     return embedders.thresholds(embedder, passages)
 
 
-def _own_passages(model: LanguageModel, request: str) -> Iterator[list[str]]:
+def _sampled_passages(model: LanguageModel, request: str) -> Iterator[list[str]]:
     """A small model holds no topic as people do, so its usual text is the measure of its worst."""
     passages, room = _SAMPLED_FROM_NETWORKS if isinstance(model.start(), Attends) else _SAMPLED
     for seed in range(passages):
         sentence = _sentences(model, request, False, Sampling(), seed)
-        texts = [sentence(room)[0] for _ in range(embedders.PASSAGE_NODES - 1)]
-        yield [request, *texts] if request.strip() else texts
+        yield [sentence(room)[0] for _ in range(embedders.PASSAGE_NODES - 1)]
 
 
 def _bridge(model: LanguageModel, request: str, answer: str, room: int) -> tuple[str, int]:

@@ -83,6 +83,19 @@ def repeated_share(words: Sequence[str], earlier: Counter[tuple[str, ...]]) -> f
     return 1 - sum(earlier[gram] <= 0 for gram in set(own)) / len(own) if own else 0.0
 
 
+def are_formulaic(passages: Sequence[Sequence[str]]) -> bool:
+    """Whether Nodes such as these repeat or open alike as a rule, as records and logs do."""
+    repeats, openings = 0, Counter[str]()
+    for passage in passages:
+        earlier = Counter[tuple[str, ...]]()
+        for words in map(words_of, passage):
+            repeats += repeated_share(words, earlier) > REPEATED_SHARE
+            earlier.update(grams(words))
+        openings.update(text[:1] for text in passage)
+    nodes = openings.total()
+    return repeats > nodes / 4 or max(openings.values()) > nodes * 3 / 4
+
+
 def ends_node(text: str, following: str) -> bool:
     """Whether a Node ends between these two. Most sentences end only before white space."""
     if not (following[:1].isspace() or _ENDED_AT_ONCE.search(text[-2:])):
