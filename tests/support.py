@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from tallylm import datasets
+from tallylm.text.batches import Reading
 from tallylm.text.documents import Texts
+from tallylm.text.readers import read_inputs
 from tallylm.text.tokenizers import Framed
 
 TINY = {"width": 16, "heads": 2, "hidden": 24, "context": 12, "steps": 12, "batch_tokens": 96}
@@ -62,6 +64,11 @@ def write(name, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     return path
+
+
+def read(inputs, docs="line", **options):
+    batches = read_inputs(inputs, Reading(docs, **options))
+    return [text for batch in batches for text in batch.texts.strings()]
 
 
 def jsonl(records):

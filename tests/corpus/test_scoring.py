@@ -17,12 +17,17 @@ from support import jsonl, rows, sentences, write
 TEXTS = ["the name is bound", 'a "quoted", café', "", "a tab\tand\ntwo lines", "☃ \\ \x01"]
 RECORDS = [{"id": f"0{n}", "text": text} for n, text in enumerate(TEXTS)]
 ADDED = ["lm_tokens", "lm_oov", "lm_log_prob", "lm_perplexity", "lm_bits_per_byte"]
-FORMATS = ["jsonl", "csv", "tsv", "parquet"]
+FORMATS = ["jsonl", "csv", "tsv", "parquet", "arrow"]
 
 
 def save(name, records, separator=","):
     if name.endswith("parquet"):
         pq.write_table(pa.Table.from_pylist(records), name, row_group_size=2)
+        return Path(name)
+    if name.endswith("arrow"):
+        table = pa.Table.from_pylist(records)
+        with pa.ipc.new_file(name, table.schema) as file:
+            file.write_table(table, 2)
         return Path(name)
     if name.endswith("jsonl"):
         return write(name, jsonl(records))
@@ -35,6 +40,8 @@ def save(name, records, separator=","):
 def load(name):
     if name.endswith("parquet"):
         return pq.read_table(name).to_pylist()
+    if name.endswith("arrow"):
+        return pa.ipc.open_file(name).read_all().to_pylist()
     with xopen(name, "rt", encoding="utf-8", newline="") as file:
         if "jsonl" in name:
             return rows(file.read())
@@ -210,7 +217,7 @@ def test_parquet_values_that_python_has_no_type_for(kn):
     ] * 2 + [None]
 
 
-@pytest.mark.parametrize("values", [[{}], [1.5, True]])
+@pytest.mark.parametrize("values", [[1.5, True], [[1.5, True]], [{"a": [1.5]}, {"a": [True]}]])
 def test_values_that_parquet_would_change_are_an_error(kn, values):
     with pytest.raises(tallylm.InputError, match="write JSON Lines"):
         kn.score_files(

@@ -4,21 +4,15 @@ import sys
 from pathlib import Path
 
 import pytest
-from xopen import xopen
 
 import tallylm
 from tallylm.text import sources
 from tallylm.text.batches import Reading
 from tallylm.text.readers import read_inputs
 
-from support import jsonl, rows, write
+from support import jsonl, read, rows, write
 
 TEXT = "First line\nsecond, café\n\n \nthird ☃\n"
-
-
-def read(inputs, docs="line", **options):
-    batches = read_inputs(inputs, Reading(docs, **options))
-    return [text for batch in batches for text in batch.texts.strings()]
 
 
 @pytest.fixture(params=[3, 1 << 19], autouse=True)
@@ -26,10 +20,10 @@ def chunk_size(request, monkeypatch, here):
     monkeypatch.setattr(sources, "CHUNK_BYTES", request.param)
 
 
-@pytest.mark.parametrize("suffix", ["", ".gz", ".bz2", ".xz", ".zst"])
+@pytest.mark.parametrize("suffix", ["", ".gz", ".bz2", ".xz", ".zst", ".zstd"])
 @pytest.mark.parametrize("saved", [TEXT, "\ufeff" + TEXT, TEXT.replace("\n", "\r\n")])
 def test_however_a_file_is_saved_it_reads_the_same(suffix, saved):
-    with xopen(f"a.txt{suffix}", "wb") as file:
+    with sources.write_bytes(Path(f"a.txt{suffix}")) as file:
         file.write(saved.encode())
     path = Path(f"a.txt{suffix}")
     assert read(path, "file") == [TEXT]
@@ -69,9 +63,9 @@ def test_bytes_that_are_not_utf8():
     assert read(write("wide.txt", TEXT.encode("utf-16")), "file", encoding="utf-16") == [TEXT]
 
 
-@pytest.mark.parametrize("suffix", [".gz", ".bz2", ".xz", ".zst"])
+@pytest.mark.parametrize("suffix", [".gz", ".bz2", ".xz", ".zst", ".zstd"])
 def test_a_cut_archive_is_an_error(suffix):
-    with xopen(f"a{suffix}", "wb") as file:
+    with sources.write_bytes(Path(f"a{suffix}")) as file:
         file.write(TEXT.encode() * 50)
     with pytest.raises(tallylm.InputError, match=f"cannot read a{suffix}"):
         read(write(f"a{suffix}", Path(f"a{suffix}").read_bytes()[:-9]))
@@ -93,7 +87,7 @@ def test_jsonl_fields():
         ('{"id": 1, "body": "a"}', "no field 'text'.*'id', 'body'"),
         ('{"id": 1, "text": 5}', "holds 5, not text.*'id'"),
         ('{"text": null}', "holds null"),
-        ('{"text": "\\ud83d"}', "surrogate"),
+        ('{"text": ["a", "b"]}', "list of tokens"),
         ("[" * 2000, "not valid JSON"),
     ],
     ids=range(7),
@@ -123,7 +117,10 @@ def test_a_folder_of_notes(cli, ram):
     assert read(Path("notes")) == ["a/y", "a/z.txt", "b.md", "c.txt"]
     assert read(Path("notes"), include=["*.TXT"]) == ["a/z.txt", "c.txt"]
     cli("fit", "notes", "-o", "notes/yesterday.tally", "--model", "beam")
-    assert "Skipped 7 in notes: 1 JSON that is not JSON Lines, 2 hidden, 1 model, 3 not" in cli.err
+    assert (
+        "Skipped 7 in notes: 1 JSON that holds no records of text (package.json); 2 hidden; "
+        "1 model (yesterday.tally); 3 not text (old.tar, paper.pdf, photo.png)."
+    ) in cli.err
 
 
 @pytest.mark.parametrize("encoding", ["latin-1", "utf-16"])

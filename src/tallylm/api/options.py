@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -14,6 +15,7 @@ from tallylm.errors import require
 from tallylm.files import Output
 from tallylm.parallel import limit_threads, thread_count
 from tallylm.text.batches import Reading
+from tallylm.text.frames import is_table
 from tallylm.text.readers import Inputs
 
 _BYTES_FOR_A_THREAD = 24 * MEGABYTE
@@ -27,6 +29,8 @@ class ReadOptions(TypedDict, total=False):
     encoding: str
     include: str | Sequence[str] | None
     """Globs that narrow a folder."""
+    follow_links: bool
+    """Read what a folder's links lead to, even outside it."""
     format: str | None
     """For files whose suffix does not tell it."""
     rejects: Output | None
@@ -54,7 +58,7 @@ def fitting_with(
         reading_with(reading_options, default_docs, texts) as reading,
         limit_threads(max(1, min(thread_count(), working_bytes() // _BYTES_FOR_A_THREAD))),
     ):
-        yield reading
+        yield replace(reading, whole_files=False)  # a long file is never held whole
 
 
 def scratch_folder(scratch: Output | None, output: Output | None) -> Path | None:
@@ -74,7 +78,9 @@ def reading_with(options: ReadOptions, default_docs: str, texts: Inputs) -> Iter
         options.get("field", "text"),
         options.get("encoding", "utf-8"),
         [include] if isinstance(include, str) else include,
-        options.get("format"),
+        "jsonl" if options.get("format") == "json" else options.get("format"),
+        follow_links=bool(options.get("follow_links")),
+        whole_files=options.get("docs") == "file",
     )
     rejects = Path(name) if (name := options.get("rejects")) else None
     if rejects:
@@ -99,10 +105,18 @@ def check_keywords(function: Callable[..., Any], options: Iterable[str], owner: 
 
 def paths_among(texts: Inputs | None) -> list[Path]:
     """The inputs that name files. An iterator is left unread."""
-    listed = texts if isinstance(texts, list | tuple) else [texts]
+    listed = texts if isinstance(texts, list | tuple | set | frozenset) else [texts]
     return [Path(text) for text in listed if isinstance(text, os.PathLike)]
 
 
 def as_paths(files: Inputs) -> list[Path]:
     """For calls that take files alone, where a string can only be a name."""
-    return [Path(files)] if isinstance(files, str | os.PathLike) else list(map(Path, files))
+    if isinstance(files, str | os.PathLike):
+        return [Path(files)]
+    listed = list(files) if isinstance(files, Iterable) and not is_table(files) else [files]
+    names = [name for name in listed if isinstance(name, str | os.PathLike)]
+    require(
+        len(names) == len(listed),
+        "this call takes names of files; for a table or texts in memory, use `score`",
+    )
+    return list(map(Path, names))

@@ -80,7 +80,10 @@ reading = together(
     click.option("--field", metavar="NAME", help="The text column, with dots for nesting. [text]"),
     click.option("--encoding", metavar="NAME", help="The encoding of the input. [utf-8]"),
     click.option("--include", metavar="GLOB", multiple=True, help="Narrow a folder. Repeatable."),
-    click.option("--format", metavar="NAME", help="text, jsonl, csv, tsv, rawtsv or parquet."),
+    click.option(
+        "--follow-links", is_flag=True, default=None, help="Follow links that leave a folder."
+    ),
+    click.option("--format", metavar="NAME", help="text, jsonl, csv, tsv, rawtsv, parquet, arrow."),
     click.option("--rejects", metavar="FILE", help="Set bad records aside here, and carry on."),
     click.option("--threads", metavar="N", type=int, help="How many threads. [all cores]"),
 )

@@ -3,23 +3,14 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
+from tallylm.corpus.columnar import ColumnarWriter, common_storage
 from tallylm.corpus.outputs import rereadable
 from tallylm.corpus.rejects import first_pass
-from tallylm.corpus.writers import (
-    Columns,
-    DelimitedWriter,
-    JsonWriter,
-    ParquetWriter,
-    Writer,
-    arrow_rows,
-    records_of,
-)
-from tallylm.errors import InputError
+from tallylm.corpus.writers import Columns, DelimitedWriter, JsonWriter, Writer, records_of
 from tallylm.text.batches import Batch, Reading
 from tallylm.text.readers import read_sources
-from tallylm.text.sources import COMPRESSIONS, Source, format_of
+from tallylm.text.sources import COLUMNAR, COMPRESSIONS, Source, format_of, without_compression
 
 
 @contextmanager
@@ -27,11 +18,12 @@ def choosing_writer(
     path: Path | None, sources: Sequence[Source], reading: Reading, added: Columns
 ) -> Iterator[tuple[Writer, Sequence[Source]]]:
     """The writer that suits `path`, and the sources to read, since looking ahead spends a pipe."""
-    if (form := path and format_of(path)) in ("csv", "tsv", "parquet"):
+    if path and format_of(path) in ("csv", "tsv", *COLUMNAR):
         with rereadable(sources) as saved:
-            yield _tabular_writer(form, saved, first_pass(reading), added), saved
+            yield _tabular_writer(path, saved, first_pass(reading), added), saved
     else:
-        yield JsonWriter(), sources
+        named_json = path is not None and without_compression(path).suffix.lower() == ".json"
+        yield JsonWriter(keeps_array=named_json), sources
 
 
 def scored_name(source: Source) -> Path:
@@ -45,12 +37,12 @@ def scored_name(source: Source) -> Path:
 
 
 def _tabular_writer(
-    form: str, sources: Sequence[Source], reading: Reading, added: Columns
+    path: Path, sources: Sequence[Source], reading: Reading, added: Columns
 ) -> Writer:
     """A table needs all its columns before its first row, so this looks ahead."""
-    batches = _telling_batches(sources, reading)
-    if form == "parquet":
-        return ParquetWriter(_common_schema(batches), added)
+    form, batches = format_of(path), _telling_batches(sources, reading)
+    if form in COLUMNAR:
+        return ColumnarWriter(form, path, common_storage(batches), added)
     names: dict[str, None] = {}
     separator = "\t" if form == "tsv" else ","
     for batch in batches:
@@ -68,17 +60,3 @@ def _telling_batches(sources: Sequence[Source], reading: Reading) -> Iterator[Ba
             yield batch
             if source.format != "jsonl" and len(batch.texts):
                 break
-
-
-def _common_schema(batches: Iterator[Batch]) -> Any:
-    import pyarrow as pa
-
-    schema = None
-    for batch in batches:
-        own = arrow_rows(batch).schema
-        try:
-            schema = pa.unify_schemas([schema or own, own], promote_options="permissive")
-        except pa.ArrowException as error:
-            name = batch.source.name if batch.source else ""
-            raise InputError(f"{name}: {error}; write JSON Lines, or to a folder") from None
-    return schema or pa.schema([])

@@ -1,5 +1,6 @@
 """Setting bad records aside in place of stopping at the first."""
 
+import base64
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from tallylm.corpus.outputs import open_output
 from tallylm.errors import require
 from tallylm.files import is_within
 from tallylm.text.batches import BadRecord, Reading, refuse
-from tallylm.text.sources import head_of
+from tallylm.text.sources import head_of, is_utf8
 
 _ENTRY = re.compile(rb'\{"file":".*?","line":\d+,"error":')
 
@@ -41,22 +42,23 @@ def setting_aside(reading: Reading, path: Path | None) -> Iterator[Reading]:
         def set_aside(bad: BadRecord) -> None:
             nonlocal rejected
             rejected += 1
-            record = bad.raw.decode().rstrip("\r\n")
+            record = bad.raw.decode(errors="backslashreplace").rstrip("\r\n")
             entry = {
                 "file": bad.source.name,
                 "line": bad.line,
                 "error": bad.reason,
                 "record": record,
             }
+            if not is_utf8(bad.raw):
+                entry["record_base64"] = base64.b64encode(bad.raw).decode()
             file.write(orjson.dumps(entry) + b"\n")
 
         yield replace(reading, on_bad_record=set_aside)
     if rejected:
-        progress.notice(f"Set {rejected:,} bad records aside in {path}.")
+        progress.warn(f"Set {rejected:,} bad records aside in {path}.")
 
 
 def first_pass(reading: Reading) -> Reading:
     """The same reading for a pass that another follows, so that nothing is set aside twice."""
-    if reading.on_bad_record is refuse:
-        return reading
-    return replace(reading, on_bad_record=lambda record: None)
+    on_bad_record = (lambda record: None) if reading.sets_aside else refuse
+    return replace(reading, on_bad_record=on_bad_record, quiet=True)

@@ -1,4 +1,4 @@
-"""Writing records with new fields added, as JSON Lines, CSV, TSV or Parquet.
+"""Writing records with new fields added, as JSON, CSV or TSV.
 
 `render` runs on worker threads, and `write` takes its results in order.
 """
@@ -7,11 +7,11 @@ import base64
 import csv
 import io
 import json
+import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, BinaryIO, Protocol, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, BinaryIO, Protocol
 
-import numpy as np
 import orjson
 
 from tallylm import progress
@@ -19,6 +19,7 @@ from tallylm.arrays import Array
 from tallylm.errors import InputError
 from tallylm.text.batches import Batch
 from tallylm.text.documents import Texts
+from tallylm.text.jsonl import on_one_line
 from tallylm.text.lines import without_line_ends
 from tallylm.text.rows import join_rows, json_escaped, number_column
 
@@ -77,12 +78,32 @@ def _plain(value: Any) -> Any:
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
+def _as_json(record: dict[str, Any]) -> bytes:
+    line = orjson.dumps(record, default=_plain)
+    return orjson.dumps(_spelled(record), default=_plain) if b"null" in line else line
+
+
+def _spelled(value: Any) -> Any:
+    """With infinities as text, since JSON has no such numbers and null would lose them."""
+    if isinstance(value, dict):
+        return {name: _spelled(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_spelled, value))
+    return json.dumps(value) if isinstance(value, float) and math.isinf(value) else value
+
+
 class JsonWriter:
     """A JSON record keeps its very bytes, and the new fields go before its closing brace."""
 
-    def render(self, batch: Batch, added: Columns) -> bytes:
+    def __init__(self, keeps_array: bool = False) -> None:
+        """With `keeps_array`, the output is an array if the first input is one."""
+        self._keeps_array = keeps_array
+
+    def render(self, batch: Batch, added: Columns) -> tuple[bytes, bool]:
         assert batch.source
         assert batch.lines is not None
+        if batch.storage:
+            batch.storage.check_writable()
         columns: list[Texts | bytes]
         if batch.records is None:
             opening = b'{"file":%b,"line":' % orjson.dumps(batch.source.name)
@@ -95,14 +116,39 @@ class JsonWriter:
             ]
         else:
             as_read = batch.raw if batch.source.format == "jsonl" else None
-            lines = as_read or [orjson.dumps(record, default=_plain) for record in batch.records()]
+            lines: Iterable[bytes] = as_read or map(_as_json, batch.records())
+            lines = map(on_one_line, lines) if batch.in_array else lines
             columns = [Texts.of_bytes([line.strip()[:-1] for line in lines])]
         for name, values in added.items():
             columns += [b",%b:" % orjson.dumps(name), number_column(values)]
-        return join_rows([*columns, b"}\n"], len(batch.texts)).data
+        return join_rows([*columns, b"}\n"], len(batch.texts)).data, batch.in_array
 
-    def write(self, file: BinaryIO, rendered: Iterable[bytes]) -> None:
-        file.writelines(rendered)
+    def write(self, file: BinaryIO, rendered: Iterable[tuple[bytes, bool]]) -> None:
+        array = None
+        for number, (lines, in_array) in enumerate(rendered):
+            if number == 0 and in_array and self._keeps_array:
+                array = JsonArray(file.write)
+            if array:
+                array.add(lines.splitlines())
+            else:
+                file.write(lines)
+        if array:
+            array.close()
+
+
+class JsonArray:
+    """Writes records as the elements of one array."""
+
+    def __init__(self, write: Callable[[bytes], object]) -> None:
+        self._write, self._is_empty = write, True
+
+    def add(self, records: Sequence[bytes]) -> None:
+        if records:
+            self._write((b"[\n" if self._is_empty else b",\n") + b",\n".join(records))
+            self._is_empty = False
+
+    def close(self) -> None:
+        self._write(b"[]\n" if self._is_empty else b"\n]\n")
 
 
 class DelimitedWriter:
@@ -113,6 +159,8 @@ class DelimitedWriter:
 
     def render(self, batch: Batch, added: Columns) -> tuple[bytes, int]:
         marked = 0
+        if batch.storage:
+            batch.storage.check_writable()
 
         def cell(value: Any) -> str:
             nonlocal marked
@@ -144,7 +192,7 @@ class DelimitedWriter:
             file.write(rows)
             total += marked
         if total:
-            progress.notice(
+            progress.warn(
                 f"Put ' before {total:,} cells that a spreadsheet would run as formulas. "
                 "JSON Lines and Parquet output need no such mark."
             )
@@ -158,93 +206,3 @@ class DelimitedWriter:
             lines.append(text.getvalue().encode(errors="backslashreplace"))
             text.truncate(text.seek(0))
         return without_line_ends(Texts.of_bytes(lines))
-
-
-class ParquetSink:
-    """Gathers small Arrow batches into row groups of a useful size."""
-
-    _ROW_GROUP_BYTES = 1 << 25
-
-    def __init__(self, file: BinaryIO, schema: Any) -> None:
-        import pyarrow as pa
-        import pyarrow.parquet as pq
-
-        try:
-            self._writer, self._schema = pq.ParquetWriter(file, schema), schema
-        except pa.ArrowException as error:
-            raise InputError(
-                f"the fields do not fit Parquet columns ({error}); write JSON Lines"
-            ) from None
-        self._held: list[Any] = []
-        self._size = 0
-
-    def add(self, table: Any) -> None:
-        self._held.append(table)
-        self._size += table.nbytes
-        if self._size > self._ROW_GROUP_BYTES:
-            self._flush()
-
-    def _flush(self) -> None:
-        import pyarrow as pa
-
-        self._writer.write_table(pa.Table.from_batches(self._held, self._schema))
-        self._held, self._size = [], 0
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        with self._writer:
-            self._flush()
-
-
-class ParquetWriter:
-    def __init__(self, schema: Any, added: Columns) -> None:
-        import pyarrow as pa
-
-        self._own = schema
-        for name, values in added.items():
-            schema = schema.append(pa.field(name, pa.from_numpy_dtype(values.dtype)))
-        self._schema = schema
-
-    def render(self, batch: Batch, added: Columns) -> Any:
-        import pyarrow as pa
-
-        table = arrow_rows(batch, self._own)
-        new = [pa.array(values, mask=np.isnan(values)) for values in added.values()]
-        return pa.RecordBatch.from_arrays([*table.columns, *new], schema=self._schema)
-
-    def write(self, file: BinaryIO, rendered: Iterable[Any]) -> None:
-        with ParquetSink(file, self._schema) as sink:
-            for table in rendered:
-                sink.add(table)
-
-
-def arrow_rows(batch: Batch, schema: Any = None) -> Any:
-    """The records as an Arrow batch, in `schema` or in the one that they suggest."""
-    import pyarrow as pa
-
-    try:
-        if batch.table is not None:
-            table, names = batch.table, batch.table.schema.names
-            if schema is None or table.schema.equals(schema):
-                return table
-            columns = [
-                table[f.name].cast(f.type) if f.name in names else pa.nulls(len(table), f.type)
-                for f in schema
-            ]
-            return pa.RecordBatch.from_arrays(columns, schema=schema)
-        records = records_of(batch)
-        kinds = {(name, type(value)) for record in records for name, value in record.items()}
-        for name, kind in kinds:
-            if kind is bool and (name, float) in kinds:  # Arrow would turn true into 1.0
-                raise pa.ArrowInvalid(f"{name!r} holds both numbers and true or false")
-        rows = pa.array(records, None if schema is None else pa.struct(schema))
-        return pa.RecordBatch.from_struct_array(
-            rows if len(rows) or schema else rows.cast(pa.struct([]))
-        )
-    except (pa.ArrowException, OverflowError, UnicodeError) as error:
-        raise InputError(
-            f"{place_of(batch, 0)} or after: the fields do not fit Parquet columns ({error}); "
-            "write JSON Lines"
-        ) from None

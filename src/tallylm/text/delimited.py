@@ -13,7 +13,7 @@ from tallylm.text.batches import BadRecord, Batch, Header, Reading
 from tallylm.text.documents import Texts
 from tallylm.text.lines import normalised, without_line_ends
 from tallylm.text.records import CHOOSING, match_name, missing_field
-from tallylm.text.sources import Source, check_record_size, read_chunks
+from tallylm.text.sources import Source, check_record_size, is_utf8, read_chunks, undecodable
 
 _MAX_CELL = 1 << 26
 _MAX_TITLE_ROWS = 20
@@ -39,7 +39,7 @@ class _Lines:
 
     def parse(self, index: int, separator: str) -> tuple[list[str], int]:
         """The cells of the row that starts on this line, and the number of lines that it takes."""
-        line = self.held[index].decode().removeprefix("\ufeff")
+        line = self.held[index].decode(errors="surrogateescape").removeprefix("\ufeff")
         if '"' not in line or self.format == "rawtsv":
             return line.rstrip("\r\n").split(separator), 1
 
@@ -49,7 +49,7 @@ class _Lines:
             while self.has(later := next(following)):
                 size += len(self.held[later])
                 check_record_size(size, self._source, self.first_number + index, "row")
-                yield self.held[later].decode()
+                yield self.held[later].decode(errors="surrogateescape")
 
         reader = csv.reader(from_here(), delimiter=separator, strict=True)
         return next(reader), reader.line_num
@@ -58,8 +58,11 @@ class _Lines:
 def read_delimited(source: Source, reading: Reading) -> Iterator[Batch]:
     """A row with nothing in any cell is no record."""
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL))
-    lines = _Lines(read_chunks(source, reading.encoding, keep_mark=True), source)
-    header, column = _find_header(lines, source, reading.field)
+    lenient = reading.sets_aside
+    lines = _Lines(read_chunks(source, reading.encoding, keep_mark=True, lenient=lenient), source)
+    if not lines.has(0):  # as Spark saves a part with no rows
+        return
+    header, column = _find_header(lines, source, reading)
     empty_rows = 0
     while True:
         rows, raw, numbers = [], [], []
@@ -67,6 +70,8 @@ def read_delimited(source: Source, reading: Reading) -> Iterator[Batch]:
         while index < stop:
             cells, taken, fault = _read_row(lines, index, header)
             record = b"".join(lines.held[index : index + taken])
+            if lenient and not is_utf8(record):
+                fault = undecodable(reading.encoding)
             quoted_blank = len(cells) == 1 and record.strip()
             if not (quoted_blank or ("".join(cells).strip() if fault else any(cells))):
                 empty_rows += 1
@@ -84,7 +89,7 @@ def read_delimited(source: Source, reading: Reading) -> Iterator[Batch]:
         yield Batch(texts, True, source, starts, Texts.of_bytes(raw), False, records, header)
         if not lines.has(0):
             break
-    if empty_rows:
+    if empty_rows and not reading.quiet:
         progress.notice(f"Passed over {empty_rows:,} empty rows in {source.name}.")
 
 
@@ -105,7 +110,7 @@ def _read_row(lines: _Lines, index: int, header: Header) -> tuple[list[str], int
         spanned = lines.held[index : index + (1 if fault else taken)]
         if header.separator == "\t" and all(line.count(b"\t") == width - 1 for line in spanned):
             if fault:
-                return spanned[0].decode().rstrip("\r\n").split("\t"), 1, ""
+                return spanned[0].decode(errors="surrogateescape").rstrip("\r\n").split("\t"), 1, ""
             fault = (
                 f"the next {taken} lines are one row if quotation marks count (--format csv) "
                 f"and {taken} rows if they do not (--format rawtsv)"
@@ -113,11 +118,12 @@ def _read_row(lines: _Lines, index: int, header: Header) -> tuple[list[str], int
     return cells, taken, fault
 
 
-def _find_header(lines: _Lines, source: Source, field: str) -> tuple[Header, int]:
+def _find_header(lines: _Lines, source: Source, reading: Reading) -> tuple[Header, int]:
     """The first row that names the field, under whichever separator shows it.
 
     It must be the first full row of its width, or a mere cell that reads `text` would pass for one.
     """
+    field = reading.field
     widest: list[str] = []
     full_rows = set()
     for index in range(_MAX_TITLE_ROWS):
@@ -135,9 +141,11 @@ def _find_header(lines: _Lines, source: Source, field: str) -> tuple[Header, int
             if name is not None:
                 if names.count(name) > 1:
                     raise InputError(f"{source.name} has several columns named {name!r}")
-                if index:
+                if index and not reading.quiet:
                     progress.notice(f"The header of {source.name} is on line {index + 1}.")
                 raw = b"".join(lines.held[: index + taken])
+                if not is_utf8(raw):
+                    raise InputError(f"{source.name}, line 1: {undecodable(reading.encoding)}")
                 lines.drop(index + taken)
                 return Header(raw, _distinct(names), separator), names.index(name)
     raise InputError(f"{source.name}, line 1: {missing_field(widest, field)}; {CHOOSING}")

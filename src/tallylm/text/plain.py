@@ -5,24 +5,78 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tallylm.text.batches import Batch, Reading
+from tallylm.errors import InputError
+from tallylm.text.batches import BadRecord, Batch, Reading
+from tallylm.text.credentials import without_secrets
 from tallylm.text.documents import Texts
 from tallylm.text.lines import count_newlines, normalised, whole_lines, without_line_ends
-from tallylm.text.sources import Source, check_record_size, read_chunks
+from tallylm.text.signatures import record_format
+from tallylm.text.sources import (
+    HEAD_BYTES,
+    Source,
+    check_record_size,
+    is_utf8,
+    read_chunks,
+    undecodable,
+)
 
 _PARAGRAPH = re.compile(rb"((?:^[^\S\n]*\S[^\n]*\n?)+)(?:^[^\S\n]*(?:\n|\Z))*", re.MULTILINE)
 
 
 def read_plain(source: Source, reading: Reading) -> Iterator[Batch]:
-    chunks = read_chunks(source, reading.encoding)
+    chunks = read_chunks(source, reading.encoding, lenient=reading.sets_aside)
+    if not source.format_is_named:
+        chunks = _unless_records(chunks, source, reading.field)
     if reading.docs == "line":
-        return _by_line(source, chunks)
+        return _screened(_by_line(source, chunks), reading)
     if reading.docs == "paragraph":
-        return _by_paragraph(source, chunks)
-    if reading.in_pieces:
-        return _in_pieces(chunks)
+        return _screened(_by_paragraph(source, chunks), reading)
+    if reading.whole_files:
+        return _screened(_whole(source, chunks), reading)
+    if reading.sets_aside or source.may_hold_secrets:
+        lines = _screened(_by_line(source, chunks), reading)
+        chunks = (_joined(batch.raw) for batch in lines if batch.raw is not None)
+    return _in_pieces(chunks) if reading.in_pieces else _whole(source, chunks)
+
+
+def _unless_records(chunks: Iterator[bytes], source: Source, field: str) -> Iterator[bytes]:
+    first = next(chunks)
+    if form := record_format(first[:HEAD_BYTES], field):
+        raise InputError(
+            f"{source.name} opens like {'JSON' if form == 'jsonl' else form.upper()} records; "
+            f"give --format {form} to read them, or --format text to take it as plain text"
+        )
+    yield first
+    yield from chunks
+
+
+def _screened(batches: Iterator[Batch], reading: Reading) -> Iterator[Batch]:
+    """Without the documents that have undecodable bytes or secrets."""
+    if reading.sets_aside:
+        batches = (_decodable(batch, reading) for batch in batches)
+    return without_secrets(batches, reading)
+
+
+def _decodable(batch: Batch, reading: Reading) -> Batch:
+    source, lines, raw = batch.source, batch.lines, batch.raw
+    assert source
+    assert lines is not None
+    assert raw is not None
+    if is_utf8(raw.data):
+        return batch
+    valid = np.fromiter(map(is_utf8, raw), np.bool_, len(raw))
+    for line, record in zip(lines[~valid].tolist(), raw[~valid], strict=True):
+        reading.on_bad_record(BadRecord(source, line, undecodable(reading.encoding), record))
+    return batch.select(valid)
+
+
+def _joined(lines: Texts) -> bytes:
+    return lines.data if lines.sizes.sum() == len(lines.data) else b"".join(lines)
+
+
+def _whole(source: Source, chunks: Iterator[bytes]) -> Iterator[Batch]:
     raw = Texts.of_bytes([b"".join(chunks)])
-    return iter([Batch(normalised(raw), False, source, np.ones(1, np.int64), raw)])
+    yield Batch(normalised(raw), False, source, np.ones(1, np.int64), raw)
 
 
 def _in_pieces(chunks: Iterator[bytes]) -> Iterator[Batch]:

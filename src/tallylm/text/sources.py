@@ -1,26 +1,25 @@
-"""Which files to read, in what format, and their bytes as valid UTF-8."""
+"""Input files: their formats, their compression, and their bytes as UTF-8."""
 
 import codecs
 import lzma
-import mimetypes
 import os
 import re
 import sys
 import zlib
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from fnmatch import fnmatch
+from itertools import chain
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from xopen import xopen
 
-from tallylm import progress, store
+from tallylm import store
 from tallylm.errors import InputError, OptionError
 from tallylm.files import replacing
 from tallylm.text.lines import count_newlines
+from tallylm.text.signatures import WIDE_MARKS, foreign_format
 
 if sys.version_info >= (3, 14):
     from compression.zstd import ZstdError
@@ -28,7 +27,7 @@ else:
     from backports.zstd import ZstdError
 
 STANDARD_INPUT = Path("-")
-COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 FORMATS = {
     ".txt": "text",
     ".jsonl": "jsonl",
@@ -37,16 +36,23 @@ FORMATS = {
     ".csv": "csv",
     ".tsv": "tsv",
     ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".arrows": "arrow",
+    ".feather": "arrow",
+    ".ipc": "arrow",
 }
+COLUMNAR = ("parquet", "arrow")
+HEAD_BYTES = 1 << 13
 CHUNK_BYTES = 1 << 19
 MAX_RECORD_BYTES = 1 << 30
 
-_HEAD_BYTES = 1 << 13
 _BROKEN_ARCHIVE = (EOFError, OSError, lzma.LZMAError, zlib.error, ZstdError)
-_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _ARPA_HEADER = re.compile(rb"^(\xef\xbb\xbf)?\\data\\[ \t\r]*\n\s*ngram\s+1\s*=\s*\d", re.MULTILINE)
-_JSON_LINE = re.compile(rb"(\xef\xbb\xbf)?\s*\{[^\n]*\S")
-_CONTROL = bytes(set(range(32)) - set(b"\t\n\v\f\r\x1b\b"))
+
+# Bytes that another encoding cannot decode become one that UTF-8 cannot either.
+codecs.register_error(
+    "tallylm.invalid", lambda error: ("\udcff", cast(UnicodeDecodeError, error).end)
+)
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,9 @@ class Source:
     relative: Path  # its place in an output folder
     copy: Path | None = None  # where a stream that must be read twice was saved
     base: Path = field(default_factory=Path.cwd)  # a cluster's workers start elsewhere
+    format_is_named: bool = True  # by its suffix or by an option
+    is_linked: bool = False  # a link in a folder led to it
+    may_hold_secrets: bool = False  # it is in a folder, and was too large to search ahead
 
     @property
     def file(self) -> Path:
@@ -88,73 +97,7 @@ def without_compression(path: Path) -> Path:
 
 def head_of(path: Path) -> bytes:
     with open_bytes(path) as stream:
-        return stream.read(_HEAD_BYTES)
-
-
-def find_sources(
-    path: Path, include: Sequence[str], forced_format: str | None, encoding: str
-) -> list[Source]:
-    """The file itself, or the text files under a folder in sorted order."""
-
-    def source(file: Path, relative: Path) -> Source:
-        return Source(file, forced_format or format_of(file) or "text", relative)
-
-    if path == STANDARD_INPUT or not path.is_dir():
-        if path != STANDARD_INPUT and not path.exists():
-            raise InputError(f"there is no file {path}")
-        return [source(path, Path(path.name))]
-    found, skipped = [], Counter[str]()
-    for file in _walk(path, skipped):
-        relative = file.relative_to(path)
-        names = (relative.as_posix().lower(), file.name.lower())
-        if include and not any(fnmatch(name, glob.lower()) for glob in include for name in names):
-            continue
-        if reason := _reason_to_skip(file, encoding):
-            skipped[reason] += 1
-        else:
-            found.append(source(file, relative))
-    if skipped:
-        reasons = ", ".join(f"{count} {reason}" for reason, count in sorted(skipped.items()))
-        progress.notice(f"Skipped {skipped.total()} in {path}: {reasons}.")
-    if not found:
-        raise InputError(f"{path} holds no text files" + " that match --include" * bool(include))
-    return found
-
-
-def _walk(folder: Path, skipped: Counter[str], above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    if folder.resolve() in above:  # a link back up the tree
-        return
-    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
-        if entry.name.startswith("."):
-            skipped["hidden"] += 1
-        elif entry.is_dir():
-            yield from _walk(entry, skipped, (*above, folder.resolve()))
-        else:
-            yield entry
-
-
-def _reason_to_skip(file: Path, encoding: str) -> str | None:
-    if not file.is_file():
-        return "not text"
-    head = head_of(file)
-    if is_model(head):
-        return "model"
-    if without_compression(file).suffix.lower() == ".json" and not _JSON_LINE.match(head):
-        return "JSON that is not JSON Lines"
-    if format_of(file) or head.startswith(_WIDE_MARKS) or "\n".encode(encoding).count(0):
-        return None
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(head)
-        suspect = False
-    except UnicodeDecodeError:
-        suspect = True
-    controls = len(head) - len(head.translate(None, _CONTROL))
-    media = mimetypes.guess_type(file.name)[0] or ""
-    known = media.startswith(("image/", "audio/", "video/", "font/"))
-    binary = (
-        controls > len(head) / 10 or bytes(16) in head or (suspect and (known or b"\0" in head))
-    )
-    return "not text" if binary or head.startswith(b"%PDF-") or media == "image/svg+xml" else None
+        return stream.read(HEAD_BYTES)
 
 
 def is_model(head: bytes) -> bool:
@@ -187,6 +130,10 @@ def open_bytes(path: Path, copy_of_pipe: bool = False, name: str = "") -> Iterat
         raise InputError(f"cannot read {name or path}: {reason}") from None
 
 
+def open_source(source: Source) -> AbstractContextManager[BinaryIO]:
+    return open_bytes(source.file, not (source.base / source.path).is_file(), source.name)
+
+
 @contextmanager
 def write_bytes(path: Path) -> Iterator[BinaryIO]:
     """A file that appears only when whole, compressed as its suffix says."""
@@ -194,10 +141,11 @@ def write_bytes(path: Path) -> Iterator[BinaryIO]:
         if path.suffix.lower() not in COMPRESSIONS:
             yield file
             return
+        compression = path.suffix.lower()[1:].replace("zstd", "zst")
         # xopen closes what it is given, so it gets a second handle.
         with (
             open(file.fileno(), "wb", closefd=False) as handle,
-            xopen(handle, "wb", threads=0, format=path.suffix.lower()[1:]) as stream,
+            xopen(handle, "wb", threads=0, format=compression) as stream,
         ):
             yield stream
 
@@ -215,48 +163,83 @@ def check_record_size(size: int, source: Source, line: int, what: str) -> None:
         raise InputError(f"{source.name}, line {line}: this {what} passes the limit of {limit}")
 
 
-def read_chunks(source: Source, encoding: str, keep_mark: bool = False) -> Iterator[bytes]:
-    """The file in UTF-8, in chunks that end at line ends. Even an empty file gives one."""
-    decoder = codecs.getincrementaldecoder(encoding)()
-    held: list[bytes] = []
-    lines = unended = 0
-    with open_bytes(source.file, not (source.base / source.path).is_file(), source.name) as stream:
+def refuse_foreign(source: Source, head: bytes) -> None:
+    if is_model(head):
+        raise InputError(f"{source.name} is a model file, not text")
+    if foreign := foreign_format(head, without_compression(source.path)):
+        raise InputError(f"{source.name} is {foreign[0]}, and cannot be read as text; {foreign[1]}")
+
+
+def read_blocks(
+    source: Source, encoding: str, keep_mark: bool = False, lenient: bool = False
+) -> Iterator[bytes]:
+    """The file in UTF-8, in blocks of whole characters.
+
+    If `lenient`, undecodable bytes come through as invalid UTF-8, for the reader to set aside.
+    """
+    as_utf8 = codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
+    errors = "strict" if not lenient else "surrogateescape" if as_utf8 else "tallylm.invalid"
+    decoder = codecs.getincrementaldecoder(encoding)(errors)
+    lines = 0
+    with open_source(source) as stream:
         block = stream.read(CHUNK_BYTES)
-        if is_model(block[:_HEAD_BYTES]):
-            raise InputError(f"{source.name} is a model file, not text")
-        if (
-            len(block) > 16
-            and block[:_HEAD_BYTES].count(0) > len(block[:_HEAD_BYTES]) / 3
-            and encoding == "utf-8"
-        ):
-            raise _undecodable(source, encoding, UnicodeError(), 0)  # UTF-16 with no mark
-        if not block:
-            yield block
+        head = block[:HEAD_BYTES]
+        refuse_foreign(source, head)
+        is_wide = head.startswith(WIDE_MARKS) or (len(head) > 16 and head.count(0) > len(head) / 3)
+        if as_utf8 and is_wide:
+            raise InputError(f"{source.name}, line 1: {undecodable(encoding)}")
         first, by_returns = True, False
         while block:
             following = stream.read(CHUNK_BYTES)
             try:
                 text = decoder.decode(block, final=not following)
             except UnicodeError as error:
-                raise _undecodable(source, encoding, error, lines) from None
-            data = (text.removeprefix("\ufeff") if first and not keep_mark else text).encode()
+                if isinstance(error, UnicodeDecodeError):
+                    lines += error.object[: error.start].count(b"\n")
+                raise InputError(
+                    f"{source.name}, line {lines + 1}: {undecodable(encoding)}"
+                    + ", or set such records aside with --rejects FILE" * (not lenient)
+                ) from None
+            text = text.removeprefix("\ufeff") if first and not keep_mark else text
+            data = text.encode(errors="surrogateescape")
             by_returns |= first and b"\n" not in data and b"\r" in data[:-1]  # as old Macs save
             data = data.replace(b"\r", b"\n") if by_returns else data
-            unended += data.find(b"\n") + 1 or len(data)
-            check_record_size(unended, source, lines + 1, "line")
-            lines += count_newlines(data)
-            cut = data.rfind(b"\n") + 1 if following else len(data)
-            if cut or not following:
-                yield b"".join([*held, data[:cut]])
-                held, unended = [], len(data) - cut
-            held.append(data[cut:])
+            yield data
+            lines += count_newlines(data) if following else 0
             block, first = following, False
 
 
-def _undecodable(source: Source, encoding: str, error: UnicodeError, lines: int) -> InputError:
-    if isinstance(error, UnicodeDecodeError):
-        lines += error.object[: error.start].count(b"\n")
-    return InputError(
-        f"{source.name}, line {lines + 1}: the bytes are not {encoding}; "
-        "name the file's encoding with --encoding"
-    )
+def read_chunks(
+    source: Source, encoding: str, keep_mark: bool = False, lenient: bool = False
+) -> Iterator[bytes]:
+    return at_line_ends(read_blocks(source, encoding, keep_mark, lenient), source)
+
+
+def at_line_ends(blocks: Iterator[bytes], source: Source) -> Iterator[bytes]:
+    """The same bytes in chunks that end at line ends. Even an empty file gives one."""
+    held: list[bytes] = []
+    lines = unended = 0
+    data = next(blocks, b"")
+    for following in chain(blocks, [None]):
+        unended += data.find(b"\n") + 1 or len(data)
+        check_record_size(unended, source, lines + 1, "line")
+        if following is None:
+            yield b"".join([*held, data])
+            return
+        if cut := data.rfind(b"\n") + 1:
+            yield b"".join([*held, data[:cut]])
+            lines += count_newlines(data)
+            held, unended = [], len(data) - cut
+        held.append(data[cut:])
+        data = following
+
+
+def undecodable(encoding: str) -> str:
+    return f"the bytes are not {encoding}; name the file's encoding with --encoding"
+
+
+def is_utf8(data: bytes) -> bool:
+    try:
+        return data.isascii() or bool(data.decode())
+    except UnicodeDecodeError:
+        return False
