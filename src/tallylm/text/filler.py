@@ -1,25 +1,23 @@
 """Finding filler: white space and repetition, which any count model predicts almost for free.
 
-Left in, filler would lower the bits a byte of whatever it surrounds. It is:
-
-- a run of white space, or of copies of one string, over 16 bytes or more;
-- 32 bytes or more that occur earlier in the same row, which ends at a newline or `}`;
-- rows, 16 bytes or more together, that occur earlier in the text.
-
-What rows merely share, as those of a log or a table do, is no filler.
+Left in, filler would lower the bits a byte of whatever it surrounds. In a text that repeats itself
+more than prose does, it is each row that mostly occurs in other rows, and each long stretch that
+occurs elsewhere, the first copy included. A row ends at a newline or `}`.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from tallylm.arrays import Array
+from tallylm.arrays import Array, offsets_of, ranges, sums_between
 from tallylm.kernels.hashing import GOLDEN
 from tallylm.kernels.jit import inlined, int64, kernel
-from tallylm.kernels.memory import load_word, read, trailing_zeros, write
+from tallylm.kernels.memory import load_word, read, store_word, trailing_zeros, write
 from tallylm.text.documents import Texts
 
-_SHORTEST_RUN, _SHORTEST_ECHO = 16, 32
+_SHORTEST_IN_ROW, _SHORTEST_ACROSS_ROWS, _LONGEST_GAP = 24, 80, 3  # bytes of a stretch
+_NOVEL_SHARE, _MOST_NOVEL = 0.25, 48  # of a repeated row, such as a counter or a time
+_IN_ROW, _IN_OTHER_ROW, _COPY = 1, 2, 4
 _BYTES_FOR_A_REPEAT = 256  # prose has fewer sampled repeats, and so is not parsed at all
 _ORDINARY_SPACES, _ORDINARY_SPACE_SHARE = 8, 1 / 16  # indentation, and gaps after sentences
 _STUFFED_SHARE = 0.1
@@ -39,36 +37,72 @@ class Filler(NamedTuple):
 
 
 def find_filler(texts: Texts) -> Filler:
-    data = _readable(texts)
-    sizes, repeats = _surveyed(data, texts)
-    indices = np.flatnonzero(repeats | (sizes >= _SHORTEST_RUN - 1))
+    sizes, repeats = _surveyed(texts)
+    indices = np.flatnonzero(repeats)
     suspects = texts[indices]
     if not len(indices):
         return Filler(sizes, indices, suspects)
-    kept, offsets = np.empty(suspects.sizes.sum(), np.uint8), np.zeros(len(indices) + 1, np.int64)
-    _drop_filler(data, *suspects.arrays[1:], _new_slots(), kept, offsets)
-    remainders = Texts(kept[: offsets[-1]].tobytes(), offsets[:-1], offsets[1:])
+    remainders = _without_filler(suspects)
     dropped = suspects.sizes - remainders.sizes
     sizes[indices] = dropped + padding_of(remainders)
     stuffed = dropped > _STUFFED_SHARE * suspects.sizes
     return Filler(sizes, indices[stuffed], remainders[stuffed])
 
 
+def _without_filler(texts: Texts) -> Texts:
+    """Of a text that is all filler, what is left is its opening, up to the first copy."""
+    gap = b"\n" * 8  # so that no row or stretch runs on into the next text
+    data = np.frombuffer(gap.join([*texts, b""]), np.uint8)
+    starts = offsets_of(texts.sizes + len(gap))[:-1]
+    stops, marks = starts + texts.sizes, np.zeros(len(data), np.uint8)
+    _mark_repeats(data, starts, stops, _new_slots(), marks)
+    kept = np.ones(len(data), np.bool_)
+    for begins, ends in (
+        _stretches(marks & _IN_ROW, _SHORTEST_IN_ROW),
+        _stretches(marks, _SHORTEST_ACROSS_ROWS),
+        _repeated_rows(data, marks),
+    ):
+        kept[ranges(begins, ends - begins)] = False
+    remainders = []
+    for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+        text = data[start:stop]
+        rest = text[kept[start:stop]].tobytes().decode(errors="ignore")  # a cut may split a letter
+        if not rest.strip():
+            opening = text[: (marks[start:stop] & _COPY).argmax() or None]
+            rest = opening.tobytes().decode(errors="ignore").strip()
+        remainders.append(rest)
+    return Texts.of(remainders)
+
+
+def _stretches(marks: Array, shortest: int) -> tuple[Array, Array]:
+    """Where the long runs of marks begin and end. Short gaps do not break one."""
+    edges = np.flatnonzero(np.diff(marks > 0, prepend=False))
+    begins, ends = edges[::2], edges[1::2]
+    breaks = np.flatnonzero(begins[1:] - ends[:-1] > _LONGEST_GAP)
+    begins, ends = np.append(begins[:1], begins[breaks + 1]), np.append(ends[breaks], ends[-1:])
+    long = ends - begins >= shortest
+    return begins[long], ends[long]
+
+
+def _repeated_rows(data: Array, marks: Array) -> tuple[Array, Array]:
+    bounds = np.append(0, 1 + np.flatnonzero((data == _NEWLINE) | (data == _BRACE)))
+    sizes = np.diff(bounds)
+    novel = sizes - sums_between(marks & _IN_OTHER_ROW > 0, bounds, np.int64)
+    repeated = novel < np.minimum(_NOVEL_SHARE * sizes, _MOST_NOVEL)
+    return bounds[:-1][repeated], bounds[1:][repeated]
+
+
 def padding_of(texts: Texts) -> Array:
     """The bytes of white space that follow other white space, in texts with more than is usual."""
-    return _surveyed(_readable(texts), texts)[0]
+    return _surveyed(texts)[0]
 
 
-def _surveyed(data: Array, texts: Texts) -> tuple[Array, Array]:
-    """Each text's padding, and whether a sample of its strings repeats enough to parse it."""
+def _surveyed(texts: Texts) -> tuple[Array, Array]:
+    """Each text's padding, and whether a sample of its strings repeats more than in prose."""
     padding, repeats = np.empty(len(texts), np.int64), np.empty(len(texts), np.bool_)
+    data = np.frombuffer(texts.data + bytes(16), np.uint8)  # whole words are loaded past a text
     _survey(data, *texts.arrays[1:], _new_slots(), padding, repeats)
     return padding, repeats
-
-
-def _readable(texts: Texts) -> Array:
-    """The bytes, with room to load whole words at the end of any text."""
-    return np.frombuffer(texts.data + bytes(32), np.uint8)
 
 
 def _new_slots() -> Array:
@@ -111,6 +145,7 @@ def _survey(
                 pairs &= ~ends | spaces << two | last_spaces >> np.uint64(48)
                 pairs &= _HIGH_BITS >> np.uint64(8 * max(index + 8 - stop, 0))
                 surplus += (pairs >> np.uint64(7)) * _EACH_BYTE >> np.uint64(56)
+                evidence += 4 * (pairs == _HIGH_BITS)
             last_word, last_spaces = word, spaces
 
             # The bytes choose where a sample starts, so that two copies are sampled alike.
@@ -121,7 +156,7 @@ def _survey(
             write(slots, _slot_of(sample), here)
             if load_word(data, before) == sample and start <= before < here <= stop - 8:
                 if here - before <= 24:
-                    evidence += 4
+                    evidence += 2
                 elif here + 24 <= stop:
                     evidence += (load_word(data, before + 8) == load_word(data, here + 8)) & (
                         load_word(data, before + 16) == load_word(data, here + 16)
@@ -132,78 +167,24 @@ def _survey(
 
 
 @kernel
-def _drop_filler(
-    data: Array, starts: Array, stops: Array, slots: Array, kept: Array, offsets: Array
-) -> None:
-    """A greedy LZ77 parse, which copies to `kept` all but the matches that are filler."""
-    size = 0
+def _mark_repeats(data: Array, starts: Array, stops: Array, slots: Array, marks: Array) -> None:
+    """Mark every 8 bytes that are white space, or that recur within some kilobytes."""
     for text in range(len(starts)):
-        start, stop = starts[text], stops[text]
-        copied = matched = row = index = start
-        while index <= stop:
-            first = last = index  # of the filler, if any is found here
-            if index < stop and read(data, index) <= _SPACE:
-                while last < stop and read(data, last) <= _SPACE:
-                    last += 1
-                first = index + 1
-                last = last if last - index >= _SHORTEST_RUN else first
-            if first == last and index + 8 <= stop:
-                word = load_word(data, index)
-                before = read(slots, _slot_of(word))
-                write(slots, _slot_of(word), index)
-                is_new = index >= matched or before >= row
-                if is_new and start <= before < index and load_word(data, before) == word:
-                    first, last, matched = _match(data, start, stop, copied, index, before, row)
-            if first < last or index == stop:
-                for source in range(copied, min(first, stop)):
-                    write(kept, size, read(data, source))
-                    size += 1
-                copied = last
-            following = max(index + 1, last if first < last else 0)
-            for passed in range(index, min(following, stop)):
-                row = passed + 1 if _ends_row(read(data, passed)) else row
-            index = following
-        offsets[text + 1] = size
+        row = start = starts[text]
+        for index in range(start, stops[text] - 7):
+            word = load_word(data, index)
+            before = int64(read(slots, _slot_of(word)))
+            write(slots, _slot_of(word), index)
+            if _at_most(word, _SPACE) == _HIGH_BITS:
+                _mark(marks, index, _IN_ROW)
+            elif load_word(data, before) == word and start <= before < index:
+                where = _IN_ROW if before >= row else _IN_OTHER_ROW
+                _mark(marks, before, where)
+                _mark(marks, index, where | _COPY)
+            if read(data, index) == _NEWLINE or read(data, index) == _BRACE:
+                row = index + 1
 
 
 @inlined
-def _ends_row(byte: int) -> bool:
-    return (byte == _NEWLINE) | (byte == _BRACE)
-
-
-@inlined
-def _match(
-    data: Array, start: int, stop: int, copied: int, index: int, before: int, row: int
-) -> tuple[int, int, int]:
-    """The filler in the repeat that covers `index`, perhaps none, and where the repeat ends."""
-    distance, first, last = index - before, index, index
-    while last < stop and read(data, last) == read(data, last - distance):
-        last += 1
-    limit = max(copied, start + distance)
-    while first > limit and read(data, first - 1) == read(data, first - 1 - distance):
-        first -= 1
-    end = last
-    while first < last and read(data, first) & 0xC0 == 0x80:
-        first += 1
-    if last - first >= distance and last - first + distance >= _SHORTEST_RUN:
-        return first, last - (last - first) % distance, end  # whole copies only
-    if before >= row:  # whole words, in a script that has any
-        while last < stop and read(data, last) & 0xC0 == 0x80:
-            last -= 1
-        left, right = first, last
-        while left < right and read(data, left) > _SPACE:
-            left += 1
-        while left < right < stop and read(data, right) > _SPACE:
-            right -= 1
-        if last - first >= _SHORTEST_ECHO:
-            return (left, right, end) if right - left >= _SHORTEST_RUN else (first, last, end)
-        return index, index, end
-    while first < last and not (
-        _ends_row(read(data, first - 1))
-        and (first - distance == start or _ends_row(read(data, first - 1 - distance)))
-    ):
-        first += 1
-    ends_both = last == stop and _ends_row(read(data, last - distance))
-    while first < last and not (ends_both or _ends_row(read(data, last - 1))):
-        last -= 1
-    return (first, last, end) if last - first >= _SHORTEST_RUN else (index, index, end)
+def _mark(marks: Array, index: int, flags: int) -> None:
+    store_word(marks, index, load_word(marks, index) | _EACH_BYTE * np.uint64(flags))
