@@ -128,6 +128,15 @@ def test_a_killed_client_or_worker_loses_and_doubles_nothing(cluster, here):
     cluster.add_worker()
 
 
+def test_a_closed_client_is_named(cluster):
+    import distributed
+
+    with distributed.Client(cluster.address, set_as_default=False) as client:
+        workers = clusters._Workers(client)
+    with pytest.raises(tallylm.TallyError, match="connection to the Dask scheduler was lost"):
+        workers._submit(abs, 1)
+
+
 def test_mistakes_get_one_line(cli, corpus, monkeypatch):
     monkeypatch.setattr(clusters, "_CONNECT_SECONDS", 0.2)
     score = "score", "kn.tally", "in/a.txt", "--cluster"

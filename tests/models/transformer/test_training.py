@@ -24,7 +24,8 @@ from torch.distributed import TCPStore, run
 listener = socket.create_server(("127.0.0.1", 0))
 port = listener.getsockname()[1]
 store = TCPStore(
-    "127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
+    "127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach(),
+    use_libuv=False,  # in PyTorch 2.6, libuv takes no open socket
 )
 run.main(["--master-addr=127.0.0.1", f"--master-port={port}", *sys.argv[1:]])
 """
@@ -131,8 +132,9 @@ def test_two_processes_under_torchrun_train_what_one_does(here):
     write("a.txt", TEXT)
     command = ["fit", "a.txt", "-o", "m.tally", "--model", "looped", "--device", "cpu", "--json"]
     launcher = [sys.executable, "-c", TORCHRUN_ON_LOOPBACK, "--nproc-per-node=2", "-m", "tallylm"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "USE_LIBUV": "0"}
     printed = subprocess.check_output(
-        [*launcher, *command, *SETTINGS], env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, timeout=200
+        [*launcher, *command, *SETTINGS], env=environment, timeout=200
     )
     assert json.loads(printed)["processes"] == 2
     alone = tallylm.fit(TEXT, "looped", device="cpu", **TINY)
