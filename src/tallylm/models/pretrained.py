@@ -1,29 +1,49 @@
 """`hf:NAME`: a Hugging Face causal language model behind the common interface."""
 
+import os
 from collections.abc import Collection, Iterator, Mapping
+from contextvars import Context
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tallylm import progress
 from tallylm.arrays import Array
 from tallylm.errors import ModelFileError, OptionError, require
 from tallylm.interface import Stored
-from tallylm.models.neural.causal import CausalModel
+from tallylm.models.neural.causal import CausalModel, FirstInput
 from tallylm.models.neural.devices import choose_device
-from tallylm.models.neural.hugging_face import NetworkReader, loading
+from tallylm.models.neural.hugging_face import (
+    folder_fingerprint,
+    hub_arguments,
+    hub_commit,
+    loading,
+)
+from tallylm.models.neural.network_reader import (
+    CacheUse,
+    NetworkReader,
+    checked_cache_use,
+    context_of,
+    is_causal,
+    rope_switch,
+    sparse_limit,
+)
 from tallylm.text.framing import prompt_tokens
 from tallylm.text.tokenizers import Tokenizer
 from tallylm.text.tokenizers.subwords import SubwordTokenizer
 
-_CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
 _CONTEXT_IF_UNSTATED = 2048
 _SLOT = "\ue000"  # stands for a text in a chat template
 _UNKNOWN_TO_NETWORK = 30.0  # nats below the likeliest token
+_CHATML = ("<|im_start|>", "<|im_end|>")
+_DOCUMENT_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,45 +56,58 @@ class PretrainedModel(CausalModel):
     window: int
     device: torch.device
     own_tokenizer: Any
+    revision: str | None = None  # the hub's commit, or a folder's fingerprint
 
     @classmethod
-    def open(cls, name: str) -> Self:
-        """A model of the hub or a folder. No code that comes with it is run."""
-        name = str(Path(name).absolute()) if name and Path(name).is_dir() else name
-        if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+    def open(cls, name: str, revision: str | None = None) -> Self:
+        """A model of the hub or a folder, as it was at `revision` if that is given."""
+        folder = Path(os.path.expanduser(name))  # noqa: PTH111 - Path's raises for an unknown user
+        is_folder = bool(name) and folder.is_dir()
+        if is_folder:
+            name = str(folder.absolute())
+        elif name.startswith((".", "/", "~")):
             raise ModelFileError(f"cannot load hf:{name}: there is no such folder")
         with loading(name):
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            found = folder_fingerprint(folder) if is_folder else revision or hub_commit(name)
+            require(
+                revision in (None, found),
+                "the folder has changed since this model was saved; restore it, or mix again",
+            )
+            source = hub_arguments(name, None if is_folder else found)
+            config = transformers.AutoConfig.from_pretrained(**source)
             require(not config.is_encoder_decoder, "it is an encoder-decoder")
             network, report = transformers.AutoModelForCausalLM.from_pretrained(
-                name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+                **source, dtype=torch.float32, output_loading_info=True
             )
             missing = sorted(report["missing_keys"])
             require(not missing, f"it has no weights for {', '.join(missing[:2])}")
-            require(_is_causal(network), "it is not causal: later tokens change earlier scores")
-            own: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            return replace(cls.around(name, network, own), device=choose_device())
+            require(is_causal(network), "it is not causal: later tokens change earlier scores")
+            model = cls.around(name, network, transformers.AutoTokenizer.from_pretrained(**source))
+            return replace(model, device=choose_device(), revision=found)
 
     @classmethod
     def around(cls, name: str, network: Any, own: Any) -> Self:
         """From a network and its `transformers` tokenizer."""
         tokenizer = SubwordTokenizer(f"hf:{name}", "stream", own.backend_tokenizer.to_str())
-        markers = [token for token in (own.bos_token_id, own.eos_token_id) if token is not None]
-        require(markers, "its tokenizer has no start or end token")
         tokenizer.leads = False
-        limits = (getattr(network.config.get_text_config(), key, None) for key in _CONTEXT_NAMES)
-        window = next((limit for limit in limits if limit and limit > 0), _CONTEXT_IF_UNSTATED)
-        return cls(tokenizer, name, network, markers[0], markers[-1], window, network.device, own)
+        start, stop = _document_markers(own, network.config.get_text_config())
+        window = context_of(network) or _CONTEXT_IF_UNSTATED
+        return cls(tokenizer, name, network, start, stop, window, network.device, own)
 
     @classmethod
     def restore(cls, stored: Stored, tokenizer: Tokenizer) -> Self:
-        model = cls.open(stored.settings["name"])
+        model = cls.open(stored.settings["name"], stored.settings.get("revision"))
         if not model.tokenizer.has_tokens_of(tokenizer):
             raise ModelFileError(f"hf:{model.name} no longer has the tokens that it was saved with")
+        if "revision" not in stored.settings:
+            progress.warn(
+                f"This file names no revision of hf:{model.name}, so today's is used. "
+                "Save or mix it again to keep that one."
+            )
         return model
 
     def stored(self) -> Stored:
-        return Stored({"name": self.name})
+        return Stored({"name": self.name, "revision": self.revision})
 
     def borrowed(self) -> Iterator[Array]:
         return (weights.detach().float().cpu().numpy() for weights in self.network.parameters())
@@ -94,15 +127,27 @@ class PretrainedModel(CausalModel):
     def describe(self) -> Mapping[str, Any]:
         return {
             "name": self.name,
+            "revision": self.revision,
             "architecture": self.network.config.model_type,
             "parameters": self.network.num_parameters(),
             "context": self.window,
         }
 
+    @cached_property
+    def cache_use(self) -> CacheUse:
+        """Checked when a cache is first wanted, out of sight of any probe."""
+        return Context().run(checked_cache_use, self.placed())
+
+    def least_read(self, lengths: Array) -> Array:
+        switch, sparse = rope_switch(self.network), sparse_limit(self.network)
+        least = np.where((lengths > switch) & (switch > 0), switch + 1, 0)
+        return np.where((lengths > sparse) & (sparse > 0), lengths, least)
+
     @property
     def stop_tokens(self) -> Collection[int]:
         listed = getattr(self.network.generation_config, "eos_token_id", None)
-        return {self.stop_token, *(listed if isinstance(listed, list) else ())}
+        ends = listed if isinstance(listed, list | tuple) else [listed]
+        return {self.stop_token, self.own_tokenizer.eos_token_id, *ends} - {None}
 
     @property
     def chats(self) -> bool:
@@ -120,7 +165,9 @@ class PretrainedModel(CausalModel):
                 tokens += prompt_tokens(self.tokenizer, text or "")
         else:
             tokens = own.encode(self._chat(texts), add_special_tokens=False)
-        return tokens[tokens[:1] == [self.start_token] :]
+        if not tokens or tokens[0] == self.start_token:
+            return tokens[1:]
+        return [FirstInput(tokens[0]), *tokens[1:]]
 
     def chat_frame(self) -> tuple[str, str]:
         """What stands just before a user's last turn, and after it."""
@@ -154,7 +201,7 @@ class _Reader(NetworkReader):
     """The logits over our own tokenizer's tokens."""
 
     def __init__(self, model: PretrainedModel, cached: bool) -> None:
-        super().__init__(model.network, cached)
+        super().__init__(model.network, model.cache_use if cached else CacheUse())
         self._model = model
 
     def read(self, inputs: Tensor, keep: int) -> Tensor:
@@ -172,8 +219,41 @@ class _Reader(NetworkReader):
         return logits
 
 
-def _is_causal(network: Any) -> bool:
-    """`transformers` will load an encoder such as BERT as if it were causal."""
-    with torch.no_grad():
-        first = network(torch.tensor([[1, 2, 3], [1, 4, 5]])).logits[:, 0]
-    return torch.allclose(first[0], first[1], rtol=1e-4, atol=1e-4)
+def _document_markers(tokenizer: Any, config: Any) -> tuple[int, int]:
+    """The tokens that open and end a plain document.
+
+    A chat model may name the markers of a turn as its start and end tokens, so those come last.
+    """
+    special = {
+        added.content: token
+        for token, added in tokenizer.added_tokens_decoder.items()
+        if added.special
+    }
+    chat = _sample_chat(tokenizer)
+    of_turns = {token for text, token in special.items() if text in _CHATML or chat.count(text) > 1}
+
+    def best(*candidates: int | None) -> int | None:
+        tokens = [token for token in candidates if token is not None]
+        return min(tokens, key=of_turns.__contains__, default=None)
+
+    ends = [tokenizer.eos_token_id, *map(special.get, _DOCUMENT_ENDS), tokenizer.sep_token_id]
+    configured = getattr(config, "bos_token_id", None)
+    plain, marked = (tokenizer.encode("a", add_special_tokens=adds) for adds in (False, True))
+    if plain and marked[1 : 1 + len(plain)] == plain:  # the tokenizer itself adds a start token
+        start = marked[0]
+    else:
+        start = best(
+            tokenizer.bos_token_id, *ends, configured if configured in special.values() else None
+        )
+    if start is None:
+        raise OptionError("its tokenizer has no start or end token")
+    stop = best(*ends)
+    return start, start if stop is None else stop
+
+
+def _sample_chat(tokenizer: Any) -> str:
+    turns = [{"role": role, "content": "a"} for role in ("user", "assistant") * 2]
+    try:
+        return str(tokenizer.apply_chat_template(turns, tokenize=False))
+    except Exception:  # there is no template, or it refuses these turns
+        return ""

@@ -128,6 +128,79 @@ def test_the_hook_regulates_each_row_of_a_batch(llama, tmp_path):
         core.network.generate(**inputs, max_new_tokens=5, custom_generate=hook, num_beams=2)
 
 
+def only_even_or_odd_by_row(input_ids, scores):
+    rows, tokens = torch.arange(len(scores))[:, None], torch.arange(scores.shape[1])
+    return scores.where(tokens % 2 == rows % 2, -torch.inf)
+
+
+def longer_by_row(input_ids, scores):
+    return input_ids.shape[1] >= 20 + 3 * torch.arange(len(input_ids))
+
+
+def padded_batch(llama):
+    core = tallylm.load(llama).core
+    tokenizer = core.own_tokenizer
+    tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "left"
+    inputs = tokenizer(["The value", "An assignment binds a name"], padding=True)
+    inputs = {name: torch.tensor(rows) for name, rows in inputs.items()}
+    return core.network, tokenizer, inputs | {"pad_token_id": 300, "max_new_tokens": 25}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"prefix_allowed_tokens_fn": lambda row, tokens: list(range(40 + 20 * row, 60 + 20 * row))},
+        {"stop_strings": ["e", "t", "a"]},
+        {"logits_processor": [only_even_or_odd_by_row]},
+        {"stopping_criteria": [longer_by_row]},
+        {"encoder_repetition_penalty": 3.0},
+        {"encoder_no_repeat_ngram_size": 1},
+        {"guidance_scale": 2.0},
+        {"guidance_scale": 2.0, "negative_prompt_ids": torch.tensor([[7, 8], [9, 10]])},
+        {"forced_eos_token_id": 300, "min_new_tokens": 9, "no_repeat_ngram_size": 1},
+        {"max_new_tokens": 260, "min_new_tokens": 260},
+    ],
+    ids=lambda options: "+".join(options),
+)
+def test_the_hook_heeds_the_arguments_of_generate(llama, options):
+    network, tokenizer, inputs = padded_batch(llama)
+    inputs |= options | {"tokenizer": tokenizer}
+    hook = tallylm.regulated(tokenizer, gates="none", **LIGHT)
+    assert torch.equal(network.generate(**inputs, custom_generate=hook), network.generate(**inputs))
+
+
+def test_the_gates_never_write_a_forbidden_token(llama):
+    network, tokenizer, inputs = padded_batch(llama)
+    allowed = [tokenizer.encode(text) for text in (" the value is.", " a name.")]
+    output = network.generate(
+        **inputs | {"max_new_tokens": 90},
+        prefix_allowed_tokens_fn=lambda row, tokens: allowed[row],
+        custom_generate=tallylm.regulated(tokenizer, **LIGHT),
+    )
+    for row, tokens in zip(output[:, inputs["input_ids"].shape[1] :], allowed, strict=True):
+        assert {300} != set(row.tolist()) <= {*tokens, 300}
+
+
+def test_the_hook_feeds_the_streamer_of_generate(llama):
+    network, tokenizer, _ = padded_batch(llama)
+    inputs, texts = tokenizer("The value", return_tensors="pt"), []
+    for hook in (None, tallylm.regulated(tokenizer, gates="none", **LIGHT)):
+        streamer = transformers.TextIteratorStreamer(tokenizer, skip_prompt=True, timeout=1)
+        network.generate(**inputs, max_new_tokens=9, streamer=streamer, custom_generate=hook)
+        texts.append("".join(streamer))
+    assert texts[0] == texts[1] != ""
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"token_healing": True}, "token_healing"), ({"dola_layers": "high"}, "dola")],
+)
+def test_the_hook_refuses_what_it_would_ignore(llama, options, cause):
+    network, tokenizer, inputs = padded_batch(llama)
+    with pytest.raises(tallylm.OptionError, match=cause):
+        network.generate(**inputs, **options, custom_generate=tallylm.regulated(tokenizer))
+
+
 @pytest.mark.parametrize("name", ["hf", "llama"])
 def test_jobs_that_share_a_network_get_their_own_predictions(name, request):
     core = tallylm.load(request.getfixturevalue(name)).core

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
@@ -39,6 +40,10 @@ class Reader(Protocol):
         """Go back to just after the first `length` inputs, or say that it cannot."""
 
 
+class FirstInput(int):
+    """A token that, pushed first, takes the place of the start token. A chat opens with one."""
+
+
 class CausalModel(ABC):
     """The first input of every window is `start_token`."""
 
@@ -54,6 +59,13 @@ class CausalModel(ABC):
     @property
     def stride(self) -> int:
         return max(1, self.window // 2)
+
+    def least_read(self, lengths: Array) -> Array:
+        """For a pass of each length, the inputs to read at once for its first logits to be right.
+
+        Most networks need none. Rows that differ in this cannot be padded to one length.
+        """
+        return np.zeros_like(lengths)
 
     def log_probs(self, docs: Documents) -> Array:
         return self._score(docs, 0)[0]
@@ -98,15 +110,16 @@ class CausalModel(ABC):
         """Rows of logits, and the place of the token that each predicts, or -1 for none."""
         at_once = _TOKENS_AT_ONCE["cpu" if self.device.type == "cpu" else "gpu"]
         at_once = max(1, min(at_once, _LOGITS_AT_ONCE // len(self.tokenizer)))
-        for starts, stops, given in _batches(self._blocks(docs), at_once):
+        for starts, stops, given in _batches(self._blocks(docs), at_once, self.least_read):
             width = int((stops - starts).max())
             places = starts[:, None] + np.arange(width)
             # Padding follows the text, where a causal network cannot see it.
             inputs = docs.tokens[np.clip(places - 1, 0, stops[:, None] - 1)].astype(np.int64)
             inputs[:, 0] = self.start_token
             places[(places >= stops[:, None]) | (places < (starts + given)[:, None])] = -1
-            reader = self.reader(width > at_once)
-            for start, stop in spans(width, at_once):
+            first = max(at_once, int(self.least_read(stops - starts)[0]))
+            reader = self.reader(width > first)
+            for start, stop in pairwise([0, *range(first, width, at_once), width]):
                 keep = int(np.clip(stop - given.min(), 1, stop - start))
                 logits = reader.read(torch.tensor(inputs[:, start:stop], device=self.device), keep)
                 yield places[:, stop - keep : stop].ravel(), logits.flatten(0, 1)
@@ -163,20 +176,25 @@ class CausalState(Follower):
         del self._tokens[len(self._tokens) - count :]
 
     def next_log_probs(self) -> Array:
-        model = self._model
-        window = last_window(self._tokens, 0, model.window, model.stride)
-        logits = self.logits_after([model.start_token, *window], len(self._tokens) - len(window))
+        model, first, tokens = self._model, self._model.start_token, self._tokens
+        if tokens and isinstance(tokens[0], FirstInput):
+            first, *tokens = tokens
+        window = last_window(tokens, 0, model.window, model.stride)
+        skipped = len(tokens) - len(window)
+        logits = self.logits_after([model.start_token if skipped else first, *window], skipped)
         return logits.cpu().double().log_softmax(0).numpy()
 
 
-def _batches(blocks: Blocks, tokens: int) -> Iterator[Blocks]:
+def _batches(blocks: Blocks, tokens: int, least_read: Callable[[Array], Array]) -> Iterator[Blocks]:
     """Blocks of like length together, so that little is padding."""
     lengths = blocks.stops - blocks.starts
+    kinds = least_read(lengths)
     order = np.lexsort((blocks.given, -lengths))
     while len(order):
         longest = lengths[order[0]]
         chosen = order[: max(1, tokens // longest)]
         chosen = chosen[lengths[chosen] >= 0.85 * longest - 2]
+        chosen = chosen[kinds[chosen] == kinds[order[0]]]
         yield Blocks(*(column[chosen] for column in blocks))
         order = order[len(chosen) :]
 

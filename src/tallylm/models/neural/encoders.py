@@ -11,7 +11,7 @@ import transformers
 from tallylm.arrays import Array, spans
 from tallylm.errors import require
 from tallylm.models.neural.devices import torch_threads
-from tallylm.models.neural.hugging_face import loading
+from tallylm.models.neural.hugging_face import hub_arguments, loading
 
 _AT_ONCE, _LONGEST = 32, 256
 
@@ -19,10 +19,8 @@ _AT_ONCE, _LONGEST = 32, 256
 class _Encoder:
     def __init__(self, name: str, kind: Any) -> None:
         with loading(name):
-            self.network = kind.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(
-                name, trust_remote_code=False
-            )
+            self.network = kind.from_pretrained(**hub_arguments(name), dtype=torch.float32)
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(**hub_arguments(name))
         self._tokenizer.truncation_side = "left"  # a request ends in what it asks
 
     def run(self, *texts: Sequence[str]) -> tuple[Any, Any]:

@@ -1,18 +1,21 @@
 """Loading and running any Hugging Face network."""
 
-import inspect
+import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
+import xxhash
 from torch import Tensor
 
 from tallylm.errors import ModelFileError
 from tallylm.models.neural.probe import Probe, active_probe
+from tallylm.text.tokenizers.subwords import split_revision
 
 _PROBED = "tallylm_probed"
+_WEIGHT_FILES = ("*.safetensors", "*model*.bin")
 
 
 @contextmanager
@@ -35,46 +38,39 @@ def loading(name: str) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-class NetworkReader:
-    """A causal network's own logits, with its cache."""
+def hub_arguments(name: str, commit: str | None = None) -> dict[str, Any]:
+    """What `from_pretrained` takes for NAME or NAME@REVISION. No code that it ships is run."""
+    source, revision = split_revision(name)
+    return {
+        "pretrained_model_name_or_path": source,
+        "revision": commit or revision,
+        "trust_remote_code": False,
+    }
 
-    def __init__(self, network: Any, cached: bool) -> None:
-        self._network, self._cached = network, cached
-        self._parameters = inspect.signature(network.forward).parameters
-        names = ("cache", "past_key_values", "cache_params")
-        self._cache_name = next((name for name in names if name in self._parameters), "")
-        self._cache: Any = None
-        self._inputs: Tensor | None = None
 
-    def read(self, inputs: Tensor, keep: int) -> Tensor:
-        self._inputs = inputs if self._inputs is None else torch.cat([self._inputs, inputs], 1)
-        options: dict[str, Any] = {"use_cache": self._cached} if self._cache_name else {}
-        if "logits_to_keep" in self._parameters:
-            options["logits_to_keep"] = keep
-        # A recurrent state, unlike keys and values, takes only one new token at a time.
-        if self._cache is None or (self._cache_name == "cache_params" and inputs.shape[1] > 1):
-            inputs = self._inputs
-            options["attention_mask"] = torch.ones_like(inputs)  # or it warns of padding tokens
-        else:
-            options[self._cache_name] = self._cache
-        config = self._network.config
-        probed = active_probe() and config._attn_implementation == "sdpa"
-        with attending_by(config, _PROBED if probed else None):
-            output = self._network(inputs, **options)
-        self._cache = output.get(self._cache_name)
-        logits: Tensor = output.logits[:, -keep:]
-        return logits
+def hub_commit(name: str) -> str:
+    """The commit that NAME or NAME@REVISION stands for now."""
+    source, revision = split_revision(name)
+    config = transformers.utils.cached_file(source, "config.json", revision=revision)
+    return Path(str(config)).parent.name  # the hub's cache has a folder for each commit
 
-    def crop(self, length: int) -> bool:
-        assert self._inputs is not None
-        if not getattr(self._cache, "is_croppable", False):
-            return False
-        try:
-            self._cache.crop(length - self._inputs.shape[1])
-        except RuntimeError:  # a sliding window has let the older keys go
-            return False
-        self._inputs = self._inputs[:, :length]
-        return True
+
+def folder_fingerprint(folder: Path) -> str:
+    """A hash of a saved model's configuration and weights."""
+    config = json.loads((folder / "config.json").read_bytes())
+    config.pop("transformers_version", None)
+    digest = xxhash.xxh3_64(json.dumps(config, sort_keys=True).encode())
+    for path in sorted(path for pattern in _WEIGHT_FILES for path in folder.glob(pattern)):
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+    return digest.hexdigest()
+
+
+def probing(config: Any) -> AbstractContextManager[None]:
+    """Let the active probe, if there is one, see a pass."""
+    probed = active_probe() and config._attn_implementation == "sdpa"
+    return attending_by(config, _PROBED if probed else None)
 
 
 @contextmanager

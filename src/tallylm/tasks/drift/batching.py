@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tallylm.arrays import Array, offsets_of
 from tallylm.errors import require
-from tallylm.models.neural.causal import shared_length
+from tallylm.models.neural.causal import FirstInput, shared_length
 from tallylm.models.neural.devices import torch_threads
 from tallylm.models.neural.hugging_face import attend, attending_by
 from tallylm.models.neural.probe import AttentionLog
@@ -27,6 +27,7 @@ _PACKED = "tallylm_packed"
 _JOBS = 192
 _TOKENS_AT_ONCE = 1024
 _SPARE = 136
+_LOCAL_SPANS = ("sliding_window", "attention_chunk_size", "window_size")
 
 
 class SharedState(AttentionLog):
@@ -40,6 +41,8 @@ class SharedState(AttentionLog):
         self.kept, self._apart = 0, False
 
     def push(self, token: int) -> None:
+        if isinstance(token, FirstInput) and len(self.inputs) == 1:
+            self.inputs.clear()
         self.inputs.append(token)
 
     def rewind(self, count: int) -> None:
@@ -89,6 +92,11 @@ class SharedModel:
 
     def agrees(self) -> bool:
         """Whether packing leaves this architecture's predictions as they are."""
+        config, window = self.own.network.config.get_text_config(), self.own.window
+        # Packed attention sees a job's whole text, and one pass holds jobs of every length.
+        spans = (getattr(config, name, None) for name in _LOCAL_SPANS)
+        if any(span and span < window for span in spans) or self.own.least_read(np.array(window)):
+            return False
         states = self.own.start(), self.start()
         try:
             for tokens in ((5, 6, 7), (8,)):
@@ -96,9 +104,9 @@ class SharedModel:
                     for token in tokens:
                         state.push(token)
                 logs = [state.next_log_probs() for state in states]
-        except (RuntimeError, TypeError, ValueError, AttributeError):
+            return bool(np.allclose(logs[0], logs[1], atol=1e-3))
+        except Exception:  # a network that does not attend in the usual way may raise anything
             return False
-        return bool(np.allclose(logs[0], logs[1], atol=1e-2))
 
     def map(self, jobs: Sequence[Callable[[], Result]]) -> Iterator[Result]:
         left = len(jobs)

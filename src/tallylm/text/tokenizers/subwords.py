@@ -1,11 +1,15 @@
 """The `bpe:SIZE` and `hf:NAME` tokenizers, on the `tokenizers` library."""
 
+import json
+import math
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import accumulate, chain
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import tokenizers
@@ -28,10 +32,17 @@ _CHUNK = 1 << 14
 _MOST_UNUSED = 1 << 16  # ids with no token, each of which costs as much as one with
 _WORD_END = re.compile(r"[^\W\d_](?= \w|\n\w)")
 _SPACED_WORD_END = re.compile(r"[^\W\d_](?= \w)")
+_ERASED_BYTE = math.log(256)  # nats: the model says nothing of a byte that it never sees
+_SPACE_MARK = "\u2581"  # SentencePiece's spelling of a space
+_BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
+_UTF8_BYTES = [*range(0xC0), *range(0xC2, 0xF5)]
 
 
 class SubwordTokenizer(Tokenizer):
-    """A special token's spelling inside the text is ordinary text."""
+    """A special token's spelling inside the text is ordinary text.
+
+    `Encoded.spelling` pays for unknown tokens, and for whatever else the tokens do not give back.
+    """
 
     by_subwords = True
 
@@ -46,7 +57,8 @@ class SubwordTokenizer(Tokenizer):
         if backend.decode(newline) != "\n":
             backend.add_tokens([tokenizers.AddedToken("\n", normalized=False)])
             newline = [backend.token_to_id("\n")]
-        ids = backend.get_vocab().values()
+        vocabulary = backend.get_vocab()
+        ids = vocabulary.values()
         self._size: int = max(ids) + 1
         if self._size > min(len(ids) + _MOST_UNUSED, MAX_VOCABULARY):
             raise ValueError(f"{len(ids):,} tokens cannot have ids up to {self._size:,}")
@@ -57,6 +69,9 @@ class SubwordTokenizer(Tokenizer):
             token for token, added in backend.get_added_tokens_decoder().items() if added.special
         ]
         self.unknown = probe[0] if probe and probe[0] in special else NO_TOKEN
+        self._may_erase = _erasure_test(backend, vocabulary)
+        # A piece such as ".\n" may hold the line end, unless the model needs a marker there.
+        self.joins_line_end = unit == "stream" and spec.startswith("hf:")
 
     @classmethod
     def untrained(cls, spec: str, unit: Unit) -> Self:
@@ -74,7 +89,9 @@ class SubwordTokenizer(Tokenizer):
         try:
             if local.is_file():
                 return cls(spec, unit, local.read_text("utf-8"))
-            return cls(spec, unit, tokenizers.Tokenizer.from_pretrained(name).to_str())
+            source, revision = split_revision(name)
+            backend = tokenizers.Tokenizer.from_pretrained(source, revision or "main")
+            return cls(spec, unit, backend.to_str())
         except Exception as error:  # the library raises plain Exception
             reason = " ".join(str(error).split())[:200]
             raise OptionError(f"cannot get the tokenizer of {spec}: {reason}") from None
@@ -123,30 +140,50 @@ class SubwordTokenizer(Tokenizer):
         yield text[start:]
 
     def encode(self, framed: Framed) -> Encoded:
-        framed = framed._replace(opened=framed.opened and self.leads)
-        chunked = [list(self._chunks(text)) for text in framed.texts.strings()]
+        opened = framed.opened and self.leads
+        line_end = "\n" * (framed.closed and self.joins_line_end)
+        closed = framed.closed and not line_end
+        chunked = [list(self._chunks(text + line_end)) for text in framed.texts.strings()]
         fast = self.unknown == NO_TOKEN  # only spelling needs the offsets
         encode = self._backend.encode_batch_fast if fast else self._backend.encode_batch
         encodings = iter(encode(list(chain.from_iterable(chunked)), add_special_tokens=False))
         tokens: list[int] = []
         lengths, oov = np.zeros((2, len(chunked)), np.int64)
-        spelling = np.zeros(len(chunked))
+        spelling, may_erase = np.zeros(len(chunked)), self._may_erase
         for text, chunks in enumerate(chunked):
             before = len(tokens)
-            tokens += [self.end] * framed.opened
+            tokens += [self.end] * opened
             for chunk, encoding in zip(chunks, encodings, strict=False):
                 ids = encoding.ids
                 tokens += ids
+                spelled = ""
                 if not fast and self.unknown in ids:
                     for token, (start, stop) in zip(ids, encoding.offsets, strict=True):
                         if token == self.unknown:
                             spelling[text] += self.spelling_cost(chunk[start:stop].encode())
+                            spelled += chunk[start:stop]
                             oov[text] += 1
-            tokens += [self.end] * framed.closed
+                if may_erase and may_erase(chunk):
+                    spelling[text] += _ERASED_BYTE * self._erased_bytes(chunk, ids, spelled)
+            tokens += [self.end] * closed
             lengths[text] = len(tokens) - before
-        given = np.full(len(chunked), framed.opened)
+        given = np.full(len(chunked), opened)
         documents = Documents(np.array(tokens, np.int32), offsets_of(lengths), given)
         return Encoded(documents, oov, spelling)
+
+    def _erased_bytes(self, text: str, ids: list[int], spelled: str) -> int:
+        """The bytes of `text` that neither its tokens nor its `spelled` unknowns account for."""
+        decoded = self._backend.decode(ids, skip_special_tokens=False)
+        if decoded == text:
+            return 0
+        if ids and text[:1] == " " and self._backend.id_to_token(ids[0])[:1] == _SPACE_MARK:
+            decoded = " " + decoded  # decoders drop the space that the first token holds
+        kept = decoded.replace(_SPACE_MARK, " ") + spelled
+        # Composing a letter with its accent erases only the bytes that it saves.
+        composed, kept_composed = (unicodedata.normalize("NFC", each) for each in (text, kept))
+        saved = _size(text) - _size(composed) - (_size(kept) - _size(kept_composed))
+        missing = Counter(composed) - Counter(kept_composed)
+        return max(0, saved) + sum(_size(letter) * count for letter, count in missing.items())
 
     def token_stops(self, text: bytes) -> Array:
         chunks = list(self._chunks(text.decode()))
@@ -170,6 +207,68 @@ class SubwordTokenizer(Tokenizer):
             return stream.step(self._backend, token) or ""
 
         return print_token
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    """NAME@REVISION in two. A folder's name may hold an @ of its own."""
+    source, _, revision = name.partition("@")
+    return (source, revision) if revision and not Path(name).exists() else (name, None)
+
+
+def _erasure_test(
+    backend: tokenizers.Tokenizer, vocabulary: dict[str, int]
+) -> Callable[[str], bool] | None:
+    """A quick test for texts that may lose bytes, or None if no text can."""
+    steps = [*_steps(backend.normalizer), *_steps(backend.pre_tokenizer)]
+    kinds = {_step_kind(step) for step in steps} - {"Split", "Digits", "Punctuation", "Prepend"}
+    added = backend.get_added_tokens_decoder().values()
+    strips = any((token.lstrip or token.rstrip) and not token.special for token in added)
+    by_bytes = "ByteLevel" in kinds or getattr(backend.model, "byte_fallback", False)
+    if strips or not by_bytes or kinds - {"ByteLevel", "NFC", "Metaspace"}:
+        return lambda text: True
+    names = _byte_level_names() if "ByteLevel" in kinds else _BYTE_TOKENS
+    absent = bytes(byte for byte in _UTF8_BYTES if names[byte] not in vocabulary)
+    composes, marks_spaces = "NFC" in kinds, "Metaspace" in kinds
+    if not (absent or composes or marks_spaces):
+        return None
+
+    def may_erase(text: str) -> bool:
+        data = text.encode() if absent else b""
+        return (
+            data.translate(None, absent) != data
+            or (marks_spaces and _SPACE_MARK in text)
+            or (composes and not unicodedata.is_normalized("NFC", text))
+        )
+
+    return may_erase
+
+
+def _byte_level_names() -> list[str]:
+    """Each byte's letter: itself if it is visible, and else the next one from U+0100."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = (letter for letter in alphabet if ord(letter) > 255)
+    return [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+
+
+def _steps(stage: Any) -> Iterator[dict[str, Any]]:
+    """The settings of each step of a normaliser or pre-tokenizer."""
+    pending = [] if stage is None else [json.loads(stage.__getstate__())]
+    while pending:
+        step = pending.pop()
+        if step["type"] == "Sequence":
+            pending += step.get("normalizers") or step.get("pretokenizers") or []
+        else:
+            yield step
+
+
+def _step_kind(step: dict[str, Any]) -> str:
+    if step.get("pattern") == {"String": " "} and step.get("content") == _SPACE_MARK:
+        return "Metaspace"
+    return "Removed" if step.get("behavior") == "Removed" else str(step["type"])
+
+
+def _size(text: str) -> int:
+    return len(text.encode())
 
 
 def _parse(definition: str) -> tokenizers.Tokenizer:
