@@ -135,6 +135,15 @@ def test_the_line_end_is_tokenized_with_its_line(save_hf):
     assert scores.log_prob == pytest.approx(direct(model, tokens).sum(), abs=1e-4)
 
 
+def test_a_tokenizer_that_composes_accents_scores_both_forms_alike(save_hf):
+    name = save_hf("llama", **ATTENTION)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name[3:])
+    tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.NFC()
+    tokenizer.save_pretrained(name[3:])
+    rates = tallylm.load(name).score(["caf\u00e9", "cafe\u0301"]).bits_per_byte
+    assert rates[0] == pytest.approx(rates[1])
+
+
 def test_a_single_end_token_of_the_generation_config_stops(hf):
     model = tallylm.load(hf)
     assert model.generate("The", temperature=0, length=5)

@@ -90,6 +90,9 @@ class PretrainedModel(CausalModel):
         """From a network and its `transformers` tokenizer."""
         tokenizer = SubwordTokenizer(f"hf:{name}", "stream", own.backend_tokenizer.to_str())
         tokenizer.leads = False
+        normalizer = own.backend_tokenizer.normalizer
+        if normalizer and normalizer.normalize_str("e\u0301").endswith("\u00e9"):
+            tokenizer.normalization = "nfc"  # so that the bytes which it saves are not counted
         start, stop = _document_markers(own, network.config.get_text_config())
         window = context_of(network) or _CONTEXT_IF_UNSTATED
         return cls(tokenizer, name, network, start, stop, window, network.device, own)

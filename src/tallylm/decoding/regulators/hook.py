@@ -202,8 +202,8 @@ class _Row:
             allowed = processor._prefix_allowed_tokens_fn
             processor = type(processor)(lambda _, tokens: allowed(self.number, tokens), 1)
         elif not _is_warper(processor):  # it may tell rows apart by their number
-            scores = processor(ids.repeat(self._rows, 1), scores.repeat(self._rows, 1))
-            return scores[self.number, None]
+            batch: Tensor = processor(ids.repeat(self._rows, 1), scores.repeat(self._rows, 1))
+            return batch[self.number, None]
         processed: Tensor = processor(ids, scores)
         return processed
 
