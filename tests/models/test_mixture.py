@@ -45,6 +45,12 @@ def test_a_pretrained_model_adapts_to_any_kind_of_document(kind, docs, hf):
     assert mixed.info()["weights"][1] > 0.8
 
 
+def test_a_saved_mixture_scores_canonically_equal_text_alike(models, tmp_path):
+    tallylm.mix([models["kn"], models["beam"]], weights=[1, 1]).save(tmp_path / "m.tally")
+    scores = tallylm.load(tmp_path / "m.tally").score(["caf\u00e9", "cafe\u0301"])
+    assert scores.log_prob[0] == scores.log_prob[1]
+
+
 @pytest.mark.parametrize("kind", ["ram", "kn", "beam", "looped", Unigram])
 def test_peaks_are_those_of_whole_distributions(kind, models):
     docs = encode(models[kind], TEST[:400])

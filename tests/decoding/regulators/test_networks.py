@@ -205,6 +205,7 @@ def test_the_hook_refuses_what_it_would_ignore(llama, options, cause):
 def test_jobs_that_share_a_network_get_their_own_predictions(name, request):
     core = tallylm.load(request.getfixturevalue(name)).core
     shared = SharedModel(core)
+    assert shared.agrees()
 
     def job(model, number):
         state = state_after(model, TOKENS[: 1 + number % 4])

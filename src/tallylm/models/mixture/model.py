@@ -53,9 +53,8 @@ class Mixture:
             for number in range(1 + ("gate1.bias" in stored.arrays))
         ]
         kinds = [member["kind"] for member in listed]
-        return cls(
-            shared_tokenizer(members), kinds, members, gates, dict(stored.settings["tuning"])
-        )
+        shared = shared_tokenizer(members).normalizing(tokenizer.normalization)
+        return cls(shared, kinds, members, gates, dict(stored.settings["tuning"]))
 
     def stored(self) -> Stored:
         listed, parts = [], {f"gate{n}": gate._asdict() for n, gate in enumerate(self.gates)}

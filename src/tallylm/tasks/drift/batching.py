@@ -97,6 +97,9 @@ class SharedModel:
         spans = (getattr(config, name, None) for name in _LOCAL_SPANS)
         if any(span and span < window for span in spans) or self.own.least_read(np.array(window)):
             return False
+        layers = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", ())
+        if {*layers} - {"full_attention", "sliding_attention"}:
+            return False  # only attention keeps the jobs apart
         states = self.own.start(), self.start()
         try:
             for tokens in ((5, 6, 7), (8,)):

@@ -146,10 +146,15 @@ class SubwordTokenizer(Tokenizer):
         chunked = [list(self._chunks(text + line_end)) for text in framed.texts.strings()]
         fast = self.unknown == NO_TOKEN  # only spelling needs the offsets
         encode = self._backend.encode_batch_fast if fast else self._backend.encode_batch
-        encodings = iter(encode(list(chain.from_iterable(chunked)), add_special_tokens=False))
+        strings = list(chain.from_iterable(chunked))
+        encodings = iter(encode(strings, add_special_tokens=False))
+        # One look at the whole batch clears most text.
+        may_erase = (
+            self._may_erase if self._may_erase and self._may_erase("\n".join(strings)) else None
+        )
         tokens: list[int] = []
         lengths, oov = np.zeros((2, len(chunked)), np.int64)
-        spelling, may_erase = np.zeros(len(chunked)), self._may_erase
+        spelling = np.zeros(len(chunked))
         for text, chunks in enumerate(chunked):
             before = len(tokens)
             tokens += [self.end] * opened
