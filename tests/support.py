@@ -1,4 +1,6 @@
 import json
+import lzma
+import os
 from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -48,6 +50,14 @@ def public(name):
     if path is None:
         pytest.skip(f"{name} is not under $TALLYLM_DATA")
     return path
+
+
+def labelled(name):
+    """Records with `text` and `label`. These sets have no public address in this form."""
+    path = Path(os.environ.get("TALLYLM_DATA", "")) / "labelled" / f"{name}.jsonl.xz"
+    if not path.is_file():
+        pytest.skip(f"labelled/{path.name} is not under $TALLYLM_DATA")
+    return rows(lzma.decompress(path.read_bytes()).decode())
 
 
 def shakespeare():

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         Scores,
         compare,
         demo,
+        filter_scored,
         fit,
         load,
         mix,
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
     from tallylm.api.searching import SearchResult, search_wiring
     from tallylm.tasks import TaskResult, list_tasks, task
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "ClusterError",
     "Comparison",
@@ -60,6 +61,7 @@ __all__ = [
     "TaskResult",
     "compare",
     "demo",
+    "filter_scored",
     "fit",
     "list_tasks",
     "load",

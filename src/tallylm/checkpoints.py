@@ -11,7 +11,7 @@ import xxhash
 from tallylm import store
 from tallylm.arrays import Array
 from tallylm.errors import ModelFileError, OptionError, require
-from tallylm.files import check_destination
+from tallylm.files import check_writable
 
 CHECKPOINT_SECONDS = 30.0
 
@@ -27,7 +27,7 @@ class Checkpoint:
     """`run` is a mark of the data and every setting, so that only the same run resumes."""
 
     def __init__(self, path: Path, run: str, every: float) -> None:
-        check_destination(path)
+        check_writable(path)
         require(isinstance(every, int | float), "checkpoint_seconds must be a number")
         self.path, self._run, self._every = path, run, every
         self._saved = time.monotonic()

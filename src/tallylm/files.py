@@ -1,19 +1,25 @@
 """Writing a file so that a failure at any point leaves the earlier one whole."""
 
 import errno
+import io
 import os
 import shutil
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import stat
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, TextIO
 
 import xxhash
 
 from tallylm.errors import OptionError, require
 
 Output = str | os.PathLike[str]
+STANDARD_STREAM = Path("-")
+_LOCK_TRIES = 200
 
 
 def is_within(path: Path, places: Iterable[Path]) -> bool:
@@ -29,14 +35,49 @@ def check_destination(path: Path) -> None:
         raise OptionError(f"cannot write {path}: there is no folder {path.parent}")
 
 
-def refuse_overwriting(inputs: Sequence[Path], outputs: Sequence[Path | None]) -> None:
-    files = [path for path in outputs if path and (path.is_file() or not path.exists())]
-    written = Counter(path.resolve() for path in files)
-    for path, times in written.items():
-        require(times == 1, f"{path} would be written twice")
+def check_writable(path: Path) -> None:
+    """`check_destination`, and a trial write, which a read-only or full disk refuses."""
+    check_destination(path)
+    if path.is_file():
+        require(os.access(path, os.W_OK), f"cannot write {path}: it is read-only")
+    if path.is_file() or not path.exists():
+        check_folder(path.resolve().parent, path)
+
+
+def check_folder(folder: Path, output: Path) -> None:
+    """A trial write in the folder, or in the nearest one above it that exists."""
+    existing = next(
+        each for each in (folder.absolute(), *folder.absolute().parents) if each.exists()
+    )
+    try:
+        with tempfile.TemporaryFile(dir=existing, buffering=0) as trial:
+            trial.write(b"\0")
+    except OSError as error:
+        raise OptionError(f"cannot write {output}: {error.strerror}") from None
+
+
+def refuse_overwriting(inputs: Iterable[Path], outputs: Iterable[Path | None]) -> None:
+    """Files are told apart whatever names, links or redirections lead to them."""
+    written: set[object] = set()
+    for path in filter(None, outputs):
+        if identity := _identity(path, sys.stdout):
+            require(identity not in written, f"{path} would be written twice")
+            written.add(identity)
     for path in inputs:
-        if path.resolve() in written:
-            raise OptionError(f"{path} is an input, and would be overwritten")
+        name = "the file on standard input" if path == STANDARD_STREAM else path
+        if _identity(path, sys.stdin) in written:
+            raise OptionError(f"{name} is an input, and would be overwritten")
+
+
+def _identity(path: Path, stream: TextIO | None) -> object:
+    """None for a pipe or a device, which several writers may share."""
+    try:
+        status = os.fstat(stream.fileno()) if stream and path == STANDARD_STREAM else path.stat()
+    except (OSError, ValueError):
+        return None if path == STANDARD_STREAM else path.resolve()
+    if not stat.S_ISREG(status.st_mode):
+        return None
+    return (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
 
 
 def beside(path: Path, suffix: str) -> Path:
@@ -61,39 +102,92 @@ def _partial_of(path: Path) -> Path:
     return beside(path, f"partial{os.environ['RANK']}" if is_follower() else "partial")
 
 
+class _NamedFile(io.FileIO):
+    """Its errors carry a name, so that a full disk is not blamed on another open file."""
+
+    shown: Path
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            error.filename = str(self.shown)
+            raise
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def temporary_file() -> Iterator[BinaryIO]:
+    with tempfile.TemporaryFile() as backing:
+        raw = _NamedFile(backing.fileno(), "r+", closefd=False)
+        raw.shown = Path(tempfile.gettempdir())
+        with io.BufferedRandom(raw) as file:
+            yield file
+
+
+@contextmanager
+def replacing(path: Path, check: Callable[[], None] = lambda: None) -> Iterator[BinaryIO]:
     """Write beside `path`, and take its place only once everything is on disk.
 
     The latest writer takes over from any earlier one, which may have been killed.
+    `check` may raise to stop the exchange, and no other writer comes between the two.
     """
     check_destination(path)
     if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
-        with path.open("wb") as device:
+        with _opened(path, "w", path) as device:
             yield device
         return
     target = path.resolve()
-    partial, own = _partial_of(target), None
+    partial, created = _partial_of(target), None
 
-    def is_own() -> bool:
-        return own is not None and partial.exists() and os.path.samestat(own, partial.stat())
+    def is_ours() -> bool:
+        return bool(created and partial.exists() and os.path.samestat(created, partial.stat()))
 
     try:
-        discard_partial(target)
-        with partial.open("xb") as file:
-            own = os.fstat(file.fileno())
-            if target.exists():
-                shutil.copymode(target, partial)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-            taken_over = not is_own()
-        if taken_over:
-            raise OSError(errno.EBUSY, "another job has begun to write it")
-        partial.replace(target)
+        with ExitStack() as locks:
+            with _locked(target.parent):
+                discard_partial(target)
+                file = _opened(partial, "x", path)
+                created = os.fstat(file.fileno())
+                if target.exists():
+                    shutil.copymode(target, partial)
+            with file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+                locks.enter_context(_locked(target.parent))
+                taken_over = not is_ours()
+            if taken_over:
+                raise OSError(errno.EBUSY, "another job has begun to write it")
+            check()
+            partial.replace(target)
     except BaseException as error:
-        if is_own():
+        if is_ours():
             partial.unlink()
-        if isinstance(error, OSError) and error.filename in (None, str(partial)):
+        if isinstance(error, OSError) and error.filename in (None, str(partial), partial):
             error.filename, error.filename2 = str(path), None
         raise
+
+
+def _opened(path: Path, mode: str, shown: Path) -> BinaryIO:
+    raw = _NamedFile(path, mode)
+    raw.shown = shown
+    return io.BufferedWriter(raw)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Keep other writers out for a moment, where the file system can."""
+    with ExitStack() as stack:
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):
+                descriptor = os.open(folder, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                # Not for ever, since `flock FOLDER tallylm ...` holds this very lock.
+                for _ in range(_LOCK_TRIES):
+                    with suppress(BlockingIOError):
+                        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        break
+                    time.sleep(0.005)
+        yield

@@ -1,12 +1,14 @@
 """The `.tally` file: JSON and arrays in the safetensors layout, with a version and a checksum."""
 
+import io
 import json
 import math
 import mmap
+import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import numpy as np
 import xxhash
@@ -17,6 +19,7 @@ from tallylm.errors import ModelFileError
 from tallylm.files import replacing
 
 FORMAT_VERSION = 1
+LARGEST_COPY = 1 << 29
 KENLM_MAGIC = b"mmap lm http://kheafield.com/code"
 # What comes of using a value from a file that has the wrong type, shape or size.
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
@@ -41,12 +44,53 @@ class Contents(NamedTuple):
     checksum: str
 
 
+class FileWatch:
+    """Notices when another program writes into a mapped file, which changes the arrays."""
+
+    def __init__(self, path: Path, mapping: mmap.mmap) -> None:
+        self._path, self._mapping, self._checksum = path, mapping, mapping[_CHECKSUM]
+
+    def check(self) -> None:
+        mapping = self._mapping
+        # The size comes first: to read past the end of a file that was cut is fatal.
+        if mapping.size() != len(mapping) or mapping[_CHECKSUM] != self._checksum:
+            raise ModelFileError(
+                f"{self._path} was overwritten while in use; load it again, and replace a large "
+                "model by renaming (mv), not by copying over it"
+            )
+
+    @classmethod
+    def over(cls, path: Path, arrays: Mapping[str, Array]) -> "list[FileWatch]":
+        """None, if the arrays are a copy."""
+        return [cls(path, each) for each in set(filter(None, map(mapping_of, arrays.values())))]
+
+
+def mapping_of(array: Array) -> mmap.mmap | None:
+    """The model file that an array is a view of, if any."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    owner = getattr(array.base, "obj", None)
+    return owner if isinstance(owner, mmap.mmap) and memoryview(owner).readonly else None
+
+
+def checksum_of(path: Path) -> str:
+    """The checksum that a model file states."""
+    with path.open("rb") as file:
+        return file.read(_CHECKSUM.stop)[_CHECKSUM].decode(errors="replace")
+
+
 def is_model_file(head: bytes) -> bool:
     """Whether a file that starts with these bytes is a `.tally` file."""
     return head[8:].startswith(_OPENING)
 
 
-def write(path: Path, settings: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
+def write(
+    path: Path,
+    settings: Mapping[str, Any],
+    arrays: Mapping[str, Array],
+    check: Callable[[], None] = lambda: None,
+) -> str:
+    """Return the checksum. `check` is that of `replacing`."""
     metadata = {
         "format": "tallylm",
         "checksum": "0" * 16,
@@ -68,20 +112,21 @@ def write(path: Path, settings: Mapping[str, Any], arrays: Mapping[str, Array]) 
     text += b" " * (-(len(text) + 8) % 64)
     head = bytearray(len(text).to_bytes(8, "little") + text)
     head[_CHECKSUM] = _checksum(memoryview(head), *blocks)
-    with replacing(path) as file:
+    with replacing(path, check) as file:
         if Path(file.name).is_file() and len(head) + offset > shutil.disk_usage(file.name).free:
             raise budget.no_disk(str(path), len(head) + offset, path.absolute().parent)
         file.write(head)
         file.writelines(_pieces(*blocks))
+    return head[_CHECKSUM].decode()
 
 
 def read(path: Path) -> Contents:
-    """Map the file, and check every byte of it."""
+    """Read the file, or map it if it is large, and check every byte."""
     with path.open("rb") as file:
         head = file.read(_CHECKSUM.stop)
         if not is_model_file(head):
             raise ModelFileError(f"{path} is not a tallylm model")
-        mapped = memoryview(budget.releasable(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
+        mapped = _content_of(file)
     try:
         start = 8 + min(int.from_bytes(head[:8], "little"), _MAX_HEADER)
         header = json.loads(bytes(mapped[8:start]))
@@ -98,6 +143,20 @@ def read(path: Path) -> Contents:
         f"{path} has format version {version} and this tallylm reads up to {FORMAT_VERSION}; "
         "upgrade tallylm"
     )
+
+
+def _content_of(file: BinaryIO) -> memoryview:
+    """A copy is safe from whatever happens to the file. A mapping is shared among processes."""
+    size = file.seek(0, os.SEEK_END)
+    limits = budget.active()
+    # A process on each core must be able to afford its own.
+    affordable = (limits.room if limits else budget.machine_memory()) // 4 // (os.cpu_count() or 1)
+    if size > min(LARGEST_COPY, affordable):
+        return memoryview(budget.releasable(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
+    buffer = np.empty(size + 64, np.uint8)
+    copy = buffer[-buffer.ctypes.data % 64 :][:size].data
+    file.seek(0)
+    return copy[: cast(io.BufferedReader, file).readinto(copy)].toreadonly()
 
 
 def damaged(path: Path, error: Exception) -> ModelFileError:

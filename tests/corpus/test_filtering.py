@@ -2,6 +2,7 @@ import io
 import json
 import sys
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +11,12 @@ import pyarrow.parquet as pq
 import pytest
 
 import tallylm
+from tallylm.corpus import filtering
 from tallylm.corpus.cutoffs import ENTRY, apply_cutoffs, find_cutoffs
 from tallylm.corpus.repetition import degenerate
 from tallylm.text.documents import Texts
 
-from support import held_out_prose, jsonl, prose, rows, write
+from support import held_out_prose, jsonl, labelled, prose, rows, write
 
 GOOD, FAIR, BAD = "the value of the expression", "the dog is an object", "qzx vvk wpl"
 LINES = [line for line in held_out_prose().split("\n") if len(set(line)) > 12][:100]
@@ -135,18 +137,89 @@ def test_against_ranks_by_the_difference(kn):
     general = tallylm.fit([GOOD] * 3, "kn")
     report = kn.filter(write("a.txt", f"{GOOD}\n{FAIR}\n"), "out.txt", keep=0.5, against=general)
     assert lines_of("out.txt") == [FAIR]
-    assert report.cut_off == kn.score(FAIR).bits_per_byte - general.score(FAIR).bits_per_byte
+    letters = tallylm.fit([GOOD] * 3, "beam")
+    report = kn.filter("a.txt", "out.txt", keep=0.5, against=letters)
+    assert report.cut_off == kn.score(FAIR).bits_per_byte - letters.score(FAIR).bits_per_byte
+
+
+def test_rivals_charge_unknown_words_alike():
+    digits, letters = (tallylm.fit([text] * 2, "kn") for text in ("a 12 345", "a bc def gh"))
+
+    def difference_in_bits(text):
+        report = digits.filter(write("a.txt", text), "out.txt", keep=1, against=letters)
+        return report.cut_off * (len(text) + 1)
+
+    bare = (letters.score("a x").log_prob - digits.score("a x").log_prob)[0] / np.log(2)
+    # `digits` lacks 3 of the other's words and `letters` 2, beside those that neither has.
+    for unknown in ("a 987654321", "a zyxwv"):
+        assert difference_in_bits(unknown) == pytest.approx(bare + np.log2(4 / 3))
+
+
+def test_word_models_tell_spam_from_ham():
+    records = labelled("sms")
+    train, test = [r for n, r in enumerate(records) if n % 5], records[::5]
+    spam, ham = (
+        tallylm.fit([r["text"] for r in train if r["label"] == label], "kn")
+        for label in ("spam", "ham")
+    )
+    spam.filter(write("a.jsonl", jsonl(test)), "out.jsonl", max_bits_per_byte=0, against=ham)
+    kept = rows(Path("out.jsonl").read_text())
+    assert sum((record in kept) == (record["label"] == "spam") for record in test) > 0.97 * len(
+        test
+    )
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_small_groups_keep_their_share(kn, size):
+    records = [{"text": text, "site": n // size} for n, text in enumerate(LINES[:90])]
+    report = kn.filter(write("a.jsonl", jsonl(records)), "out.jsonl", keep=0.2, by="site")
+    best_of_each = kn.score(LINES[:90]).bits_per_byte.reshape(-1, size).min(axis=1)
+    kept = kn.score([row["text"] for row in rows(Path("out.jsonl").read_text())]).bits_per_byte
+    assert report.kept == 18
+    assert sorted(kept) == sorted(best_of_each)[:18]
+
+
+def test_logs_and_matrices_are_not_taken_for_repetition():
+    log = [f"2024-03-01 12:00:{n:02} INFO worker finished the batch, status ok" for n in range(30)]
+    structured = ["\n".join(log), *(str(np.eye(n, dtype=int).tolist()) for n in (8, 30))]
+    structured += ["\n".join(" ".join(map(str, row)) for row in np.eye(20, dtype=int))]
+    loops = ["no, " * 99, "no, no,\n" * 40, f"{log[0]}\n" * 30, "Hi\nthere\n" + "buy now " * 99]
+    loops += ["\n".join("no " * n for n in range(5, 30))]
+    assert not degenerate(Texts.of(structured)).any()
+    assert degenerate(Texts.of(loops)).all()
+
+
+def test_an_input_that_changes_between_the_passes_is_refused(kn, monkeypatch):
+    path, rank = write("a.txt", f"{GOOD}\n{BAD}\n"), filtering._rank
+
+    def rank_then_edit(*arguments):
+        cutoffs = rank(*arguments)
+        write(path, f"{BAD}\n{GOOD}!\n")
+        return cutoffs
+
+    monkeypatch.setattr(filtering, "_rank", rank_then_edit)
+    with pytest.raises(tallylm.InputError, match="changed between the two passes"):
+        kn.filter(path, "out.txt", keep=0.5)
+    assert not Path("out.txt").exists()
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
-def test_earlier_scores_can_be_reused(kn, suffix):
-    path = write("a.txt", "\n".join([*LINES, ""] * 2))
+def test_earlier_scores_can_be_reused(cli, kn, kn_file, suffix):
+    path = write("a.txt", "\n".join([*LINES, "", "= a formula"] * 2))
     kn.score_files(path, f"scored.{suffix}", prefix="p_")
-    other = tallylm.fit(BAD, "kn")
-    reused = other.filter(
-        f"scored.{suffix}", f"out.{suffix}", keep=0.4, reuse_scores=True, prefix="p_"
+    expected = asdict(kn.filter(path, "out.txt", keep=0.4))
+    rest = f"scored.{suffix} -o out.{suffix} --keep 0.4 --reuse-scores --prefix p_ --json".split()
+    assert json.loads(cli("filter", kn_file, *rest)) == json.loads(cli("filter", *rest)) == expected
+    tallylm.fit(BAD, "kn", output="other.tally")
+    assert "name the model and options that scored it" in cli.refuses(
+        "filter", "other.tally", *rest
     )
-    assert reused == kn.filter(path, "out.txt", keep=0.4)
+    assert "--against needs MODEL" in cli.refuses("filter", *rest, "--against", kn_file)
+
+
+def test_scores_of_whole_files_can_be_reused(beam):
+    beam.score_files([write("a.txt", f"{GOOD}\n"), write("b.txt", BAD)], "s.jsonl", docs="file")
+    assert beam.filter("s.jsonl", "out.jsonl", keep=0.5, reuse_scores=True).kept == 1
 
 
 def test_a_pipe_is_read_twice_and_a_bad_record_set_aside_once(cli, kn_file, monkeypatch):

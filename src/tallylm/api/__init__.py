@@ -2,6 +2,7 @@
 
 from tallylm.api.comparing import compare
 from tallylm.api.demonstration import demo
+from tallylm.api.filtering import filter_scored
 from tallylm.api.fitting import fit, update
 from tallylm.api.generating import regulated
 from tallylm.api.mixing import mix
@@ -25,6 +26,7 @@ __all__ = [
     "Scores",
     "compare",
     "demo",
+    "filter_scored",
     "fit",
     "load",
     "mix",

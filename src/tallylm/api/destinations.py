@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tallylm.errors import require
-from tallylm.files import Output, check_destination, is_within, refuse_overwriting
-from tallylm.models.wirings import is_wiring
-from tallylm.text.sources import STANDARD_INPUT, head_of, is_model, without_compression
+from tallylm.files import Output, is_within, refuse_overwriting
+from tallylm.text.destinations import Kind, check_output, kind_of_file
+from tallylm.text.sources import STANDARD_INPUT, without_compression
 
 
 def names_arpa(path: Path) -> bool:
@@ -16,24 +16,21 @@ def names_arpa(path: Path) -> bool:
 def check_model_destination(
     path: Path, inputs: Sequence[Path] = (), rejects: Output | None = None
 ) -> None:
-    """An earlier model may be replaced, but not an input or a file that is named like text."""
+    """An earlier model may be replaced, but not an input or another kind of file."""
     require(path != STANDARD_INPUT, "a model is written to a file, not to standard output")
-    check_destination(path)
     refuse_overwriting((), [path, Path(rejects) if rejects else None])
     compressed = path != without_compression(path)
     require(
         names_arpa(path) or not compressed, "a .tally file is mapped, so it cannot be compressed"
     )
-    if path.is_file() and path.stat().st_size:
-        is_input = is_within(path, inputs)
-        if is_input or not (names_arpa(path) or path.suffix.lower() == ".tally"):
-            what = "an input" if is_input else "no model"
-            require(is_model(head_of(path)), f"{path} is {what}, and would be overwritten")
+    is_text = kind_of_file(path) not in (None, Kind.MODEL)
+    require(
+        not (is_text and is_within(path, inputs)), f"{path} is an input, and would be overwritten"
+    )
+    check_output(path, Kind.MODEL, inputs=inputs if is_text else ())
 
 
 def check_side_file(path: Path, suffix: str) -> None:
     """An earlier wiring or plot may be replaced, but not another program's settings."""
     require(path.suffix.lower() == suffix, f"the name {path} must end in {suffix}")
-    check_destination(path)
-    if suffix == ".toml" and path.is_file() and path.stat().st_size:
-        require(is_wiring(head_of(path)), f"{path} is no wiring, and would be overwritten")
+    check_output(path, Kind.WIRING if suffix == ".toml" else Kind.PLOT)

@@ -88,7 +88,8 @@ def mix(
         mixture = replace(mixture, tuning={**mixture.tuning, "tuning_text_seen": seen})
     sketches = [model.origin.sketch for model in loaded if model.origin.sketch]
     sketch = Sketch.merge(sketches, max(each.size for each in sketches)) if sketches else None
-    mixed = Model(mixture, Origin("mix", docs, sketch=sketch))
+    watches = [watch for model in loaded for watch in model.watches]
+    mixed = Model(mixture, Origin("mix", docs, sketch=sketch), watches=watches)
     if output is not None:
         mixed.save(output)
     return mixed

@@ -1,15 +1,16 @@
 """The model that users hold."""
 
-import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Unpack
 
 from tallylm.api.destinations import names_arpa
 from tallylm.api.explaining import explained
+from tallylm.api.filtering import clear_stale_outputs, filtered, judge_of, refuse_rejects_among
 from tallylm.api.generating import GenerateOptions, generate
 from tallylm.api.options import (
     FitOptions,
@@ -21,6 +22,7 @@ from tallylm.api.options import (
 )
 from tallylm.api.saving import (
     Origin,
+    detached,
     flatten,
     identity_of,
     read_model,
@@ -32,8 +34,7 @@ from tallylm.api.saving import (
 from tallylm.api.updating import updated
 from tallylm.arrays import Array
 from tallylm.cluster import Cluster, on_cluster
-from tallylm.corpus.filtering import FilterReport, filter_files, plan_filtering
-from tallylm.corpus.judging import Judge
+from tallylm.corpus.filtering import FilterReport
 from tallylm.corpus.scoring import plan_scoring, write_scores
 from tallylm.decoding.generation import state_after
 from tallylm.errors import ModelFileError, OptionError, require
@@ -44,15 +45,15 @@ from tallylm.evaluation.scores import Scores, score_batch
 from tallylm.files import Output, refuse_overwriting
 from tallylm.interface import Adjustable, Describable, LanguageModel, State, Stored, Wired, adjusted
 from tallylm.parallel import limit_threads, map_anywhere
+from tallylm.store import FileWatch
+from tallylm.text.destinations import Kind, kind_of_file
 from tallylm.text.documents import Documents
 from tallylm.text.framing import prompt_tokens
 from tallylm.text.readers import Inputs, list_sources, read_inputs
 from tallylm.text.tokenizers import Tokenizer
 from tallylm.text.windows import check_window, last_window
 
-_RECOVERABLE = (
-    "Training text can be recovered from this model's tables. Share it as you would the text."
-)
+_RECOVERABLE = "Training text can be recovered from this model. Share it as you would the text."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -67,6 +68,8 @@ class Model:
     path: Path | None = None
     checksum: str | None = None
     chosen: tuple[tuple[str, Any], ...] = ()  # from `with_options`
+    watches: Sequence[FileWatch] = ()  # of mapped files
+    bases: dict[Path, str] = field(default_factory=dict)  # the file that it is an update of
 
     @property
     def kind(self) -> str:
@@ -100,7 +103,7 @@ class Model:
 
         With `adapt`, a copy of the model learns from each token once it has scored it.
         """
-        with reading_with(options, self.origin.docs, texts) as reading:
+        with self._unchanged(), reading_with(options, self.origin.docs, texts) as reading:
             core, batches = self._core(recency, True), read_inputs(texts, reading, "Evaluating")
             learner = adaptation_of(core, self.origin.tokens or 0) if adapt else None
             sketch = self.origin.sketch
@@ -134,7 +137,7 @@ class Model:
 
         The file of a regulators' trace gives that run's text, with what was dropped.
         """
-        with reading_with(options, self.origin.docs, texts) as reading:
+        with self._unchanged(), reading_with(options, self.origin.docs, texts) as reading:
             return explained(self._core(recency, True), self.name, texts, reading, output)
 
     def score_files(
@@ -153,10 +156,12 @@ class Model:
         """
         paths = as_paths(files)
         with reading_with(options, "line", paths) as reading, on_cluster(cluster):
+            refuse_overwriting([self.path] if self.path else [], [Path(output) if output else None])
             jobs = plan_scoring(list_sources(paths, reading), output, paths)
-            self._protect([job.path for job in jobs], options)
+            refuse_rejects_among(jobs, options)
             scorer = self._scorer(recency)
             write_scores(scorer, scorer._identity, jobs, reading, prefix)
+            clear_stale_outputs(jobs, output, paths)
 
     def filter(
         self,
@@ -181,23 +186,18 @@ class Model:
         `keep` is a share of the records that have text, and `by` a field whose groups are each
         cut on their own. With `against`, the score is this model's less that one's.
         """
-        lowest = -math.inf if min_bits_per_byte is None else min_bits_per_byte
-        highest = math.inf if max_bits_per_byte is None else max_bits_per_byte
-        limits = (keep, max_bits_per_byte, min_bits_per_byte)
-        require(limits != (None,) * 3, "give --keep, --max-bits-per-byte or --min-bits-per-byte")
-        require(None in limits[:2], "give --keep or --max-bits-per-byte, not both")
-        require(keep is None or 0 <= keep <= 1, "--keep takes a fraction from 0 to 1")
-        require(lowest <= highest, "--min-bits-per-byte must be a number below --max-bits-per-byte")
         rival = against._scorer(recency) if against else None
-        reuse = f"{prefix}bits_per_byte" if reuse_scores else None
-        judge = Judge(self._scorer(recency), rival, reuse, by, keep_repetitive, lowest, highest)
-        paths = as_paths(files)
-        with reading_with(options, "line", paths) as reading, on_cluster(cluster):
-            jobs, rest = plan_filtering(list_sources(paths, reading), output, dropped, paths)
-            for model in (self, against or self):
-                model._protect([job.path for job in (*jobs, *(rest or ()))], options)
-            reading = replace(reading, other_fields=[field for field in (by, reuse) if field])
-            return filter_files(judge, keep, jobs, rest, reading)
+        judge = judge_of(
+            self._scorer(recency),
+            rival,
+            prefix if reuse_scores else None,
+            by,
+            keep_repetitive,
+            keep,
+            min_bits_per_byte,
+            max_bits_per_byte,
+        )
+        return filtered(judge, keep, files, output, dropped, cluster, options)
 
     def generate(
         self, prompt: str = "", *, recency: bool | None = None, **options: Unpack[GenerateOptions]
@@ -212,7 +212,16 @@ class Model:
         self, prompt: str = "", *, recency: bool | None = None, **options: Unpack[GenerateOptions]
     ) -> Iterator[str]:
         """`generate`, a piece at a time."""
-        return generate(self._core(recency, False), self.name, prompt, options)
+        pieces = generate(self._core(recency, False), self.name, prompt, options)
+        return self._checked(pieces) if self.watches else pieces
+
+    def _checked(self, pieces: Iterator[str]) -> Iterator[str]:
+        while True:
+            with self._unchanged():
+                piece = next(pieces, None)
+            if piece is None:
+                return
+            yield piece
 
     def next_log_probs(
         self,
@@ -226,7 +235,8 @@ class Model:
         check_window(window, stride)
         tokens = prompt_tokens(self.tokenizer, prompt)
         context = last_window(tokens, int(self.tokenizer.unit != "stream"), window, stride)
-        return state_after(self._core(recency, True), context).next_log_probs()
+        with self._unchanged():
+            return state_after(self._core(recency, True), context).next_log_probs()
 
     def log_probs(self, docs: Documents) -> Array:
         """The batch path, on token ids."""
@@ -234,11 +244,13 @@ class Model:
             self.tokenizer
         )
         require(not outside, f"a token is outside the vocabulary of {len(self.tokenizer)}")
-        return self.running.log_probs(docs)
+        with self._unchanged():
+            return self.running.log_probs(docs)
 
     def start(self) -> State:
         """The step path, on token ids."""
-        return self.running.start()
+        with self._unchanged():
+            return self.running.start()
 
     def with_options(self, **options: Any) -> "Model":
         """The same model with other run-time settings: `recency`, `loops` or `device`."""
@@ -269,14 +281,15 @@ class Model:
         }
         if self.path:
             facts["file_bytes"] = self.path.stat().st_size
-        return facts | ({"privacy": _RECOVERABLE} if "contexts" in facts else {})
+        return facts | ({"privacy": _RECOVERABLE} if sketch or "contexts" in facts else {})
 
     def save(self, path: Output) -> None:
         """Write a `.tally` file, or ARPA if the name ends in `.arpa`, compressed or not.
 
         Whatever happens, `path` holds a whole model or what it held before.
         """
-        write_model(Path(path), self.core, self.origin)
+        with self._unchanged():
+            write_model(Path(path), self.core, self.origin, self.bases)
 
     def export(self, path: Output) -> None:
         """`save`, or write the model's wiring alone if the name ends in `.toml`."""
@@ -293,8 +306,11 @@ class Model:
 
     def update(self, texts: Inputs, *, seed: int = 0, **options: Unpack[FitOptions]) -> "Model":
         """A new model that has also learned from this text. The old text is not needed."""
-        with fitting_with(options, self.origin.docs, texts) as reading:
-            return Model(*updated(self.core, self.origin, texts, reading, seed), chosen=self.chosen)
+        with self._unchanged(), fitting_with(options, self.origin.docs, texts) as reading:
+            core, origin = updated(self.core, self.origin, texts, reading, seed)
+            core = detached(core, origin) if self.watches else core
+        bases = {self.path.resolve(): self.checksum} if self.path and self.checksum else {}
+        return Model(core, origin, chosen=self.chosen, bases=bases | self.bases)
 
     def _core(self, recency: bool | None, default: bool) -> LanguageModel:
         options = {"recency": default, **dict(self.chosen)}
@@ -316,12 +332,20 @@ class Model:
         settings = sorted(pair for pair in self.chosen if pair[0] != "device")
         return identity_of(self.core, self.origin, self.checksum), settings
 
-    def _protect(self, outputs: Sequence[Path | None], options: ReadOptions) -> None:
-        rejects = [Path(name)] if (name := options.get("rejects")) else []
-        refuse_overwriting([self.path] if self.path else [], [*outputs, *rejects])
+    def check_files(self) -> None:
+        """Raise `ModelFileError` if a file that the model maps has been overwritten in place."""
+        for watch in self.watches:
+            watch.check()
+
+    @contextmanager
+    def _unchanged(self) -> Iterator[None]:
+        """Let no result out that was read from a file while it was being overwritten."""
+        self.check_files()
+        yield
+        self.check_files()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A loaded model pickles as its path, so that processes share one mapping."""
+        """A loaded model pickles as its path, which each process opens for itself."""
         if self.path:
             is_arpa = self.kind == "kn" and self.origin.tokens is None
             tokens = self.tokenizer.spec if is_arpa else None
@@ -335,7 +359,7 @@ class Model:
 def load(
     path: str | os.PathLike[str], *, tokens: str | None = None, threads: int | None = None
 ) -> Model:
-    """Open a `.tally` file, which is checked whole and then mapped, or read an ARPA file.
+    """Open a `.tally` file, which is checked whole and, if large, mapped, or read an ARPA file.
 
     `tokens` says how to cut text for an ARPA file, by default into words.
     `hf:NAME` is a Hugging Face model or folder.
@@ -344,8 +368,15 @@ def load(
         require(tokens in (None, name), f"{name} has its own tokenizer; drop --tokens")
         return Model(*read_pretrained(name.removeprefix("hf:")))
     with limit_threads(threads):
-        core, origin, checksum = read_model(Path(path), tokens)
-    return Model(core, origin, Path(path).absolute(), checksum)
+        core, origin, checksum, watches = read_model(Path(path), tokens)
+    return Model(core, origin, Path(path).absolute(), checksum, watches=watches)
+
+
+def names_model(name: str) -> bool:
+    """Whether a command's argument is a model, where it could also be text."""
+    path = Path(name)
+    is_named = name.startswith("hf:") or names_arpa(path) or path.suffix.lower() == ".tally"
+    return is_named or kind_of_file(path) is Kind.MODEL
 
 
 def load_among(path: str | os.PathLike[str], tokens: str | None) -> Model:

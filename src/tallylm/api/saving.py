@@ -1,10 +1,10 @@
 """What a model file holds: the kind's own data, its tokenizer, and facts about its training."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any, NamedTuple, cast, get_args
 
 import numpy as np
 
@@ -91,11 +91,29 @@ def rebuild(stored: Stored) -> tuple[LanguageModel, Origin]:
     return model, Origin(settings["kind"], settings["docs"], tokens, sketch, fixed)
 
 
-def write_model(path: Path, model: LanguageModel, origin: Origin) -> None:
+def detached(model: LanguageModel, origin: Origin) -> LanguageModel:
+    """The model with copies of the arrays that it shares with a mapped file."""
+    stored = flatten(model, origin)
+    shared = {name: np.array(a) for name, a in stored.arrays.items() if store.mapping_of(a)}
+    return rebuild(Stored(stored.settings, {**stored.arrays, **shared}))[0] if shared else model
+
+
+def write_model(path: Path, model: LanguageModel, origin: Origin, bases: dict[Path, str]) -> None:
+    """`bases` has the checksum of the file that this model is an update of, and keeps track."""
     check_model_destination(path)
+    target = path.resolve()
+
+    def refuse_losing_an_update() -> None:
+        if target in bases and target.exists() and store.checksum_of(target) != bases[target]:
+            raise ModelFileError(
+                f"another job has replaced {path} since this update read it; run the update again"
+            )
+
     if not names_arpa(path):
         stored = flatten(model, origin)
-        store.write(path, stored.settings, stored.arrays)
+        checksum = store.write(path, stored.settings, stored.arrays, refuse_losing_an_update)
+        if target in bases:
+            bases[target] = checksum
     elif isinstance(model, WritesArpa):
         with open_output(path) as file:
             model.write_arpa(file)
@@ -114,8 +132,14 @@ def read_pretrained(name: str) -> tuple[LanguageModel, Origin]:
     return kind.open(name), Origin("hf", "file")
 
 
-def read_model(path: Path, tokens: str | None) -> tuple[LanguageModel, Origin, str]:
-    """The model, its origin, and a mark that changes when the file does."""
+class Loaded(NamedTuple):
+    model: LanguageModel
+    origin: Origin
+    checksum: str  # or for an ARPA file, anything else that changes when the file does
+    watches: Sequence[store.FileWatch] = ()
+
+
+def read_model(path: Path, tokens: str | None) -> Loaded:
     if not path.is_file():
         raise ModelFileError(f"there is no model file {path}")
     head = head_of(path)
@@ -126,25 +150,27 @@ def read_model(path: Path, tokens: str | None) -> tuple[LanguageModel, Origin, s
     if store.is_model_file(head):
         if path != without_compression(path):
             raise ModelFileError(f"{path} is compressed; unpack it, since a model is mapped")
-        model, origin, checksum = _read_tally(path)
-        spec = model.tokenizer.spec
+        loaded = _read_tally(path)
+        spec = loaded.model.tokenizer.spec
         require(tokens in (None, spec), f"{path} holds its own tokenizer, {spec}; drop --tokens")
-        return model, origin, checksum
+        return loaded
     from tallylm.models.kneser_ney import KneserNeyModel
     from tallylm.models.kneser_ney.arpa_reader import read_arpa
 
     status = path.stat()
     imported = KneserNeyModel(*read_arpa(path, tokens or "word"))
-    return imported, Origin("kn", "line"), f"{status.st_size} {status.st_mtime_ns}"
+    return Loaded(imported, Origin("kn", "line"), f"{status.st_size} {status.st_mtime_ns}")
 
 
-def _read_tally(path: Path) -> tuple[LanguageModel, Origin, str]:
+def _read_tally(path: Path) -> Loaded:
     settings, arrays, checksum = store.read(path)
     if "ramnet" in settings or "checkpoint_of" in settings:
         what = "opens with tallylm.ramnet.load" if "ramnet" in settings else "is a checkpoint"
         raise ModelFileError(f"{path} is no language model: it {what}")
     try:
-        return *rebuild(Stored(settings, arrays)), checksum
+        return Loaded(
+            *rebuild(Stored(settings, arrays)), checksum, store.FileWatch.over(path, arrays)
+        )
     except (OptionError, MemoryError) as error:
         raise ModelFileError(f"cannot load {path}: {error}") from None
     except store.MALFORMED as error:

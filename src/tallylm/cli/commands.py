@@ -193,8 +193,9 @@ def score(model: str, files: list[Path], **options: Any) -> None:
 
 
 @app.command("filter")
-@shared.model
-@shared.files
+@click.argument("model", metavar="MODEL")
+@click.argument("files", metavar="FILE...", nargs=-1, type=PATH)
+@option("--tokens", metavar="T", help="For an ARPA file: how to cut text. [word]")
 @option("-o", "--output", metavar="OUT", required=True, help="A file, a folder, or -.")
 @option("--keep", metavar="FRACTION", type=float, help="Keep this share, the best first.")
 @option("--max-bits-per-byte", metavar="X", type=float, help="Drop what scores above X.")
@@ -202,7 +203,7 @@ def score(model: str, files: list[Path], **options: Any) -> None:
 @option("--dropped", metavar="OUT", help="Save the rest here.")
 @option("--by", metavar="FIELD", help="Cut each value of this field on its own.")
 @option("--against", metavar="MODEL", help="Rank by the difference from this model's score.")
-@option("--reuse-scores", is_flag=True, help="Take scores from the fields of an earlier `score`.")
+@option("--reuse-scores", is_flag=True, help="Use an earlier `score`'s. MODEL is then optional.")
 @option("--prefix", metavar="TEXT", help="What the names of those fields start with. [lm_]")
 @option("--keep-repetitive", is_flag=True, help="Do not drop degenerate repetition.")
 @shared.running
@@ -214,8 +215,21 @@ def filter_(
     model: str, files: list[Path], against: str | None, as_json: bool, **options: Any
 ) -> None:
     """Keep the records that a model finds most like its text."""
-    rival = shared.load_rival(against, options) if against else None
-    report = load(model, options).filter(files, against=rival, **given(options))
+    from tallylm.api.model import names_model
+
+    if options["reuse_scores"] and not names_model(model):
+        needing_model = {"against": against} | {
+            name: options.pop(name) for name in ("tokens", "loops", "device", "recency")
+        }
+        if extra := given(needing_model):
+            raise click.UsageError(f"--{min(extra)} needs MODEL")
+        del options["reuse_scores"]
+        report = tallylm.filter_scored([Path(model), *files], **given(options))
+    elif not files:
+        raise click.UsageError("name a MODEL and at least one FILE")
+    else:
+        rival = shared.load_rival(against, options) if against else None
+        report = load(model, options).filter(files, against=rival, **given(options))
     with redirect_stdout(
         sys.stderr if "-" in (options["output"], options["dropped"]) else sys.stdout
     ):

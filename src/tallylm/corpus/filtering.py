@@ -1,6 +1,5 @@
 """Filtering files: keep the records that a model finds most like its text."""
 
-import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -19,9 +18,10 @@ from tallylm.corpus.judging import Judge, Judged, Verdict
 from tallylm.corpus.outputs import Job, plan_jobs, rereadable
 from tallylm.corpus.rejects import first_pass
 from tallylm.errors import InputError, require
-from tallylm.files import Output
+from tallylm.files import Output, refuse_overwriting, temporary_file
 from tallylm.parallel import map_anywhere
 from tallylm.text.batches import Batch, Reading
+from tallylm.text.destinations import Kind, kind_of_file, kind_of_format
 from tallylm.text.readers import read_sources
 from tallylm.text.sources import Source
 
@@ -82,14 +82,21 @@ def plan_filtering(
     sources: Sequence[Source], output: Output, dropped: Output | None, inputs: Sequence[Path]
 ) -> tuple[list[Job], list[Job] | None]:
     """The jobs for the kept records, and for the dropped ones if they are wanted."""
-    jobs = plan_jobs(sources, output, inputs, attrgetter("relative"))
-    rest = None if dropped is None else plan_jobs(sources, dropped, inputs, attrgetter("relative"))
+    plan = partial(plan_jobs, sources, inputs=inputs, mirror=attrgetter("relative"), kinds=_kinds)
+    jobs, rest = plan(output), None if dropped is None else plan(dropped)
     if rest:
         require(len(rest) == len(jobs), "-o and --dropped must both be files or both be folders")
+        refuse_overwriting((), [job.path for job in (*jobs, *rest)])
         require(rest[0].path or jobs[0].path, "-o and --dropped cannot both be standard output")
     for job in (*jobs, *(rest or ())):
         check_formats(job.sources, job.path)
     return jobs, rest
+
+
+def _kinds(job: Job) -> tuple[Kind, Kind | None]:
+    """Lines of text may look like anything, and an earlier output then does too."""
+    source = job.sources[0]
+    return kind_of_format(source.format), kind_of_file(source.file)
 
 
 def filter_files(
@@ -103,12 +110,14 @@ def filter_files(
     ledger = _Ledger()
     with ExitStack() as stack:
         sources = [source for job in jobs for source in job.sources]
+        stamps = {}
         if keep is None:
             limits, decide = None, partial(_by_thresholds, judge, ledger)
         else:
             saved = dict(zip(sources, stack.enter_context(rereadable(sources)), strict=True))
             jobs = [job._replace(sources=[saved[source] for source in job.sources]) for job in jobs]
-            spool = stack.enter_context(tempfile.TemporaryFile())
+            stamps = {source: _stamp(source) for source in saved.values()}
+            spool = stack.enter_context(temporary_file())
             batches = read_sources(
                 [saved[source] for source in sources], first_pass(reading), "Scoring"
             )
@@ -124,9 +133,17 @@ def filter_files(
                     kept.add(batch, entries["verdict"] == Verdict.KEPT)
                     for copier in rest:
                         copier.add(batch, entries["verdict"] != Verdict.KEPT)
+                for source in job.sources:
+                    if stamps and stamps[source] != _stamp(source):
+                        raise InputError(f"{source.name} changed between the two passes")
     return _report(
         ledger, np.full(len(ledger.verdicts), judge.highest) if limits is None else limits
     )
+
+
+def _stamp(source: Source) -> tuple[int, int]:
+    status = source.file.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 def _rank(judged: Iterable[Judged], keep: float, ledger: _Ledger, spool: BinaryIO) -> Cutoffs:
@@ -148,7 +165,9 @@ def _apportioned(quotas: Array, spool: BinaryIO) -> Array:
     """
     wanted = quotas.astype(np.int64)
     remainders = (quotas - wanted).round(9)
-    next_best = find_cutoffs(spool, wanted + (remainders > 0)).scores if len(quotas) > 1 else [0]
+    next_best = np.zeros(1)
+    if len(quotas) > 1:
+        next_best = find_cutoffs(spool, wanted + (remainders > 0)).scores
     wanted[np.lexsort((next_best, -remainders))[: int(remainders.sum() + 0.5)]] += 1
     return wanted
 

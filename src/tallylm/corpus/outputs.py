@@ -11,7 +11,16 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from tallylm.errors import require
-from tallylm.files import Output, check_destination, is_within, refuse_overwriting
+from tallylm.files import (
+    STANDARD_STREAM,
+    Output,
+    check_folder,
+    check_writable,
+    is_within,
+    refuse_overwriting,
+    replacing,
+)
+from tallylm.text.destinations import Kind, check_replaceable
 from tallylm.text.sources import (
     COMPRESSIONS,
     STANDARD_INPUT,
@@ -43,21 +52,27 @@ def plan_jobs(
     output: Output | None,
     inputs: Sequence[Path],
     mirror: Callable[[Source], Path],
+    kinds: Callable[[Job], tuple[Kind, Kind | None]],
 ) -> list[Job]:
-    """Pair inputs with outputs, and refuse a plan in which anything would be overwritten."""
+    """Pair inputs with outputs, and refuse a plan in which anything would be overwritten.
+
+    Only a file of one of a job's `kinds` may be replaced.
+    """
     if output is None or Path(output) == STANDARD_INPUT:
+        refuse_overwriting([source.path for source in sources], [STANDARD_STREAM])
         return [Job(sources, None)]
     if is_folder(output, inputs):
         piped = any(source.path == STANDARD_INPUT for source in sources)
         require(not piped, "standard input has no name to mirror; give -o a file")
         inside = is_within(Path(output), inputs)
         require(not inside, f"{output} is inside an input folder; write elsewhere")
+        check_folder(Path(output), Path(output))
         paths = [Path(output) / mirror(source) for source in sources]
         if len({str(path).lower() for path in paths}) < len(paths):
             paths = _by_parent_folder(sources, Path(output), mirror)
         jobs = [Job([source], path, True) for source, path in zip(sources, paths, strict=True)]
     else:
-        check_destination(Path(output))
+        check_writable(Path(output))
         packed = Path(output).suffix.lower() in COMPRESSIONS
         require(
             not packed or format_of(Path(output)) != "parquet",
@@ -65,6 +80,9 @@ def plan_jobs(
         )
         jobs = [Job(sources, Path(output))]
     refuse_overwriting([source.path for source in sources], [job.path for job in jobs])
+    for job in jobs:
+        assert job.path
+        check_replaceable(job.path, *kinds(job))
     return jobs
 
 
@@ -107,6 +125,6 @@ def rereadable(sources: Sequence[Source]) -> Iterator[list[Source]]:
                 stream = (
                     standard_input() if source.path == STANDARD_INPUT else source.path.open("rb")
                 )
-                with stream, (Path(folder) / str(index)).open("wb") as copy:
+                with stream, replacing(Path(folder) / str(index)) as copy:
                     shutil.copyfileobj(stream, copy)
         yield saved

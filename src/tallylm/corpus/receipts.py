@@ -1,16 +1,21 @@
 """Receipts: a hidden file beside each finished output, which says what it was made from."""
 
+import base64
+import filecmp
 import hashlib
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import orjson
 import xxhash
 
-from tallylm.files import beside, discard_partial, replacing
+from tallylm import progress
+from tallylm.files import beside, discard_partial, is_within, replacing
 from tallylm.text.batches import BadRecord
+from tallylm.text.folders import _listed as listed
 from tallylm.text.sources import Source
 
 
@@ -51,7 +56,9 @@ def keeping_rejects(output: Path) -> Iterator[Callable[[BadRecord], None]]:
         def keep(bad: BadRecord) -> None:
             if not files:
                 files.append(stack.enter_context(replacing(path)))
-            files[0].write(orjson.dumps([bad.line, bad.reason, bad.raw.decode()]) + b"\n")
+            files[0].write(
+                orjson.dumps([bad.line, bad.reason, base64.b64encode(bad.raw).decode()]) + b"\n"
+            )
 
         yield keep
 
@@ -59,7 +66,51 @@ def keeping_rejects(output: Path) -> Iterator[Callable[[BadRecord], None]]:
 def kept_rejects(source: Source, output: Path) -> Iterator[BadRecord]:
     with suppress(FileNotFoundError), _rejects_of(output).open("rb") as lines:
         for line, reason, raw in map(orjson.loads, lines):
-            yield BadRecord(source, line, reason, raw.encode())
+            yield BadRecord(source, line, reason, base64.b64decode(raw))
+
+
+def clear_stale(folder: Path, outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
+    """Remove the earlier outputs of inputs that have since been renamed.
+
+    A reader of the folder would count their records twice. If the outputs mirror a whole
+    folder, any other file is named too.
+    """
+    whole = any(path.is_dir() for path in inputs)
+    current = {path.absolute() for path in outputs}
+    others = [
+        path
+        for path in sorted(folder.rglob("[!.]*") if whole else folder.glob("[!.]*"))
+        if path.absolute() not in current and path.is_file() and not is_within(path, inputs)
+    ]
+    if not others:
+        return
+    contents = {receipt["from"][-1] for receipt in map(_read_receipt, outputs) if receipt}
+    by_size = defaultdict(list)
+    for path in outputs if whole else ():
+        by_size[path.stat().st_size].append(path)
+
+    def is_superseded(path: Path) -> bool:
+        if receipt := _read_receipt(path):
+            _, name, _, content = receipt["from"]
+            renamed = content in contents and not Path(name).exists()
+            return renamed and receipt["made"][0] == _digest(path)
+        twins = by_size[size] if (size := path.stat().st_size) else []
+        return any(filecmp.cmp(path, twin, shallow=False) for twin in twins)
+
+    stale = list(filter(is_superseded, others))
+    for path in stale:
+        for file in (path, beside(path, "done"), _rejects_of(path)):
+            file.unlink(missing_ok=True)
+    if stale:
+        progress.notice(f"Removed {listed(stale)}, whose records now stand under another name.")
+    if whole and (left := sorted(set(others) - set(stale))):
+        progress.warn(f"{folder} also holds files that this job did not write: {listed(left)}.")
+
+
+def _read_receipt(output: Path) -> dict[str, Any] | None:
+    with suppress(OSError, ValueError):
+        return dict(orjson.loads(beside(output, "done").read_bytes()))
+    return None
 
 
 def _rejects_of(output: Path) -> Path:

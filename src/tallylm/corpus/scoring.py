@@ -1,12 +1,13 @@
 """Scoring files into files: every record, in order, with its fields and its scores."""
 
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tallylm import __version__, progress
+from tallylm import __version__, budget, progress
 from tallylm.checkpoints import mark_of
 from tallylm.corpus.layouts import choosing_writer, scored_name
 from tallylm.corpus.outputs import Job, open_output, plan_jobs
@@ -21,8 +22,9 @@ from tallylm.files import Output
 from tallylm.interface import LanguageModel
 from tallylm.parallel import cluster_size, map_anywhere
 from tallylm.text.batches import Batch, Reading, refuse
+from tallylm.text.destinations import Kind, kind_of_format
 from tallylm.text.readers import read_sources
-from tallylm.text.sources import Source
+from tallylm.text.sources import COLUMNAR, Source, format_of, without_compression
 
 _FILES_AHEAD = 100  # so that one long file does not leave the other workers idle
 
@@ -30,7 +32,28 @@ _FILES_AHEAD = 100  # so that one long file does not leave the other workers idl
 def plan_scoring(
     sources: Sequence[Source], output: Output | None, inputs: Sequence[Path]
 ) -> list[Job]:
-    return plan_jobs(sources, output, inputs, scored_name)
+    jobs = plan_jobs(sources, output, inputs, scored_name, _kinds)
+    _require_space(jobs)
+    return jobs
+
+
+def _kinds(job: Job) -> tuple[Kind, None]:
+    form = job.path and format_of(job.path)
+    return kind_of_format(form if form and form != "text" else "jsonl"), None
+
+
+def _require_space(jobs: Sequence[Job]) -> None:
+    """Scored records take at least the room of their inputs, unless they are packed."""
+    needed, folder = 0, None
+    for sources, path, mirrors in jobs:
+        if not path or path != without_compression(path) or format_of(path) in COLUMNAR:
+            continue
+        if path.exists() and (mirrors or not path.is_file()):  # finished perhaps, or a device
+            continue
+        needed += sum(source.file.stat().st_size for source in sources if source.is_plain_file)
+        folder = folder or next(each for each in path.absolute().parents if each.exists())
+    if folder and needed > shutil.disk_usage(folder).free:
+        raise budget.no_disk("the output", needed, folder)
 
 
 def write_scores(
@@ -50,7 +73,8 @@ def write_scores(
         return
     for folder in {job.path.parent for job in jobs if job.path}:
         folder.mkdir(parents=True, exist_ok=True)
-    run = mark_of((__version__, identity(), prefix, reading.docs, reading.field, reading.encoding))
+    options = prefix, reading.docs, reading.field, reading.encoding
+    run = mark_of((__version__, identity(), *options))
     strict = reading.on_bad_record is refuse
     mirror = _Mirror(model, replace(reading, on_bad_record=refuse), strict, prefix, run)
     placed = (job._replace(path=job.path and job.path.absolute()) for job in jobs)

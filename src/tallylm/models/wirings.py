@@ -19,10 +19,6 @@ MAX_FILE_BYTES = 1 << 23
 _HEADING = "# A tallylm wiring, for `fit --wiring`."
 
 
-def is_wiring(head: bytes) -> bool:
-    return _HEADING.encode() in head
-
-
 def wiring_text(kind: str, settings: Mapping[str, Any]) -> str:
     lines = [_HEADING, f"model = {json.dumps(kind)}"]
     lines += [f"{name} = {_value(value, '')}" for name, value in settings.items()]

@@ -9,8 +9,8 @@ import numpy as np
 
 from tallylm import store
 from tallylm.arrays import Array
-from tallylm.errors import ModelFileError, OptionError, require
-from tallylm.files import check_destination
+from tallylm.errors import ModelFileError, OptionError
+from tallylm.text.destinations import Kind, check_output
 
 
 class Part:
@@ -34,11 +34,7 @@ class Part:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one checked file, never pickle, which `ramnet.load` reads."""
         path = Path(path)
-        check_destination(path)
-        if path.is_file() and path.stat().st_size:
-            with path.open("rb") as file:
-                ours = store.is_model_file(file.read(256))
-            require(ours, f"{path} is no model, and would be overwritten")
+        check_output(path, Kind.MODEL)
         settings, arrays = flatten(self)
         store.write(path, {"ramnet": settings}, arrays)
 

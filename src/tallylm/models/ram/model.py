@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
-from tallylm import store
+from tallylm import progress, store
 from tallylm.arrays import Array, spans, under
 from tallylm.interface import Evidence, Leaders, Peaks, Stored
 from tallylm.models.leaders import best_of
@@ -64,7 +64,8 @@ class RamModel:
         return cls(tokenizer, *fit_members(text, choose_plan(effort, wiring, text), seed))
 
     def check_updatable(self) -> None:
-        pass
+        if self.pruned:
+            progress.warn("This model was pruned, and the counts that it dropped stay dropped.")
 
     def updated(self, docs: Documents, tokenizer: Tokenizer, *, seed: int = 0) -> Self:
         require_room(docs, tokenizer, len(self.members) > 1)

@@ -49,7 +49,7 @@ def within_budget(
         column[:] = map(pruned, column, least)
     cut = {name: count for name, count in zip(wiring.counted, least, strict=True) if count > 1}
     if cut:
-        progress.notice(
+        progress.warn(
             f"Pruned the tables from {budget.size_text(before)} to {budget.size_text(size)}: "
             f"{len(cut)} of {len(least)} neurons dropped their rarest addresses. "
             f"--memory {budget.size_text(before * members / _TABLES_SHARE)} keeps them all."
