@@ -132,8 +132,10 @@ def test_parquet_types_nesting_and_nulls(kn):
         'Customer notes,\n\nid,text\n\n1,a b\n,\n2,"c, d"\n,\n\n',
         "text\tid\ra b\t1\rc, d\t2\r",
         'text\na b\n"c, d"\n',
+        'id, "text"\n1, a b\n2, "c, d"\n',
+        'Details,,Values\nid,text,n\n1,a b,1\n2,"c, d",2\n',
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_csv_as_people_save_it(kn, saved):
     assert (

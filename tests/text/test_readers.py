@@ -118,7 +118,7 @@ def test_a_folder_of_notes(cli, ram):
     assert read(Path("notes"), include=["*.TXT"]) == ["a/z.txt", "c.txt"]
     cli("fit", "notes", "-o", "notes/yesterday.tally", "--model", "beam")
     assert (
-        "Skipped 7 in notes: 1 JSON that holds no records of text (package.json); 2 hidden; "
+        "Skipped 7 in notes: 1 JSON with no text under --field (package.json); 2 hidden; "
         "1 model (yesterday.tally); 3 not text (old.tar, paper.pdf, photo.png)."
     ) in cli.err
 

@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -75,9 +76,7 @@ class Copier:
 
     def _check_columns(self, batch: Batch) -> None:
         header = batch.header
-        columns = (
-            (header.names, header.separator) if header else getattr(batch.table, "schema", None)
-        )
+        columns = replace(header, raw=b"") if header else getattr(batch.table, "schema", None)
         if self._columns is None and columns is not None:
             self._columns = columns
             if header:

@@ -172,7 +172,8 @@ class DelimitedWriter:
             return "" if value is None else _plain(value)
 
         header, layout = batch.header, (tuple(self._names), self._separator)
-        if header and batch.raw is not None and (header.names, header.separator) == layout:
+        is_alike = header and not header.is_spaced and (header.names, header.separator) == layout
+        if is_alike and batch.raw is not None:
             own = without_line_ends(batch.raw)
         else:
             records = records_of(batch)

@@ -66,6 +66,7 @@ class Header:
     raw: bytes  # with any byte-order mark and title
     names: tuple[str, ...]
     separator: str
+    is_spaced: bool = False  # a space follows each separator, and is no part of the cell
 
 
 @dataclass(frozen=True)

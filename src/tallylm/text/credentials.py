@@ -7,9 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from tallylm import progress
-from tallylm.arrays import Array
+from tallylm.arrays import Array, frozen
+from tallylm.kernels.jit import int64, kernel
+from tallylm.kernels.memory import read
 from tallylm.text.batches import Batch, Reading
 from tallylm.text.documents import Texts
+from tallylm.text.rows import join_rows
 
 _CREDENTIAL_NAME = re.compile(
     r"""id_(rsa|dsa|ecdsa|ed25519)[\w-]*(\.(bak|old))? | ssh_host_\w+_key
@@ -60,7 +63,11 @@ _NO_VALUE = re.compile(
     | none|null|nil|true|false|yes|no|on|off|str|string|text|required|optional|undefined""",
     re.VERBOSE | re.I,
 )
-_SECRET_WORDS = (b"pass", b"secret", b"token", b"key", b"pwd", b"auth")
+# The last three letters of each name below, which is how `_next_name_end` finds candidates.
+_NAME_ENDINGS = frozen(
+    [int.from_bytes(end) for end in b"ord swd ase ret ken ata uth key ass pwd".split()], np.int64
+)
+_FOLLOWS_NAME = frozen([byte in b":=>\"'" for byte in range(256)], np.bool_)
 _SECRET_SETTING = re.compile(
     rb"""(?:(?i:pass(?:word|wd|phrase)|secret(?:_key_base)?|token|key-data|[_."]auth
         |(?:api|access|secret|private|account|app|auth|license|master|signing|encryption
@@ -82,7 +89,7 @@ _CREDENTIAL_LAYOUT = re.compile(
         |access\ key\ id"?,"?secret\ access\ key)))""",
     re.VERBOSE,
 )
-_MOST_KEY_BYTES, _MOST_SETTING_BYTES = 256, 1 << 12
+_MOST_KEY_BYTES, _MOST_SETTING_BYTES, _LONGEST_NAME = 256, 1 << 10, 16
 
 
 def has_credential_name(path: Path) -> bool:
@@ -132,8 +139,8 @@ def without_secrets(batches: Iterator[Batch], reading: Reading) -> Iterator[Batc
 def _with_secrets(batch: Batch) -> Array:
     texts = batch.texts
     if not batch.one_line_each:  # part them, or one's end would run into the next one's start
-        stops = np.cumsum(texts.sizes + 1) - 1
-        texts = Texts(b"\n".join(texts), stops - texts.sizes, stops)
+        parted = join_rows([texts, b"\n"], len(texts))
+        texts = Texts(parted.data, parted.starts, parted.stops - 1)
     found = np.zeros(len(texts), np.bool_)
     for start, stop in _secret_spans(texts.data):
         found[texts.stops.searchsorted(start, "right") : texts.starts.searchsorted(stop)] = True
@@ -171,20 +178,30 @@ def _long_words(data: bytes) -> bytes:
 
 def _secret_values(content: bytes, quoted_only: bool) -> Iterator[bytes]:
     """The values that are assigned to names such as `DB_PASSWORD`."""
-    if b"=" not in content and b":" not in content and b"<" not in content:
-        return
-    lowered = content.lower()
-    for word in _SECRET_WORDS:
-        found = lowered.find(word)
-        while found >= 0:
-            stop = content.find(b"\n", found, found + _MOST_SETTING_BYTES)
-            stop = found + _MOST_SETTING_BYTES if stop < 0 else stop
-            if content[found : found + 20].translate(None, b"=:>'") != content[found : found + 20]:
-                for match in _SECRET_SETTING.finditer(content, max(found - 12, 0), stop):
-                    value = match["quoted"] or (b"" if quoted_only else match["bare"])
-                    if len(value) >= 4 and not _is_placeholder(value):
-                        yield value
-            found = lowered.find(word, found + 1)
+    data, end = np.frombuffer(content, np.uint8), 0
+    while (end := _next_name_end(data, end, _FOLLOWS_NAME, _NAME_ENDINGS)) >= 0:
+        line, _, _ = content[end : end + _MOST_SETTING_BYTES].partition(b"\n")
+        start = max(end - _LONGEST_NAME, 0)
+        match = _SECRET_SETTING.search(content, start, end + len(line))
+        if match and match.start() < end:
+            value = match["quoted"] or (b"" if quoted_only else match["bare"])
+            if len(value) >= 4 and not _is_placeholder(value):
+                yield value
+
+
+@kernel
+def _next_name_end(data: Array, after: int, follows_name: Array, endings: Array) -> int:
+    """Where a word with one of the endings stops, before a sign such as `=` or `"`; or -1."""
+    for position in range(max(after, 3), len(data)):
+        if read(follows_name, read(data, position)):
+            end = position
+            while end > 3 and (data[end - 1] == 32 or data[end - 1] == 9):
+                end -= 1
+            letters = int64(data[end - 3]) << 16 | int64(data[end - 2]) << 8 | int64(data[end - 1])
+            for ending in endings:
+                if letters | 0x202020 == ending and end > after:
+                    return end
+    return -1
 
 
 def _is_placeholder(value: bytes) -> bool:

@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import count
 
@@ -37,11 +38,12 @@ class _Lines:
         del self.held[:lines]
         self.first_number += lines
 
-    def parse(self, index: int, separator: str) -> tuple[list[str], int]:
+    def parse(self, index: int, separator: str, is_spaced: bool = False) -> tuple[list[str], int]:
         """The cells of the row that starts on this line, and the number of lines that it takes."""
-        line = self.held[index].decode(errors="surrogateescape").removeprefix("\ufeff")
+        line = self.held[index].decode("utf-8", "surrogateescape").removeprefix("\ufeff")
         if '"' not in line or self.format == "rawtsv":
-            return line.rstrip("\r\n").split(separator), 1
+            cells = line.rstrip("\r\n").split(separator)
+            return [cell.lstrip(" ") for cell in cells] if is_spaced else cells, 1
 
         def from_here() -> Iterator[str]:
             yield line
@@ -49,9 +51,11 @@ class _Lines:
             while self.has(later := next(following)):
                 size += len(self.held[later])
                 check_record_size(size, self._source, self.first_number + index, "row")
-                yield self.held[later].decode(errors="surrogateescape")
+                yield self.held[later].decode("utf-8", "surrogateescape")
 
-        reader = csv.reader(from_here(), delimiter=separator, strict=True)
+        reader = csv.reader(
+            from_here(), delimiter=separator, skipinitialspace=is_spaced, strict=True
+        )
         return next(reader), reader.line_num
 
 
@@ -63,13 +67,13 @@ def read_delimited(source: Source, reading: Reading) -> Iterator[Batch]:
     if not lines.has(0):  # as Spark saves a part with no rows
         return
     header, column = _find_header(lines, source, reading)
-    empty_rows = 0
+    held, empty_rows = lines.held, 0
     while True:
         rows, raw, numbers = [], [], []
         index, stop = 0, len(lines.held)
         while index < stop:
             cells, taken, fault = _read_row(lines, index, header)
-            record = b"".join(lines.held[index : index + taken])
+            record = held[index] if taken == 1 else b"".join(held[index : index + taken])
             if lenient and not is_utf8(record):
                 fault = undecodable(reading.encoding)
             quoted_blank = len(cells) == 1 and record.strip()
@@ -101,7 +105,7 @@ def _read_row(lines: _Lines, index: int, header: Header) -> tuple[list[str], int
     """Cells, lines taken, and what is wrong with the row, if anything."""
     width = len(header.names)
     try:
-        cells, taken = lines.parse(index, header.separator)
+        cells, taken = lines.parse(index, header.separator, header.is_spaced)
         fault = "" if len(cells) == width else f"{len(cells)} cells under a header of {width}"
     except csv.Error as error:
         cells, taken, fault = ['"'], 1, f"a quotation mark is out of place ({error})"
@@ -110,7 +114,11 @@ def _read_row(lines: _Lines, index: int, header: Header) -> tuple[list[str], int
         spanned = lines.held[index : index + (1 if fault else taken)]
         if header.separator == "\t" and all(line.count(b"\t") == width - 1 for line in spanned):
             if fault:
-                return spanned[0].decode(errors="surrogateescape").rstrip("\r\n").split("\t"), 1, ""
+                return (
+                    spanned[0].decode("utf-8", "surrogateescape").rstrip("\r\n").split("\t"),
+                    1,
+                    "",
+                )
             fault = (
                 f"the next {taken} lines are one row if quotation marks count (--format csv) "
                 f"and {taken} rows if they do not (--format rawtsv)"
@@ -134,9 +142,16 @@ def _find_header(lines: _Lines, source: Source, reading: Reading) -> tuple[Heade
                 names, taken = lines.parse(index, separator)
             except csv.Error:
                 continue
+            is_spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
+            if is_spaced:
+                with suppress(csv.Error):
+                    names, taken = lines.parse(index, separator, is_spaced)
             widest = max(widest, names, key=len)
             name = None if (separator, len(names)) in full_rows else match_name(names, field)
-            if sum(map(bool, names)) >= max(len(names) - 1, min(len(names), 2)):
+            # An index column has no name, while a gap further in shows a row of group titles.
+            if all(names[1:-1]) and sum(map(bool, names)) >= max(
+                len(names) - 1, min(len(names), 2)
+            ):
                 full_rows.add((separator, len(names)))
             if name is not None:
                 if names.count(name) > 1:
@@ -147,7 +162,7 @@ def _find_header(lines: _Lines, source: Source, reading: Reading) -> tuple[Heade
                 if not is_utf8(raw):
                     raise InputError(f"{source.name}, line 1: {undecodable(reading.encoding)}")
                 lines.drop(index + taken)
-                return Header(raw, _distinct(names), separator), names.index(name)
+                return Header(raw, _distinct(names), separator, is_spaced), names.index(name)
     raise InputError(f"{source.name}, line 1: {missing_field(widest, field)}; {CHOOSING}")
 
 

@@ -39,7 +39,7 @@ _JOB_MARKER = re.compile(
 )
 _CREDENTIALS = "with keys or credentials, read only if named outright"
 _OUTSIDE = "linked from outside, read only with --follow-links"
-_NO_RECORDS = "JSON that holds no records of text"
+_NO_RECORDS = "JSON with no text under --field"
 _HIDDEN, _MARKER, _MODEL = "hidden", "job marker", "model"
 
 Skipped = defaultdict[str, list[Path]]
@@ -74,27 +74,28 @@ def _identity(path: Path) -> Hashable:
     return (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
 
 
-def _source(file: Path, relative: Path, reading: Reading) -> Source:
+def _source(
+    file: Path, relative: Path, reading: Reading, base: Path, is_linked: bool = False
+) -> Source:
     named = reading.format or format_of(file)
-    return Source(file, named or "text", relative, format_is_named=bool(named))
+    return Source(file, named or "text", relative, None, base, bool(named), is_linked)
 
 
 def _sources_at(path: Path, reading: Reading) -> list[Source]:
     """The file itself, or the text files under a folder in sorted order."""
+    base = Path.cwd()
     if path == STANDARD_INPUT or not path.is_dir():
         if path != STANDARD_INPUT and not path.exists():
             raise InputError(f"there is no file {path}")
-        return [_source(path, Path(path.name), reading)]
+        return [_source(path, Path(path.name), reading, base)]
     found = []
     skipped: Skipped = defaultdict(list)
     for file, target in _walk(path, (path.resolve(),), reading.follow_links, skipped):
         relative = file.relative_to(path)
-        names = (relative.as_posix().lower(), file.name.lower())
-        globs = reading.include
-        if globs and not any(fnmatch(name, glob.lower()) for glob in globs for name in names):
+        if reading.include and not _matches(relative, reading.include):
             continue
-        source = replace(_source(file, relative, reading), is_linked=target is not None)
-        reason, is_checked = _reason_to_skip(source, target or file, reading)
+        source = _source(file, relative, reading, base, target is not None)
+        reason, is_checked = _reason_to_skip(source, target, reading)
         if reason:
             skipped[reason].append(file)
         else:
@@ -113,6 +114,11 @@ def _sources_at(path: Path, reading: Reading) -> list[Source]:
     return found
 
 
+def _matches(relative: Path, globs: Iterable[str]) -> bool:
+    names = (relative.as_posix().lower(), relative.name.lower())
+    return any(fnmatch(name, glob.lower()) for glob in globs for name in names)
+
+
 def _listed(paths: list[Path]) -> str:
     names = [os.fsencode(path).decode(errors="replace") for path in paths[:_MOST_NAMED]]
     names = [name if name.isprintable() else ascii(name) for name in names]
@@ -128,30 +134,34 @@ def _walk(
 ) -> Iterator[tuple[Path, Path | None]]:
     """Each file, with its target if a link led to it. `above` has the real folders so far."""
     root = above[0]
-    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
-        is_link = entry.is_symlink()
-        target = Path(os.path.realpath(entry)) if is_link else above[-1] / entry.name
-        is_confined = is_link and not follow_links
+    with os.scandir(folder) as entries:
+        listed = sorted(entries, key=lambda entry: entry.name)
+    for entry in listed:
+        path, is_link = folder / entry.name, entry.is_symlink()
+        target = Path(os.path.realpath(path)) if linked or is_link else None
+        confined = target if is_link and not follow_links else None
         if entry.name.startswith("."):
-            skipped[_HIDDEN].append(entry)
+            skipped[_HIDDEN].append(path)
         elif _JOB_MARKER.fullmatch(entry.name):
-            skipped[_MARKER].append(entry)
-        elif is_confined and not target.is_relative_to(root):
-            skipped[_OUTSIDE].append(entry)
-        elif is_confined and any(part.startswith(".") for part in target.relative_to(root).parts):
-            skipped["linked to a hidden file"].append(entry)
-        elif not entry.is_dir():
-            yield entry, target if linked or is_link else None
-        elif target not in above:  # else a link back up the tree
-            yield from _walk(entry, (*above, target), follow_links, skipped, linked or is_link)
+            skipped[_MARKER].append(path)
+        elif confined and not confined.is_relative_to(root):
+            skipped[_OUTSIDE].append(path)
+        elif confined and any(part.startswith(".") for part in confined.relative_to(root).parts):
+            skipped["linked to a hidden file"].append(path)
+        elif not (path.is_dir() if is_link else entry.is_dir()):
+            yield path, target
+        elif (real := target or above[-1] / entry.name) not in above:  # else a link up the tree
+            yield from _walk(path, (*above, real), follow_links, skipped, target is not None)
 
 
-def _reason_to_skip(source: Source, target: Path, reading: Reading) -> tuple[str | None, bool]:
+def _reason_to_skip(
+    source: Source, target: Path | None, reading: Reading
+) -> tuple[str | None, bool]:
     """Also whether the whole file has been searched for secrets."""
     file, unpacked = source.path, without_compression(source.path)
     if not file.is_file():
         return "not text", False
-    if has_credential_name(unpacked) or has_credential_name(target):
+    if has_credential_name(unpacked) or (target and has_credential_name(target)):
         return _CREDENTIALS, False
     if source.format in COLUMNAR and format_of(file):
         return None, False
@@ -160,7 +170,7 @@ def _reason_to_skip(source: Source, target: Path, reading: Reading) -> tuple[str
         if reason := _reason_not_text(source, content, reading):
             return reason, False
         is_text = source.format == "text"
-        if is_text:
+        if is_text and len(content) == HEAD_BYTES:
             content += stream.read(_SMALL_FILE_BYTES + 1 - len(content))
     is_whole = is_text and len(content) <= _SMALL_FILE_BYTES
     if reading.encoding != "utf-8":

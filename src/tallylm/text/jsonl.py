@@ -3,8 +3,9 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ _ARRAY = re.compile(rb'\s*\[\s*[{\]"]')
 _INDENTED = re.compile(rb'\s*\{[ \t\r]*\n\s*"')
 _LINE_BREAK = re.compile(rb"[\r\n]\s*")
 _SPACE = re.compile(r"[ \t\r\n]*")
+_SAMPLED_RECORDS = 32
 _LONGEST_LITERAL = 16  # an error this near the end of a block may only be a value cut short
 
 
@@ -54,15 +56,16 @@ def holds_records(source: Source, reading: Reading) -> bool:
         return False
     try:
         values = _Scanner(blocks, source).values(in_array)
-        record = json.loads(next(values, (0, b"0"))[1].decode(errors="replace"))
-        if not in_array and next(values, None):
-            return True
+        first = [data for _, data in islice(values, _SAMPLED_RECORDS if in_array else 2)]
     except InputError:
         return in_array or not _INDENTED.match(opening)
-    try:
-        return isinstance(record, dict) and text_field(record, reading.field, True) is not None
-    except RecordError:
-        return False
+    if len(first) > 1 and not in_array:
+        return True
+    for data in first:
+        with suppress(RecordError):
+            text_field(parse_record(data.decode(errors="replace").encode()), reading.field, True)
+            return True
+    return False
 
 
 def on_one_line(record: bytes) -> bytes:

@@ -9,7 +9,7 @@ import numpy as np
 
 CHOOSING = "choose one with --field, or narrow a folder with --include"
 
-_LISTS = list | tuple | np.ndarray
+_LISTS = (list, tuple, np.ndarray)
 _POSITION = re.compile(r"-?[0-9]{1,18}")
 
 
@@ -47,7 +47,7 @@ def find_field(record: Mapping[str, Any], field: str) -> Any:
         return record[field]
     name, inner = outer_field(record, field)
     value = record[name]
-    if inner is not None and not (isinstance(value, Mapping | _LISTS) or value is None):
+    if inner is not None and not (isinstance(value, (Mapping, *_LISTS)) or value is None):
         raise missing_field(record, field)
     return value if inner is None else _reach(value, inner)
 

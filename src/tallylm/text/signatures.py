@@ -13,7 +13,7 @@ _CONVERT = "convert it to JSON Lines or Parquet"
 # What each opens with, what it is, and what to do. None is a likely start for prose.
 _SIGNATURES = [
     (rb"(?:\xef\xbb\xbf)?\s*WARC/\d+\.\d+\r?\n[\w-]+:", WEB_ARCHIVE, _CONVERT),
-    (rb"PAR1[\0-\x1f]", "Parquet", "give --format parquet"),
+    (rb"PAR1[\0-\x08\x0e-\x1f]", "Parquet", "give --format parquet"),
     (rb"ARROW1\0\0|\xff{4}..\0\0", "Arrow", "give --format arrow"),
     (rb"PK(?:\x03\x04|\x05\x06)", "a ZIP archive", _UNPACK),
     (rb"\xd0\xcf\x11\xe0", "a Microsoft Office document", _EXPORT),
