@@ -85,5 +85,10 @@ def test_lists_of_tokens_are_told_how(texts):
         read(texts)
 
 
+def test_nothing_at_all_is_no_blank_document():
+    with pytest.raises(tallylm.InputError, match="not NoneType"):
+        read(None)
+
+
 def test_half_an_emoji_in_a_string():
     assert read(["a \ud83d b", "\ude00\nc"]) == ["a \ufffd b", "\ufffd\nc"]

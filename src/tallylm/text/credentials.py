@@ -73,7 +73,7 @@ _SECRET_SETTING = re.compile(
         |(?:api|access|secret|private|account|app|auth|license|master|signing|encryption
         |preshared)[_. -]?key)|[_.](?i:pass|pwd)|[A-Z]_KEY)
     (?:["']?[ \t]*(?::|=>?)[ \t]*|['"],[ ]*(?=['"].*\);)|>(?=\S+</))
-    (?:(?P<quote>["'])(?P<quoted>[^"'\n]+)(?P=quote)|(?P<bare>[^\s"'<]+?)(?:</|[,;]?\s*(?:\ \#|$)))
+    (?:(?P<quote>["'])(?P<quoted>[^"'\n]+)(?P=quote)|(?P<bare>[^\s"'<]++)(?:</|\s*(?:\ \#|$)))
     """,
     re.VERBOSE,
 )
@@ -112,9 +112,10 @@ def holds_credentials(path: Path, content: bytes) -> bool:
     if _secret_spans(content):
         return True
     is_code = bool(_CODE_SUFFIX.fullmatch(path.suffix.lower()))
-    values = list(_secret_values(content, quoted_only=is_code))
-    return any(map(_looks_random, values)) or (
-        bool(values) and not is_code and _is_settings(content)
+    values = set(_assigned_values(content, quoted_only=is_code))
+    secrets = [value for value in values if len(value) >= 4 and not _is_placeholder(value)]
+    return any(map(_looks_random, secrets)) or (
+        bool(secrets) and not is_code and _is_settings(content)
     )
 
 
@@ -176,7 +177,7 @@ def _long_words(data: bytes) -> bytes:
     return padded.view(np.uint32)[chosen].tobytes()
 
 
-def _secret_values(content: bytes, quoted_only: bool) -> Iterator[bytes]:
+def _assigned_values(content: bytes, quoted_only: bool) -> Iterator[bytes]:
     """The values that are assigned to names such as `DB_PASSWORD`."""
     data, end = np.frombuffer(content, np.uint8), 0
     while (end := _next_name_end(data, end, _FOLLOWS_NAME, _NAME_ENDINGS)) >= 0:
@@ -184,9 +185,7 @@ def _secret_values(content: bytes, quoted_only: bool) -> Iterator[bytes]:
         start = max(end - _LONGEST_NAME, 0)
         match = _SECRET_SETTING.search(content, start, end + len(line))
         if match and match.start() < end:
-            value = match["quoted"] or (b"" if quoted_only else match["bare"])
-            if len(value) >= 4 and not _is_placeholder(value):
-                yield value
+            yield match["quoted"] or (b"" if quoted_only else match["bare"].rstrip(b",;"))
 
 
 @kernel

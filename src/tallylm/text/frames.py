@@ -37,7 +37,9 @@ def values_of(inputs: Any, field: str) -> Iterable[Any]:
         )
     if (names := _column_names(inputs)) is not None:
         return _texts_of(inputs, names, field)
-    return _items_of(inputs) if isinstance(inputs, Iterable) else [inputs]
+    if not (isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")):
+        raise _not_text(inputs)
+    return _items_of(inputs)
 
 
 def as_text(item: Any, field: str) -> str:
@@ -60,7 +62,12 @@ def as_text(item: Any, field: str) -> str:
             "each text must be one string, not a list of tokens; "
             'join each first: [" ".join(tokens) for tokens in texts]'
         )
-    raise InputError(f"texts must be strings, paths, records or a table, not {type(item).__name__}")
+    raise _not_text(item)
+
+
+def _not_text(item: Any) -> InputError:
+    kind = type(item).__name__
+    return InputError(f"texts must be strings, paths, records or a table, not {kind}")
 
 
 def _column_names(table: Any) -> list[Any] | None:
