@@ -68,11 +68,14 @@ _NAME_ENDINGS = frozen(
     [int.from_bytes(end) for end in b"ord swd ase ret ken ata uth key ass pwd".split()], np.int64
 )
 _FOLLOWS_NAME = frozen([byte in b":=>\"'" for byte in range(256)], np.bool_)
-_SECRET_SETTING = re.compile(
+_SECRET_NAME = re.compile(
     rb"""(?:(?i:pass(?:word|wd|phrase)|secret(?:_key_base)?|token|key-data|[_."]auth
         |(?:api|access|secret|private|account|app|auth|license|master|signing|encryption
-        |preshared)[_. -]?key)|[_.](?i:pass|pwd)|[A-Z]_KEY)
-    (?:["']?[ \t]*(?::|=>?)[ \t]*|['"],[ ]*(?=['"].*\);)|>(?=\S+</))
+        |preshared)[_. -]?key)|[_.](?i:pass|pwd)|[A-Z]_KEY)\Z""",
+    re.VERBOSE,
+)
+_ASSIGNED_VALUE = re.compile(
+    rb"""(?:["']?[ \t]*(?::|=>?)[ \t]*|['"],[ ]*(?=['"].*\);)|>(?=\S+</))
     (?:(?P<quote>["'])(?P<quoted>[^"'\n]+)(?P=quote)|(?P<bare>[^\s"'<]++)(?:</|\s*(?:\ \#|$)))
     """,
     re.VERBOSE,
@@ -181,10 +184,11 @@ def _assigned_values(content: bytes, quoted_only: bool) -> Iterator[bytes]:
     """The values that are assigned to names such as `DB_PASSWORD`."""
     data, end = np.frombuffer(content, np.uint8), 0
     while (end := _next_name_end(data, end, _FOLLOWS_NAME, _NAME_ENDINGS)) >= 0:
-        line, _, _ = content[end : end + _MOST_SETTING_BYTES].partition(b"\n")
-        start = max(end - _LONGEST_NAME, 0)
-        match = _SECRET_SETTING.search(content, start, end + len(line))
-        if match and match.start() < end:
+        if not _SECRET_NAME.search(content, max(end - _LONGEST_NAME, 0), end):
+            continue
+        if match := _ASSIGNED_VALUE.match(
+            content[end : end + _MOST_SETTING_BYTES].partition(b"\n")[0]
+        ):
             yield match["quoted"] or (b"" if quoted_only else match["bare"].rstrip(b",;"))
 
 
