@@ -15,7 +15,7 @@ import xxhash
 from tallylm import progress
 from tallylm.files import beside, discard_partial, is_within, replacing
 from tallylm.text.batches import BadRecord
-from tallylm.text.folders import _listed as listed
+from tallylm.text.folders import listed
 from tallylm.text.sources import Source
 
 
@@ -24,7 +24,8 @@ class Receipt:
 
     def __init__(self, source: Source, output: Path, run: str) -> None:
         self._output, self._path = output, beside(output, "done")
-        self._made_from = [run, source.name, source.format, _digest(source.file)]
+        read_as = source.format + ", less secrets" * source.may_hold_secrets
+        self._made_from = [run, source.name, read_as, _digest(source.file)]
 
     def holds(self) -> bool:
         """Whether this very job made the output that is there now."""

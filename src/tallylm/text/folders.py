@@ -63,7 +63,7 @@ def list_sources(
                 first.add(source.path)
         sources += [source for source in found if source.path in first]
     if repeated:
-        progress.warn(f"Read each file once, and skipped these repeats: {_listed(repeated)}.")
+        progress.warn(f"Read each file once, and skipped these repeats: {listed(repeated)}.")
     return sources
 
 
@@ -102,7 +102,7 @@ def _sources_at(path: Path, reading: Reading) -> list[Source]:
             found.append(source if is_checked else replace(source, may_hold_secrets=True))
     summary = "; ".join(
         f"{len(files):,} {reason}"
-        + f" ({_listed([file.relative_to(path) for file in files])})" * (reason != _HIDDEN)
+        + f" ({listed([file.relative_to(path) for file in files])})" * (reason != _HIDDEN)
         for reason, files in sorted(skipped.items())
     )
     if not found:
@@ -119,7 +119,7 @@ def _matches(relative: Path, globs: Iterable[str]) -> bool:
     return any(fnmatch(name, glob.lower()) for glob in globs for name in names)
 
 
-def _listed(paths: list[Path]) -> str:
+def listed(paths: list[Path]) -> str:
     names = [os.fsencode(path).decode(errors="replace") for path in paths[:_MOST_NAMED]]
     names = [name if name.isprintable() else ascii(name) for name in names]
     return ", ".join(names) + f" and {len(paths) - len(names):,} more" * (len(paths) > len(names))
