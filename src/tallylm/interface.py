@@ -148,9 +148,13 @@ class Evidence(NamedTuple):
     say: Array
     own: Array | None = None  # how often it had counted this token in this context
     totals: Array | None = None  # and any token
+    sentences: Sequence[str] = ()
+    """What a page says in place of each name. It fills in `{token}`, `{times}`, `{total}`, and
+    `{1-3}` for the text from three tokens back to one."""
+    backs_off: bool = False  # the sources are n-gram orders, and the longest that has a say decides
 
     def of(self, chosen: Array) -> "Evidence":
-        own, totals = (None if each is None else each[chosen] for each in self[3:])
+        own, totals = (None if each is None else each[chosen] for each in (self.own, self.totals))
         return self._replace(say=self.say[chosen], own=own, totals=totals)
 
 
@@ -158,6 +162,23 @@ class Evidence(NamedTuple):
 class Explains(Protocol):
     def evidence(self, docs: Documents) -> Evidence:
         """What each neuron, order or member had to say of each token."""
+
+
+class Inspection(NamedTuple):
+    tokens: Array  # [positions, count], as in `Leaders`
+    probs: Array
+    evidence: Evidence | None
+
+
+@runtime_checkable
+class Inspects(Protocol):
+    """A model that explains a long text in little time and memory."""
+
+    def lean_log_probs(self, docs: Documents) -> Array:
+        """`log_probs`, with memory put before speed."""
+
+    def inspect(self, docs: Documents, positions: Array, count: int, floor: float) -> Inspection:
+        """`leaders` and `evidence` at these rising positions, at the cost of these alone."""
 
 
 @runtime_checkable

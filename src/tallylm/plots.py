@@ -15,7 +15,7 @@ from matplotlib.ticker import EngFormatter
 
 from tallylm.files import replacing
 
-_LABEL_PIXELS = 14
+_LABEL_POINTS, _LONGEST_LABEL = 13, 24
 _INK = "#010203"  # stands for the page's own
 _IN_A_PAGE: Any = {
     **dict.fromkeys(
@@ -81,43 +81,58 @@ def intervals(names: Sequence[str], ranges: Sequence[tuple[float, float, float]]
         values, lows, highs = zip(*ranges, strict=True)
         axes.hlines(range(len(names)), lows, highs, _MARK)
         axes.plot(values, range(len(names)), "o", color=_MARK, markersize=4)
-        labels = [f"{number}  {name[-28:]}" for number, name in enumerate(names, 1)]
-        axes.set_yticks(range(len(names)), labels)
+        axes.set_yticks(range(len(names)), list(map(_shortened, names)))
         axes.set(xlabel="Bits a byte", ylim=(len(names) - 0.5, -0.5))
 
-    return _svg(draw, max(3.4, 0.3 * len(names)))
+    return _svg(draw, max(3.0, 0.3 * len(names)))
 
 
-def points(x: str, y: str, xs: Sequence[Any], ys: Sequence[float]) -> str:
-    """Points by their numbers, on a logarithmic x axis. One with no x is left out."""
+def points(x: str, y: str, names: Sequence[str], xs: Sequence[Any], ys: Sequence[float]) -> str:
+    """Named points, on a logarithmic x axis. One with no x is left out."""
+    known = sorted(point for point in zip(ys, xs, names, strict=True) if point[1])
+    up, across, labels = zip(*known, strict=True)
+    height = max(3.0, 0.4 * len(known))
 
     def draw(axes: Any) -> None:
-        known = [(n, point) for n, point in enumerate(zip(xs, ys, strict=True), 1) if point[0]]
-        across, up = zip(*(point for _, point in known), strict=True)
         axes.plot(across, up, "o", color=_MARK)
         axes.set(xlabel=x, ylabel=y, xscale="log", xlim=(min(across) / 4, max(across) * 4))
-        labels: dict[tuple[float, float], list[int]] = {}
-        for number, point in known:  # labels that would overprint are joined
-            near = (own for own in labels if _pixels(axes, own, point) < _LABEL_PIXELS)
-            labels.setdefault(next(near, point), []).append(number)
-        for point, numbers in labels.items():
-            axes.annotate(", ".join(map(str, numbers)), point, (5, 4), textcoords="offset points")
         axes.xaxis.set_major_formatter(EngFormatter() if min(across) > 100 else "{x:g}")
         axes.xaxis.set_minor_formatter("")
         axes.margins(y=0.12)
+        axes.autoscale_view()
+        to_axes = axes.transData + axes.transAxes.inverted()
+        lefts, heights = to_axes.transform(np.column_stack([across, up])).T
+        # Each label has a line of its own, so that none is printed over another.
+        steps = np.arange(len(known)) * _LABEL_POINTS / (72 * (height - 0.6))
+        lines = np.minimum(np.maximum.accumulate(heights - steps), 0.97 - steps[-1]) + steps
+        for label, point, left, line in zip(
+            labels, zip(across, up, strict=True), lefts, lines, strict=True
+        ):
+            side, shift = ("left", 0.05) if left < 0.5 else ("right", -0.05)
+            tie = {"arrowstyle": "-", "color": _MARK, "linewidth": 0.6, "relpos": (shift < 0, 0.5)}
+            text = axes.annotate(
+                _shortened(label),
+                point,
+                (left + shift, line),
+                textcoords="axes fraction",
+                ha=side,
+                va="center",
+                arrowprops=tie,
+            )
+            text.set_in_layout(False)
 
-    return _svg(draw, 3.4)
+    return _svg(draw, height)
 
 
-def _pixels(axes: Any, *points: tuple[float, float]) -> float:
-    axes.autoscale_view()
-    return float(np.abs(np.subtract(*axes.transData.transform(points))).max())
+def _shortened(name: str) -> str:
+    half = _LONGEST_LABEL // 2
+    return name if len(name) <= _LONGEST_LABEL else f"{name[: half - 1]}…{name[-half:]}"
 
 
 def _svg(draw: Callable[[Any], None], height: float) -> str:
     with matplotlib.rc_context(_IN_A_PAGE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text
-        figure, text = Figure((6.4, height), layout="constrained"), io.StringIO()
+        figure, text = Figure((4.8, height), layout="constrained"), io.StringIO()
         draw(axes := figure.add_subplot())
         axes.grid(alpha=0.25)
         unsigned = dict.fromkeys(["Creator", "Date", "Format", "Type"])

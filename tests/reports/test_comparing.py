@@ -1,4 +1,7 @@
 import json
+import math
+import time
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -110,6 +113,65 @@ def test_mistakes_are_found_before_any_fit(cli, monkeypatch):
     assert "not an option" in cli.refuses(*command, "a.txt", "kn", "beam,order=3")
     assert "no file b.tally" in cli.refuses(*command, "a.txt", "kn", "b.tally")
     assert "no text" in cli.refuses(*command, "empty.txt", "kn")
+
+
+def test_the_verdict_names_the_winner_the_gap_and_whether_it_is_real(ram, beam):
+    result = tallylm.compare({"b": beam, "r": ram}, TEST)
+    best, second = result.models
+    assert result.verdict.startswith(f"r predicts this text best, with {best.bits_per_byte:.3f}")
+    assert f"{second.bits_per_byte - best.bits_per_byte:.3f} (" in result.verdict
+    assert "fewer than b. The gap is real" in str(result)
+    assert "too short to tell" in tallylm.compare([beam, ram], TEST[:500]).verdict
+    assert tallylm.compare({"y": beam, "x": beam}, TEST).verdict.startswith("x and y tie")
+    halves = {name: tallylm.fit(name * 50 + "ab\n", "beam", orders=[0]) for name in "ab"}
+    close = tallylm.compare(halves, ("a" * 128 + "b" * 128) * 20 + "a")
+    assert "No clear winner: a leads" in close.verdict
+
+
+def test_the_first_model_does_not_pay_for_start_up(monkeypatch):
+    delays = iter([0.6])
+
+    def slow_at_first(*arguments, **options):
+        time.sleep(next(delays, 0))
+        return tallylm.fit(*arguments, **options)
+
+    monkeypatch.setattr("tallylm.api.comparing.fit", slow_at_first)
+    result = tallylm.compare(["kn", "beam"], "a b\n", train=["a b c"])
+    assert max(model.fit_seconds for model in result.models) < 0.5
+
+
+def test_word_models_pay_alike_for_unknown_words():
+    small, large = tallylm.fit(["a b"] * 3, "kn"), tallylm.fit(["a b", "c zzzzzzzz"] * 3, "kn")
+
+    def spelling(text):
+        rows = tallylm.compare({"small": small, "large": large}, text).models
+        bits = {row.name: row.bits_per_byte * len(text) for row in rows}
+        named = ("small", small), ("large", large)
+        return [
+            bits[name] + model.score([text[:-1]]).log_prob[0] / math.log(2) for name, model in named
+        ]
+
+    assert spelling("a zzzzzzzz\n") == pytest.approx([math.log2(3), 0], abs=1e-6)
+    assert np.subtract(*spelling("a quick\n")) == pytest.approx(math.log2(3))
+
+
+def test_padding_is_not_free_for_a_word_model(kn):
+    plain, padded = (tallylm.compare([kn], f"the{gap}class of\n") for gap in (" ", " " * 100))
+    assert padded.models[0].bits_per_byte == pytest.approx(plain.models[0].bits_per_byte)
+
+
+def test_unicode_forms_share_their_bytes():
+    text = "\u00dea\u00f0 er s\u00f3lr\u00edkt \u00ed dag og \u00e1 morgun l\u00edka\n" * 9
+    decomposed = unicodedata.normalize("NFD", text)
+    nfc, raw = (tallylm.fit(decomposed, "beam", normalize=form) for form in ("nfc", "none"))
+    one, other = (tallylm.compare([nfc], each, window=50) for each in (text, decomposed))
+    assert (one.bytes, one.models[0].interval) == (other.bytes, other.models[0].interval)
+    mixed = tallylm.compare({"nfc": nfc, "raw": raw}, decomposed)
+    assert mixed.bytes == len(decomposed.encode())
+    for row in mixed.models:
+        alone = {"nfc": nfc, "raw": raw}[row.name].evaluate(decomposed)
+        assert row.bits_per_byte * mixed.bytes == pytest.approx(alone.bits_per_byte * alone.bytes)
+        assert row.seen == 1
 
 
 def test_unknown_words_are_shown(kn):

@@ -1,5 +1,6 @@
 import json
 import re
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import tallylm
 from tallylm.evaluation import explaining
+from tallylm.models.ram import model as ram_model
 
 from support import held_out_prose, jsonl, prose, sentences, write
 
@@ -99,6 +101,7 @@ def test_records_and_saved_forms_read_alike(cli, ram_file):
     write("c.jsonl", jsonl([{"text": "a b"}, {"text": "c"}]))
     names = ("a.txt", "b.txt", "c.jsonl")
     found = [json.loads(cli("explain", ram_file, n, "--docs", "line", "--json")) for n in names]
+    assert [each.pop("files")[0]["name"] for each in found] == list(names)
     assert found[0] == found[1] == found[2]
     assert [own["text"] for own in found[0]["by_token"]] == list("a b\nc\n")
 
@@ -114,6 +117,9 @@ def test_a_trace_shows_what_was_dropped_where(cli, here):
     assert "".join(found.texts).strip() == ("w1 w2." + text).strip()
     assert nodes
     assert [(a.text, a.gate) for a in found.asides] == [(n["text"], n["by"].upper()) for n in nodes]
+    assert "".join(found.texts[: found.prompt_tokens]) == "w1 w2."
+    assert {aside.reason for aside in found.asides} >= {"it repeated earlier text"}
+    assert "Dropped: it repeated earlier text." in cli("trace", "t.jsonl")
     assert Path("t.html").read_text("utf-8").count("<del ") == len(nodes)
 
 
@@ -125,6 +131,54 @@ def test_a_compressed_trace_of_blank_lines_says_what_repeated(cli):
     assert " blanks]" in cli("trace", "t.jsonl.gz")
     assert " blanks]" in cli("explain", "m.tally", "t.jsonl.gz")
     assert "alone" in cli.refuses("explain", "m.tally", "t.jsonl.gz", "t.jsonl.gz")
+
+
+@pytest.mark.parametrize("kind", ["ram", "kn", "beam", "pruned"])
+def test_decomposed_text_scores_as_in_eval_and_stays_as_typed(models, kind):
+    text = "the caf\u00e9 \ud55c\uae00 of" + " " * 40 + "\u00c5land\n"
+    typed = unicodedata.normalize("NFD", text)
+    found, composed = models[kind].explain(typed), models[kind].explain(text)
+    assert "".join(found.texts) == typed
+    assert [unicodedata.normalize("NFC", each) for each in found.texts] == composed.texts
+    assert found.bits.tolist() == composed.bits.tolist()
+    assert found.bits_per_byte == pytest.approx(models[kind].evaluate(typed).bits_per_byte)
+
+
+@pytest.mark.parametrize("kind", ["ram", "kn"])
+def test_typos_lead_the_words_whatever_the_punctuation(models, kind):
+    text = (
+        "\u201cThe value\u201d of the objcet \u2014 is the \u2018name\u2019 of a fucntion\u2026\n"
+    )
+    words = models[kind].explain(text).words
+    assert {word.text for word in words[:2]} == {"objcet", "fucntion"}
+    assert all(word.text.isalpha() and text.startswith(word.text, word.start) for word in words)
+
+
+@pytest.mark.parametrize("kind", ["ram", "forest", "beam"])
+def test_details_of_some_tokens_are_those_of_the_whole(models, kind, monkeypatch):
+    monkeypatch.setattr(ram_model, "_LEAN_SECTION", 700)
+    found, chosen = models[kind].explain(held_out_prose()[:3000]), np.array([0, 5, 6, 700, 2900])
+    core, docs, some = found.scored.model, found.scored.docs, found.scored.details(chosen)
+    assert some.alternative_probs == pytest.approx(
+        core.leaders(docs, 5, 0.01).probs[chosen], abs=0.01
+    )
+    assert some.evidence.say == pytest.approx(core.evidence(docs).say[chosen], abs=1e-5)
+
+
+def test_sections_remember_a_bracket_that_opened_long_before(ram, monkeypatch):
+    monkeypatch.setattr(ram_model, "_LEAN_SECTION", 300)
+    monkeypatch.setattr(ram_model, "HORIZON", 4200)
+    texts = ["(" + "an object of the class. " * 250, "a name " * 700]
+    found = ram.explain(texts, recency=False)
+    assert np.log(found.probs) == pytest.approx(found.scored.model.log_probs(found.scored.docs))
+
+
+def test_files_are_named_and_json_is_what_python_gives(cli, ram_file):
+    paths = [write("a.txt", "one"), write("empty.txt", ""), write("b.txt", "two\n")]
+    assert cli("explain", ram_file, *paths).startswith("==> a.txt <==\none\n==> b.txt <==\ntwo\n")
+    printed = json.loads(cli("explain", ram_file, *paths, "--json"))
+    assert printed["files"] == [{"name": "a.txt", "token": 0}, {"name": "b.txt", "token": 3}]
+    assert printed == json.loads(json.dumps(tallylm.load(ram_file).explain(paths).facts()))
 
 
 def test_refusals(cli, ram_file, monkeypatch):

@@ -2,9 +2,10 @@
 
 import os
 import re
-import time
+import sys
 from collections import deque
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -14,17 +15,19 @@ from tallylm.api.model import Model, load_among
 from tallylm.api.options import ReadOptions, paths_among, reading_with
 from tallylm.api.saving import size_of
 from tallylm.errors import InputError, require
-from tallylm.evaluation.course import Course
+from tallylm.evaluation.course import Course, timed
 from tallylm.evaluation.standings import Entry, standings
 from tallylm.files import Output
 from tallylm.interface import BUILT_IN_KINDS
-from tallylm.kernels.jit import compile_seconds
 from tallylm.reports.comparison import Comparison, comparison_page
 from tallylm.reports.pages import check_page_destination, write_page
 from tallylm.settings import setting_of
+from tallylm.text.framing import in_form
 from tallylm.text.readers import Inputs, read_inputs
 from tallylm.text.sources import STANDARD_INPUT
 from tallylm.text.windows import check_window
+
+_START_UP_SECONDS, _IMPORT_SECONDS = 0.1, 0.002  # about what a first fit and a module cost
 
 Entrant = Model | str | os.PathLike[str] | type
 """A model, its file or `hf:` name, or with `train` a kind such as `kn,order=3`."""
@@ -79,7 +82,10 @@ def compare(
                 Entry(name, core, model.info(), size_of(core, origin), origin.sketch, seconds)
             )
         at_spaces = not all(entry.model.tokenizer.by_letters for entry in entries)
-        course = Course(batches, window, at_spaces)
+        # Every model's bits are divided by the same bytes: as typed, unless all share a form.
+        forms = {entry.model.tokenizer.normalization for entry in entries}
+        form = forms.pop() if len(forms) == 1 else "none"
+        course = Course((in_form(batch, form) for batch in batches), window, at_spaces)
         ranked = standings(entries, course)
     protocol = {
         "docs": "record" if reading.docs == "file" and batches[0].closed else reading.docs,
@@ -122,9 +128,12 @@ def _fitted(
     name: str, kind: tuple[Any, dict[str, Any]], train: Any, options: dict[str, Any]
 ) -> tuple[Model, float]:
     progress.notice(f"Fitting {name}.")
-    started = time.monotonic()
-    model = fit(train, kind[0], **options | kind[1])
-    return model, time.monotonic() - started - compile_seconds(started)
+    work, modules = partial(fit, train, kind[0], **options | kind[1]), len(sys.modules)
+    model, seconds = timed(work)
+    # Whichever model comes first pays for start-up. Where that would show, the fit is timed again.
+    if seconds < 10 * (_START_UP_SECONDS + _IMPORT_SECONDS * (len(sys.modules) - modules)):
+        seconds = min(seconds, timed(work)[1])
+    return model, seconds
 
 
 def _loaded(entrant: Any, tokens: str | None) -> Model:

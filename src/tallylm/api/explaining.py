@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tallylm.api.options import paths_among
-from tallylm.decoding.regulators.trace import Record, is_trace, read_trace, signals_of, trace_lines
+from tallylm.decoding.regulators import trace
 from tallylm.errors import require
 from tallylm.evaluation.explaining import Aside, Explanation, explain
 from tallylm.files import Output
@@ -25,9 +25,9 @@ def explained(
     paths = paths_among(texts)
     if output is not None:
         check_page_destination(Path(output), paths)
-    if any(map(is_trace, paths)):
+    if any(map(trace.is_trace, paths)):
         require(len(paths) == 1, "a trace is explained alone; name no other file")
-        explanation = _of_trace(model, name, read_trace(paths[0]))
+        explanation = _of_trace(model, name, trace.read_trace(paths[0]))
     else:
         explanation = explain(model, name, read_inputs(texts, reading))
     if output is not None:
@@ -35,7 +35,7 @@ def explained(
     return explanation
 
 
-def _of_trace(model: LanguageModel, name: str, records: list[Record]) -> Explanation:
+def _of_trace(model: LanguageModel, name: str, records: list[trace.Record]) -> Explanation:
     """The prompt and what was kept, with each dropped Node where it would have stood."""
     nodes = [record for record in records if record["type"] == "node"]
     kept = sorted((node for node in nodes if node["kept"]), key=lambda node: node["position"])
@@ -45,16 +45,17 @@ def _of_trace(model: LanguageModel, name: str, records: list[Record]) -> Explana
     batch = Batch(Texts.of(text.split("\n\n") if records_end else [text]), records_end)
     explanation = explain(model, name, [batch])
     parts = [part.replace("\n\n", "\n") for part in parts] if records_end else parts
-    starts = list(accumulate(map(len, parts)))
-    stops = np.cumsum(list(map(len, explanation.texts)))
+    starts = np.searchsorted(explanation.stops, list(accumulate(map(len, parts))), "right").tolist()
 
-    def aside(node: Record) -> Aside:
-        start = starts[sum(own["position"] < node["position"] for own in kept)]
-        gate = (node["by"] or "dropped").upper()
-        return Aside(
-            int(np.searchsorted(stops, start, "right")), node["text"], gate, signals_of(node)
-        )
+    def aside(node: trace.Record) -> Aside:
+        before = starts[sum(each["position"] < node["position"] for each in kept)]
+        gate, signals = (node["by"] or "dropped").upper(), trace.signals_of(node)
+        reason, measures = trace.why_dropped(node), trace.measures_of(node)
+        return Aside(before, node["text"], gate, signals, reason, measures)
 
-    summary = list(trace_lines([record for record in records if record["type"] != "node"]))
-    asides = [aside(node) for node in nodes if not node["kept"]]
-    return replace(explanation, asides=asides, trace_summary=summary)
+    return replace(
+        explanation,
+        asides=[aside(node) for node in nodes if not node["kept"]],
+        trace_summary=list(trace.trace_summary(records)),
+        prompt_tokens=starts[0] if parts[0] else None,
+    )

@@ -74,8 +74,14 @@ def show_explanation(
 ) -> None:
     from tallylm.reports.explanation import explanation_text
 
-    if as_json or page:
-        show(explanation.facts(by_token=as_json), as_json)
+    if as_json:
+        # The tokens are printed as they come, since a long text's take gigabytes as objects.
+        print(json.dumps(explanation.facts(records=False))[:-1], end=', "by_token": [')
+        for number, record in enumerate(explanation.records()):
+            sys.stdout.write(", " * bool(number) + json.dumps(record))
+        print("]}")
+    elif page:
+        show(explanation.facts(by_token=False))
     else:
         color = sys.stdout.isatty() and not os.environ.get("NO_COLOR") if color is None else color
         click.echo("".join(explanation_text(explanation, color)), nl=False, color=color)

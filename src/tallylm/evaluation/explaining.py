@@ -3,15 +3,17 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tallylm.arrays import Array
+from tallylm.arrays import Array, spans
 from tallylm.errors import InputError
 from tallylm.evaluation.placing import compacted, placed
-from tallylm.interface import Evidence, Explains, LanguageModel
+from tallylm.evaluation.words import Word, surprising_words
+from tallylm.interface import Evidence, Explains, Inspection, Inspects, LanguageModel, Leaders
 from tallylm.models.leaders import leaders_of
 from tallylm.text.batches import Batch
 from tallylm.text.documents import Documents, open_characters
@@ -21,6 +23,7 @@ MAX_TOKENS = 1_000_000
 _MAX_BYTES = 20 * MAX_TOKENS
 ALTERNATIVES, WITNESSES = 5, 5
 _LEAST_ALTERNATIVE = 0.01
+_RECORDS_AT_ONCE = 4096
 
 
 class Aside(NamedTuple):
@@ -30,101 +33,237 @@ class Aside(NamedTuple):
     text: str
     gate: str
     signals: str
+    reason: str
+    measures: Sequence[tuple[str, float]]
 
 
-@dataclass(frozen=True, repr=False)
-class Explanation:
-    """One entry in each column for each token. The texts, joined, are the text that was read."""
+class Details(NamedTuple):
+    """The alternatives and the evidence for some tokens, as in `Explanation`."""
 
-    model: str
-    texts: list[str]
-    bits: Array
-    """The surprise, with the cost of spelling out an unknown token."""
-    probs: Array
-    unknown: Array
     alternatives: Array
-    """`[tokens, 5]` places in `names`, best first, or -1."""
     alternative_probs: Array
     names: list[str]
     evidence: Evidence | None
+
+    def witnesses(self, rows: Array | slice = slice(None)) -> Array:
+        if self.evidence is None:
+            return np.zeros_like(self.alternatives[rows, :0], np.int64)
+        return np.argsort(-np.abs(self.evidence.say[rows]), axis=1, kind="stable")[:, :WITNESSES]
+
+
+class Scored:
+    """A model's scores of some documents. Details cost many times more, so they wait for a call."""
+
+    def __init__(self, model: LanguageModel, docs: Documents) -> None:
+        self.model, self.docs = model, docs
+
+    @cached_property
+    def _leaders(self) -> Leaders:
+        """For any other model, one pass gives both these and the scores."""
+        return leaders_of(self.model, self.docs, ALTERNATIVES, _LEAST_ALTERNATIVE)
+
+    def log_probs(self) -> Array:
+        if isinstance(self.model, Inspects):
+            logs = self.model.lean_log_probs(self.docs)
+        else:
+            logs = self._leaders.log_probs
+        predicted: Array = logs[self.docs.predicted()]
+        return predicted
+
+    def details(self, chosen: Array, evidence: bool = True) -> Details:
+        """For these rising indices among the predicted tokens."""
+        tokens, probs, found = self._inspect(
+            np.flatnonzero(self.docs.predicted())[chosen], evidence
+        )
+        tokens[probs < _LEAST_ALTERNATIVE] = NO_TOKEN
+        listed = np.unique(tokens[tokens != NO_TOKEN])
+        indices = np.where(tokens == NO_TOKEN, NO_TOKEN, np.searchsorted(listed, tokens))
+        return Details(indices, probs, _names(self.model.tokenizer, listed), found)
+
+    def _inspect(self, positions: Array, evidence: bool) -> Inspection:
+        model, docs = self.model, self.docs
+        if isinstance(model, Inspects):
+            return model.inspect(docs, positions, ALTERNATIVES, _LEAST_ALTERNATIVE)
+        found = (
+            model.evidence(docs).of(positions) if evidence and isinstance(model, Explains) else None
+        )
+        return Inspection(self._leaders.tokens[positions], self._leaders.probs[positions], found)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Explanation:
+    """One entry in each column for each token. The texts, joined, are the text as it was typed."""
+
+    model: str
+    text: str
+    stops: Array
+    """The character of `text` before which each token ends."""
+    bits: Array
+    """The surprise, with the cost of spelling out an unknown token."""
+    spelling_bits: Array
+    probs: Array
+    unknown: Array
     size: int
-    """In bytes."""
+    """The bytes that count, as in `eval`."""
+    sections: Sequence[tuple[int, str]]
+    """The first token of each file, with its name, and of each further record of several lines."""
+    scored: Scored
     asides: Sequence[Aside] = ()
     trace_summary: Sequence[str] = ()
+    prompt_tokens: int | None = None
 
     @property
     def bits_per_byte(self) -> float:
         return float(self.bits.sum() / self.size)
 
+    @cached_property
+    def texts(self) -> list[str]:
+        return [self.text[a:b] for a, b in pairwise([0, *self.stops.tolist()])]
+
+    @cached_property
+    def words(self) -> list[Word]:
+        """The most surprising words, the worst first."""
+        tokenizer = self.scored.model.tokenizer
+        return surprising_words(self.text, self.stops, self.bits, self.spelling_bits, tokenizer)
+
+    @cached_property
+    def _details(self) -> Details:
+        return self.scored.details(np.arange(len(self.bits)))
+
+    @property
+    def alternatives(self) -> Array:
+        """`[tokens, 5]` places in `names`, best first, or -1."""
+        return self._details.alternatives
+
+    @property
+    def alternative_probs(self) -> Array:
+        return self._details.alternative_probs
+
+    @property
+    def names(self) -> list[str]:
+        return self._details.names
+
+    @property
+    def evidence(self) -> Evidence | None:
+        return self._details.evidence
+
     def witnesses(self) -> Array:
         """`[tokens, up to 5]`: the neurons or orders with the most say, as places in `evidence`."""
-        if self.evidence is None:
-            return np.zeros((len(self.texts), 0), np.int64)
-        return np.argsort(-np.abs(self.evidence.say), axis=1, kind="stable")[:, :WITNESSES]
+        return self._details.witnesses()
 
     def records(self, places: Iterable[int] | None = None) -> Iterator[dict[str, Any]]:
         """What `explain --json` prints of each token."""
-        witnesses = self.witnesses()
-        for i in range(len(self.texts)) if places is None else places:
-            ranked = zip(self.alternatives[i], self.alternative_probs[i].tolist(), strict=True)
-            yield {
-                "text": self.texts[i],
-                "bits": float(self.bits[i]),
-                "probability": float(self.probs[i]),
-                "unknown": bool(self.unknown[i]),
-                "alternatives": [(self.names[n], p) for n, p in ranked if n != NO_TOKEN],
-                "decided_by": list(map(partial(self._witness, i), witnesses[i].tolist())),
+        chosen = np.arange(len(self.bits)) if places is None else np.fromiter(places, np.int64)
+        for span in spans(len(chosen), _RECORDS_AT_ONCE):
+            rows = chosen[slice(*span)]
+            ranked = zip(
+                self.alternatives[rows].tolist(), self.alternative_probs[rows].tolist(), strict=True
+            )
+            names = self.names
+            columns = {
+                "text": [self.texts[row] for row in rows.tolist()],
+                "bits": self.bits[rows].tolist(),
+                "spelling_bits": self.spelling_bits[rows].tolist(),
+                "probability": self.probs[rows].tolist(),
+                "unknown": self.unknown[rows].tolist(),
+                "alternatives": [
+                    [(names[n], p) for n, p in zip(*row, strict=True) if n != NO_TOKEN]
+                    for row in ranked
+                ],
+                "decided_by": self._decided_by(rows),
             }
+            yield from _rows(columns)
 
-    def facts(self, by_token: bool = True) -> dict[str, Any]:
-        """What `explain --json` prints."""
-        facts: dict[str, Any] = {"tokens": len(self.texts), "bits_per_byte": self.bits_per_byte}
+    def _decided_by(self, rows: Array) -> list[list[dict[str, Any]]]:
+        if (evidence := self.evidence) is None:
+            return [[] for _ in rows]
+        sources = self._details.witnesses(rows)
+        columns = {"name": [evidence.names[source] for source in sources.ravel().tolist()]}
+        named = {evidence.unit: evidence.say, "counted": evidence.own, "of": evidence.totals}
+        for key, column in named.items():
+            if column is not None:
+                columns[key] = column[rows[:, None], sources].astype(float).ravel().tolist()
+        flat = _rows(columns)
+        return [flat[start:stop] for start, stop in spans(len(flat), sources.shape[1])]
+
+    def facts(self, by_token: bool = True, *, records: bool = True) -> dict[str, Any]:
+        """What `explain --json` prints. `records=False` leaves out the list `by_token` alone."""
+        facts: dict[str, Any] = {"tokens": len(self.bits), "bits_per_byte": self.bits_per_byte}
         if by_token:
-            facts["by_token"] = list(self.records())
+            facts["surprising_words"] = [word._asdict() for word in self.words]
+            facts["files"] = [{"name": name, "token": at} for at, name in self.sections if name]
+            facts["prompt_tokens"] = self.prompt_tokens
             facts["dropped"] = [aside._asdict() for aside in self.asides]
+        if by_token and records:
+            facts["by_token"] = list(self.records())
         return facts
 
-    def _witness(self, token: int, source: int) -> dict[str, Any]:
-        assert self.evidence
-        names, unit, *columns = self.evidence
-        named = zip((unit, "counted", "of"), columns, strict=True)
-        values = {key: float(own[token, source]) for key, own in named if own is not None}
-        return {"name": names[source], **values}
-
     def __repr__(self) -> str:
-        return f"<Explanation of {len(self.texts):,} tokens, {self.bits_per_byte:.3f} bits a byte>"
+        return f"<Explanation of {len(self.bits):,} tokens, {self.bits_per_byte:.3f} bits a byte>"
 
 
 def explain(model: LanguageModel, name: str, batches: Iterable[Batch]) -> Explanation:
-    tokenizer, parts, texts, size, tokens = model.tokenizer, [], [], 0, 0
-    for batch in map(compacted, batches):
-        size += len(batch.texts.data)
-        _within_limit(size <= _MAX_BYTES)
-        parts.append(own := placed(tokenizer, batch))
-        predicted, size = own.docs.predicted(), size + int(own.invented.sum())
-        tokens += int(predicted.sum())
+    parts, titles, source = [], {}, None
+    size = tokens = characters = 0
+    for batch in batches:
+        _within_limit(size + batch.texts.sizes.sum() <= _MAX_BYTES)
+        parts.append(part := _read(model.tokenizer, batch, characters))
+        titles |= dict.fromkeys((tokens + part.firsts).tolist(), "")
+        if batch.source and batch.source != source and len(part.stops):
+            source, titles[tokens] = batch.source, batch.source.name
+        size, characters = size + part.size, characters + len(part.text)
+        tokens += len(part.stops)
         _within_limit(tokens <= MAX_TOKENS)
-        texts += _pieces(batch.texts.data, own.stops[predicted])
-    if not texts:
+    if not tokens:
         raise InputError("there is no text to explain")
     docs = Documents.join(part.docs for part in parts)
-    shown = docs.predicted()
-    found = leaders_of(model, docs, ALTERNATIVES, _LEAST_ALTERNATIVE)
-    logs, leaders, probs = (column[shown] for column in found)
-    leaders[probs < _LEAST_ALTERNATIVE] = NO_TOKEN
-    listed = np.unique(leaders[leaders != NO_TOKEN])
-    evidence = model.evidence(docs).of(shown) if isinstance(model, Explains) else None
+    stops = np.concatenate([part.stops for part in parts])
+    stops[-1] = characters
+    spelling = np.concatenate([part.spelling for part in parts]) / math.log(2)
+    text = "".join(part.text for part in parts)
+    del parts, part
+    scored = Scored(model, docs)
+    logs = scored.log_probs()
     return Explanation(
-        name,
-        texts,
-        (np.concatenate([part.spelling for part in parts])[shown] - logs) / math.log(2),
-        np.exp(logs),
-        docs.tokens[shown] == tokenizer.unknown,
-        np.where(leaders == NO_TOKEN, NO_TOKEN, np.searchsorted(listed, leaders)),
-        probs,
-        _names(tokenizer, listed),
-        evidence,
-        size,
+        model=name,
+        text=text,
+        stops=stops,
+        bits=spelling - logs / math.log(2),
+        spelling_bits=spelling.astype(np.float32),
+        probs=np.exp(logs),
+        unknown=docs.tokens[docs.predicted()] == model.tokenizer.unknown,
+        size=size,
+        sections=sorted(titles.items()),
+        scored=scored,
+    )
+
+
+class _Part(NamedTuple):
+    docs: Documents
+    text: str
+    stops: Array
+    spelling: Array
+    size: int
+    firsts: Array  # the token that opens each document, unless line ends show that
+
+
+def _read(tokenizer: Tokenizer, batch: Batch, origin: int) -> _Part:
+    """One batch, whose text follows `origin` characters."""
+    batch = compacted(batch)
+    tokens, texts = placed(tokenizer, batch), batch.texts
+    predicted = tokens.docs.predicted()
+    ends = np.minimum(tokens.stops[predicted], len(texts.data))
+    firsts = np.searchsorted(ends, texts.starts, "right")
+    are_lines = batch.closed and texts.data.count(b"\n") == len(texts)
+    # A character goes to the token that has its first byte.
+    stops = origin + np.searchsorted(np.flatnonzero(open_characters(texts.data)), ends)
+    return _Part(
+        tokens.docs,
+        texts.data.decode(),
+        stops.astype(np.int32),
+        tokens.spelling[predicted],
+        tokens.size - tokens.erased,
+        firsts[(firsts < len(ends)) & (not are_lines)],
     )
 
 
@@ -134,11 +273,8 @@ def _within_limit(condition: bool) -> None:
         raise InputError(f"explain takes up to {limits}; give it a part of the text")
 
 
-def _pieces(data: bytes, stops: Array) -> list[str]:
-    """A character goes to the token that has its first byte, and the last token takes the rest."""
-    starts = np.append(0, np.cumsum(open_characters(data)))
-    cuts, text = starts[np.minimum(stops[:-1], len(data))].tolist(), data.decode()
-    return [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)][: len(stops)]
+def _rows(columns: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def _names(tokenizer: Tokenizer, tokens: Array) -> list[str]:

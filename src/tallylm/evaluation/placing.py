@@ -4,13 +4,20 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import regex
 
 from tallylm.arrays import Array, ranges, sums_between
+from tallylm.evaluation.metrics import erased_bytes
 from tallylm.text.batches import Batch
 from tallylm.text.documents import Documents, Texts, open_characters
-from tallylm.text.framing import frame
-from tallylm.text.tokenizers import Tokenizer
+from tallylm.text.framing import frame, in_form
+from tallylm.text.tokenizers import Framed, Tokenizer
 from tallylm.text.tokenizers.base import UNKNOWN_PIECE
+from tallylm.text.tokenizers.shared import SharedVocabulary
+
+# Runs of ASCII are passed over whole, since each of their characters stands alone.
+_GRAPHEME = regex.compile(r"[\x00-\x7f]+(?![^\x00-\x7f])|(\X)")
+_TRACE = 1e-9
 
 
 class Placed(NamedTuple):
@@ -19,6 +26,8 @@ class Placed(NamedTuple):
     spelling: Array  # the nats that it takes to spell each one out, if it is unknown
     oov: int
     invented: Array  # masks the end markers that a model of lines gives a text with no last newline
+    size: int  # the bytes that the model read, in its Unicode form
+    erased: int  # of those, the ones that it does not pay for
 
 
 def compacted(batch: Batch) -> Batch:
@@ -28,8 +37,38 @@ def compacted(batch: Batch) -> Batch:
     return Batch(texts, batch.closed, one_line_each=batch.one_line_each)
 
 
-def placed(tokenizer: Tokenizer, batch: Batch) -> Placed:
-    framed, lines = frame(batch, tokenizer.unit)
+def opens_grapheme(text: str) -> Array:
+    """A mask of the characters that start what a reader sees as one, and of the text's end."""
+    opens = np.ones(len(text) + 1, np.bool_)
+    for match in _GRAPHEME.finditer(text):
+        if match.lastindex:
+            opens[match.start() + 1 : match.end()] = False
+    return opens
+
+
+def placed(
+    tokenizer: Tokenizer, batch: Batch, vocabulary: SharedVocabulary | None = None
+) -> Placed:
+    """The tokens of a compacted batch, read in the tokenizer's form and placed in the batch's."""
+    normal = in_form(batch, tokenizer.normalization)
+    if normal is batch:
+        return _placed(tokenizer, batch, vocabulary)
+    normal = compacted(normal)
+    tokens = _placed(tokenizer, normal, vocabulary)
+    # Normalization keeps the boundaries of graphemes. A cut in one that it resized goes to its end.
+    typed, read = (_grapheme_offsets(each.texts.data) for each in (batch, normal))
+    ends = np.searchsorted(read, tokens.stops)
+    resized = np.diff(typed, prepend=0)[ends] != np.diff(read, prepend=0)[ends]
+    return tokens._replace(stops=typed[ends] - np.where(resized, 0, read[ends] - tokens.stops))
+
+
+def _grapheme_offsets(data: bytes) -> Array:
+    offsets: Array = np.flatnonzero(open_characters(data + b" "))[opens_grapheme(data.decode())]
+    return offsets
+
+
+def _placed(tokenizer: Tokenizer, batch: Batch, vocabulary: SharedVocabulary | None) -> Placed:
+    framed, lines = framing = frame(batch, tokenizer.unit)
     docs, oov, spelling = tokenizer.encode(framed)
     stops = np.repeat(framed.texts.starts, docs.lengths)
     for text, start, given in zip(framed.texts, docs.offsets, docs.given, strict=False):
@@ -41,14 +80,21 @@ def placed(tokenizer: Tokenizer, batch: Batch) -> Placed:
     if lines is not None and not batch.closed:
         limits = np.repeat(batch.texts.stops, np.diff(docs.offsets[lines]))
         invented, stops = stops > limits, np.minimum(stops, limits)
-    costs, starts = np.zeros(len(stops)), np.append(0, stops)
-    for i in np.flatnonzero(docs.tokens == tokenizer.unknown).tolist():
-        piece = batch.texts.data[starts[i] : stops[i]]
-        costs[i] = (
-            0 if piece.strip() == UNKNOWN_PIECE else tokenizer.spelling_cost(piece.strip() or piece)
-        )
-    scales = spelling / np.maximum(sums_between(costs, docs.offsets, np.float64), 1e-9)
-    return Placed(docs, stops, costs * np.repeat(scales, docs.lengths), int(oov.sum()), invented)
+    unknown, costs = np.flatnonzero(docs.tokens == tokenizer.unknown), np.zeros(len(stops))
+    starts = np.append(0, stops[:-1])
+    pieces = [piece.strip() or piece for piece in Texts(batch.texts.data, starts, stops)[unknown]]
+    if vocabulary and vocabulary.holds(tokenizer):
+        alone = Framed(Texts.of_bytes(pieces))
+        costs[unknown] = vocabulary.cost_of_unknowns(tokenizer, alone, tokenizer.encode(alone).oov)
+    elif spelling.any():
+        costs[unknown] = [tokenizer.spelling_cost(p) * (p != UNKNOWN_PIECE) for p in pieces]
+        if tokenizer.by_subwords:  # a token also pays for the bytes that were erased beside it
+            erased = np.maximum(stops - starts - tokenizer.pieces.sizes[docs.tokens], _TRACE)
+            costs += erased * (docs.predicted() & ~invented & (docs.tokens != tokenizer.unknown))
+        scales = spelling / np.maximum(sums_between(costs, docs.offsets, np.float64), _TRACE)
+        costs *= np.repeat(scales, docs.lengths)
+    sizes = int(framing.sizes.sum()), erased_bytes(tokenizer, batch.texts)
+    return Placed(docs, stops, costs, int(oov.sum()), invented, *sizes)
 
 
 def cuts_in(texts: Texts, size: int, at_spaces: bool) -> Array:

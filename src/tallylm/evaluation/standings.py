@@ -10,6 +10,7 @@ from tallylm.evaluation.course import Course, Measured
 from tallylm.evaluation.intervals import paired, ratio
 from tallylm.interface import Adjustable, LanguageModel
 from tallylm.text.sketch import Sketch
+from tallylm.text.tokenizers.shared import SharedVocabulary
 
 Interval = tuple[float, float]
 
@@ -52,14 +53,19 @@ class Entry(NamedTuple):
 
 def standings(entries: Sequence[Entry], course: Course) -> list[Standing]:
     """From the fewest bits a byte to the most."""
-    results = [
-        course.measure(own.model) for own in progress.track(entries, "Scoring", len(entries))
-    ]
+    vocabulary = SharedVocabulary.of(
+        [entry.model.tokenizer for entry in sorted(entries, key=lambda entry: entry.name)]
+    )
+    scoring = progress.track(entries, "Scoring", len(entries))
+    results = [course.measure(entry.model, vocabulary) for entry in scoring]
     first, *others = (entry.model.tokenizer for entry in entries)
     same_tokens = len({own.tokens for own in results}) == 1 and all(
         map(first.has_tokens_of, others)
     )
-    best = min(results, key=lambda own: own.bits.sum())
+    ranked = sorted(
+        zip(entries, results, strict=True), key=lambda pair: (pair[1].bits.sum(), pair[0].name)
+    )
+    best = ranked[0][1]
 
     def standing(entry: Entry, own: Measured) -> Standing:
         model, info, sizes = entry.model, entry.info, course.block_sizes
@@ -85,7 +91,7 @@ def standings(entries: Sequence[Entry], course: Course) -> list[Standing]:
             recency=model.options.get("recency") if isinstance(model, Adjustable) else None,
             training_tokens=info["training_tokens"],
             training_bytes=info["training_tokens"] and info["training_bytes"],
-            seen=course.seen(entry.trained_on),
+            seen=course.seen(entry.trained_on, model.tokenizer.normalization),
         )
 
-    return sorted(map(standing, entries, results), key=lambda own: own.bits_per_byte)
+    return [standing(*pair) for pair in ranked]

@@ -44,3 +44,9 @@ def best_of(logs: Array, places: Array, tokens: Array, probs: Array, count: int)
 
 def context_name(tokens: int) -> str:
     return {0: "no context", 1: "last token"}.get(tokens, f"last {tokens} tokens")
+
+
+def count_sentence(tokens: int) -> str:
+    """For `Evidence.sentences`: the counts of an n-gram order with this much context."""
+    where = f"After {{1-{tokens}}}" if tokens else "In all the training text"
+    return where + ", {token} came {times} in {total}"

@@ -1,7 +1,7 @@
 """Models side by side, as a table and as a page with plots."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tallylm.evaluation.standings import Standing
@@ -9,6 +9,7 @@ from tallylm.reports.pages import render, visible
 from tallylm.text.sketch import leak_warning
 
 _FEW_UNKNOWN = 0.001
+_FEW_BLOCKS = 20
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,11 @@ class Comparison:
     models: list[Standing]
     bytes: int
     protocol: dict[str, Any]
+    verdict: str = field(init=False)
+    """Which model won, by how much, and whether that could be chance."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "verdict", _verdict(self.models, self.protocol["blocks"]))
 
     def __str__(self) -> str:
         return _text(self)
@@ -32,6 +38,35 @@ def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def _name(model: Standing) -> str:
+    return visible(" ".join(model.name.splitlines()))
+
+
+def _verdict(models: list[Standing], blocks: int) -> str:
+    best, *others = models
+    rate = f"{best.bits_per_byte:.3f} bits a byte"
+    if not others:
+        return f"{_name(best)} needs {rate} for this text; fewer is better."
+    second = others[0]
+    if not second.behind_best:
+        return f"{_name(best)} and {_name(second)} tie, at {rate}."
+    digits = 3 if second.behind_best >= 0.001 else 6
+    gap = (
+        f"{rate}, {second.behind_best:.{digits}f} "
+        f"({second.behind_best / second.bits_per_byte:.1%}) fewer than {_name(second)}"
+    )
+    if blocks < _FEW_BLOCKS:
+        return f"{_name(best)} leads with {gap}, but the text is too short to tell if that is real."
+    low, high = second.behind_interval
+    interval = f"its 95% interval is {low:.{digits}f} to {high:.{digits}f}"
+    if tied := [_name(model) for model in others if model.behind_interval[0] <= 0]:
+        return (
+            f"No clear winner: {_name(best)} leads with {gap}, "
+            f"but its lead over {' and '.join(tied)} could be chance."
+        )
+    return f"{_name(best)} predicts this text best, with {gap}. The gap is real: {interval}."
+
+
 def _gap(own: Standing) -> str:
     low, high = own.behind_interval
     tie = ", a tie" * (low <= 0)
@@ -44,10 +79,22 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "Accuracy": ("accuracy", "{:.1%}".format),
     "Size": ("model_bytes", _size),
     "Scores": ("bytes_per_second", lambda speed: _size(speed) + "/s"),
-    "Fit": ("fit_seconds", "{:.1f} s".format),
+    "Fit": ("fit_seconds", lambda seconds: f"{seconds:.{1 if seconds >= 1 else 2}f} s"),
     "Context": ("context", "{:,}".format),
     "Recency": ("recency", lambda on: "on" if on else "off"),
     "Trained on": ("training_bytes", _size),
+}
+_MEANINGS = {
+    "Bits a byte": "How surprised the model was, for each byte of the text. Fewer is better.",
+    "Behind the best (95%)": "The gap in bits a byte, and the range in which it likely lies.",
+    "Tokens": "The units that the model predicts, such as characters or words.",
+    "Unknown": "The share of its tokens that the model does not know.",
+    "Perplexity": "Among how many equally likely tokens it chose, in effect. Lower is better.",
+    "Accuracy": "How often its first guess of the next token was right.",
+    "Scores": "How much text it scores in a second.",
+    "Fit": "The time that it took to learn the training text.",
+    "Context": "How many tokens it looks back.",
+    "Recency": "Whether it also learns from the earlier part of the text that it scores.",
 }
 
 
@@ -58,8 +105,8 @@ def _table(comparison: Comparison) -> list[list[str]]:
         ["Bits a byte", *(f"{own.bits_per_byte:.3f}" for own in models)],
         ["Behind the best (95%)", "", *map(_gap, models[1:])],
     ]
-    for title, (field, text_of) in _COLUMNS.items():
-        values = [getattr(own, field) for own in models]
+    for title, (attribute, text_of) in _COLUMNS.items():
+        values = [getattr(own, attribute) for own in models]
         if any(value is not None for value in values):
             columns.append([title, *("-" if v is None else text_of(v) for v in values)])
     if _has_unknown(comparison):
@@ -78,7 +125,7 @@ def _notes(comparison: Comparison) -> Iterator[str]:
         f"{_counted(comparison.bytes, 'byte')} by {protocol['docs']}{windows or ''}. "
         f"Intervals are over {_counted(protocol['blocks'], 'block')} of the text."
     )
-    if protocol["blocks"] < 20:
+    if protocol["blocks"] < _FEW_BLOCKS:
         yield "That is too few for the intervals to be trusted."
     if not protocol["same_tokens"]:
         yield "The models' tokens differ, so only bits a byte compare, and accuracy does not."
@@ -93,7 +140,7 @@ def _text(comparison: Comparison) -> str:
     rows = _table(comparison)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    return "\n".join([*lines, "", *_notes(comparison)])
+    return "\n".join([*lines, "", comparison.verdict, *_notes(comparison)])
 
 
 def comparison_page(comparison: Comparison) -> str:
@@ -108,14 +155,22 @@ def comparison_page(comparison: Comparison) -> str:
         "Seconds to fit": [own.fit_seconds for own in models],
     }
     figures = {
-        "Bits a byte behind the best, with paired 95% intervals": plots.intervals(names, gaps)
+        "How far each is behind the best; the lines are 95% intervals": plots.intervals(names, gaps)
     }
     for title, values in costs.items():
         if any(values):
             figures[f"Bits a byte against {title.lower()}"] = plots.points(
-                title, "Bits a byte", values, bits
+                title, "Bits a byte (fewer is better)", names, values, bits
             )
-    notes, title = list(_notes(comparison)), f"{len(models)} models compared"
+    notes, title = list(_notes(comparison)), f"{_counted(len(models), 'model')} compared"
     return render(
-        "comparison.html", title=title, summary=notes, header=header, rows=rows, figures=figures
+        "comparison.html",
+        title=title,
+        summary=[],
+        verdict=comparison.verdict,
+        notes=notes,
+        meanings={name: _MEANINGS[name] for name in header if name in _MEANINGS},
+        header=header,
+        rows=rows,
+        figures=figures,
     )

@@ -1,93 +1,170 @@
-"""A text coloured by surprise."""
+"""A text coloured by surprise, as a page and for a terminal."""
 
-from collections import defaultdict
+import base64
+import zlib
 from collections.abc import Iterator
-from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import click
 import numpy as np
 
-from tallylm.arrays import Array
-from tallylm.decoding.regulators.trace import abridged
-from tallylm.evaluation.explaining import Aside, Explanation
-from tallylm.reports.pages import macro, render, visible
+from tallylm.arrays import Array, ranges, spans
+from tallylm.evaluation.explaining import Details, Explanation
+from tallylm.evaluation.words import Word
+from tallylm.reports.pages import render, visible, visible_offsets
+from tallylm.reports.units import LEVELS, Mark, Units
+from tallylm.text.tokenizers import NO_TOKEN
 
-_LEVELS = (1, 2, 4, 7, 11, 16)  # bits
+# Details cost ten times as much as scores, so a long text gets them for its greatest surprises.
+LONG_TEXT, DETAILED_IF_LONG = 150_000, 60_000  # units
 _TERMINAL_COLOURS = (None, 230, 229, 222, 215, 209, 203)
-_BLOCK, _LONGEST_BLOCK = 500, 5000  # a browser lays out only the blocks in view
-_LISTED = 10
+_BLOCK, _LONGEST_LINE = 1000, 20_000  # characters; a browser lays out only the blocks in view
+_LISTED_ON_PAGE, _LISTED_IN_TERMINAL = 20, 10
+_RANKED_AT_ONCE = 1 << 13
 
 
-def _levels(explanation: Explanation) -> list[int]:
-    levels: list[int] = np.searchsorted(_LEVELS, explanation.bits, "right").tolist()
-    return levels
-
-
-def _asides(explanation: Explanation) -> dict[int, list[Aside]]:
-    asides = defaultdict(list)
-    for aside in explanation.asides:
-        asides[aside.before].append(aside._replace(text=abridged(aside.text)))
-    return asides
+def _noun(explanation: Explanation) -> str:
+    tokenizer = explanation.scored.model.tokenizer
+    return "word" if tokenizer.spec == "word" else "character" if tokenizer.by_letters else "piece"
 
 
 def _summary(explanation: Explanation) -> str:
     unknown = f", {count:,} unknown" if (count := int(explanation.unknown.sum())) else ""
-    tokens = f"{len(explanation.texts):,} tokens{unknown}"
+    tokens = f"{len(explanation.bits):,} tokens{unknown}"
     return f"{tokens}; {explanation.bits_per_byte:.3f} bits a byte"
 
 
+def _distinct_words(explanation: Explanation, count: int) -> list[Word]:
+    worst: dict[str, Word] = {}
+    for word in explanation.words:
+        worst.setdefault(word.text, word)
+    return list(worst.values())[:count]
+
+
 def explanation_page(explanation: Explanation) -> str:
-    token, dropped = (macro("tokens.html", name) for name in ("token", "dropped"))
-    marked = cache(lambda text, level: str(token(text, level)))  # few tokens are new
-    blocks: list[list[str]] = [[]]
-    asides, texts = _asides(explanation), explanation.texts
-    for place, (text, level) in enumerate(zip(texts, _levels(explanation), strict=True)):
-        if place in asides:
-            blocks[-1] += map(dropped, asides.pop(place))
-        blocks[-1].append(marked(text, level))
-        full = len(blocks[-1]) >= (_BLOCK if text.endswith("\n") else _LONGEST_BLOCK)
-        if full and place + 1 < len(texts):
-            blocks.append([])
-    blocks[-1] += (dropped(aside) for own in asides.values() for aside in own)
+    """The text is plain in the page, and its script colours the part that is in view."""
+    units = Units.of(explanation)
+    if len(units.bits) > LONG_TEXT:
+        detailed = np.sort(np.argpartition(units.bits, -DETAILED_IF_LONG)[-DETAILED_IF_LONG:])
+    else:
+        detailed = np.arange(len(units.bits))
+    tokens = _worst_tokens(explanation, units, detailed)
+    columns, data = _detail_columns(explanation.scored.details(tokens))
+    packed = {name: _packed(columns.pop(name)) for name in list(columns)}
+    packed |= {
+        name: _packed(column) for name, column in _columns(explanation, units, detailed, tokens)
+    }
+    listed = _distinct_words(explanation, _LISTED_ON_PAGE)
     return render(
         "explanation.html",
         "explanation.js",
-        title=explanation.model,
+        title=f"What surprised {explanation.model}",
         summary=[_summary(explanation), *explanation.trace_summary],
-        levels=_LEVELS,
-        blocks=map("".join, blocks),
-        data=_page_data(explanation),
+        noun=_noun(explanation),
+        levels=LEVELS,
+        words=list(
+            zip(listed, units.holding([word.token for word in listed]).tolist(), strict=True)
+        ),
+        blocks=_blocks(explanation, units),
+        data=data
+        | {
+            "levels": LEVELS,
+            "noun": _noun(explanation),
+            "start": "line" if explanation.scored.model.tokenizer.unit == "line" else "text",
+            "columns": packed,
+        },
     )
 
 
-def _page_data(explanation: Explanation) -> dict[str, Any]:
-    """Flat lists of whole numbers, which keep the page small."""
+def _worst_tokens(explanation: Explanation, units: Units, chosen: Array) -> Array:
+    """The most surprising token of each of these units."""
+    sizes = np.diff(units.firsts)[chosen]
+    tokens = ranges(units.firsts[chosen].astype(np.int64), sizes)
+    order = np.lexsort((-explanation.bits[tokens], np.repeat(chosen, sizes)))
+    worst: Array = tokens[order[np.cumsum(sizes) - sizes]]
+    return worst
 
-    def whole(values: Array, scale: float = 1) -> Array:
-        numbers: Array = np.nan_to_num(values * scale).round().astype(np.int64).ravel()
-        return numbers
 
-    data = {
-        "bits": whole(explanation.bits, 100),
-        "logs": whole(-np.log2(np.maximum(explanation.probs, 1e-300)), 10_000),
-        "unknown": np.flatnonzero(explanation.unknown).tolist(),
-        "names": list(map(visible, explanation.names)),
-        "alternatives": whole(explanation.alternatives),
-        "chances": whole(explanation.alternative_probs, 1000),
-    }
-    if evidence := explanation.evidence:
-        chosen = explanation.witnesses()
-        sources = list(map(visible, evidence.names))
-        data |= {"sources": sources, "unit": evidence.unit, "witnesses": whole(chosen)}
-        for name, scale in (("say", 100), ("own", 10), ("totals", 10)):
-            if (column := getattr(evidence, name)) is not None:
-                data[name] = whole(np.take_along_axis(column, chosen, 1), scale)
-    return data
+def _columns(
+    explanation: Explanation, units: Units, detailed: Array, tokens: Array
+) -> Iterator[tuple[str, Array]]:
+    """One at a time, which keeps a long text's memory low. `tokens` stand for the `detailed` units."""
+    docs, firsts = explanation.scored.docs, units.firsts[:-1]
+    yield "widths", np.diff(visible_offsets(explanation.text, units.offsets))
+    yield "sizes", np.diff(units.firsts)
+    yield "bits", units.bits.clip(0, 4e6) * 1000
+    yield "spelling", np.add.reduceat(explanation.spelling_bits, firsts).clip(0, 4e6) * 1000
+    yield "unknown", np.logical_or.reduceat(explanation.unknown, firsts)
+    yield "gaps", np.diff(detailed, prepend=0)
+    yield "within", tokens - firsts[detailed]
+    yield "history", np.minimum(docs.history()[docs.predicted()][tokens], 255)
+    yield "opens", np.cumsum(docs.lengths - docs.given)
+    yield "stops", np.unique(units.holding([word.token for word in explanation.words]))
+
+
+def _detail_columns(details: Details) -> tuple[dict[str, Array], dict[str, Any]]:
+    columns = {"alternatives": details.alternatives + 1, "probs": details.alternative_probs * 1000}
+    data: dict[str, Any] = {"names": list(map(visible, details.names))}
+    if (evidence := details.evidence) is None:
+        return columns, data
+    parts = spans(len(evidence.say), _RANKED_AT_ONCE)
+    sources = np.concatenate([details.witnesses(slice(*part)).astype(np.int16) for part in parts])
+    weights = np.abs(np.take_along_axis(evidence.say, sources, 1))
+    if evidence.unit == "bits":  # neurons offset each other, so one's sign says little of its count
+        weights /= np.maximum(np.linalg.norm(evidence.say, 1, axis=1, keepdims=True), 1e-30)
+    columns |= {"sources": sources, "weights": np.nan_to_num(weights) * 100}
+    if evidence.own is not None and evidence.totals is not None:
+        for name, tallies in (("counts", evidence.own), ("totals", evidence.totals)):
+            # An occurrence that has faded with age still happened.
+            columns[name] = np.ceil(np.take_along_axis(tallies, sources, 1) - 0.01).astype(
+                np.uint32
+            )
+    if evidence.backs_off:
+        columns["matched"] = ((evidence.say > 0) * np.arange(len(evidence.names))).max(axis=1)
+    sentences = list(map(visible, evidence.sentences or evidence.names))
+    return columns, data | {"sentences": sentences, "worded": bool(evidence.sentences)}
+
+
+def _packed(column: Array) -> tuple[int, str]:
+    """Whole numbers: the bytes that each takes, and their planes of bytes, deflated."""
+    numbers = (column.ravel() + 0.5 if column.dtype.kind == "f" else column.ravel()).astype(
+        np.uint32
+    )
+    width = np.min_scalar_type(int(numbers.max(initial=0))).itemsize
+    planes = numbers.astype(f"<u{width}").view(np.uint8).reshape(-1, width).T.tobytes()
+    deflater = zlib.compressobj(1, strategy=zlib.Z_RLE)
+    return width, base64.b64encode(deflater.compress(planes) + deflater.flush()).decode()
+
+
+def _blocks(explanation: Explanation, units: Units) -> Iterator[list[Any]]:
+    """Each is a list of marks and of runs: a first unit, the one after the last, and their text."""
+    text, marks, offsets = explanation.text, units.marks(explanation), units.offsets
+    sections = {unit for unit, listed in marks.items() if listed[0].kind == "section"}
+    breaks = sections | set(_breaks(text, offsets))
+    block: list[Any] = []
+    for first, last in pairwise(sorted({0, len(units.bits), *breaks, *marks})):
+        if first in breaks and block:
+            yield block
+            block = []
+        block += [*marks.get(first, ()), (first, last, text[offsets[first] : offsets[last]])]
+    yield [*block, *marks.get(len(units.bits), ())]
+
+
+def _breaks(text: str, offsets: Array) -> Iterator[int]:
+    """The units that start a block: after a line's end, or in a very long line after a word."""
+    position = 0
+    while (position := position + _BLOCK) < len(text):
+        limit = position + _LONGEST_LINE
+        end = text.find("\n", position, limit) + 1
+        if not end and limit >= len(text):
+            return
+        position = end or text.rfind(" ", position, limit) + 1 or limit
+        yield int(offsets.searchsorted(np.int32(position), "right")) - 1
 
 
 def explanation_text(explanation: Explanation, colour: bool) -> Iterator[str]:
-    """Pieces with ANSI colours: the text, a key, and the most surprising tokens."""
+    """Pieces with ANSI colours: the text, a key, and the most surprising words."""
 
     def coloured(text: str, level: int) -> str:
         if not (level and colour):
@@ -96,19 +173,43 @@ def explanation_text(explanation: Explanation, colour: bool) -> Iterator[str]:
         lines = (text[:-1] + " \n" if text.endswith("\n") else text).split("\n")
         return "\n".join(line and click.style(line, **colours) for line in lines)
 
-    asides, levels = _asides(explanation), _levels(explanation)
-    for place, (text, level) in enumerate(zip([*explanation.texts, ""], [*levels, 0], strict=True)):
-        for aside in asides.get(place, ()):
-            struck = click.style(visible(aside.text), dim=True, strikethrough=True)
-            yield f" [{visible(aside.gate)}: {struck}]"
-        yield coloured(visible(text), level)
-    key = " ".join(coloured(f" {bits}+ ", level) for level, bits in enumerate(_LEVELS, 1))
-    yield "\n" * (2 - explanation.texts[-1].endswith("\n"))
+    text, units = explanation.text, Units.of(explanation)
+    marks, offsets = units.marks(explanation), units.offsets
+    levels = np.searchsorted(LEVELS, units.bits, "right") * colour
+    changes = np.flatnonzero(np.diff(levels)) + 1
+    for first, last in pairwise(sorted({0, len(levels), *changes.tolist(), *marks})):
+        for mark in marks.get(first, ()):
+            yield _marked(mark, not first or text[offsets[first] - 1] == "\n")
+        yield coloured(visible(text[offsets[first] : offsets[last]]), levels[first])
+    closing = marks.get(len(levels), ())
+    yield from (_marked(mark, False) for mark in closing)
+    key = " ".join(coloured(f" {bits}+ ", level) for level, bits in enumerate(LEVELS, 1))
+    yield "\n" * (2 - (text.endswith("\n") and not closing))
     yield f"{_summary(explanation)}." + f" Surprise in bits: {key}" * colour + "\n"
     yield from (visible(line) + "\n" for line in explanation.trace_summary)
-    places = np.argsort(-explanation.bits, kind="stable")[:_LISTED].tolist()
-    yield "\n bits  after, token, and what was likeliest\n"
-    for place, record in zip(places, explanation.records(places), strict=True):
-        before = "".join(explanation.texts[max(0, place - 24) : place])[-24:]
-        likely = ", ".join(f"{name!r} {prob:.0%}" for name, prob in record["alternatives"][:3])
-        yield f"{record['bits']:5.1f}  {before!r} {record['text'][:40] or '·'!r}  {likely}\n"
+    yield from _word_lines(explanation)
+
+
+def _marked(mark: Mark, starts_line: bool) -> str:
+    title = visible(mark.title)
+    if mark.aside:
+        return f" [{title}: {click.style(visible(mark.aside.text), dim=True, strikethrough=True)}]"
+    if mark.kind == "prompt":
+        return f" [{title}]"
+    return "\n" * (not starts_line) + (f"==> {title} <==\n" if title else "\n")
+
+
+def _word_lines(explanation: Explanation) -> Iterator[str]:
+    if not (words := _distinct_words(explanation, _LISTED_IN_TERMINAL)):
+        return
+    text, tokens = explanation.text, np.unique([word.token for word in words])
+    details = explanation.scored.details(tokens, evidence=False)
+    yield "\nThe most surprising words:\n"
+    width = min(max(len(word.text) for word in words), 40)
+    for word in words:
+        row = np.searchsorted(tokens, word.token)
+        ranked = zip(details.alternatives[row, :3], details.alternative_probs[row], strict=False)
+        likely = ", ".join(f"{details.names[n]!r} {p:.0%}" for n, p in ranked if n != NO_TOKEN)
+        start = explanation.stops[word.token - 1] if word.token else 0
+        expected = likely and f"after {text[max(0, start - 24) : start]!r} it expected {likely}"
+        yield f"{word.bits:5.1f} bits  {word.text[:40]:{width}}  {expected}".rstrip() + "\n"

@@ -3,14 +3,16 @@
 import base64
 import hashlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import orjson
 
+from tallylm.arrays import Array
 from tallylm.errors import require
 from tallylm.files import check_destination, is_within, refuse_overwriting, replacing
 
@@ -21,6 +23,15 @@ _UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud8
 def visible(text: str) -> str:
     """The text with an escape for each character that would steer a terminal or a browser."""
     return _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def visible_offsets(text: str, offsets: Array) -> Array:
+    """Where these characters stand in `visible(text)`, in the UTF-16 units that scripts count."""
+    widths = (np.frombuffer(text.encode("utf-32-le"), np.uint32) > 0xFFFF) + np.uint8(1)
+    for match in _UNSEEN.finditer(text):
+        widths[match.start()] = len(visible(match[0]))
+    shown: Array = np.append(np.int32(0), np.cumsum(widths, dtype=np.int32))[offsets]
+    return shown
 
 
 def check_page_destination(path: Path, inputs: Sequence[Path]) -> None:
@@ -42,12 +53,6 @@ def render(name: str, script: str | None = None, **values: Any) -> str:
     )
     digest = base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()
     return str(_templates().get_template(name).render(script=code, digest=digest, **values))
-
-
-def macro(template: str, name: str) -> Callable[..., str]:
-    """A function from values to markup, in which they are escaped."""
-    function: Callable[..., str] = getattr(_templates().get_template(template).module, name)
-    return function
 
 
 @cache

@@ -28,6 +28,21 @@ _FIELDS: dict[str, dict[str, type]] = {
     "footer": {},
 }
 _SHOWN = (("delta", "δ"), ("S", "S"), ("d", "d"), ("R", "R"), ("Q", "Q"))
+_MEANINGS = {
+    "delta": "Distance from the prompt, where 0 is the same topic and 1 is unrelated",
+    "d": "Distance from the text that was kept so far",
+    "S": "Share of the prompt's key terms in the last three sentences",
+    "R": "How alike the model's attention heads were",
+    "Q": "How like the sentence before their attention was",
+}
+_STOPS = {
+    "end of text": "the model ended its text",
+    "length": "it reached the length that was asked for",
+    "t_max": "it reached the most sentences allowed",
+    "close": "the text came close enough to the prompt",
+    "budget": "it had used all the tokens allowed for retries",
+    "every retry repeats": "every retry repeated earlier text",
+}
 
 
 class Trace:
@@ -157,6 +172,41 @@ def signals_of(node: Record) -> str:
     return "  ".join(shown + notes + [node["action"]] * (node["action"] not in ("keep", "drop")))
 
 
+def why_dropped(node: Record) -> str:
+    if node["action"] == "roll back":
+        return "a later sentence went wrong, so the text was taken back to before this one"
+    if node["action"] == "failed bridge":
+        return "it failed to tie the sentence before it back to the prompt"
+    if node["by"] == "wdt":
+        return "it drifted from the prompt"
+    if node["repeat"]:
+        return "it repeated earlier text"
+    if node["by"] == "way":
+        return "it added nothing new"
+    if node["by"] == "wtf":
+        contradicts = node.get("contradiction")
+        return "it contradicted the prompt" if contradicts else "the text kept leaving the prompt"
+    return "the run ended before it was kept"
+
+
+def measures_of(node: Record) -> list[tuple[str, float]]:
+    """The signals that apply to a Node, each with its meaning."""
+    return [(meaning, node[key]) for key, meaning in _MEANINGS.items() if node[key] is not None]
+
+
+def trace_summary(records: list[Record]) -> Iterator[str]:
+    """The run in plain words."""
+    fates = [record["kept"] for record in records if record["type"] == "node"]
+    yield f"Sentences written: {len(fates)}. Kept: {sum(fates)}. Dropped: {fates.count(False)}."
+    if anchors := records[0]["anchors"]:
+        yield f"The prompt's key terms: {', '.join(map(str, anchors))}."
+    for footer in (record for record in records if record["type"] == "footer"):
+        stop = str(footer["stop"])
+        yield f"The run stopped because {_STOPS[stop]}." if stop in _STOPS else f"Stopped: {stop}."
+        if footer["ask_for"]:
+            yield request_for(footer["ask_for"])
+
+
 def trace_lines(records: list[Record]) -> Iterator[str]:
     """Each Node with its signals. Its text is quoted, so that it cannot steer a terminal."""
     for record in records:
@@ -169,6 +219,8 @@ def trace_lines(records: list[Record]) -> Iterator[str]:
             facts = f"{fate + by:14}  {signals_of(record)}"
             yield f"{record['position'] + 1:3} {'+' if record['kept'] else '-'} {repr(facts)[1:-1]}"
             yield f"      {abridged(record['text'])!r}"
+            if not record["kept"]:
+                yield f"      Dropped: {why_dropped(record)}."
         else:
             fired = ", ".join(f"{gate.upper()} {count}" for gate, count in record["gates"].items())
             summary = (

@@ -130,16 +130,22 @@ class Survey(NamedTuple):
 
 @kernel
 def survey(
-    beam: Beam, field: Array, history: Array, start: int, work: Work, floor: float, found: Survey
+    beam: Beam,
+    field: Array,
+    history: Array,
+    positions: Array,
+    work: Work,
+    floor: float,
+    found: Survey,
 ) -> int:
-    """Fill `found` from `start` on, and return how many tokens it lists. `floor` is a log."""
+    """Fill `found` for these positions, and return how many tokens it lists. `floor` is a log."""
     size = 0
     for i in range(len(found.weights)):
         log, peak = found.scores[i][:1], found.scores[i][1:]
-        blend(beam, field, history, start + i, work, log, peak)
+        blend(beam, field, history, positions[i], work, log, peak)
         for order in range(len(work.rows)):
             found.weights[i, order] = work.weights[order]
-        weight, own = work.weights[beam.order_zero], field[0, start + i]
+        weight, own = work.weights[beam.order_zero], field[0, positions[i]]
         offset = log[0] - weight * beam.base[own] - work.boosts[own]
         if peak[0] < floor:
             continue

@@ -11,9 +11,9 @@ import numpy as np
 from tallylm import progress, scratch
 from tallylm.arrays import Array, frozen, spans
 from tallylm.errors import OptionError, require
-from tallylm.interface import PEAK_FLOOR, Evidence, Leaders, Peaks, Stored
+from tallylm.interface import PEAK_FLOOR, Evidence, Inspection, Leaders, Peaks, Stored
 from tallylm.models.beam.blending import Beam, Survey, Work, blend, survey
-from tallylm.models.leaders import best_of, context_name
+from tallylm.models.leaders import best_of, context_name, count_sentence
 from tallylm.models.states import TokenState
 from tallylm.parallel import map_anywhere, map_shards
 from tallylm.tables.addresses import Taps, addresses_of, ngram, token_field
@@ -173,34 +173,54 @@ class BeamModel:
         return Peaks(logs, np.maximum(np.exp(peaks), PEAK_FLOOR))
 
     def leaders(self, docs: Documents, count: int, floor: float) -> Leaders:
-        _, scores, pairs, logs = self._survey(docs, floor)
-        tokens = pairs & 0xFFFFFFFF
-        probs = np.exp(self._with_reserve(logs, tokens))
-        own = self._with_reserve(scores[:, 0], docs.tokens)
-        return best_of(own, pairs >> 32, tokens, probs, count)
+        return self._survey(docs, np.arange(len(docs.tokens)), count, floor)[0]
 
     def evidence(self, docs: Documents) -> Evidence:
-        field, history, orders = token_field(docs.tokens), docs.history(), self.settings.orders
-        weights = self._survey(docs, 1).weights
-        addresses = (addresses_of(self._beam.taps, n, field, history) for n in range(len(orders)))
-        tallies = [self.tables.tallies(n, own, docs.tokens) for n, own in enumerate(addresses)]
-        return Evidence(list(map(context_name, orders)), "share", weights, *np.stack(tallies, 2))
+        positions = np.arange(len(docs.tokens))
+        return self._evidence(docs, positions, self._survey(docs, positions, 0, 1)[1])
 
-    def _survey(self, docs: Documents, floor: float) -> Survey:
+    def lean_log_probs(self, docs: Documents) -> Array:
+        return self.log_probs(docs)
+
+    def inspect(self, docs: Documents, positions: Array, count: int, floor: float) -> Inspection:
+        leaders, weights = self._survey(docs, positions, count, floor)
+        return Inspection(leaders.tokens, leaders.probs, self._evidence(docs, positions, weights))
+
+    def _evidence(self, docs: Documents, positions: Array, weights: Array) -> Evidence:
+        field, history, orders = token_field(docs.tokens), docs.history(), self.settings.orders
+        counts, totals = np.empty((2, *weights.shape))
+        for table in range(len(orders)):
+            addresses = addresses_of(self._beam.taps, table, field, history)[positions]
+            tallies = self.tables.tallies(table, addresses, docs.tokens[positions])
+            counts[:, table], totals[:, table] = tallies
+        names, sentences = list(map(context_name, orders)), list(map(count_sentence, orders))
+        return Evidence(names, "share", weights, counts, totals, sentences)
+
+    def _survey(
+        self, docs: Documents, positions: Array, count: int, floor: float
+    ) -> tuple[Leaders, Array]:
+        """The likeliest tokens at each position, and the orders' weights."""
         field, history = token_field(docs.tokens), docs.history()
 
-        def read(span: tuple[int, int]) -> Survey:
-            places, work = span[1] - span[0], Work.for_beam(self._beam)
-            room = places * min(int(1 / floor) + len(self._reserved), len(self.tokenizer)) + 1
-            weights = np.empty((places, len(self.settings.orders)))
-            own = Survey(weights, np.empty((places, 2)), np.empty(room, np.int64), np.empty(room))
-            size = survey(self._beam, field, history, span[0], work, math.log(floor), own)
-            return own._replace(
-                pairs=own.pairs[:size] + (span[0] << 32), logs=own.logs[:size].copy()
+        def read(span: tuple[int, int]) -> tuple[Array, ...]:
+            shard, work = frozen(positions[slice(*span)], np.int64), Work.for_beam(self._beam)
+            room = len(shard) * min(int(1 / floor) + len(self._reserved), len(self.tokenizer)) + 1
+            weights = np.empty((len(shard), len(self.settings.orders)))
+            scores, pairs, logs = (
+                np.empty((len(shard), 2)),
+                np.empty(room, np.int64),
+                np.empty(room),
             )
+            found = Survey(weights, scores, pairs, logs)
+            size = survey(self._beam, field, history, shard, work, math.log(floor), found)
+            tokens = pairs[:size] & 0xFFFFFFFF
+            probs = np.exp(self._with_reserve(logs[:size], tokens))
+            scores = self._with_reserve(scores[:, 0], docs.tokens[shard])
+            return *best_of(scores, pairs[:size] >> 32, tokens, probs, count), weights
 
-        parts = map_shards(read, spans(len(history), _SURVEYED))
-        return Survey(*map(np.concatenate, zip(*parts, strict=True)))
+        parts = map_shards(read, spans(len(positions), _SURVEYED))
+        *leaders, weights = map(np.concatenate, zip(*parts, strict=True))
+        return Leaders(*leaders), weights
 
     def _score(self, docs: Documents) -> tuple[Array, Array]:
         logs, peaks = np.empty((2, len(docs.tokens)))

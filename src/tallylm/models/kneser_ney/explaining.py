@@ -16,7 +16,7 @@ from tallylm.models.kneser_ney.trie import (
     Trie,
     children_of,
 )
-from tallylm.models.leaders import context_name
+from tallylm.models.leaders import context_name, count_sentence
 from tallylm.tables.ngrams import SYMBOL_MASK
 from tallylm.text.documents import Documents
 
@@ -87,9 +87,10 @@ class Contexts:
         places, levels = np.arange(len(self.symbols)), range(len(self._nodes))
         parts = self.parts(places, self.symbols)
         shares = parts / np.maximum(parts.sum(axis=1, keepdims=True), 1e-300)
-        evidence = Evidence(list(map(context_name, levels)), "share", shares)
+        evidence = Evidence(list(map(context_name, levels)), "share", shares, backs_off=True)
         if counted is None:
-            return evidence
+            entries = [f"Its entry for {{token}} after {{1-{level}}}" for level in levels[1:]]
+            return evidence._replace(sentences=["Its entry for {token} alone", *entries])
         own, totals = np.zeros((2, *parts.shape))
         for level, tallies in enumerate(counted):
             nodes = self._children(level, places, self.symbols)
@@ -97,4 +98,5 @@ class Contexts:
             own[nodes != NO_NODE, level] = tallies[nodes[nodes != NO_NODE]]
             sums = sums_between(tallies[ranges(starts, widths)], offsets_of(widths), np.int64)
             totals[:, level] = sums[which]
-        return evidence._replace(own=own, totals=totals)
+        sentences = list(map(count_sentence, levels))
+        return evidence._replace(own=own, totals=totals, sentences=sentences)

@@ -1,37 +1,101 @@
 """Which neurons decided a token, and what they had counted."""
 
 import re
+from collections.abc import Sequence
+from itertools import groupby
 
 import numpy as np
 
 from tallylm.arrays import Array, offsets_of
-from tallylm.models.leaders import context_name
+from tallylm.interface import Evidence
+from tallylm.models.leaders import best_of, context_name, count_sentence
+from tallylm.models.ram.fields import Field
 from tallylm.models.ram.gate import COLUMNS
 from tallylm.models.ram.paths import Walk, walk_paths
-from tallylm.models.ram.reading import Reader
-from tallylm.models.ram.wiring import Wiring
+from tallylm.models.ram.reading import Reader, leaders_of_mean
+from tallylm.models.ram.wiring import Wiring, parse_taps
+
+# In the order in which they read best. The page fills in the words.
+_FIELD_PHRASES = {
+    Field.WORD: "{word}",
+    Field.LAST_WORD: "following {last_word}",
+    Field.EARLIER_WORD: "two words after {earlier_word}",
+    Field.SHAPES: "with a like pattern of letters and punctuation",
+    Field.RARE: "with the same last uncommon word",
+    Field.COLUMN: "this far into a line",
+    Field.INDENT: "on a line that starts like this one",
+    Field.LAST_LINE: "below a line that is indented and ends like the one above",
+    Field.BRACKETS: "with the same brackets open",
+}
 
 
-def neuron_names(wiring: Wiring, recency: bool) -> list[str]:
-    def name(taps: str) -> str:
-        plain = re.fullmatch(r"(1|1-(\d+))?", taps)
-        return context_name(int(plain[2] or plain[1] or 0)) if plain else taps
+def evidence_of(wiring: Wiring, recency: bool, columns: Array) -> Evidence:
+    """`attribution` with the neurons' names, and what each reads in plain words."""
+    recent = [taps for taps, *_ in wiring.recent] * recency
+    vectors = bool(wiring.vectors)
+    names = [*map(_name, wiring.counted), *["vectors"] * vectors]
+    names += [f"recent: {_name(taps)}" for taps in recent]
+    sentences = [*map(_counted, wiring.counted)]
+    sentences += ["What it has learned of contexts with a similar meaning"] * vectors
+    for taps in recent:
+        where = ", ".join(["Earlier in this text", *_phrases(taps)])
+        sentences.append(where + ", {token} came about {times} in {total}")
+    say, counts, totals = columns
+    return Evidence(names, "bits", say, counts, totals, sentences)
 
-    recent = [f"recent: {name(taps)}" for taps, *_ in wiring.recent]
-    return [*map(name, wiring.counted), *["vectors"] * bool(wiring.vectors), *recent * recency]
+
+def _name(taps: str) -> str:
+    plain = re.fullmatch(r"(1|1-(\d+))?", taps)
+    return context_name(int(plain[2] or plain[1] or 0)) if plain else taps
 
 
-def testimony(reader: Reader, span: tuple[int, int]) -> Array:
-    """`[3, tokens, neurons]`: bits given to the token, its tally, and that of the whole row.
+def _counted(taps: str) -> str:
+    where = ", ".join(_phrases(taps))
+    sentence = where + ", {token} came {times} in {total}" if where else count_sentence(0)
+    return sentence + " (close repeats count once)" * ("once" in taps.lower())
+
+
+def _phrases(neuron: str) -> list[str]:
+    taps = parse_taps(neuron)
+    fields = {tap[0] for tap in taps}
+    phrases = []
+    for field, like in ((Field.TOKEN, ""), (Field.CODE, "something like ")):
+        distances = sorted({tap[1] for tap in taps if tap[0] == field})
+        for _, run in groupby(enumerate(distances), lambda pair: pair[1] - pair[0]):
+            near, *others = (distance for _, distance in run)
+            quote = f"{like}{{{near}-{max(others, default=near)}}}"
+            phrases.append(f"after {quote}" if near == 1 else f"{near} steps after {quote}")
+    if Field.WORD in fields and phrases == ["after {1-1}"]:
+        phrases, fields = ["{word_or_last}"], fields - {Field.WORD}
+    return phrases + [phrase for field, phrase in _FIELD_PHRASES.items() if field in fields]
+
+
+def top_k(
+    readers: Sequence[Reader], positions: Array, count: int, floor: float
+) -> tuple[Array, Array]:
+    """`[positions, count]` of the likeliest tokens, and of their probabilities."""
+    at, tokens, probs = leaders_of_mean(readers, readers, positions, np.full(len(positions), floor))
+    best = best_of(np.zeros(len(positions)), np.searchsorted(positions, at), tokens, probs, count)
+    return best.tokens, best.probs
+
+
+def attribution(readers: Sequence[Reader], positions: Array) -> Array:
+    """`[3, positions, neurons]`: bits given to the token, its tally, and that of the whole row."""
+    mean: Array = np.mean([_attribution(reader, positions) for reader in readers], axis=0)
+    return mean
+
+
+def _attribution(reader: Reader, positions: Array) -> Array:
+    """One member's.
 
     A turn's log odds are a sum over the neurons. What the turn gains on a coin toss is shared
     among them in the same proportions.
     """
-    network, tokens = reader.network, reader.tape.tokens[slice(*span)]
+    network, tokens = reader.network, reader.tape.tokens[positions]
     gate, turns = network.gate, network.tree.paths(tokens)[2]
     rows = len(reader.bench.tile)
     record = np.empty((len(turns) // COLUMNS + 1, 2, rows, COLUMNS), np.float32)
-    runs, probs = np.array([[*span, reader.recency]]), np.ones(len(tokens))
+    runs, probs = reader.runs_at(positions), np.ones(len(tokens))
     walk = Walk.plain(network.tree.leaves[tokens], record)
     walk_paths(network, reader.tape, runs, reader.bench, probs, walk)
 

@@ -137,6 +137,7 @@ def list_leaders(
     frontier: Frontier,
     floors: Array,
     found: Array,
+    probs: Array,
 ) -> int:
     """List the tokens that pass each place's floor as `place << 32 | token`, and count them."""
     bench.cursor[0] = bench.cursor[1] = count = done = 0
@@ -149,6 +150,7 @@ def list_leaders(
             ):
                 if frontier.ids[i] >= 0 and frontier.probs[i] > floor:
                     found[count] = bench.places[lookup, 0] << 32 | frontier.ids[i]
+                    probs[count] = frontier.probs[i]
                     count += 1
             done += 1
     return count

@@ -1,7 +1,7 @@
 """The `ram` model behind the common interface."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property
 from typing import Any, ClassVar, Self, TypeVar
@@ -10,20 +10,19 @@ import numpy as np
 
 from tallylm import progress, store
 from tallylm.arrays import Array, spans, under
-from tallylm.interface import Evidence, Leaders, Peaks, Stored
-from tallylm.models.leaders import best_of
+from tallylm.interface import Evidence, Inspection, Leaders, Peaks, Stored
 from tallylm.models.ram.adapting import RamAdaptation
 from tallylm.models.ram.counting import Text
 from tallylm.models.ram.efforts import choose_plan
-from tallylm.models.ram.explaining import neuron_names, testimony
+from tallylm.models.ram.explaining import attribution, evidence_of, top_k
 from tallylm.models.ram.fitting import fit_members, update_members
 from tallylm.models.ram.forest import ForestState
 from tallylm.models.ram.member import Member
 from tallylm.models.ram.paths import floored_log
-from tallylm.models.ram.reading import Bar, Reader, leaders_of_mean, score_sections, score_span
+from tallylm.models.ram.reading import Bar, Reader, score_sections, score_span
 from tallylm.models.ram.room import BYTES_FOR_A_WORD, least_counts, require_room
 from tallylm.models.ram.state import RamState
-from tallylm.models.ram.tape import read_tape
+from tallylm.models.ram.tape import HORIZON, Tape, read_tape
 from tallylm.models.ram.wiring import Wiring
 from tallylm.models.wirings import WiringSource
 from tallylm.parallel import map_shards
@@ -31,6 +30,7 @@ from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
 
 _SECTION = 1 << 20  # tokens on one tape
+_LEAN_SECTION = 100_000
 _SHARD, _EXPLAINED = 1 << 12, 1 << 9
 
 Result = TypeVar("Result")
@@ -153,20 +153,60 @@ class RamModel:
         return Peaks(floored_log(probs), rivals)
 
     def leaders(self, docs: Documents, count: int, floor: float) -> Leaders:
-        def propose(readers: list[Reader], span: tuple[int, int]) -> tuple[Array, Array, Array]:
-            places = np.arange(*span)
-            return leaders_of_mean(readers, readers, places, np.full(len(places), floor))
+        def propose(readers: list[Reader], span: tuple[int, int]) -> tuple[Array, Array]:
+            return top_k(readers, np.arange(*span), count, floor)
 
-        listed = map(np.concatenate, zip(*self._map(docs, _SHARD, propose), strict=True))
-        places, tokens, probs = listed
-        return best_of(self.log_probs(docs), places, tokens, probs, count)
+        columns = map(np.concatenate, zip(*self._map(docs, _SHARD, propose), strict=True))
+        return Leaders(self.log_probs(docs), *columns)
 
     def evidence(self, docs: Documents) -> Evidence:
-        def hear(readers: list[Reader], span: tuple[int, int]) -> Any:
-            return np.mean([testimony(reader, span) for reader in readers], axis=0)
+        parts = self._map(docs, _EXPLAINED, lambda each, span: attribution(each, np.arange(*span)))
+        return evidence_of(self.wiring, self.recency, np.concatenate(parts, axis=1))
 
-        columns = np.concatenate(self._map(docs, _EXPLAINED, hear), axis=1)
-        return Evidence(neuron_names(self.wiring, self.recency), "bits", *columns)
+    def lean_log_probs(self, docs: Documents) -> Array:
+        def ask(readers: list[Reader], at: Array, rows: slice) -> None:
+            tokens = readers[0].tape.tokens[at]
+            probs[rows] = np.mean([reader.ask(at, tokens) for reader in readers], axis=0)
+
+        probs = np.empty(len(docs.tokens))
+        self._visit(docs, np.arange(len(probs), dtype=np.int32), _SHARD, ask)
+        return floored_log(probs)
+
+    def inspect(self, docs: Documents, positions: Array, count: int, floor: float) -> Inspection:
+        def look(readers: list[Reader], at: Array, rows: slice) -> None:
+            columns[:, rows] = attribution(readers, at)
+            tokens[rows], probs[rows] = top_k(readers, at, count, floor)
+
+        size, neurons = len(positions), self.running[0].network.gate.neurons
+        columns = np.empty((3, size, neurons), np.float32)
+        tokens, probs = np.empty((size, count), np.int32), np.empty((size, count), np.float32)
+        self._visit(docs, positions, _EXPLAINED, look)
+        return Inspection(tokens, probs, evidence_of(self.wiring, self.recency, columns))
+
+    def _visit(
+        self,
+        docs: Documents,
+        positions: Array,
+        size: int,
+        work: Callable[[list[Reader], Array, slice], None],
+    ) -> None:
+        """Work on shards of rising positions: as they stand on a short tape, and as rows."""
+        openings: list[Array | None] = [None] * len(self.running)
+        context = HORIZON + self.wiring.reach
+        for start, stop in spans(int(positions[-1]) + 1, _LEAN_SECTION):
+            section = docs.section(start, stop, context)
+            origin, tapes = stop - len(section.tokens), self._tapes(section, openings)
+            first, last = np.searchsorted(positions, [start, stop]).tolist()
+
+            def visit(readers: list[Reader], span: tuple[int, int]) -> None:
+                rows = slice(first + span[0], first + span[1])  # noqa: B023
+                work(readers, positions[rows].astype(np.int64) - origin, rows)  # noqa: B023
+
+            self._read(tapes, spans(last - first, size), visit)
+            # Fields such as the open brackets reach further back than any context.
+            carried = section.lengths[-1] > context and stop not in docs.offsets
+            openings = [tape.fields[:, -context].copy() if carried else None for tape in tapes]
+            del tapes
 
     def _score(self, docs: Documents, bar: Bar) -> Array:
         """Each token's probability, and if asked that of a rival."""
@@ -181,17 +221,26 @@ class RamModel:
     def _map(
         self, docs: Documents, size: int, work: Callable[[list[Reader], tuple[int, int]], Result]
     ) -> list[Result]:
-        """Each thread gets readers of its own, on the same tapes."""
-        tapes = [
-            (network, read_tape(docs, self.wiring, traits, network.tree, self.recency))
-            for traits, network in self.running
+        tapes = self._tapes(docs, [None] * len(self.running))
+        return self._read(tapes, spans(len(docs.tokens), size), work)
+
+    def _tapes(self, docs: Documents, openings: Sequence[Array | None]) -> list[Tape]:
+        return [
+            read_tape(docs, self.wiring, traits, network.tree, self.recency, opening)
+            for (traits, network), opening in zip(self.running, openings, strict=True)
         ]
+
+    def _read(
+        self,
+        tapes: Sequence[Tape],
+        shards: Iterator[tuple[int, int]],
+        work: Callable[[list[Reader], tuple[int, int]], Result],
+    ) -> list[Result]:
+        """Each thread gets readers of its own, on the same tapes."""
 
         @cache
         def readers_of(thread: int) -> list[Reader]:
-            return [Reader(*pair, self.recency) for pair in tapes]
+            pairs = zip(self.running, tapes, strict=True)
+            return [Reader(member.network, tape, self.recency) for member, tape in pairs]
 
-        def read(span: tuple[int, int]) -> Result:
-            return work(readers_of(threading.get_ident()), span)
-
-        return list(map_shards(read, spans(len(docs.tokens), size)))
+        return list(map_shards(lambda span: work(readers_of(threading.get_ident()), span), shards))

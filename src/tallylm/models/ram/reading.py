@@ -30,20 +30,28 @@ class Reader:
         starts = offsets[:-1] + docs.given[first : first + len(offsets) - 1]
         return self._runs(*np.clip([starts, offsets[1:]], *span))
 
+    def runs_at(self, positions: Array) -> Array:
+        """The positions in their order, with neighbours joined so that they are looked up together."""
+        starts = positions[np.diff(positions, prepend=-2) != 1]
+        return self._runs(starts, positions[np.diff(positions, append=-2) != 1] + 1)
+
     def ask(self, places: Array, tokens: Array) -> Array:
         """The probability of each token at its place."""
         probs, leaves = np.ones(len(tokens)), self.network.tree.leaves[tokens]
-        runs = self._runs(places, places + 1)
+        runs = self.runs_at(places)
         walk_paths(self.network, self.tape, runs, self.bench, probs, Walk.plain(asked=leaves))
         return probs
 
-    def leaders(self, places: Array, floors: Array) -> Array:
-        """The places and tokens that pass each place's floor, as `place << 32 | token`."""
+    def leaders(self, places: Array, floors: Array) -> tuple[Array, Array]:
+        """What passes each place's floor, as `place << 32 | token`, and its probability."""
         frontier = Frontier.for_network(self.network)
         room = np.minimum(1 / np.maximum(floors, 1e-9) + 1, len(frontier.ids)).sum()
-        found, runs = np.empty(int(room) + 1, np.int64), self._runs(places, places + 1)
-        size = list_leaders(self.network, self.tape, runs, self.bench, frontier, floors, found)
-        return found[:size]
+        found, runs = np.empty(int(room) + 1, np.int64), self.runs_at(places)
+        probs = np.empty(len(found))
+        size = list_leaders(
+            self.network, self.tape, runs, self.bench, frontier, floors, found, probs
+        )
+        return found[:size], probs[:size]
 
     def raise_to_rivals(self, runs: Array, bars: Array, any_other: bool) -> None:
         frontier = Frontier.for_network(self.network)
@@ -92,7 +100,11 @@ def leaders_of_mean(
     readers: Sequence[Reader], proposers: Sequence[Reader], places: Array, floors: Array
 ) -> tuple[Array, Array, Array]:
     """The places and tokens that pass the floor for a proposer, with their mean probabilities."""
-    listed = np.unique(np.concatenate([each.leaders(places, floors) for each in proposers]))
+    proposed = [each.leaders(places, floors) for each in proposers]
+    if len(readers) == 1:
+        listed, probs = proposed[0]
+        return listed >> 32, listed & 0xFFFFFFFF, probs
+    listed = np.unique(np.concatenate([pairs for pairs, _ in proposed]))
     at, tokens = listed >> 32, listed & 0xFFFFFFFF
     return at, tokens, np.mean([each.ask(at, tokens) for each in readers], axis=0)
 

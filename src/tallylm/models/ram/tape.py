@@ -49,13 +49,23 @@ class Tape(NamedTuple):
         )
 
 
-def read_tape(docs: Documents, wiring: Wiring, traits: Array, tree: Tree, recency: bool) -> Tape:
+def read_tape(
+    docs: Documents,
+    wiring: Wiring,
+    traits: Array,
+    tree: Tree,
+    recency: bool,
+    opening: Array | None = None,
+) -> Tape:
+    """`opening` gives the fields of the first token, if it goes on from an earlier tape."""
     size = len(docs.tokens)
     tape = Tape.allocate(size, len(wiring.recent) * recency)
     tape.tokens[:], tape.history[:] = docs.tokens, docs.history()
     for part in scratch.slices(size):
         tape.leaves[part] = tree.leaves[docs.tokens[part]]
-    fill_fields(traits, tape.tokens, tape.history, 0, size, tape.fields)
+    if opening is not None:
+        tape.fields[:, 0] = opening
+    fill_fields(traits, tape.tokens, tape.history, int(opening is not None), size, tape.fields)
 
     def link(neuron: int) -> None:
         table = wiring.lasting + neuron

@@ -184,7 +184,7 @@ class WeightlessModel(ABC):
 
     def evidence(self, docs: Documents) -> Evidence:
         parts = self._map(docs, lambda places, rows: self.testimony(rows, docs.tokens[places]))
-        say, own, totals = map(np.concatenate, zip(*(part[2:] for part in parts), strict=True))
+        say, own, totals = map(np.concatenate, zip(*(part[2:5] for part in parts), strict=True))
         return parts[0]._replace(say=say, own=own, totals=totals)
 
     def _map(self, docs: Documents, work: Callable[[Array, Array], Result]) -> list[Result]:

@@ -96,9 +96,13 @@ class BitClusters(WeightlessModel):
         tallies = np.add.reduceat(self.layer.tallies(rows), offsets_of(self._sizes)[:-1], 1, float)
         own = np.where(ones, tallies[..., 1], tallies[..., 0])
         names = [f"bit {bit} of the id" for bit in range(len(self._sizes))]
-        return Evidence(
-            names, "bits", 1 + np.log2(np.where(ones, shares, 1 - shares)), own, tallies.sum(2)
-        )
+        sentences = [
+            f"In contexts like this, binary digit {bit + 1} of the next token's number "
+            "matched that of {token} {times} in {total}"
+            for bit in range(len(self._sizes))
+        ]
+        gains = 1 + np.log2(np.where(ones, shares, 1 - shares))
+        return Evidence(names, "bits", gains, own, tallies.sum(2), sentences)
 
     def distribution(self, row: Array) -> Array:
         products = np.ones(1)

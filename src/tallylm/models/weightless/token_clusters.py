@@ -51,7 +51,13 @@ class TokenClusters(WeightlessModel):
         """A neuron's vote is shared among the tokens that it holds TRUE for."""
         own, totals = self.layer.tallies(rows, tokens)
         names = [f"neuron {n}, {len(wires)} bits" for n, wires in enumerate(self.wiring.neurons)]
-        return Evidence(names, "share", own / np.maximum(totals, 1), own, totals)
+        sentences = [
+            f"Table {number}, which reads parts of {{1-{reach}}}, "
+            "lists {token} {times} among the {total} that may follow"
+            for number, wires in enumerate(self.wiring.neurons, 1)
+            for reach in [max(wires, default=0) // self.wiring.token_bits + 1]
+        ]
+        return Evidence(names, "share", own / np.maximum(totals, 1), own, totals, sentences)
 
     def distribution(self, row: Array) -> Array:
         votes = self.layer.votes(row)[0]
