@@ -5,6 +5,7 @@ import unicodedata
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import tallylm
@@ -85,6 +86,13 @@ def test_no_model_pays_for_a_newline_that_is_not_there(kn):
     result = tallylm.compare([kn, kn], ["a b", "c d\n", "", "e"])
     assert [(own.name, own.tokens) for own in result.models] == [("kn", 6), ("kn (2)", 6)]
     assert result.bytes == 8
+
+
+def test_every_kind_is_fitted_on_all_of_a_table_or_a_generator():
+    texts = ["a b c", "b c d"]
+    for train in (pa.table({"text": texts}), iter(texts)):
+        result = tallylm.compare(["kn,order=2", "kn"], "a b\n", train=train)
+        assert [model.training_tokens for model in result.models] == [8, 8]
 
 
 def test_bad_training_records_are_listed_once(cli):

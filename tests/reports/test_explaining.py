@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 
 import tallylm
 from tallylm.evaluation import explaining
@@ -28,6 +29,12 @@ def models(ram, beam, forest, hf):
         "pruned": tallylm.fit(text, "kn", tokens="bpe:300", docs="file", prune=[0, 1]),
         "mix": tallylm.mix([beam, letters], weights=[0.5, 0.5]),
     }
+
+
+@pytest.fixture
+def repeats_are_faults(monkeypatch):
+    """Toy texts look like records, in which the regulators would let repeats stand."""
+    monkeypatch.setattr("tallylm.decoding.regulators.setup.are_formulaic", lambda _: False)
 
 
 KINDS = ["ram", "forest", "kn", "pruned", "beam", "token-clusters", "bit-clusters", "hf", "mix"]
@@ -106,7 +113,7 @@ def test_records_and_saved_forms_read_alike(cli, ram_file):
     assert [own["text"] for own in found[0]["by_token"]] == list("a b\nc\n")
 
 
-def test_a_trace_shows_what_was_dropped_where(cli, here):
+def test_a_trace_shows_what_was_dropped_where(cli, here, repeats_are_faults):
     model = tallylm.fit(" ".join(f"{line}." for line in sentences(300, words=4)), "kn", order=2)
     options = {"regulate": True, "temperature": 0, "allow_loops": True, "trace": "t.jsonl"}
     text = model.generate("w1 w2.", length=60, **options)
@@ -123,10 +130,11 @@ def test_a_trace_shows_what_was_dropped_where(cli, here):
     assert Path("t.html").read_text("utf-8").count("<del ") == len(nodes)
 
 
-def test_a_compressed_trace_of_blank_lines_says_what_repeated(cli):
+def test_a_compressed_trace_of_blank_lines_says_what_repeated(cli, repeats_are_faults):
     model = tallylm.fit("a b\n" + "\n" * 50, "beam", output="m.tally")
     options = {"regulate": True, "temperature": 0, "allow_loops": True}
-    model.generate("a b\n\n", length=60, trace="t.jsonl.gz", **options)
+    with pytest.raises(tallylm.OptionError, match="kept no text"):
+        model.generate("a b\n\n", length=60, trace="t.jsonl.gz", **options)
     assert Path("t.jsonl.gz").read_bytes().startswith(b"\x1f\x8b")
     assert " blanks]" in cli("trace", "t.jsonl.gz")
     assert " blanks]" in cli("explain", "m.tally", "t.jsonl.gz")
@@ -156,8 +164,8 @@ def test_typos_lead_the_words_whatever_the_punctuation(models, kind):
 
 @pytest.mark.parametrize("kind", ["ram", "forest", "beam"])
 def test_details_of_some_tokens_are_those_of_the_whole(models, kind, monkeypatch):
-    monkeypatch.setattr(ram_model, "_LEAN_SECTION", 700)
-    found, chosen = models[kind].explain(held_out_prose()[:3000]), np.array([0, 5, 6, 700, 2900])
+    monkeypatch.setattr(ram_model, "_LEAN_SECTION", 200)
+    found, chosen = models[kind].explain(held_out_prose()[:3000]), np.array([0, 5, 6, 200, 500])
     core, docs, some = found.scored.model, found.scored.docs, found.scored.details(chosen)
     assert some.alternative_probs == pytest.approx(
         core.leaders(docs, 5, 0.01).probs[chosen], abs=0.01
@@ -171,6 +179,19 @@ def test_sections_remember_a_bracket_that_opened_long_before(ram, monkeypatch):
     texts = ["(" + "an object of the class. " * 250, "a name " * 700]
     found = ram.explain(texts, recency=False)
     assert np.log(found.probs) == pytest.approx(found.scored.model.log_probs(found.scored.docs))
+
+
+def test_erased_bytes_and_joined_line_ends_are_placed(here):
+    pieces = {"a": 0, "b": 1, ".": 2, "\n": 3, ".\n": 4}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(pieces, [(".", "\n")]))
+    backend.normalizer = tokenizers.normalizers.Replace("\u200b", "")
+    backend.decoder = tokenizers.decoders.Fuse()
+    backend.save("t.json")
+    model, lines = tallylm.fit("ab.\nba.\n" * 9, "beam", tokens="hf:t.json"), ["a\u200bb.", "ba"]
+    found = model.explain(lines, docs="line")
+    assert found.texts == ["a", "\u200bb", ".\n", "b", "a", "\n"]
+    assert found.spelling_bits == pytest.approx([0, 24, 0, 0, 0, 0], abs=1e-4)
+    assert found.bits_per_byte == pytest.approx(model.evaluate(lines, docs="line").bits_per_byte)
 
 
 def test_files_are_named_and_json_is_what_python_gives(cli, ram_file):

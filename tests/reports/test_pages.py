@@ -68,15 +68,17 @@ def test_counts_are_in_plain_words(visit, kind, options):
 
 
 def test_bits_agree_with_the_probability_of_an_unknown_word(visit):
-    found = tallylm.fit(["a b c", "a b d", "x b e"] * 3, "kn").explain("a b e q\n", "e.html")
+    found = tallylm.fit(["a b c", "a b d", "x b e", "q r"] * 3, "kn").explain(
+        "a b e x2\n", "e.html"
+    )
     page = visit("e.html")
     assert "“e” after “a b”, so it backed off to the shorter context “b”" in panel_for(page, 2)
     detail = panel_for(page, 3)
-    bits, percent = re.search(
-        r"([\d.]+) bits of surprise, a probability of ([\d.]+)%", detail
+    bits, odds = re.search(
+        r"([\d.]+) bits of surprise, a probability of 1 in ([\d.]+) million", detail
     ).groups()
     assert float(bits) == pytest.approx(found.bits[3], abs=0.006)
-    assert float(percent) == pytest.approx(100 * 2 ** -float(bits), rel=0.01)
+    assert 1e6 * float(odds) == pytest.approx(2 ** float(bits), rel=0.05)
     assert f"{found.spelling_bits[3]:.2f} bits to spell it" in detail
 
 

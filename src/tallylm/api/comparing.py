@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
@@ -54,7 +54,7 @@ def compare(
     named = list(models.items()) if isinstance(models, Mapping) else [(None, m) for m in models]
     require(named, "give at least one model")
     check_window(window, None)
-    if not (train is None or isinstance(train, str | os.PathLike)):
+    if isinstance(train, Iterator):  # each fit reads it
         train = list(train)
     require(STANDARD_INPUT not in paths_among(train), "--train is read several times; name a file")
     if output is not None:

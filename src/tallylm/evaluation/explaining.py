@@ -203,7 +203,7 @@ class Explanation:
 
 
 def explain(model: LanguageModel, name: str, batches: Iterable[Batch]) -> Explanation:
-    parts, titles, source = [], {}, None
+    parts, titles, source = [], dict[int, str](), None
     size = tokens = characters = 0
     for batch in batches:
         _within_limit(size + batch.texts.sizes.sum() <= _MAX_BYTES)

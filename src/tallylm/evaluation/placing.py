@@ -1,5 +1,6 @@
 """Tokens with their places in the text, so that different tokenizers can be laid side by side."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -71,8 +72,9 @@ def _placed(tokenizer: Tokenizer, batch: Batch, vocabulary: SharedVocabulary | N
     framed, lines = framing = frame(batch, tokenizer.unit)
     docs, oov, spelling = tokenizer.encode(framed)
     stops = np.repeat(framed.texts.starts, docs.lengths)
+    line_end = b"\n" * (framed.closed and getattr(tokenizer, "joins_line_end", False))
     for text, start, given in zip(framed.texts, docs.offsets, docs.given, strict=False):
-        own = tokenizer.token_stops(text)
+        own = tokenizer.token_stops(text + line_end)
         stops[start + given : start + given + len(own)] += own
     if framed.closed:
         stops[docs.offsets[1:] - 1] = framed.texts.stops + 1
@@ -82,7 +84,8 @@ def _placed(tokenizer: Tokenizer, batch: Batch, vocabulary: SharedVocabulary | N
         invented, stops = stops > limits, np.minimum(stops, limits)
     unknown, costs = np.flatnonzero(docs.tokens == tokenizer.unknown), np.zeros(len(stops))
     starts = np.append(0, stops[:-1])
-    pieces = [piece.strip() or piece for piece in Texts(batch.texts.data, starts, stops)[unknown]]
+    spans = Texts(batch.texts.data, starts, stops)[unknown]
+    pieces = [(span.split() or [span])[-1] for span in spans]
     if vocabulary and vocabulary.holds(tokenizer):
         alone = Framed(Texts.of_bytes(pieces))
         costs[unknown] = vocabulary.cost_of_unknowns(tokenizer, alone, tokenizer.encode(alone).oov)
@@ -90,7 +93,11 @@ def _placed(tokenizer: Tokenizer, batch: Batch, vocabulary: SharedVocabulary | N
         costs[unknown] = [tokenizer.spelling_cost(p) * (p != UNKNOWN_PIECE) for p in pieces]
         if tokenizer.by_subwords:  # a token also pays for the bytes that were erased beside it
             erased = np.maximum(stops - starts - tokenizer.pieces.sizes[docs.tokens], _TRACE)
-            costs += erased * (docs.predicted() & ~invented & (docs.tokens != tokenizer.unknown))
+            costs += (
+                math.log(256)
+                * erased
+                * (docs.predicted() & ~invented & (docs.tokens != tokenizer.unknown))
+            )
         scales = spelling / np.maximum(sums_between(costs, docs.offsets, np.float64), _TRACE)
         costs *= np.repeat(scales, docs.lengths)
     sizes = int(framing.sizes.sum()), erased_bytes(tokenizer, batch.texts)

@@ -19,7 +19,9 @@ _LETTER = rf"[A-Za-z[\p{{L}}--{_UNSPACED}]]"
 _REST = rf"[{_LETTER}\p{{M}}\p{{N}}\u200c]*"
 _APOSTROPHES = "'\u2019"
 _WORD = regex.compile(
-    rf"{_LETTER}{_REST}(?:[{_APOSTROPHES}]{_LETTER}{_REST})*|{_UNSPACED}\p{{M}}*", regex.V1
+    r"<(?:/?s|unk)>(*SKIP)(*FAIL)|"  # markers are no words
+    rf"{_LETTER}{_REST}(?:[{_APOSTROPHES}]{_LETTER}{_REST})*|{_UNSPACED}\p{{M}}*",
+    regex.V1,
 )
 
 

@@ -89,7 +89,7 @@ def _worst_tokens(explanation: Explanation, units: Units, chosen: Array) -> Arra
 def _columns(
     explanation: Explanation, units: Units, detailed: Array, tokens: Array
 ) -> Iterator[tuple[str, Array]]:
-    """One at a time, which keeps a long text's memory low. `tokens` stand for the `detailed` units."""
+    """One at a time, which keeps a long text's memory low. `tokens` are those of `detailed`."""
     docs, firsts = explanation.scored.docs, units.firsts[:-1]
     yield "widths", np.diff(visible_offsets(explanation.text, units.offsets))
     yield "sizes", np.diff(units.firsts)

@@ -31,7 +31,7 @@ class Reader:
         return self._runs(*np.clip([starts, offsets[1:]], *span))
 
     def runs_at(self, positions: Array) -> Array:
-        """The positions in their order, with neighbours joined so that they are looked up together."""
+        """The positions in order, with neighbours joined so that they are looked up together."""
         starts = positions[np.diff(positions, prepend=-2) != 1]
         return self._runs(starts, positions[np.diff(positions, append=-2) != 1] + 1)
 
