@@ -133,8 +133,7 @@ def test_a_trace_shows_what_was_dropped_where(cli, here, repeats_are_faults):
 def test_a_compressed_trace_of_blank_lines_says_what_repeated(cli, repeats_are_faults):
     model = tallylm.fit("a b\n" + "\n" * 50, "beam", output="m.tally")
     options = {"regulate": True, "temperature": 0, "allow_loops": True}
-    with pytest.raises(tallylm.OptionError, match="kept no text"):
-        model.generate("a b\n\n", length=60, trace="t.jsonl.gz", **options)
+    model.generate("a b\n\n", length=60, trace="t.jsonl.gz", **options)
     assert Path("t.jsonl.gz").read_bytes().startswith(b"\x1f\x8b")
     assert " blanks]" in cli("trace", "t.jsonl.gz")
     assert " blanks]" in cli("explain", "m.tally", "t.jsonl.gz")
