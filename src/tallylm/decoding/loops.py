@@ -8,22 +8,24 @@ A loop is left only where the model has another likely token, which is never ins
 import math
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 import numpy as np
 
+from tallylm.arrays import Array
 from tallylm.decoding.sampling import Draw, Outcomes, Sampler
 from tallylm.interface import ALL_TOKENS
+from tallylm.kernels.jit import kernel
 from tallylm.text.tokenizers import Tokenizer
 
 _MEMORY = 2048  # tokens
-_SHORTEST_BYTES = 20
+_SHORTEST_BYTES, _LONG_BYTES = 20, 40
 _LOOP_BITS = 10  # the surprise of a repeat that is too unlikely to be chance
-_LIKELY = 0.1  # of the likeliest token's probability
-_EASING, _MOST_LAPS = 4, 5  # each lap of a cycle divides that share
-_CERTAIN = 1 / (1 + _LIKELY / _EASING ** (_MOST_LAPS - 1))
-_MOST_FOLLOWERS = 16
+_LIKELY = 0.1  # of the likeliest token's probability; each lap of a cycle multiplies it again
+_UNRIVALLED = 1 / (1 + _LIKELY)
+_PATROL = 11  # tokens
+_MOST_LAPS, _MOST_COPIES = 8, 16
 _LOW_PEAK = 0.02  # bounds how far groups of tokens are opened
 
 
@@ -35,6 +37,7 @@ class LoopGuard:
         self._tokens = array("i")
         self._text = bytearray()  # each token's low byte, which `rfind` searches fast
         self._bytes, self._bits = array("q", [0]), array("d", [0])  # totals before each token
+        self._laps, self._new_until = 0.0, 0
 
     def push(self, token: int, prob: float) -> None:
         self._tokens.append(token)
@@ -44,29 +47,60 @@ class LoopGuard:
 
     def rewind(self, count: int) -> None:
         length = max(0, len(self._tokens) - count)
+        self._laps = self._new_until = 0
         del self._tokens[length:], self._text[length:]
         del self._bytes[length + 1 :], self._bits[length + 1 :]
 
     def checked(self, draw: Draw, outcomes: Outcomes, sampler: Sampler) -> Draw:
         """`draw`, or another in its place."""
-        token, prob = draw
-        if prob > _CERTAIN:
+        (token, prob), text = draw, self._text
+        # Only a cycle can overturn a token with no likely rival, so look for one now and then.
+        if prob > _UNRIVALLED and not self._laps and len(text) % _PATROL:
             return draw
-        end, totals = len(self._tokens), self._bytes
-        start = bisect_right(totals, totals[-1] - _SHORTEST_BYTES, max(0, end - _SHORTEST_BYTES))
-        start -= 1
-        if self._text.rfind(self._text[start:], max(0, end - _MEMORY), -1) < 0 or start < 0:
+        if self._bytes[-1] < self._new_until:
             return draw
-        cycle, laps = self._cycle(end - start)
-        share = _LIKELY / _EASING ** max(0, laps - 1)
+        # No stretch that holds a new one is a repeat, which saves the next few searches.
+        self._laps, half = 0, self._tokens_in(_SHORTEST_BYTES // 2)
+        if text.rfind(text[-half:], -_MEMORY, -1) < 0:
+            self._new_until = self._bytes[-half] + _SHORTEST_BYTES
+            return draw
+        shortest = self._tokens_in(_SHORTEST_BYTES)
+        wanted = text[-shortest:]
+        wanted.append(token & 255)
+        if text.rfind(wanted, -_MEMORY) < 0:
+            return draw
+        lap, self._laps = self._cycle(shortest)
+        share = _LIKELY ** max(1, self._laps)
         if prob * (1 + share) > 1:
             return draw
-        unlikely = end + 1 - bisect_right(self._bits, self._bits[-1] - _LOOP_BITS)
-        length = cycle if laps else max(end - start, unlikely)
-        followers = [self._tokens[at] for at in islice(self._repeats(length), _MOST_FOLLOWERS)]
+        ends = self._repeats(lap) if self._laps else self._unlikely_repeats(shortest)
+        followers = [self._tokens[end] for end in islice(ends, _MOST_COPIES)]
         if token not in followers:
             return draw
-        return self._way_out(prob, followers, share, outcomes, sampler) or draw
+        ids, probs = outcomes(ALL_TOKENS, share * max(prob, _LOW_PEAK))
+        if not _keep_ways_out(ids, probs, np.array(followers), self._unknown, share):
+            return draw
+        kept = probs.nonzero()
+        return sampler.choose(lambda group, floor: (ids[kept], probs[kept]), self._unknown)
+
+    def _tokens_in(self, size: int) -> int:
+        """How many of the last tokens make up `size` bytes; more than all, if they do not."""
+        totals = self._bytes
+        return len(totals) - bisect_right(totals, totals[-1] - size, max(0, len(totals) - size - 1))
+
+    def _unlikely_repeats(self, shortest: int) -> Iterable[int]:
+        """Where the text ended as it does now, over a stretch too surprising to recur by chance.
+
+        A model that copies from its context is surprised only once, so for a long stretch an
+        earlier copy's surprise counts too.
+        """
+        bits, long = self._bits, self._tokens_in(_LONG_BYTES)
+        unlikely = len(bits) - bisect_right(bits, bits[-1] - _LOOP_BITS)
+        if unlikely > long:
+            ends = list(islice(self._repeats(long), _MOST_COPIES))
+            if not ends or any(bits[end] - bits[end - long] >= _LOOP_BITS for end in ends):
+                return ends
+        return self._repeats(max(shortest, unlikely))
 
     def _repeats(self, length: int) -> Iterator[int]:
         """Where each earlier copy of the last `length` tokens ends, the latest first."""
@@ -95,18 +129,19 @@ class LoopGuard:
         surprise = max(bits[end] - bits[start], laps * (bits[start + length] - bits[start]))
         return (length, min(laps, surprise, _MOST_LAPS)) if surprise >= 1 else (0, 0)
 
-    def _way_out(
-        self, prob: float, followers: list[int], share: float, outcomes: Outcomes, sampler: Sampler
-    ) -> Draw | None:
-        """A likely token that has not followed, or else the one that followed longest ago."""
-        ids, probs = outcomes(ALL_TOKENS, share * max(prob, _LOW_PEAK))
-        probs = np.where((ids >= 0) & (ids != self._unknown), probs, 0)
-        likely = probs > share * max(prob, probs.max())
-        choices = dict(zip(ids[likely].tolist(), probs[likely].tolist(), strict=True))
-        for follower in followers:
-            if len(choices) > 1:
-                choices.pop(follower, None)
-        if not choices:
-            return None
-        ids, probs = np.array(list(choices)), np.array(list(choices.values()))
-        return sampler.choose(lambda group, floor: (ids, probs), self._unknown)
+
+@kernel
+def _keep_ways_out(ids: Array, probs: Array, followers: Array, unknown: int, share: float) -> bool:
+    """Keep the likely tokens that have not followed, or else the one that followed longest ago."""
+    highest, left = 0.0, 0
+    for i in range(len(ids)):
+        probs[i] *= (ids[i] >= 0) & (ids[i] != unknown)
+        highest = max(highest, probs[i])
+    for i in range(len(ids)):
+        probs[i] *= probs[i] > share * highest
+        left += probs[i] > 0
+    for follower in followers:
+        for i in range(len(ids)):
+            if ids[i] == follower and probs[i] > 0 and left > 1:
+                probs[i], left = 0.0, left - 1
+    return left > 0

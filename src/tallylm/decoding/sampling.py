@@ -15,6 +15,7 @@ from tallylm.arrays import Array
 from tallylm.errors import require
 from tallylm.interface import ALL_TOKENS
 from tallylm.kernels.jit import int64, kernel, subroutine
+from tallylm.kernels.memory import read
 
 Outcomes = Callable[[int, float], tuple[Array, Array]]
 Draw = tuple[int, float]
@@ -66,25 +67,54 @@ class WholeVocabulary:
     """
 
     def __init__(self, logs: Array) -> None:
-        self._probs = np.exp(logs - logs.max()).astype(np.float64, copy=False)
-        self._probs /= self._probs.sum()
-        self._grouped = self._probs
+        self._weights = np.exp(logs - logs[logs.argmax()]).astype(np.float64, copy=False)
+        self._total, self._likely_from = _sum(self._weights), 0.0
 
     def __call__(self, group: int, floor: float) -> tuple[Array, Array]:
-        size = len(self._probs)
+        weights, size = self._weights, len(self._weights)
         if group != ALL_TOKENS:
             start = (-2 - group) * _GROUP_SIZE
-            members = self._grouped[start : start + _GROUP_SIZE]
-            return start + np.arange(len(members)), members / members.sum()
+            members = weights[start : start + _GROUP_SIZE]
+            members = members * (members < self._likely_from)
+            return np.arange(start, start + len(members)), members / _sum(members)
         if size <= 4 * _GROUP_SIZE:
-            return np.arange(size), self._probs.copy()
-        likely = np.flatnonzero(self._probs >= floor / _GROUP_SIZE)
-        self._grouped = self._probs.copy()
-        self._grouped[likely] = 0
-        masses = np.add.reduceat(self._grouped, np.arange(0, size, _GROUP_SIZE))
-        return np.append(likely, -2 - np.arange(len(masses))), np.append(
-            self._probs[likely], masses
-        )
+            return np.arange(size), weights / self._total
+        self._likely_from = self._total * floor / _GROUP_SIZE
+        capacity = size + size // _GROUP_SIZE + 1
+        ids, probs = np.empty(capacity, np.int64), np.empty(capacity)
+        count = _group(weights, self._likely_from, ids, probs)
+        return ids[:count], probs[:count] / self._total
+
+
+@kernel
+def _sum(values: Array) -> float:
+    """In four parts, which the processor adds at once. NumPy's takes longer to start."""
+    a = b = c = d = 0.0
+    for i in range(len(values) // 4):
+        a, b = a + read(values, 4 * i), b + read(values, 4 * i + 1)
+        c, d = c + read(values, 4 * i + 2), d + read(values, 4 * i + 3)
+    for i in range(len(values) // 4 * 4, len(values)):
+        a += values[i]
+    return a + b + c + d
+
+
+@kernel
+def _group(weights: Array, likely_from: float, ids: Array, grouped: Array) -> int:
+    """List the likely tokens and then the groups of the rest, and return how many there are."""
+    count, groups = 0, (len(weights) + _GROUP_SIZE - 1) // _GROUP_SIZE
+    masses = grouped[len(grouped) - groups :]
+    for group in range(groups):
+        mass = 0.0
+        for token in range(group * _GROUP_SIZE, min((group + 1) * _GROUP_SIZE, len(weights))):
+            if read(weights, token) >= likely_from:
+                ids[count], grouped[count] = token, read(weights, token)
+                count += 1
+            else:
+                mass += read(weights, token)
+        masses[group] = mass
+    for group in range(groups):
+        ids[count + group], grouped[count + group] = -2 - group, masses[group]
+    return count + groups
 
 
 class Sampler:

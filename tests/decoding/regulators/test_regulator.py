@@ -42,6 +42,14 @@ def test_a_loop_fires_way():
     assert trace[3]["entropy"] is not None
 
 
+def test_records_share_their_words_and_only_a_cycle_of_them_repeats():
+    first, second = (f'{{"fruit": "{name}", "is_red": true, "in_stock": 1}} .' for name in "ab")
+    script = [[first], [second], [first], [first, second]]
+    text, trace = Scripted(script).run(gates="way")
+    assert [node["repeat"] for node in trace[1:5]] == [False, False, False, True]
+    assert text.startswith(f"{first} {second} {first}")
+
+
 def test_a_jump_fires_wdt():
     text, trace = Scripted([[GOOD[0]], [JUMP, GOOD[1]]]).run(len(f"{GOOD[0]} {GOOD[1]}".split()))
     assert text == " ".join(GOOD[:2])

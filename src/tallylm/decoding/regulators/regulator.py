@@ -18,6 +18,7 @@ from tallylm.decoding.regulators.words import (
     FEWEST_WORDS,
     REPEATED_SHARE,
     grams,
+    is_symbolic,
     repeated_share,
     words_of,
 )
@@ -28,6 +29,7 @@ _RETRIES, _REACH = 2, 3
 _ASK_AFTER = 2
 _CONTRADICTED = -0.8
 _BRIDGE_TOKENS = 60
+_CYCLIC_SHARE = 0.6
 
 Bridge = Callable[[str, int], tuple[str, int]]
 """From the text so far and a limit, a sentence that ties it to the request, and its tokens."""
@@ -146,8 +148,7 @@ class Regulator:
         words = words_of(node.text)
         whole = len(words) >= FEWEST_WORDS
         embedding = self.embedder([node.text.strip()])[0]
-        repeat = node.stuck or repeated_share(words, self._grams) > REPEATED_SHARE
-        measure = Measure(node.text, embedding, repeat and not self.formulaic, whole=whole)
+        measure = Measure(node.text, embedding, self._repeats(node, words), whole=whole)
         if self._heads and heads:
             measure = measure._replace(heads=self._heads.attention(self.settings.literal))
         if self.checker and whole:
@@ -162,6 +163,15 @@ class Regulator:
         number = self.trace.add(len(self.kept), node, signals, entropy)
         earlier = words_of(self.kept[-1].node.text)[-3:] if self.kept else []
         return _Attempt(node, signals, number, list(grams(earlier + words)))
+
+    def _repeats(self, node: Node, words: list[str]) -> bool:
+        """Data and code share most of their words from line to line, so only a cycle counts."""
+        if self.formulaic:
+            return False
+        if is_symbolic(node.text):
+            copies = sum(each.node.text.strip() == node.text.strip() for each in self.kept[-8:])
+            return node.stuck or copies >= 2 or repeated_share(words, Counter()) > _CYCLIC_SHARE
+        return node.stuck or repeated_share(words, self._grams) > REPEATED_SHARE
 
     def _keep(self, attempt: _Attempt) -> None:
         self.kept.append(attempt)
@@ -204,7 +214,8 @@ class Regulator:
         here.banned |= self._spelling.variants(*opening) if opening else set(failed.node.tokens[:1])
         self._roll_back(position)
         steering = self._after(failed.signals, armed=gate != "way")
-        steering.banned = set() if self.formulaic else here.banned
+        structured = self.formulaic or is_symbolic(failed.node.text)  # its opening is syntax
+        steering.banned = set() if structured and not failed.signals.measure.repeat else here.banned
         steering.backward = own.literal
         if "way" in failed.signals.fired:
             steering.pump = partial(

@@ -1,6 +1,7 @@
 """Words, anchors, repeats, and where a Node ends."""
 
 import re
+import string
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -13,6 +14,8 @@ from tallylm.errors import require
 FEWEST_WORDS, MOST_WORDS = 6, 36
 MOST_ANCHORS = 12
 REPEATED_SHARE = 0.3
+_SYMBOL_SHARE = 0.2  # English prose has about 0.03
+_SYMBOLS = frozenset(string.punctuation + string.digits)
 _UNSPACED = r"\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # each such character counts as a word
 _WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963])+")
 _CONTENT = re.compile(rf"[\u3400-\u9fff]{{2}}|[\u30a1-\u30ff]{{2,}}|[^\W{_UNSPACED}]{{3,}}")
@@ -81,6 +84,11 @@ def repeated_share(words: Sequence[str], earlier: Counter[tuple[str, ...]]) -> f
     """The share of the words' 4-grams that stood earlier, or earlier among them."""
     own = list(grams(words))
     return 1 - sum(earlier[gram] <= 0 for gram in set(own)) / len(own) if own else 0.0
+
+
+def is_symbolic(text: str) -> bool:
+    """Whether it has the digits and punctuation of data or code, not of prose."""
+    return sum(letter in _SYMBOLS for letter in text) > _SYMBOL_SHARE * len(text.strip())
 
 
 def are_formulaic(passages: Sequence[Sequence[str]]) -> bool:
