@@ -82,7 +82,7 @@ class WordTokenizer(Tokenizer):
     def _skipped(self) -> tuple[bytes, ...]:
         """The sentence markers, unless the vocabulary was made with one of them as a word."""
         data, starts, _ = self.pieces.arrays
-        tags = self.pieces[data[starts] == ord("<")]
+        tags = self.pieces[data.take(starts, mode="clip") == ord("<")]
         return _SENTENCE_MARKERS if set(_SENTENCE_MARKERS).isdisjoint(tags) else ()
 
     @cached_property
@@ -101,7 +101,8 @@ class WordTokenizer(Tokenizer):
             np.empty(room, np.uint64), np.empty(room, np.int64), np.zeros(len(texts) + 1, np.int64)
         )
         ends = framed.opened, framed.closed, self.unit != "record"
-        _scan_words(*texts.arrays, *ends, *self._skipped_keys, scan)
+        start_marker, end_marker = self._skipped_keys
+        _scan_words(*texts.arrays, *ends, start_marker, end_marker, scan)
         return _Scan(scan.keys[: scan.offsets[-1]], scan.starts, scan.offsets)
 
     def encode(self, framed: Framed) -> Encoded:
