@@ -90,6 +90,11 @@ def test_an_input_is_known_under_any_name(model, command):
     assert b"is an input" in run.stderr
 
 
+def test_a_task_does_not_replace_another_program_s_result(cli):
+    write("out/result.json", '{"accuracy": 1}')
+    assert "no task's result" in cli.refuses("task", "parity", "-o", "out")
+
+
 def test_of_two_updates_at_once_one_fails(model):
     both_have_read = Barrier(2)
 

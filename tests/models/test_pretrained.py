@@ -27,7 +27,7 @@ def direct(model, tokens):
     """What `transformers` gives each token after the start token."""
     inputs = torch.tensor([[model.core.start_token, *tokens[:-1]]])
     with torch.no_grad():
-        logs = model.core.network.cpu()(inputs).logits[0].log_softmax(1)
+        logs = model.core.network.cpu()(inputs, use_cache=False).logits[0].log_softmax(1)
     return logs[range(len(tokens)), list(tokens)].numpy()
 
 
@@ -54,7 +54,9 @@ SHORT = ATTENTION | {"max_position_embeddings": 40, "pad_token_id": 1}
 DESIGNS = {
     "mamba": {"state_size": 4},
     "falcon_mamba": {"state_size": 4},
-    "jamba": SHORT | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},
+    "jamba": SHORT
+    | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}
+    | {"use_mamba_kernels": False},
     "bamba": SHORT
     | {"attn_layer_indices": [1], "mamba_n_heads": 2, "mamba_d_state": 4, "mamba_chunk_size": 8},
     "phi3": SHORT | {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 20},
@@ -66,6 +68,8 @@ DESIGNS = {
 
 @pytest.mark.parametrize("architecture", DESIGNS)
 def test_every_way_of_reading_equals_one_plain_pass(architecture, save_hf, monkeypatch):
+    if architecture == "doge":  # older ones are not causal, and are refused
+        pytest.importorskip("transformers", minversion="5.27")
     model = tallylm.load(save_hf(architecture, **DESIGNS[architecture]))
     tokens = encode(model, TEXT).tokens.tolist()[: min(model.core.window, 40)]
     texts = [tokens, tokens[:22], tokens[:19], tokens[:1]]
@@ -86,6 +90,7 @@ def test_every_way_of_reading_equals_one_plain_pass(architecture, save_hf, monke
 
 
 def test_a_sound_cache_is_used_in_full(hf, save_hf):
+    pytest.importorskip("transformers", minversion="5.27")  # older caches are not cropped
     for name in (hf, save_hf("mistral", sliding_window=20, **ATTENTION)):
         assert tallylm.load(name).core.cache_use == CacheUse(steps=True, chunks=True, crops=True)
 

@@ -100,7 +100,9 @@ def test_repeated_gibberish_scores_worse_than_fluent_text(ram):
     texts = ["xq zvk wj " * 200, "The value of the expression is returned to the caller."]
     junk, fluent = ram.score(texts).bits_per_byte
     assert junk > 2 * fluent
-    assert ram.score(texts, recency=True).bits_per_byte[0] < junk / 2
+    cached = ram.score(texts, recency=True)
+    assert cached.log_prob[0] > ram.score(texts).log_prob[0] / 2
+    assert cached.bits_per_byte[0] > 2 * fluent
 
 
 def test_unknown_words_are_expected_about_as_often_as_they_come():

@@ -16,8 +16,8 @@ import xxhash
 
 from tallylm.api.options import check_keywords
 from tallylm.cluster import Cluster, on_cluster
-from tallylm.errors import require
-from tallylm.files import is_follower, replacing
+from tallylm.errors import OptionError, require
+from tallylm.files import check_folder, is_follower, replacing
 from tallylm.parallel import limit_threads
 from tallylm.plugins import Registry
 from tallylm.tasks.interface import Task, TaskResult
@@ -66,6 +66,7 @@ def task(
     require(seed >= 0, "--seed must be 0 or more")
     folder = None if output is None or is_follower() else Path(output)
     require(not (folder and folder.is_file()), f"{folder} is a file; a task writes a folder")
+    earlier = _earlier_files(folder) if folder else []
     scratch, started = folder / scratch_name if folder else None, time.perf_counter()
     with limit_threads(threads), on_cluster(cluster):
         if scratch:
@@ -78,7 +79,7 @@ def task(
                     own.rmdir()
             raise
     result = replace(result, seconds=round(time.perf_counter() - started, 1))
-    return _published(result, scratch) if scratch else result
+    return _published(result, scratch, earlier) if scratch else result
 
 
 def free_folder(name: str, options: dict[str, Any]) -> Path:
@@ -100,15 +101,25 @@ def _scratch_name(name: object, options: dict[str, Any]) -> str:
     return ".run-" + xxhash.xxh3_64_hexdigest(ascii([name, settings]).encode())
 
 
-def _published(result: TaskResult, scratch: Path) -> TaskResult:
+def _earlier_files(folder: Path) -> list[Path]:
+    """What the last run wrote there, which this one may replace."""
+    check_folder(folder, folder)
+    if not (path := folder / _RESULT).exists():
+        return []
+    try:
+        result = json.loads(path.read_bytes())
+        return [folder / Path(name).name for name in TaskResult(**result).files]
+    except (ValueError, TypeError):
+        raise OptionError(f"{path} is no task's result, and would be overwritten") from None
+
+
+def _published(result: TaskResult, scratch: Path, earlier: list[Path]) -> TaskResult:
     """Put this run's files in the place of any earlier run's."""
     folder, made = scratch.parent, sorted(scratch.glob("[!.]*"))
     result = replace(result, folder=str(folder), files=[path.name for path in made])
-    earlier = []
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        earlier = [
-            folder / Path(own).name for own in json.loads((folder / _RESULT).read_bytes())["files"]
-        ]
+    for path in made:
+        if (existing := folder / path.name) not in earlier and existing.exists():
+            raise OptionError(f"{existing} is no task's, so this run's files stay in {scratch}")
     with replacing(folder / _RESULT) as file:
         file.write(json.dumps(asdict(result), indent=1).encode())
     for path in earlier:
