@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import tallylm
+from tallylm.text.documents import Texts
 
 from support import sentences, write
 
@@ -43,3 +44,5 @@ def test_a_marker_is_skipped_anywhere_but_only_as_a_whole_word():
     model = tallylm.fit(["a </s> <s> b <s>c</s>"], "kn", order=2)
     assert model.vocabulary == ("<unk>", "</s>", "a", "b", "<s>c</s>")
     assert model.tokenizer.token_stops(b"<s> a b </s>").tolist() == [5, 7]
+    texts = Texts.of(["<s> a </s> <s> b </s>\n<s> <s>c </s>", "</s>\ta"])
+    assert list(model.tokenizer.without_skipped(texts)) == [b"a b\n<s>c", b"\ta"]

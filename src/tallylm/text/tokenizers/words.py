@@ -45,6 +45,7 @@ _EACH_BYTE = np.uint64(0x0101010101010101)
 _INTERN_AT_ONCE = 1 << 16
 _TOKEN = re.compile(rb"\S+|\n")
 _SENTENCE_MARKERS = (b"<s>", b"</s>")
+_SPACED_MARKERS = re.compile(rb"(?m)^(?:</?s> )+| </?s>(?!\S)|(?<!\S)</?s>(?!\S)")
 LEAST_BYTES_FOR_A_WORD = 90
 
 
@@ -116,6 +117,12 @@ class WordTokenizer(Tokenizer):
     def token_stops(self, text: bytes) -> Array:
         stops = (match.end() for match in _TOKEN.finditer(text) if match[0] not in self._skipped)
         return np.fromiter(stops, np.int64)
+
+    def without_skipped(self, texts: Texts) -> Texts:
+        """The texts less the markers that `encode` skips, so that their bytes are not counted."""
+        if not (self._skipped and b"s>" in texts.data):
+            return texts
+        return Texts.of_bytes([_SPACED_MARKERS.sub(b"", text) for text in texts])
 
     def grown(self, batches: Iterable[Framed]) -> Self:
         return self.learn(batches)[0]
