@@ -5,7 +5,8 @@ are ARPA files, compressed or not, and `.tally` files of kind `kn`.
 """
 
 import os
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import total_ordering
 from pathlib import Path
@@ -69,22 +70,27 @@ class Model:
     def __init__(self, path: str | bytes | os.PathLike[str], config: Config | None = None) -> None:
         file = Path(os.fsdecode(path)).absolute()
         try:
-            core = load(file).core
+            model = load(file)
         except TallyError as error:
             raise OSError(f"Cannot read model '{file}' ({error})") from None
+        core = model.core
         if not isinstance(core, KneserNeyModel) or core.tokenizer.unit != "line":
             raise OSError(f"Cannot read model '{file}' (it is not a kn model fitted on lines)")
         self.path, self.order = os.fsencode(file), core.order
         self._scorer = scorer = SentenceScorer(core.trie, core.tokenizer)
         self._score, self._handle = scorer.score, scorer.handle
+        self._composes = core.tokenizer.normalization == "nfc"
+        if model.watches:
+            self._score = scorer.score = _checking(scorer.score, model.check_files)
 
     def score(self, sentence: str | bytes, bos: bool = True, eos: bool = True) -> float:
         """The log10 probability of the words, after `<s>` and with `</s>` unless told otherwise."""
-        text = sentence.encode() if isinstance(sentence, str) else sentence
+        is_ascii = isinstance(sentence, str) and sentence.isascii()  # spares most a call
+        text = sentence.encode() if is_ascii else self._encoded(sentence)  # type: ignore[union-attr]
         return self._score(self._handle, text, BEGINNING if bos else b"", CLOSE if eos else 0)
 
     def perplexity(self, sentence: str | bytes) -> float:
-        text = _encoded(sentence)
+        text = self._encoded(sentence)
         perplexity: float = 10.0 ** (-self.score(text) / (len(text.split()) + 1))
         return perplexity
 
@@ -92,7 +98,7 @@ class Model:
         self, sentence: str | bytes, bos: bool = True, eos: bool = True
     ) -> Iterator[tuple[float, int, bool]]:
         """(log10 probability, length of the n-gram found, whether unknown) for each word."""
-        words = _encoded(sentence).split() + [b"</s>"] * bool(eos)
+        words = self._encoded(sentence).split() + [b"</s>"] * bool(eos)
         return self._scorer.each_word(words, BEGINNING if bos else b"")
 
     def BeginSentenceWrite(self, state: State) -> None:
@@ -105,7 +111,8 @@ class Model:
         """The log10 probability of one word. `out_state` becomes the state after it."""
         scorer = self._scorer
         with scorer.lock:
-            text = word.encode() if isinstance(word, str) else word
+            is_ascii = isinstance(word, str) and word.isascii()
+            text = word.encode() if is_ascii else self._encoded(word)  # type: ignore[union-attr]
             log10 = self._score(self._handle, text, in_state._context, ONE_WORD | REPORT)
             out_state._context = scorer.context()
         return log10
@@ -121,6 +128,12 @@ class Model:
     def __contains__(self, word: str | bytes) -> bool:
         return not self.BaseFullScore(State(), word, State()).oov
 
+    def _encoded(self, text: str | bytes) -> bytes:
+        if not self._composes:
+            return text.encode() if isinstance(text, str) else text
+        string = text if isinstance(text, str) else text.decode(errors="surrogateescape")
+        return unicodedata.normalize("NFC", string).encode(errors="surrogateescape")
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self.path,)
 
@@ -131,5 +144,9 @@ class Model:
 LanguageModel = Model
 
 
-def _encoded(text: str | bytes) -> bytes:
-    return text.encode() if isinstance(text, str) else text
+def _checking(score: Callable[..., float], check: Callable[[], None]) -> Callable[..., float]:
+    def checked(*arguments: Any) -> float:
+        check()
+        return score(*arguments)
+
+    return checked

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tallylm
+import tallylm.kenlm
 from tallylm.text.documents import Texts
 from tallylm.text.filler import find_filler
 from tallylm.text.unicode import normalize
@@ -106,6 +107,13 @@ def test_an_update_keeps_normalizing_and_arpa_never_does():
     for options in ({"normalize": "none", "output": "m.tally"}, {"output": "m.arpa"}):
         tallylm.fit(nfd("nýtt"), "kn", **options)
         assert tallylm.load(options["output"]).score(["nýtt", nfd("nýtt")]).oov.tolist() == [1, 0]
+
+
+def test_the_kenlm_module_normalizes_as_its_model_does():
+    tallylm.fit(ICELANDIC, "kn", output="m.tally")
+    model, text = tallylm.kenlm.Model("m.tally"), ICELANDIC[0]
+    assert model.score(nfd(text)) == model.score(nfd(text).encode()) == model.score(text)
+    assert nfd("sólríkt") in model
 
 
 def test_a_real_crawl_is_ranked_whatever_its_padding_and_form():

@@ -17,7 +17,7 @@ from tallylm.parallel import map_shards
 from tallylm.text.batches import Batch
 from tallylm.text.documents import Documents, Texts
 from tallylm.text.filler import padding_of
-from tallylm.text.framing import frame, in_form
+from tallylm.text.framing import as_scored, frame
 from tallylm.text.sketch import Sketch, leak_warning
 from tallylm.text.tokenizers import Tokenizer
 from tallylm.text.windows import check_window, windows
@@ -54,7 +54,7 @@ def evaluate(
     check_window(window, stride)
 
     def measure(batch: Batch) -> list[float]:
-        batch = in_form(batch, model.tokenizer.normalization)
+        batch = as_scored(batch, model.tokenizer)
         framing = frame(batch, model.tokenizer.unit)
         documents, oov, spelling = model.tokenizer.encode(framing.framed)
         tokens, nats, hits = 0, 0.0, 0

@@ -14,7 +14,7 @@ from tallylm.kernels.memory import read
 from tallylm.text.batches import Batch
 from tallylm.text.blanks import blank
 from tallylm.text.filler import find_filler, padding_of
-from tallylm.text.framing import frame, in_form
+from tallylm.text.framing import as_scored, frame
 from tallylm.text.tokenizers.shared import SharedVocabulary
 
 
@@ -64,7 +64,7 @@ def score_batch(
     A text with much of it gets the worse of its rates with and without it, or if `lenient` the
     one without. With a `vocabulary`, unknown words cost what they cost its other models.
     """
-    batch = in_form(batch, model.tokenizer.normalization)
+    batch = as_scored(batch, model.tokenizer)
     tokens, oov, log_prob, bits, sizes = _totals(model, batch, vocabulary)
     filler = find_filler(batch.texts)
     with np.errstate(invalid="ignore", divide="ignore"):

@@ -30,6 +30,13 @@ def in_form(batch: Batch, form: str) -> Batch:
     return batch if texts is batch.texts else replace(batch, texts=texts)
 
 
+def as_scored(batch: Batch, tokenizer: Tokenizer) -> Batch:
+    """The batch with the bytes that count: in the tokenizer's form, and less what it skips."""
+    batch = in_form(batch, tokenizer.normalization)
+    texts = tokenizer.without_skipped(batch.texts)
+    return batch if texts is batch.texts else replace(batch, texts=texts)
+
+
 def frame(batch: Batch, unit: Unit) -> Framing:
     texts = batch.texts
     if unit != "line":

@@ -31,11 +31,13 @@ def test_scoring_and_evaluating_skip_the_markers(kind, cli):
     lines = sentences(30, 1)
     model = tallylm.fit(marked(sentences(200)), kind, tokens="word", output="m.tally")
     assert model.score(marked(lines)).log_prob == pytest.approx(model.score(lines).log_prob)
+    rates = [model.score(text).bits_per_byte for text in (lines, marked(lines))]
+    assert rates[1] == pytest.approx(rates[0])
     plain, tagged = (
         json.loads(cli("eval", "m.tally", write("t.txt", "\n".join(text)), "--json"))
         for text in (lines, marked(lines))
     )
-    for field in ("perplexity", "tokens", "oov"):
+    for field in ("perplexity", "tokens", "oov", "bits_per_byte"):
         assert tagged[field] == pytest.approx(plain[field])
     cli("explain", "m.tally", "t.txt")
 

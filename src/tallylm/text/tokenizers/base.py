@@ -89,6 +89,10 @@ class Tokenizer(ABC):
     def grown(self, batches: Iterable[Framed]) -> Self:
         """This tokenizer with the new tokens of the text added. Known tokens keep their ids."""
 
+    def without_skipped(self, texts: Texts) -> Texts:
+        """The texts less any markup that `encode` skips."""
+        return texts
+
     def with_pieces(self, pieces: Texts) -> Self:
         """The same kind of tokenizer over these tokens, of which the first few are fixed."""
         raise NotImplementedError
