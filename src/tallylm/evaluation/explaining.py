@@ -101,7 +101,6 @@ class Explanation:
     bits: Array
     """The surprise, with the cost of spelling out an unknown token."""
     spelling_bits: Array
-    probs: Array
     unknown: Array
     size: int
     """The bytes that count, as in `eval`."""
@@ -115,6 +114,12 @@ class Explanation:
     @property
     def bits_per_byte(self) -> float:
         return float(self.bits.sum() / self.size)
+
+    @cached_property
+    def probs(self) -> Array:
+        """Of the tokens themselves, apart from any spelling."""
+        probs: Array = np.exp2(self.spelling_bits - self.bits)
+        return probs
 
     @cached_property
     def texts(self) -> list[str]:
@@ -219,18 +224,16 @@ def explain(model: LanguageModel, name: str, batches: Iterable[Batch]) -> Explan
     docs = Documents.join(part.docs for part in parts)
     stops = np.concatenate([part.stops for part in parts])
     stops[-1] = characters
-    spelling = np.concatenate([part.spelling for part in parts]) / math.log(2)
+    spelling = np.concatenate([part.spelling for part in parts])
     text = "".join(part.text for part in parts)
     del parts, part
     scored = Scored(model, docs)
-    logs = scored.log_probs()
     return Explanation(
         model=name,
         text=text,
         stops=stops,
-        bits=spelling - logs / math.log(2),
-        spelling_bits=spelling.astype(np.float32),
-        probs=np.exp(logs),
+        bits=spelling - scored.log_probs() / math.log(2),
+        spelling_bits=spelling,
         unknown=docs.tokens[docs.predicted()] == model.tokenizer.unknown,
         size=size,
         sections=sorted(titles.items()),
@@ -242,7 +245,7 @@ class _Part(NamedTuple):
     docs: Documents
     text: str
     stops: Array
-    spelling: Array
+    spelling: Array  # in bits
     size: int
     firsts: Array  # the token that opens each document, unless line ends show that
 
@@ -261,7 +264,7 @@ def _read(tokenizer: Tokenizer, batch: Batch, origin: int) -> _Part:
         tokens.docs,
         texts.data.decode(),
         stops.astype(np.int32),
-        tokens.spelling[predicted],
+        (tokens.spelling[predicted] / math.log(2)).astype(np.float32),
         tokens.size - tokens.erased,
         firsts[(firsts < len(ends)) & (not are_lines)],
     )

@@ -17,7 +17,7 @@ from tallylm.reports.units import LEVELS, Mark, Units
 from tallylm.text.tokenizers import NO_TOKEN
 
 # Details cost ten times as much as scores, so a long text gets them for its greatest surprises.
-LONG_TEXT, DETAILED_IF_LONG = 150_000, 60_000  # units
+LONG_TEXT, DETAILED_IF_LONG = 150_000, 50_000  # units
 _TERMINAL_COLOURS = (None, 230, 229, 222, 215, 209, 203)
 _BLOCK, _LONGEST_LINE = 1000, 20_000  # characters; a browser lays out only the blocks in view
 _LISTED_ON_PAGE, _LISTED_IN_TERMINAL = 20, 10

@@ -79,7 +79,8 @@ class Contexts:
             best = nodes[ranges(offsets_of(widths)[which], sizes[which])]
             symbols = self._trie.column(level, SYMBOL)[best] & SYMBOL_MASK
             found.append(np.repeat(np.arange(len(which)), sizes[which]) << 32 | symbols)
-        pairs = np.unique(np.concatenate(found))
+        pairs = np.sort(np.concatenate(found))  # `unique` would hash them, which is slower
+        pairs = pairs[np.diff(pairs, prepend=-1) > 0]
         pairs = pairs[(pairs & SYMBOL_MASK > START) & (pairs & SYMBOL_MASK < self._trie.sizes[0])]
         return pairs >> 32, pairs & SYMBOL_MASK
 

@@ -31,7 +31,7 @@ from tallylm.text.tokenizers import Tokenizer
 
 _SECTION = 1 << 20  # tokens on one tape
 _LEAN_SECTION = 100_000
-_SHARD, _EXPLAINED = 1 << 12, 1 << 9
+_SHARD, _EXPLAINED = 1 << 12, 160
 
 Result = TypeVar("Result")
 

@@ -193,9 +193,15 @@ function sources(row, context) {
       const counts = { times: `${number(times)} time${times === 1 ? "" : "s"}`, total };
       const plain = column.totals ? `${sentence}: ${counts.times} in ${total}` : sentence;
       const said = data.worded ? worded(sentence, { ...context, ...counts }) : plain;
-      return [said, `${column.weights[at]}%`];
+      return [element("span", ...[said].flat()), column.weights[at]];
     });
-  return table(["What it went by", "Weight"], rows);
+  // Two tables may have read the same context here.
+  const merged = new Map();
+  for (const [said, weight] of rows) {
+    merged.set(said.textContent, [said, weight + (merged.get(said.textContent)?.[1] ?? 0)]);
+  }
+  const ranked = [...merged.values()].sort((a, b) => b[1] - a[1]);
+  return table(["What it went by", "Weight"], ranked.map(([said, weight]) => [said, `${weight}%`]));
 }
 
 function alternatives(row) {
