@@ -13,7 +13,7 @@ from tallylm.kernels.jit import kernel
 from tallylm.kernels.memory import read
 from tallylm.text.batches import Batch
 from tallylm.text.blanks import blank
-from tallylm.text.filler import find_filler, padding_of
+from tallylm.text.filler import find_filler
 from tallylm.text.framing import as_scored, frame
 from tallylm.text.tokenizers.shared import SharedVocabulary
 
@@ -72,7 +72,7 @@ def score_batch(
         if len(stuffed := filler.stuffed):
             rest = Batch(filler.remainders, batch.closed, one_line_each=batch.one_line_each)
             without = _totals(model, rest, vocabulary)
-            rates[stuffed] = without.bits / (without.sizes - padding_of(rest.texts))
+            rates[stuffed] = without.bits / (without.sizes - filler.padding)
             if not lenient:
                 rates[stuffed] = np.maximum(rates[stuffed], bits[stuffed] / sizes[stuffed])
         perplexity = np.exp(np.minimum(-log_prob / tokens, 700))

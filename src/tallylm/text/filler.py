@@ -9,17 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallylm.arrays import Array, offsets_of, ranges, sums_between
+from tallylm.arrays import Array
 from tallylm.kernels.hashing import GOLDEN
 from tallylm.kernels.jit import inlined, int64, kernel
 from tallylm.kernels.memory import load_word, read, store_word, trailing_zeros, write
 from tallylm.text.documents import Texts
+from tallylm.text.lines import without_line_ends
 
 _SHORTEST_IN_ROW, _SHORTEST_ACROSS_ROWS, _LONGEST_GAP = 24, 80, 3  # bytes of a stretch
 _NOVEL_SHARE, _MOST_NOVEL = 0.25, 48  # of a repeated row, such as a counter or a time
-_IN_ROW, _IN_OTHER_ROW, _COPY = 1, 2, 4
+_IN_ROW, _IN_OTHER_ROW, _DROPPED = 1, 2, 4
 _BYTES_FOR_A_REPEAT = 256  # prose has fewer sampled repeats, and so is not parsed at all
 _ORDINARY_SPACES, _ORDINARY_SPACE_SHARE = 8, 1 / 16  # indentation, and gaps after sentences
+_LONGEST_INDENT = 32
 _STUFFED_SHARE = 0.1
 _SLOT_BITS = 12
 _EACH_BYTE = np.uint64(0x0101010101010101)
@@ -34,6 +36,8 @@ class Filler(NamedTuple):
     """The indices of the texts that have so much that they are best scored without it."""
     remainders: Texts
     """What is left of those."""
+    padding: Array
+    """The white space beyond the usual that is still in each remainder."""
 
 
 def find_filler(texts: Texts) -> Filler:
@@ -41,55 +45,15 @@ def find_filler(texts: Texts) -> Filler:
     indices = np.flatnonzero(repeats)
     suspects = texts[indices]
     if not len(indices):
-        return Filler(sizes, indices, suspects)
-    remainders = _without_filler(suspects)
-    dropped = suspects.sizes - remainders.sizes
-    sizes[indices] = dropped + padding_of(remainders)
+        return Filler(sizes, indices, suspects, indices)
+    longest = int(suspects.sizes.max())
+    kept, offsets = np.empty(suspects.sizes.sum(), np.uint8), np.zeros(len(indices) + 1, np.int64)
+    _drop_filler(*suspects.arrays, _new_slots(), np.empty(longest, np.uint8), kept, offsets)
+    remainders = without_line_ends(Texts(kept[: offsets[-1]].tobytes(), offsets[:-1], offsets[1:]))
+    dropped, padding = suspects.sizes - remainders.sizes, padding_of(remainders)
+    sizes[indices] = dropped + padding
     stuffed = dropped > _STUFFED_SHARE * suspects.sizes
-    return Filler(sizes, indices[stuffed], remainders[stuffed])
-
-
-def _without_filler(texts: Texts) -> Texts:
-    """Of a text that is all filler, what is left is its opening, up to the first copy."""
-    gap = b"\n" * 8  # so that no row or stretch runs on into the next text
-    data = np.frombuffer(gap.join([*texts, b""]), np.uint8)
-    starts = offsets_of(texts.sizes + len(gap))[:-1]
-    stops, marks = starts + texts.sizes, np.zeros(len(data), np.uint8)
-    _mark_repeats(data, starts, stops, _new_slots(), marks)
-    kept = np.ones(len(data), np.bool_)
-    for begins, ends in (
-        _stretches(marks & _IN_ROW, _SHORTEST_IN_ROW),
-        _stretches(marks, _SHORTEST_ACROSS_ROWS),
-        _repeated_rows(data, marks),
-    ):
-        kept[ranges(begins, ends - begins)] = False
-    remainders = []
-    for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
-        text = data[start:stop]
-        rest = text[kept[start:stop]].tobytes().decode(errors="ignore")  # a cut may split a letter
-        if not rest.strip():
-            opening = text[: (marks[start:stop] & _COPY).argmax() or None]
-            rest = opening.tobytes().decode(errors="ignore").strip()
-        remainders.append(rest)
-    return Texts.of(remainders)
-
-
-def _stretches(marks: Array, shortest: int) -> tuple[Array, Array]:
-    """Where the long runs of marks begin and end. Short gaps do not break one."""
-    edges = np.flatnonzero(np.diff(marks > 0, prepend=False))
-    begins, ends = edges[::2], edges[1::2]
-    breaks = np.flatnonzero(begins[1:] - ends[:-1] > _LONGEST_GAP)
-    begins, ends = np.append(begins[:1], begins[breaks + 1]), np.append(ends[breaks], ends[-1:])
-    long = ends - begins >= shortest
-    return begins[long], ends[long]
-
-
-def _repeated_rows(data: Array, marks: Array) -> tuple[Array, Array]:
-    bounds = np.append(0, 1 + np.flatnonzero((data == _NEWLINE) | (data == _BRACE)))
-    sizes = np.diff(bounds)
-    novel = sizes - sums_between(marks & _IN_OTHER_ROW > 0, bounds, np.int64)
-    repeated = novel < np.minimum(_NOVEL_SHARE * sizes, _MOST_NOVEL)
-    return bounds[:-1][repeated], bounds[1:][repeated]
+    return Filler(sizes, indices[stuffed], remainders[stuffed], padding[stuffed])
 
 
 def padding_of(texts: Texts) -> Array:
@@ -100,7 +64,7 @@ def padding_of(texts: Texts) -> Array:
 def _surveyed(texts: Texts) -> tuple[Array, Array]:
     """Each text's padding, and whether a sample of its strings repeats more than in prose."""
     padding, repeats = np.empty(len(texts), np.int64), np.empty(len(texts), np.bool_)
-    data = np.frombuffer(texts.data + bytes(16), np.uint8)  # whole words are loaded past a text
+    data = np.frombuffer(texts.data + bytes(24), np.uint8)  # whole words are loaded past a text
     _survey(data, *texts.arrays[1:], _new_slots(), padding, repeats)
     return padding, repeats
 
@@ -133,58 +97,135 @@ def _survey(
     one, two = np.uint64(8), np.uint64(16)
     for text in range(len(starts)):
         start, stop = starts[text], stops[text]
-        surplus, evidence = np.uint64(0), 0
+        surplus, evidence, blank_from = np.uint64(0), 0, start
         last_word = last_spaces = np.uint64(0)
         for index in range(start, stop, 8):
             word = load_word(data, index)
             spaces = _at_most(word, _SPACE)
             pairs = spaces & (spaces << one | last_spaces >> np.uint64(56))
-            if pairs != 0:
-                # A line end may have white space on one side for free.
+            if pairs != 0:  # a line end may have white space on one side for free
                 ends = _newlines(word) | _newlines(word << one | last_word >> np.uint64(56))
                 pairs &= ~ends | spaces << two | last_spaces >> np.uint64(48)
                 pairs &= _HIGH_BITS >> np.uint64(8 * max(index + 8 - stop, 0))
                 surplus += (pairs >> np.uint64(7)) * _EACH_BYTE >> np.uint64(56)
-                evidence += 4 * (pairs == _HIGH_BITS)
+                blank_from = blank_from if last_spaces == _HIGH_BITS else index
+                evidence += 4 * (index - blank_from >= _LONGEST_INDENT)
             last_word, last_spaces = word, spaces
 
             # The bytes choose where a sample starts, so that two copies are sampled alike.
             anchors = ~((word & _EACH_BYTE * np.uint64(7)) + _LOW_BITS) & _HIGH_BITS
             here = index + (trailing_zeros(anchors) >> 3 & 7)
-            sample = load_word(data, here)
-            before = int64(read(slots, _slot_of(sample)))
-            write(slots, _slot_of(sample), here)
-            if load_word(data, before) == sample and start <= before < here <= stop - 8:
+            sample, next_word = load_word(data, here), load_word(data, here + 8)
+            slot = _slot_of(sample + (next_word << np.uint64(32)))
+            before = int64(read(slots, slot))
+            write(slots, slot, here)
+            in_text = np.uint64(before - start) < np.uint64(here - start)
+            if (load_word(data, before) ^ sample) + np.uint64(not in_text) == 0:
+                if here + 12 > stop or _at_most(sample, _SPACE) == _HIGH_BITS:
+                    continue
                 if here - before <= 24:
                     evidence += 2
-                elif here + 24 <= stop:
-                    evidence += (load_word(data, before + 8) == load_word(data, here + 8)) & (
-                        load_word(data, before + 16) == load_word(data, here + 16)
-                    )
+                elif here + 24 <= stop and load_word(data, before + 8) == next_word:
+                    evidence += load_word(data, before + 16) == load_word(data, here + 16)
         usual = max(_ORDINARY_SPACES, _ORDINARY_SPACE_SHARE * (stop - start))
         padding[text] = int64(surplus) * (surplus > usual)
         repeats[text] = evidence >= 2 + (stop - start) // _BYTES_FOR_A_REPEAT
 
 
 @kernel
-def _mark_repeats(data: Array, starts: Array, stops: Array, slots: Array, marks: Array) -> None:
-    """Mark every 8 bytes that are white space, or that recur within some kilobytes."""
-    for text in range(len(starts)):
-        row = start = starts[text]
-        for index in range(start, stops[text] - 7):
-            word = load_word(data, index)
-            before = int64(read(slots, _slot_of(word)))
-            write(slots, _slot_of(word), index)
-            if _at_most(word, _SPACE) == _HIGH_BITS:
-                _mark(marks, index, _IN_ROW)
-            elif load_word(data, before) == word and start <= before < index:
-                where = _IN_ROW if before >= row else _IN_OTHER_ROW
-                _mark(marks, before, where)
-                _mark(marks, index, where | _COPY)
-            if read(data, index) == _NEWLINE or read(data, index) == _BRACE:
-                row = index + 1
+def _drop_filler(
+    data: Array,
+    starts: Array,
+    stops: Array,
+    slots: Array,
+    marks: Array,
+    kept: Array,
+    offsets: Array,
+) -> None:
+    """Of a text that is all filler, what is left is its opening, up to the first copy."""
+    size = 0
+    for number in range(len(starts)):
+        text = data[starts[number] : stops[number]]
+        first_copy = _mark_repeats(text, starts[number], slots, marks)
+        _drop_stretches(marks, len(text), _IN_ROW, _SHORTEST_IN_ROW)
+        _drop_stretches(marks, len(text), _IN_ROW | _IN_OTHER_ROW, _SHORTEST_ACROSS_ROWS)
+        _drop_rows(text, marks)
+        has_text = is_kept = False
+        for index in range(len(text)):
+            byte = read(text, index)
+            if byte & 0xC0 != 0x80:  # a character stays whole
+                is_kept = read(marks, index) & _DROPPED == 0
+            if is_kept:
+                write(kept, size, byte)
+                size, has_text = size + 1, has_text or byte > _SPACE
+        if not has_text:
+            size = offsets[number]
+            for index in range(len(text)):
+                if index >= first_copy and read(text, index) & 0xC0 != 0x80:
+                    break
+                write(kept, size, read(text, index))
+                size += 1
+        offsets[number + 1] = size
 
 
 @inlined
-def _mark(marks: Array, index: int, flags: int) -> None:
-    store_word(marks, index, load_word(marks, index) | _EACH_BYTE * np.uint64(flags))
+def _mark_repeats(text: Array, origin: int, slots: Array, marks: Array) -> int:
+    """Mark every 8 bytes that are white space or recur within some kilobytes.
+
+    Return where the first copy starts.
+    """
+    for index in range(len(text)):
+        write(marks, index, 0)
+    row, first_copy = 0, len(text)
+    for index in range(len(text) - 7):
+        word = load_word(text, index)
+        before = int64(read(slots, _slot_of(word))) - origin
+        write(slots, _slot_of(word), origin + index)
+        if _at_most(word, _SPACE) == _HIGH_BITS:
+            _mark(marks, index, _IN_ROW)
+        elif 0 <= before < index and load_word(text, before) == word:
+            where = _IN_ROW if before >= row else _IN_OTHER_ROW
+            _mark(marks, before, where)
+            _mark(marks, index, where)
+            first_copy = min(first_copy, index)
+        row = index + 1 if _ends_row(read(text, index)) else row
+    return first_copy
+
+
+@inlined
+def _mark(marks: Array, index: int, flag: int) -> None:
+    store_word(marks, index, load_word(marks, index) | _EACH_BYTE * np.uint64(flag))
+
+
+@inlined
+def _ends_row(byte: int) -> bool:
+    return (byte == _NEWLINE) | (byte == _BRACE)
+
+
+@inlined
+def _drop(marks: Array, start: int, stop: int) -> None:
+    for index in range(start, stop):
+        write(marks, index, read(marks, index) | _DROPPED)
+
+
+@inlined
+def _drop_stretches(marks: Array, size: int, flags: int, shortest: int) -> None:
+    """Drop the long runs of marks. A short gap does not break one."""
+    start = stop = 0
+    for index in range(size + _LONGEST_GAP + 1):
+        if index < size and read(marks, index) & flags:
+            start, stop = start if start < stop else index, index + 1
+        elif index - stop == _LONGEST_GAP:
+            _drop(marks, start, stop if stop - start >= shortest else start)
+            start = stop
+
+
+@inlined
+def _drop_rows(text: Array, marks: Array) -> None:
+    row = novel = 0
+    for index in range(len(text)):
+        novel += read(marks, index) & _IN_OTHER_ROW == 0
+        if _ends_row(read(text, index)) or index + 1 == len(text):
+            if novel < min(_NOVEL_SHARE * (index + 1 - row), _MOST_NOVEL):
+                _drop(marks, row, index + 1)
+            row, novel = index + 1, 0

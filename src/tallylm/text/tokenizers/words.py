@@ -120,7 +120,10 @@ class WordTokenizer(Tokenizer):
 
     def without_skipped(self, texts: Texts) -> Texts:
         """The texts less the markers that `encode` skips, so that their bytes are not counted."""
-        if not (self._skipped and b"s>" in texts.data):
+        if not (self._skipped and b">" in texts.data):
+            return texts
+        closing = np.flatnonzero(texts.octets == ord(">"))  # far faster than a search for "s>"
+        if not (texts.octets[closing - 1] == ord("s")).any():
             return texts
         return Texts.of_bytes([_SPACED_MARKERS.sub(b"", text) for text in texts])
 
