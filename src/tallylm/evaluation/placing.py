@@ -72,7 +72,7 @@ def _placed(tokenizer: Tokenizer, batch: Batch, vocabulary: SharedVocabulary | N
     framed, lines = framing = frame(batch, tokenizer.unit)
     docs, oov, spelling = tokenizer.encode(framed)
     stops = np.repeat(framed.texts.starts, docs.lengths)
-    line_end = b"\n" * (framed.closed and getattr(tokenizer, "joins_line_end", False))
+    line_end = b"\n" * (framed.closed and tokenizer.joins_line_end)
     for text, start, given in zip(framed.texts, docs.offsets, docs.given, strict=False):
         own = tokenizer.token_stops(text + line_end)
         stops[start + given : start + given + len(own)] += own

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -65,16 +65,15 @@ def score_batch(
     one without. With a `vocabulary`, unknown words cost what they cost its other models.
     """
     batch = as_scored(batch, model.tokenizer)
-    tokens, oov, log_prob, bits, sizes = _totals(model, batch, vocabulary)
-    filler = find_filler(batch.texts)
+    filler, count = find_filler(batch.texts), len(batch.texts)
+    both = replace(batch, texts=batch.texts + filler.remainders)
+    totals, stuffed = _totals(model, both, vocabulary), filler.stuffed
+    tokens, oov, log_prob, bits, sizes = (column[:count] for column in totals)
     with np.errstate(invalid="ignore", divide="ignore"):
         rates = bits / (sizes - filler.sizes)
-        if len(stuffed := filler.stuffed):
-            rest = Batch(filler.remainders, batch.closed, one_line_each=batch.one_line_each)
-            without = _totals(model, rest, vocabulary)
-            rates[stuffed] = without.bits / (without.sizes - filler.padding)
-            if not lenient:
-                rates[stuffed] = np.maximum(rates[stuffed], bits[stuffed] / sizes[stuffed])
+        if len(stuffed):
+            without = totals.bits[count:] / (totals.sizes[count:] - filler.padding)
+            rates[stuffed] = np.maximum(without, 0 if lenient else bits[stuffed] / sizes[stuffed])
         perplexity = np.exp(np.minimum(-log_prob / tokens, 700))
     blanks = blank(batch.texts)
     perplexity[blanks] = rates[blanks] = np.nan

@@ -54,6 +54,15 @@ class Texts:
     def __getitem__(self, chosen: Array | slice) -> "Texts":
         return Texts(self.data, self.starts[chosen], self.stops[chosen])
 
+    def __add__(self, other: "Texts") -> "Texts":
+        if not len(other):
+            return self
+        shift = len(self.data)
+        starts, stops = other.starts + shift, other.stops + shift
+        return Texts(
+            self.data + other.data, np.append(self.starts, starts), np.append(self.stops, stops)
+        )
+
     @property
     def octets(self) -> Array:
         return np.frombuffer(self.data, np.uint8)

@@ -27,6 +27,7 @@ Inputs = Input | Iterable[Any] | Table
 
 _FILE_NAME = re.compile(r".{1,1000}\.\w{1,8}")
 _STRING_BYTES = 3 << 16  # in a batch of strings
+_MANY_STRINGS = 1024
 _RECORD_READERS: dict[str, Callable[[Source, Reading], Iterator[Batch]]] = {
     "jsonl": read_jsonl,
     "csv": read_delimited,
@@ -58,21 +59,29 @@ def _read_inputs(
     remaining = iter(values_of(inputs, reading.field))
     count = 16
     while group := list(islice(remaining, count)):
-        are_strings = set(map(type, group)) == {str}
-        for kind, items in [("text", group)] if are_strings else groupby(group, _kind_of):
-            if kind == "path":
-                yield from read_sources(list_sources(items, reading, seen), reading, label)
-            elif kind == "table":
-                for table in items:
-                    yield from _read_inputs(table, reading, label, seen)
-            else:
-                strings = group if are_strings else [as_text(item, reading.field) for item in items]
-                batch = _batch_of(strings, reading)
-                yield batch
-                fitting = (
-                    _STRING_BYTES * len(strings) // (len(batch.texts.data) + 16 * len(strings))
-                )
+        try:
+            batches: Iterable[Batch] = [_batch_of(group, reading)]
+        except (TypeError, UnicodeEncodeError):  # not all are well-formed strings
+            batches = _read_mixed(group, reading, label, seen)
+        for batch in batches:
+            yield batch
+            if batch.source is None and (size := len(batch.texts)):
+                fitting = _STRING_BYTES * size // (len(batch.texts.data) + 16 * size)
                 count = max(1, min(32 * count, fitting))
+
+
+def _read_mixed(
+    group: list[Any], reading: Reading, label: str | None, seen: set[Hashable]
+) -> Iterator[Batch]:
+    for kind, items in groupby(group, _kind_of):
+        if kind == "path":
+            yield from read_sources(list_sources(items, reading, seen), reading, label)
+        elif kind == "table":
+            for table in items:
+                yield from _read_inputs(table, reading, label, seen)
+        else:
+            strings = [encode_text(as_text(item, reading.field)).decode() for item in items]
+            yield _batch_of(strings, reading)
 
 
 def _kind_of(item: Any) -> str:
@@ -101,14 +110,14 @@ def _read_source(source: Source, reading: Reading) -> Iterator[Batch]:
     return without_secrets(_RECORD_READERS[source.format](source, reading), reading)
 
 
-def _batch_of(strings: Sequence[str], reading: Reading) -> Batch:
+def _batch_of(strings: list[str], reading: Reading) -> Batch:
     closed = reading.docs != "file"
-    # Encoding one joined string is several times faster than encoding each.
-    data = encode_text("\n".join(strings) + "\n")
-    lines = whole_lines(data)
-    if len(lines) == len(strings):
-        return Batch(
-            normalised(Texts(data, lines.starts, lines.stops - 1)), closed, one_line_each=True
-        )
-    texts = normalised(Texts.of_bytes(list(map(encode_text, strings))))
+    if len(strings) > _MANY_STRINGS:  # so they are short, and far faster to encode as one
+        lines = whole_lines("\n".join([*strings, ""]).encode())
+        if len(lines) == len(strings):
+            texts = Texts(lines.data, lines.starts, lines.stops - 1)
+            return Batch(normalised(texts), closed, one_line_each=True)
+    texts = normalised(Texts.of_bytes(list(map(str.encode, strings))))
+    if b"\n" not in texts.data:
+        return Batch(texts, closed, one_line_each=True)
     return Batch(without_line_ends(texts) if closed else texts, closed)

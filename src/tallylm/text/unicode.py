@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from tallylm.arrays import Array, offsets_of
+from tallylm.arrays import Array
 from tallylm.kernels.jit import kernel
 from tallylm.kernels.memory import load_word, read
 from tallylm.text.documents import Texts
@@ -36,10 +36,9 @@ def normalize(texts: Texts, form: str) -> Texts:
     }
     if not changed:
         return texts
-    offsets = len(texts.data) + offsets_of(list(map(len, changed.values())))
-    starts, stops = texts.starts.copy(), texts.stops.copy()
-    starts[list(changed)], stops[list(changed)] = offsets[:-1], offsets[1:]
-    return Texts(b"".join([texts.data, *changed.values()]), starts, stops)
+    order = np.arange(len(texts))
+    order[list(changed)] = len(texts) + np.arange(len(changed))
+    return (texts + Texts.of_bytes(list(changed.values())))[order]
 
 
 def _stability_of(point: int) -> int:

@@ -8,7 +8,13 @@ from tallylm import OptionError, Regulation, prompt_rules
 from tallylm.decoding.regulators import gates
 from tallylm.decoding.regulators.gates import Goal, Measure, assess
 from tallylm.decoding.regulators.steering import entropy_of, temperature_for
-from tallylm.decoding.regulators.words import anchors_of, ends_node, grams, repeated_share
+from tallylm.decoding.regulators.words import (
+    anchors_of,
+    are_formulaic,
+    ends_node,
+    grams,
+    repeated_share,
+)
 
 GOAL = Goal(np.array([1.0, 0]), anchors_of("", ["tomato", "olive oil"]))
 
@@ -135,3 +141,9 @@ def test_the_rules_state_the_settings():
     assert "80%" in rules
     assert "0.40" in rules
     assert "WAY" not in rules
+
+
+def test_prose_is_not_formulaic_for_the_space_that_opens_each_sentence():
+    prose = [" The cat sat down.", " The rain had stopped by then.", " The end came soon."]
+    assert not are_formulaic([prose])
+    assert are_formulaic([['{"a": 1}\n', '{"b": "x y"}\n', '{"c": null}\n']])

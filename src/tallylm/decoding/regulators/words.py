@@ -99,9 +99,9 @@ def are_formulaic(passages: Sequence[Sequence[str]]) -> bool:
         for words in map(words_of, passage):
             repeats += repeated_share(words, earlier) > REPEATED_SHARE
             earlier.update(grams(words))
-        openings.update(text[:1] for text in passage)
-    nodes = openings.total()
-    return repeats > nodes / 4 or max(openings.values()) > nodes * 3 / 4
+        openings.update(text.lstrip()[:1] for text in passage)
+    nodes, signs = openings.total(), [n for first, n in openings.items() if not first.isalpha()]
+    return repeats > nodes / 4 or max(signs, default=0) > nodes * 3 / 4
 
 
 def ends_node(text: str, following: str) -> bool:

@@ -65,7 +65,6 @@ def score_block(trie: Trie, block: Block, size: int) -> None:
     for level in range(1, len(trie.layout)):
         above, own = (NODES + level - 1) * BLOCK, (NODES + level) * BLOCK
         for i in range(size):
-            keep_rolled()
             write(rows, own + i, NO_NODE)
         for slot in range(active):
             keep_rolled()

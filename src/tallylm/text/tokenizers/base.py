@@ -75,6 +75,7 @@ class Tokenizer(ABC):
     end: int
     unknown: int = NO_TOKEN
     by_subwords: bool = False
+    joins_line_end: bool = False  # a line's newline is tokenized with it, and is no marker
     leads: bool = True  # not for a model with a start token of its own
     normalization: str = "none"  # the Unicode form that text is brought to before `encode`
 

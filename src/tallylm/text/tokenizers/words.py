@@ -23,7 +23,7 @@ from tallylm.kernels.hashing import (
     prefetch_slot,
     slots_for,
 )
-from tallylm.kernels.jit import inlined, kernel
+from tallylm.kernels.jit import inlined, int64, kernel
 from tallylm.kernels.memory import load_word, read, trailing_zeros, write
 from tallylm.parallel import map_shards
 from tallylm.text.documents import Documents, Texts
@@ -42,6 +42,7 @@ _UNKNOWN, _END = 0, 1
 _END_KEY = np.uint64(2)  # even, so that no word has it
 _NEWLINE = ord("\n")
 _EACH_BYTE = np.uint64(0x0101010101010101)
+_SPACES = _EACH_BYTE * np.uint64(32)
 _INTERN_AT_ONCE = 1 << 16
 _TOKEN = re.compile(rb"\S+|\n")
 _SENTENCE_MARKERS = (b"<s>", b"</s>")
@@ -307,6 +308,8 @@ def _scan_words(
                 write(scan.keys, size, _END_KEY if newline_ends else word_key(octets, index, stop))
                 write(scan.starts, size, index)
                 size += 1
+            elif octet == 32:  # indentation goes by eight bytes at a time
+                stop = index + max(1, trailing_zeros(_eight_bytes(octets, index) ^ _SPACES) >> 3)
             elif not is_space(octet):
                 stop = word_stop(octets, index, limit)
                 key = word_key(octets, index, stop)
@@ -340,15 +343,21 @@ def _intern(keys: Array, slots: Array, known: int, tokens: Array, firsts: Array)
 def _look_up(
     scan: _Scan, octets: Array, stops: Array, slots: Array, costs: Array, out: TokenBuffers
 ) -> None:
-    for text in range(len(stops)):
-        for i in range(scan.offsets[text], scan.offsets[text + 1]):
-            prefetch_slot(slots, scan.keys, i)
-            slot = find_slot(slots, read(scan.keys, i))
-            write(out.tokens, i, read(slots, slot + 1))  # a free slot holds 0, which is <unk>
-            if read(slots, slot) == 0:
-                start = read(scan.starts, i)
-                cost = costs[SPELLING_STOP]
-                for index in range(start, word_stop(octets, start, stops[text])):
-                    cost += read(costs, read(octets, index))
-                out.oov[text] += 1
-                out.spelling[text] += cost
+    """The keys are used up: the positions of unknown words are listed in their place."""
+    unknown = 0
+    for i in range(len(scan.keys)):
+        prefetch_slot(slots, scan.keys, i)
+        slot = find_slot(slots, read(scan.keys, i))
+        write(out.tokens, i, read(slots, slot + 1))  # a free slot holds 0, which is <unk>
+        write(scan.keys, unknown, i)
+        unknown += read(slots, slot) == 0
+    text = 0
+    for listed in range(unknown):
+        i = int64(read(scan.keys, listed))
+        while read(scan.offsets, text + 1) <= i:
+            text += 1
+        start, cost = read(scan.starts, i), costs[SPELLING_STOP]
+        for index in range(start, word_stop(octets, start, stops[text])):
+            cost += read(costs, read(octets, index))
+        out.oov[text] += 1
+        out.spelling[text] += cost
