@@ -118,8 +118,8 @@ def regulated(
 ) -> Any:
     """For `transformers`: `model.generate(**inputs, custom_generate=regulated(tokenizer))`.
 
-    `request` is the text to stay near, if that is not the prompt. A `streamer` must be given
-    here, since the library does not pass its own on. `settings` are those of `Regulation.of`.
+    `request` is the text to stay near, if that is not the prompt.
+    `settings` are those of `Regulation.of`.
     """
     with needing_extra("neural", "regulated"):
         from tallylm.decoding.regulators.hook import Hook
