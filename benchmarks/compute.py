@@ -4,7 +4,7 @@ import time
 
 import tallylm
 from benchmarks.tools import row, shakespeare, table
-from tallylm.models.transformer.presets import design_of
+from tallylm.models.neural.design import design_of
 
 KINDS = {"beam": {}, "kn": {"order": 7, "docs": "file"}, "ram": {}, "gpt": {"preset": "small"}}
 

@@ -6,8 +6,8 @@ import numpy as np
 
 import tallylm
 from benchmarks.tools import row, shakespeare, table, wikitext
-from tallylm.corpus.repetition import degenerate
 from tallylm.text.documents import Texts
+from tallylm.text.filler import degenerate
 
 EACH = 400
 BOILERPLATE = [

@@ -4,7 +4,7 @@ import numpy as np
 
 import tallylm
 from benchmarks.tools import row, table
-from tallylm.tasks.prompted.addition import Addition
+from tallylm.tasks.prompted import Addition
 
 SHORT = {"steps": 1500, "seeds": 2, "examples": 100}
 SOFTMAX = {"variant": "three-errors", "attention": "softmax", "rotary_base": 100}

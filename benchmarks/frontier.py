@@ -4,7 +4,7 @@ import time
 
 import tallylm
 from benchmarks.tools import row, shakespeare, table
-from tallylm import plots
+from tallylm._io import plots
 
 RUNS = {
     "ram": [{"effort": effort} for effort in ("fast", "default", "max")],

@@ -9,11 +9,11 @@ import torch
 
 import tallylm
 from benchmarks.tools import row, table
-from tallylm.models.transformer.network import Network
-from tallylm.models.transformer.training import summed_loss, train
-from tallylm.parallel import limit_threads
-from tallylm.tasks.prompted.batches import Coder, TaskBatches, by_length, length_of
-from tallylm.tasks.prompted.brackets import Brackets
+from tallylm._runtime.parallel import limit_threads
+from tallylm.models.neural.network import Network
+from tallylm.models.neural.trainer import summed_loss, train
+from tallylm.tasks.prompted import Brackets
+from tallylm.tasks.prompted_study import Coder, TaskBatches, by_length, length_of
 
 STEPS = 3
 

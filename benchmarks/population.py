@@ -9,8 +9,8 @@ import numpy as np
 import tallylm
 from benchmarks.tools import GPT2, row, table, tokens_of, wikitext
 from tallylm.models.weightless import BitClusters
+from tallylm.models.weightless.search import BitClustersProblem
 from tallylm.search.genomes import crossover
-from tallylm.search.weightless import BitClustersProblem
 from tallylm.text.documents import Documents
 
 GENOMES, NEURONS, BITS, WRITTEN, SAMPLED = 50, 200, 20, 100_000, 32

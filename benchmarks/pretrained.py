@@ -5,7 +5,7 @@ import torch
 
 import tallylm
 from benchmarks.tools import GPT2, WINDOW, row, table, tokens_of
-from tallylm import datasets
+from tallylm.tasks import datasets
 
 STRETCHES, LINES = 6, 40
 

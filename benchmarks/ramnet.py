@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.tools import row, seconds, table
 from tallylm import ramnet
-from tallylm.parallel import limit_threads
+from tallylm._runtime.parallel import limit_threads
 from tallylm.ramnet import RAMLayer, to_bits
 
 INPUTS, LABELS, SEEDS = 784, 10, range(10)

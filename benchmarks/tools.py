@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tallylm import datasets
-from tallylm.parallel import thread_count
+from tallylm._runtime.parallel import thread_count
+from tallylm.tasks import datasets
 from tallylm.text.framing import prompt_tokens
 
 GPT2, WINDOW = "hf:openai-community/gpt2", 1024

@@ -3,8 +3,8 @@
 import numpy as np
 
 import tallylm
-from tallylm.api.generating import generate
-from tallylm.decoding.regulators.words import words_of
+from tallylm.api.generate import generate
+from tallylm.decoding.regulators.gates import words_of
 
 REQUEST = "Why is a tomato both a fruit and a vegetable ?"
 GOOD = [

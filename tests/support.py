@@ -8,10 +8,10 @@ from pydoc_data.topics import topics
 import numpy as np
 import pytest
 
-from tallylm import datasets
-from tallylm.text.batches import Reading
+from tallylm.tasks import datasets
 from tallylm.text.documents import Texts
-from tallylm.text.readers import read_inputs
+from tallylm.text.formats.readers import read_inputs
+from tallylm.text.formats.records import Reading
 from tallylm.text.tokenizers import Framed
 
 TINY = {"width": 16, "heads": 2, "hidden": 24, "context": 12, "steps": 12, "batch_tokens": 96}

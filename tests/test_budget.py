@@ -13,12 +13,12 @@ import pytest
 
 import tallylm
 from benchmarks.tools import TALLYLM, peak_bytes
-from tallylm import budget, scratch
+from tallylm._runtime import budget, scratch
+from tallylm._runtime.parallel import limit_threads
 from tallylm.models.ram import RamModel, room
-from tallylm.parallel import limit_threads
 from tallylm.tables.ngrams import estimate_ngrams
-from tallylm.text import sources
 from tallylm.text.documents import Texts
+from tallylm.text.formats import sources
 from tallylm.text.tokenizers import Framed, new_tokenizer
 
 from support import SMALL_WIRING, encode, held_out_prose, jsonl, prose, sentences, write

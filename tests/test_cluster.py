@@ -15,9 +15,9 @@ import pytest
 import tallylm
 from benchmarks.local_cluster import local_cluster
 from benchmarks.tools import TALLYLM
-from tallylm import cluster as clusters
+from tallylm._runtime import parallel as clusters
 from tallylm.tables import ngrams
-from tallylm.text import sources
+from tallylm.text.formats import sources
 
 from support import SMALL_WIRING, jsonl, prose, sentences, write
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import tallylm
-from tallylm import datasets
+from tallylm.tasks import datasets
 
 from support import write
 

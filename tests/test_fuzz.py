@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 import tallylm
-from tallylm import store
+from tallylm._io import store
 
 from support import SMALL_ARPA, SMALL_WIRING, jsonl, sentences, write
 

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import tallylm
-from tallylm import files, store
+from tallylm._io import files, store
 
 from support import SMALL_ARPA, jsonl, prose, rows, write
 

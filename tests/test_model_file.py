@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 
 import tallylm
-from tallylm import store
+from tallylm._io import store
 
 from support import held_out_prose, write
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tallylm import budget
-from tallylm.parallel import limit_threads, map_shards, thread_count
+from tallylm._runtime import budget
+from tallylm._runtime.parallel import limit_threads, map_shards, thread_count
 
 from support import write
 
@@ -78,7 +78,7 @@ def test_the_quota_of_a_container_is_found(here, membership, files, cores):
 def test_each_process_takes_its_share_of_the_cores(monkeypatch, quota, processes, threads):
     import torch
 
-    from tallylm.models.neural.devices import torch_threads
+    from tallylm._runtime.devices import torch_threads
 
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
     monkeypatch.setattr(budget, "cpu_quota", lambda: quota)

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 import tallylm
-from tallylm import ramnet, store
-from tallylm.store import FORMAT_VERSION
+from tallylm import ramnet
+from tallylm._io import store
+from tallylm._io.store import FORMAT_VERSION
 
 RELEASED = Path(__file__).parent / "released"
 

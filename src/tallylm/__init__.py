@@ -7,7 +7,7 @@ model.score(["to be"]).bits_per_byte
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tallylm.errors import (
+from tallylm._base.errors import (
     ClusterError,
     InputError,
     ModelFileError,
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
         trace_lines,
         update,
     )
-    from tallylm.api.searching import SearchResult, search_wiring
+    from tallylm.api.search import SearchResult, search_wiring
     from tallylm.tasks import TaskResult, list_tasks, task
 
 __version__ = "0.3.0"
@@ -75,7 +75,7 @@ __all__ = [
     "update",
 ]
 
-_HOMES = {"task": "tallylm.tasks", "search": "tallylm.api.searching"}
+_HOMES = {"task": "tallylm.tasks", "search": "tallylm.api.search"}
 
 
 def __getattr__(name: str) -> Any:

@@ -16,9 +16,9 @@ from typing import (
     runtime_checkable,
 )
 
-from tallylm.arrays import Array
-from tallylm.errors import OptionError
-from tallylm.plugins import Registry
+from tallylm._base.arrays import Array
+from tallylm._base.errors import OptionError
+from tallylm._base.plugins import Registry
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
 
@@ -28,12 +28,12 @@ BUILT_IN_KINDS = {
     "beam": "tallylm.models.beam:BeamModel",
     "token-clusters": "tallylm.models.weightless:TokenClusters",
     "bit-clusters": "tallylm.models.weightless:BitClusters",
-    "gpt": "tallylm.models.transformer:GptModel",
-    "looped": "tallylm.models.transformer:LoopedModel",
+    "gpt": "tallylm.models.neural.transformer:GptModel",
+    "looped": "tallylm.models.neural.transformer:LoopedModel",
 }
 # These are stored like any other kind, but are not fitted on text.
 ASSEMBLED_KINDS = {
-    "hf": "tallylm.models.pretrained:PretrainedModel",
+    "hf": "tallylm.models.neural.pretrained:PretrainedModel",
     "mix": "tallylm.models.mixture:Mixture",
 }
 

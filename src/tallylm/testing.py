@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.testing import assert_allclose
 
+from tallylm._base.arrays import Array
+from tallylm._runtime.parallel import limit_threads
 from tallylm.api import Model, fit, load
-from tallylm.arrays import Array
 from tallylm.interface import ModelKind, RanksTokens
-from tallylm.parallel import limit_threads
 from tallylm.text.documents import Documents, Texts
 from tallylm.text.tokenizers import Framed
 

@@ -1,7 +1,7 @@
 import pytest
 
 import tallylm
-from tallylm.text import sources
+from tallylm.text.formats import sources
 
 from support import prose
 

@@ -11,10 +11,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import tallylm
-from tallylm.corpus import filtering
-from tallylm.corpus.cutoffs import ENTRY, apply_cutoffs, find_cutoffs
-from tallylm.corpus.repetition import degenerate
+from tallylm.corpus import filter as filtering
+from tallylm.corpus.filter import ENTRY, apply_cutoffs, find_cutoffs
 from tallylm.text.documents import Texts
+from tallylm.text.filler import degenerate
 
 from support import held_out_prose, jsonl, labelled, prose, rows, write
 

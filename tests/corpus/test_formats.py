@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tallylm
-from tallylm.text import sources
+from tallylm.text.formats import sources
 
 from support import jsonl, read, rows, write
 

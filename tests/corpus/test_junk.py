@@ -11,7 +11,7 @@ import tallylm
 import tallylm.kenlm
 from tallylm.text.documents import Texts
 from tallylm.text.filler import find_filler
-from tallylm.text.unicode import normalize
+from tallylm.text.framing import normalize
 
 from support import held_out_prose, jsonl, labelled, prose, write
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import tallylm
-from tallylm.corpus import scoring
-from tallylm.files import replacing
+from tallylm._io.files import replacing
+from tallylm.corpus import score as scoring
 
 from support import jsonl, rows, sentences, write
 

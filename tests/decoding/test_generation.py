@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import tallylm
-from tallylm.decoding.dry import Dry
-from tallylm.decoding.generation import Continuation
-from tallylm.decoding.sampling import Sampler, Sampling, WholeVocabulary
+from tallylm.decoding.generation import Continuation, Dry
+from tallylm.decoding.sampler import Sampler, Sampling, WholeVocabulary
 from tallylm.interface import ALL_TOKENS, BUILT_IN_KINDS
 
 from support import prose, sentences

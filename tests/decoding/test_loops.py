@@ -10,8 +10,8 @@ import pytest
 
 import tallylm
 from tallylm.decoding.generation import Continuation
-from tallylm.decoding.sampling import Sampling
-from tallylm.models.states import TokenState
+from tallylm.decoding.sampler import Sampling
+from tallylm.models.common import TokenState
 
 from support import write
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import tallylm
-from tallylm.evaluation.adapting import adaptation_of
+from tallylm.evaluation.metrics import adaptation_of
 from tallylm.text.documents import Texts
+from tallylm.text.framing import windows
 from tallylm.text.tokenizers import Framed
-from tallylm.text.windows import windows
 
 from support import encode, held_out_prose, prose, sentences, write
 

@@ -1,7 +1,7 @@
 import numba
 import numpy as np
 
-from tallylm.kernels.lanes import WIDTH, exp, lane_sum, load, rough_log, store
+from tallylm._kernels.lanes import WIDTH, exp, lane_sum, load, rough_log, store
 
 
 def test_rough_log_is_close_and_exact_at_one():

@@ -6,7 +6,7 @@ import pytest
 
 import tallylm
 from tallylm.interface import PEAK_FLOOR
-from tallylm.models.leaders import leaders_of, peaks_of
+from tallylm.models.common import leaders_of, peaks_of
 from tallylm.models.mixture.gate import log_sum, tune, tune_fixed
 from tallylm.testing import _distributions, check_model
 from tallylm.text.documents import Documents

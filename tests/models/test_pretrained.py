@@ -9,11 +9,11 @@ import torch
 import transformers
 
 import tallylm
-from tallylm import store
+from tallylm._io import store
 from tallylm.decoding.generation import state_after
 from tallylm.models.neural import causal
-from tallylm.models.neural.network_reader import CacheUse
-from tallylm.tasks.drift.batching import SharedModel
+from tallylm.models.neural.hugging_face import CacheUse
+from tallylm.tasks.drift.batcher import SharedModel
 from tallylm.testing import check_model
 from tallylm.text.documents import Documents
 

@@ -3,8 +3,8 @@ import pytest
 
 import tallylm
 from tallylm.interface import PEAK_FLOOR
+from tallylm.models.common import distributions
 from tallylm.models.ram.model import RamModel
-from tallylm.models.states import distributions
 from tallylm.testing import check_model
 
 from support import SMALL_WIRING, encode, held_out_prose, prose, sentences

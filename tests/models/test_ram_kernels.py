@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tallylm
-from tallylm.models.duplicates import later_copies
+from tallylm.models.common import later_copies
 from tallylm.models.ram import gate as gates
 from tallylm.models.ram import model as ram_module
 from tallylm.models.ram.bench import Bench

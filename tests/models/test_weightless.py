@@ -6,7 +6,7 @@ import pytest
 
 import tallylm
 from tallylm import ramnet
-from tallylm.models.states import distributions
+from tallylm.models.common import distributions
 
 from support import encode, held_out_prose, prose, sentences
 

@@ -3,13 +3,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tallylm.checkpoints import Checkpoint
-from tallylm.errors import OptionError
-from tallylm.parallel import limit_threads
+from tallylm._base.errors import OptionError
+from tallylm._io.store import Checkpoint
+from tallylm._runtime.parallel import limit_threads
 from tallylm.search import Score, Settings, Space, engine, run_search
-from tallylm.search.genomes import crossover
-from tallylm.search.methods import Tabu, ranks
-from tallylm.search.monitor import STOP, next_heat
+from tallylm.search.engine import STOP, next_heat
+from tallylm.search.genomes import Tabu, crossover, ranks
 
 SPACE = Space([(1, 3)] * 6, (1, 5), (2, 4), np.ones(30))
 

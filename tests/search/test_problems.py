@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 
 import tallylm
+from tallylm._runtime.parallel import limit_threads
 from tallylm.models.weightless import BitClusters
-from tallylm.parallel import limit_threads
+from tallylm.models.weightless.search import BitClustersProblem
 from tallylm.ramnet import RAMLayer
-from tallylm.ramnet.odds import LOG_TALLIES
+from tallylm.ramnet.clusters import LOG_TALLIES
+from tallylm.ramnet.population import CompiledTallier, Rows
+from tallylm.ramnet.population_torch import TorchTallier
 from tallylm.search import search_layer
 from tallylm.search.genomes import crossover
-from tallylm.search.tallying import CompiledTallier, Rows
-from tallylm.search.torch_tallying import TorchTallier
-from tallylm.search.weightless import BitClustersProblem
 
 from support import encode, held_out_prose, prose, write
 

@@ -4,8 +4,18 @@ import numpy as np
 import pytest
 
 from tallylm import InputError
-from tallylm.tables.addresses import Tap, Taps, addresses_of, token_field
-from tallylm.tables.counts import Counts, KeyShape, count_keys, count_successors, leave_out, merge
+from tallylm.tables.counts import (
+    Counts,
+    KeyShape,
+    Tap,
+    Taps,
+    addresses_of,
+    count_keys,
+    count_successors,
+    leave_out,
+    merge,
+    token_field,
+)
 from tallylm.tables.packed import Tables, find_rows, pack
 from tallylm.text.documents import Documents
 

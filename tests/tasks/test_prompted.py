@@ -8,13 +8,20 @@ import pytest
 import torch
 
 import tallylm
-from tallylm.models.transformer.network import Network
-from tallylm.tasks.prompted import Example, PromptTask, Split, study
-from tallylm.tasks.prompted.addition import addition_example
-from tallylm.tasks.prompted.batches import Coder
-from tallylm.tasks.prompted.brackets import OPENERS, Brackets, balanced_string, first_error
-from tallylm.tasks.prompted.custom import Custom
-from tallylm.tasks.prompted.measuring import measure
+from tallylm.models.neural.network import Network
+from tallylm.tasks import prompted_study as study
+from tallylm.tasks.prompted import (
+    OPENERS,
+    Brackets,
+    Custom,
+    Example,
+    PromptTask,
+    Split,
+    addition_example,
+    balanced_string,
+    first_error,
+)
+from tallylm.tasks.prompted_study import Coder, measure
 
 from support import jsonl, write
 

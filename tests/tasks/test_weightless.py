@@ -13,13 +13,17 @@ import pytest
 
 import tallylm
 from tallylm import ramnet
-from tallylm.tasks.weightless.babi import read_babi
-from tallylm.tasks.weightless.code import without_copies
-from tallylm.tasks.weightless.deduction import deduction_example, proof_depths
-from tallylm.tasks.weightless.listops import OPERATORS, listops_example, read_listops
-from tallylm.tasks.weightless.proofwriter import read_proofwriter
-from tallylm.tasks.weightless.scan import read_scan
-from tallylm.tasks.weightless.sweeps import in_columns
+from tallylm.tasks.public_tasks import (
+    OPERATORS,
+    deduction_example,
+    listops_example,
+    proof_depths,
+    read_babi,
+    read_listops,
+    read_proofwriter,
+    read_scan,
+)
+from tallylm.tasks.solver_tasks import in_columns, without_copies
 
 from support import public, write
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import tallylm
-from tallylm.text import folders, sources
+from tallylm.text.formats import folders, sources
 
 from support import jsonl, read, rows, write
 

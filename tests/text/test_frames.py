@@ -7,7 +7,7 @@ import pyarrow.dataset
 import pytest
 
 import tallylm
-from tallylm.text.readers import reiterable
+from tallylm.text.formats.readers import reiterable
 
 from support import read
 

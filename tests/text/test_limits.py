@@ -10,7 +10,7 @@ import pytest
 
 import tallylm
 from tallylm.api import training_text
-from tallylm.text import sources
+from tallylm.text.formats import sources
 
 from support import SMALL_ARPA, write
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import tallylm
-from tallylm.text import sources
-from tallylm.text.batches import Reading
-from tallylm.text.readers import read_inputs
+from tallylm.text.formats import sources
+from tallylm.text.formats.readers import read_inputs
+from tallylm.text.formats.records import Reading
 
 from support import jsonl, read, rows, write
 

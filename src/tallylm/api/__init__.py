@@ -1,20 +1,17 @@
 """What users call: `fit`, `load`, `mix`, and the `Model` that they return."""
 
-from tallylm.api.comparing import compare
-from tallylm.api.demonstration import demo
-from tallylm.api.filtering import filter_scored
-from tallylm.api.fitting import fit, update
-from tallylm.api.generating import regulated
-from tallylm.api.mixing import mix
+from tallylm.analysis.comparison_page import Comparison
+from tallylm.analysis.explanation import Explanation
+from tallylm.api.analyze import compare
+from tallylm.api.filter import filter_scored
+from tallylm.api.fit import demo, fit, update
+from tallylm.api.generate import regulated
+from tallylm.api.mix import mix
 from tallylm.api.model import Model, load
-from tallylm.corpus.filtering import FilterReport
-from tallylm.decoding.regulators.rules import prompt_rules
-from tallylm.decoding.regulators.settings import Regulation
+from tallylm.corpus.filter import FilterReport
+from tallylm.decoding.regulators.settings import Regulation, prompt_rules
 from tallylm.decoding.regulators.trace import read_trace, trace_lines
-from tallylm.evaluation.explaining import Explanation
-from tallylm.evaluation.metrics import Evaluation
-from tallylm.evaluation.scores import Scores
-from tallylm.reports.comparison import Comparison
+from tallylm.evaluation.metrics import Evaluation, Scores
 
 __all__ = [
     "Comparison",

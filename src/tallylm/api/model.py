@@ -8,10 +8,15 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Unpack
 
-from tallylm.api.destinations import names_arpa
-from tallylm.api.explaining import explained
-from tallylm.api.filtering import clear_stale_outputs, filtered, judge_of, refuse_rejects_among
-from tallylm.api.generating import GenerateOptions, generate
+from tallylm._base.arrays import Array
+from tallylm._base.errors import ModelFileError, OptionError, require
+from tallylm._io.files import Output, refuse_overwriting
+from tallylm._io.store import FileWatch
+from tallylm._runtime.parallel import Cluster, limit_threads, map_anywhere, on_cluster
+from tallylm.analysis.explanation import Explanation
+from tallylm.api.analyze import explained
+from tallylm.api.filter import clear_stale_outputs, filtered, judge_of, refuse_rejects_among
+from tallylm.api.generate import GenerateOptions, generate
 from tallylm.api.options import (
     FitOptions,
     ReadOptions,
@@ -20,38 +25,29 @@ from tallylm.api.options import (
     reading_with,
     refuse_unknown,
 )
-from tallylm.api.saving import (
+from tallylm.api.storage import (
     Origin,
     detached,
     flatten,
     identity_of,
+    names_arpa,
     read_model,
     read_pretrained,
     rebuild,
     write_model,
     write_wiring,
 )
-from tallylm.api.updating import updated
-from tallylm.arrays import Array
-from tallylm.cluster import Cluster, on_cluster
-from tallylm.corpus.filtering import FilterReport
-from tallylm.corpus.scoring import plan_scoring, write_scores
+from tallylm.api.training_text import updated
+from tallylm.corpus.filter import FilterReport
+from tallylm.corpus.score import plan_scoring, write_scores
 from tallylm.decoding.generation import state_after
-from tallylm.errors import ModelFileError, OptionError, require
-from tallylm.evaluation.adapting import adaptation_of
-from tallylm.evaluation.explaining import Explanation
-from tallylm.evaluation.metrics import Evaluation, evaluate
-from tallylm.evaluation.scores import Scores, score_batch
-from tallylm.files import Output, refuse_overwriting
+from tallylm.evaluation.metrics import Evaluation, Scores, adaptation_of, evaluate, score_batch
 from tallylm.interface import Adjustable, Describable, LanguageModel, State, Stored, Wired, adjusted
-from tallylm.parallel import limit_threads, map_anywhere
-from tallylm.store import FileWatch
-from tallylm.text.destinations import Kind, kind_of_file
 from tallylm.text.documents import Documents
-from tallylm.text.framing import prompt_tokens
-from tallylm.text.readers import Inputs, list_sources, read_inputs
+from tallylm.text.formats.outputs import Kind, kind_of_file
+from tallylm.text.formats.readers import Inputs, list_sources, read_inputs
+from tallylm.text.framing import check_window, last_window, prompt_tokens
 from tallylm.text.tokenizers import Tokenizer
-from tallylm.text.windows import check_window, last_window
 
 _RECOVERABLE = "Training text can be recovered from this model. Share it as you would the text."
 

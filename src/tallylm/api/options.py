@@ -8,15 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict
 
-from tallylm.budget import MEGABYTE, Size, limit_memory, working_bytes
-from tallylm.cluster import Cluster, on_cluster
-from tallylm.corpus.rejects import check_rejects, setting_aside
-from tallylm.errors import require
-from tallylm.files import Output
-from tallylm.parallel import limit_threads, thread_count
-from tallylm.text.batches import Reading
-from tallylm.text.frames import is_table
-from tallylm.text.readers import Inputs
+from tallylm._base.errors import require
+from tallylm._io.files import Output
+from tallylm._runtime.budget import MEGABYTE, Size, limit_memory, working_bytes
+from tallylm._runtime.parallel import Cluster, limit_threads, on_cluster, thread_count
+from tallylm.text.formats.outputs import check_rejects, setting_aside
+from tallylm.text.formats.readers import Inputs, is_table
+from tallylm.text.formats.records import Reading
 
 _BYTES_FOR_A_THREAD = 24 * MEGABYTE
 

@@ -1,24 +1,78 @@
-"""Checks on text that is about to be fitted, and what is recorded of it."""
+"""Text that is about to be fitted or added: reading it once, checking it and encoding it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
-from tallylm import scratch
-from tallylm.budget import too_little
-from tallylm.errors import InputError, require
-from tallylm.parallel import map_shards
-from tallylm.text.batches import Reading
-from tallylm.text.documents import Documents
-from tallylm.text.framing import in_form
-from tallylm.text.readers import Inputs, read_inputs
+from tallylm._base.arrays import Array
+from tallylm._base.errors import InputError, OptionError, require
+from tallylm._runtime import scratch
+from tallylm._runtime.budget import too_little
+from tallylm._runtime.parallel import map_shards
+from tallylm.api.storage import Origin
+from tallylm.interface import LanguageModel, Updatable
+from tallylm.text.documents import Documents, Texts
+from tallylm.text.formats.readers import Inputs, read_inputs
+from tallylm.text.formats.records import Batch, Reading
+from tallylm.text.framing import frame, in_form
 from tallylm.text.sketch import Sketch
-from tallylm.text.spool import Spool
-from tallylm.text.tokenizers import MAX_VOCABULARY, Tokenizer
+from tallylm.text.tokenizers import MAX_VOCABULARY, Framed, Tokenizer, Unit
 from tallylm.text.tokenizers.words import LEAST_BYTES_FOR_A_WORD, TooManyWords, WordTokenizer
+
+# --- Text that is read once and gone through several times, whatever its size.
+
+
+class Spool:
+    """The texts of some batches, without their records' other fields."""
+
+    def __init__(self, batches: Iterable[Batch]) -> None:
+        self._parts: list[tuple[Array, Array, bool, bool, bool]] = []
+        self.size = 0  # bytes, with one for each end marker
+        self.has_text = self.has_records = False
+        for batch in batches:
+            texts, filled = batch.texts, int(batch.texts.sizes.sum())
+            bounds = np.array([texts.starts, texts.stops], np.min_scalar_type(len(texts.data)))
+            flags = batch.closed, batch.one_line_each, batch.continues
+            self._parts.append((scratch.keep(texts.octets), scratch.keep(bounds), *flags))
+            self.size += filled + batch.closed * len(texts)
+            self.has_text |= filled > 0
+            self.has_records |= batch.closed
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.sample(len(self._parts))
+
+    def sample(self, count: int) -> Iterator[Batch]:
+        """About so many of the batches, from all over the text."""
+        step = max(1, len(self._parts) // max(1, count))
+        for octets, bounds, closed, one_line_each, continues in self._parts[::step]:
+            texts = Texts(octets.tobytes(), *bounds.astype(np.int64))
+            yield Batch(texts, closed, one_line_each=one_line_each, continues=continues)
+
+    def framed(self, unit: Unit) -> "FramedSpool":
+        return FramedSpool(self, unit)
+
+    def rejoined(self, docs: Documents, unit: Unit) -> Documents:
+        """The encoded text, with the pieces of each long file as one document again."""
+        continues = [part[-1] for part in self._parts]
+        if unit == "line" or not any(continues):
+            return docs
+        opens = ~np.repeat(continues, [part[1].shape[1] for part in self._parts])
+        return Documents(docs.tokens, docs.offsets[np.append(opens, True)], docs.given[opens])
+
+
+class FramedSpool:
+    def __init__(self, spool: Spool, unit: Unit) -> None:
+        self._spool, self._unit = spool, unit
+
+    def __iter__(self) -> Iterator[Framed]:
+        return (frame(batch, self._unit).framed for batch in self._spool)
+
+
+# --- Checks on text that is about to be fitted, and what is recorded of it.
 
 # Runs of Thai, Lao, Tibetan, Burmese, Khmer, kana or Chinese that are too long to be one word.
 _UNSPACED = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uff01-\uff1f]{4,}")
@@ -94,3 +148,26 @@ def sketch_of(spool: Spool, earlier: Sketch | None = None) -> Sketch:
     size = spool.size + (earlier.size if earlier else 0)
     parts = list(map_shards(lambda batch: Sketch.of(batch.texts, size), spool))
     return Sketch.merge([*parts, earlier] if earlier else parts, size)
+
+
+# --- Adding text to a model.
+
+
+def updated(
+    model: LanguageModel, origin: Origin, texts: Inputs, reading: Reading, seed: int
+) -> tuple[LanguageModel, Origin]:
+    if not isinstance(model, Updatable):
+        raise OptionError(f"a {origin.kind} model cannot be updated; fit it again")
+    model.check_updatable()
+    tokenizer, form = model.tokenizer, model.tokenizer.normalization
+    spool = read_spool(texts, reading, tokenizer, form)
+    if origin.fixed_vocabulary or tokenizer.by_subwords:
+        docs = tokenizer.encode_all(spool.framed(tokenizer.unit))
+    else:
+        with learning_words(tokenizer, spool, model):
+            tokenizer, docs = tokenizer.learn(spool.framed(tokenizer.unit))
+    docs = spool.rejoined(docs, tokenizer.unit)
+    tokens = (origin.tokens or 0) + count_tokens(docs, tokenizer, spool)
+    origin = replace(origin, tokens=tokens, sketch=sketch_of(spool, origin.sketch))
+    del spool
+    return cast(LanguageModel, model.updated(docs, tokenizer.normalizing(form), seed=seed)), origin

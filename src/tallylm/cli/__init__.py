@@ -7,10 +7,10 @@ from typing import NoReturn
 
 import click
 
-from tallylm import progress
+from tallylm._base import progress
+from tallylm._base.errors import TallyError
 from tallylm.cli.commands import app
 from tallylm.cli.terminal import Terminal
-from tallylm.errors import TallyError
 
 
 def run(arguments: list[str]) -> int:

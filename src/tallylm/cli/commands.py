@@ -355,7 +355,7 @@ def info(model: str, as_json: bool, **options: Any) -> None:
 @shared.as_json
 def task(name: str | None, listing: bool, own: Any, as_json: bool, **options: Any) -> None:
     """Train and test on a benchmark task."""
-    from tallylm.tasks.running import free_folder
+    from tallylm.tasks.base import free_folder
 
     if listing:
         show(tallylm.list_tasks(), as_json)

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import tallylm
-from tallylm.settings import setting_of
+from tallylm._base.options import setting_of
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]

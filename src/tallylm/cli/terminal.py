@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import click
 
 import tallylm
-from tallylm.files import is_follower
+from tallylm._io.files import is_follower
 
 Step = TypeVar("Step")
 
@@ -72,7 +72,7 @@ def show_filter_report(report: dict[str, Any], as_json: bool) -> None:
 def show_explanation(
     explanation: "tallylm.Explanation", as_json: bool, color: bool | None, page: Path | None
 ) -> None:
-    from tallylm.reports.explanation import explanation_text
+    from tallylm.analysis.explanation_page import explanation_text
 
     if as_json:
         # The tokens are printed as they come, since a long text's take gigabytes as objects.

@@ -1,26 +1,194 @@
-"""One token-weighted result for a whole text."""
+"""Measuring a model on text: a score for each document, or one result for them all."""
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from tallylm import progress
-from tallylm.arrays import Array
-from tallylm.errors import InputError
-from tallylm.interface import Adaptation, Adjustable, LanguageModel, RanksTokens
-from tallylm.models.states import distributions
-from tallylm.parallel import map_shards
-from tallylm.text.batches import Batch
+from tallylm._base import progress
+from tallylm._base.arrays import Array, offsets_of, sums_between
+from tallylm._base.errors import InputError, OptionError
+from tallylm._kernels.jit import kernel
+from tallylm._kernels.memory import read
+from tallylm._runtime.parallel import map_shards
+from tallylm.interface import Adaptation, Adapts, Adjustable, LanguageModel, RanksTokens, Updatable
+from tallylm.models.common import distributions
 from tallylm.text.documents import Documents, Texts
-from tallylm.text.filler import padding_of
-from tallylm.text.framing import as_scored, frame
+from tallylm.text.filler import blank, find_filler, padding_of
+from tallylm.text.formats.records import Batch
+from tallylm.text.framing import as_scored, check_window, frame, windows
 from tallylm.text.sketch import Sketch, leak_warning
-from tallylm.text.tokenizers import Tokenizer
-from tallylm.text.windows import check_window, windows
+from tallylm.text.tokenizers import SharedVocabulary, Tokenizer
+
+# --- A score for each document.
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One entry for each document. A blank one has NaN for both rates.
+
+    Each field also answers to the name that `tallylm score` gives it, such as `lm_tokens`.
+    """
+
+    tokens: Array
+    oov: Array
+    log_prob: Array
+    """The summed natural log."""
+    perplexity: Array
+    bits_per_byte: Array
+    """What `filter` ranks by. Padding and repetition do not lower it."""
+
+    @classmethod
+    def join(cls, parts: Iterable["Scores"]) -> "Scores":
+        none = cls(*np.zeros((2, 0), np.int64), *np.zeros((3, 0)))
+        columns = zip(*(part.columns().values() for part in (none, *parts)), strict=True)
+        return cls(*map(np.concatenate, columns))
+
+    def columns(self, prefix: str = "") -> dict[str, Array]:
+        return {prefix + field.name: getattr(self, field.name) for field in fields(self)}
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getattr__(self, name: str) -> Array:
+        if not name.startswith("lm_"):
+            raise AttributeError(name)
+        column: Array = getattr(self, name.removeprefix("lm_"))
+        return column
+
+
+def score_batch(
+    model: LanguageModel,
+    batch: Batch,
+    vocabulary: SharedVocabulary | None = None,
+    *,
+    lenient: bool = False,
+) -> Scores:
+    """Filler cannot lower `bits_per_byte`: its bytes are not counted.
+
+    A text with much of it gets the worse of its rates with and without it, or if `lenient` the
+    one without. With a `vocabulary`, unknown words cost what they cost its other models.
+    """
+    batch = as_scored(batch, model.tokenizer)
+    filler, count = find_filler(batch.texts), len(batch.texts)
+    both = replace(batch, texts=batch.texts + filler.remainders)
+    totals, stuffed = _totals(model, both, vocabulary), filler.stuffed
+    tokens, oov, log_prob, bits, sizes = (column[:count] for column in totals)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        rates = bits / (sizes - filler.sizes)
+        if len(stuffed):
+            without = totals.bits[count:] / (totals.sizes[count:] - filler.padding)
+            rates[stuffed] = np.maximum(without, 0 if lenient else bits[stuffed] / sizes[stuffed])
+        perplexity = np.exp(np.minimum(-log_prob / tokens, 700))
+    blanks = blank(batch.texts)
+    perplexity[blanks] = rates[blanks] = np.nan
+    return Scores(tokens, oov, log_prob, perplexity, rates)
+
+
+class _Totals(NamedTuple):
+    """One entry for each document."""
+
+    tokens: Array
+    oov: Array
+    log_prob: Array
+    bits: Array  # with the cost of unknown words
+    sizes: Array
+
+
+def _totals(model: LanguageModel, batch: Batch, vocabulary: SharedVocabulary | None) -> _Totals:
+    tokenizer = model.tokenizer
+    framing = frame(batch, tokenizer.unit)
+    docs, oov, spelling = tokenizer.encode(framing.framed)
+    if vocabulary and vocabulary.holds(tokenizer):
+        spelling = vocabulary.cost_of_unknowns(tokenizer, framing.framed, oov)
+    log_prob = np.empty(len(docs))
+    _sum_predicted(
+        np.asarray(model.log_probs(docs), np.float64), docs.offsets, docs.given, log_prob
+    )
+    bits = (spelling - log_prob) / math.log(2)
+    columns = [docs.lengths - docs.given, oov, log_prob, bits, framing.sizes]
+    if framing.offsets is not None:
+        columns = [sums_between(column, framing.offsets, column.dtype) for column in columns]
+    return _Totals(*columns)
+
+
+@kernel
+def _sum_predicted(values: Array, offsets: Array, given: Array, sums: Array) -> None:
+    for document in range(len(sums)):
+        total = 0.0
+        for i in range(offsets[document] + given[document], offsets[document + 1]):
+            total += read(values, i)
+        sums[document] = total
+
+
+# --- One token-weighted result for a whole text.
+
+# --- Models that go on learning from the text that they are scored on.
+
+_FEWEST_TOKENS = 256
+_SHARE = 1 / 128  # of the model's text, since an update costs as much as the model is large
+_CONTEXT = 1024
+
+
+def adaptation_of(model: LanguageModel, tokens: int) -> Adaptation:
+    """`tokens` is the size of the model's training text. The model itself never changes."""
+    if isinstance(model, Adapts):
+        return model.adapting()
+    if not (isinstance(model, Updatable) and isinstance(model, RanksTokens)):
+        raise OptionError("--adapt needs a model whose tables can learn: ram, kn or beam")
+    model.check_updatable()
+    return _ByUpdates(model, tokens)
+
+
+class _ByUpdates:
+    """Scores a stretch of text, then updates the model with it."""
+
+    def __init__(self, model: Any, tokens: int) -> None:
+        self._model, self._tokens = model, tokens
+        self._pending: list[Documents] = []
+        self._unended = np.zeros(0, np.int32)  # a line or record is learned whole
+        self.every = self._due = self._stretch()
+
+    def log_probs_and_hits(self, docs: Documents) -> tuple[Array, Array]:
+        size, start = len(docs.tokens), 0
+        logs, hits = np.zeros(size), np.zeros(size, np.bool_)
+        while start < size:
+            if self._due <= 0:
+                self._update()
+            stop = min(size, start + self._due)
+            part = docs.section(start, stop, _CONTEXT)
+            found = self._model.log_probs_and_hits(part)
+            logs[start:stop], hits[start:stop] = (each[start - stop :] for each in found)
+            self._pending.append(self._new_in(part))
+            self._due -= stop - start
+            start = stop
+        return logs, hits
+
+    def _new_in(self, docs: Documents) -> Documents:
+        """Without the context, which was learned where it was scored. Windows are joined again."""
+        tokens, tokenizer = docs.tokens[docs.predicted()], self._model.tokenizer
+        if tokenizer.unit == "stream":
+            return Documents(tokens, offsets_of(docs.lengths - docs.given), np.zeros(len(docs)))
+        tokens = np.append(self._unended, tokens)
+        ends = np.append(0, np.flatnonzero(tokens == tokenizer.end) + 1)
+        self._unended = tokens[ends[-1] :]
+        return Documents(tokens[: ends[-1]], ends, np.zeros(len(ends) - 1)).as_lines(tokenizer.end)
+
+    def _update(self) -> None:
+        docs, self._pending = Documents.join(self._pending), []
+        if docs.predicted().any():
+            self._model = cast(Updatable, self._model).updated(docs, self._model.tokenizer, seed=0)
+        self._tokens += len(docs.tokens)
+        self._due = self._stretch()
+
+    def _stretch(self) -> int:
+        return max(_FEWEST_TOKENS, int(_SHARE * self._tokens))
+
+
+# --- One token-weighted result for a whole text.
 
 _MERGED_BYTES = 1 << 18
 

@@ -1,25 +1,31 @@
 """Weightless networks: RAM neurons, and transformers and solvers built from them."""
 
 from tallylm.ramnet.attention import RAMCrossAttention, SoftRAMAttention
-from tallylm.ramnet.bits import from_bits, to_bits
 from tallylm.ramnet.choices import ChoiceTable
 from tallylm.ramnet.clusters import LabelClusters
-from tallylm.ramnet.contrastive import train_contrastive
-from tallylm.ramnet.curriculum import stages
 from tallylm.ramnet.ffn import BitFFN, ComputedFFN, GroupFFN, RecurrentFFN, TableFFN, TwoLayerFFN
-from tallylm.ramnet.layers import RAMLayer, RAMNeuron, RAMTable, random_wiring
+from tallylm.ramnet.layers import (
+    RAMLayer,
+    RAMNeuron,
+    RAMTable,
+    from_bits,
+    random_wiring,
+    to_bits,
+    train_contrastive,
+)
 from tallylm.ramnet.memory import EMPTY, FALSE, TRUE
-from tallylm.ramnet.networks import RAMNetwork, RecurrentNetwork
+from tallylm.ramnet.networks import RAMNetwork, RecurrentNetwork, RecurrentRAM, stages
 from tallylm.ramnet.parts import Part, load
-from tallylm.ramnet.recurrent import RecurrentRAM
-from tallylm.ramnet.routing import (
+from tallylm.ramnet.solvers import Chainer, Rewriter, Sorter, StoryReader, Transducer, TreeFolder
+from tallylm.ramnet.transformer import (
     ComputedMinMaxAttention,
     ComputedSortingAttention,
     PositionOnlyAttention,
+    RAMEncoderDecoder,
     RAMSortingAttention,
+    RAMTransformer,
+    RAMTransformerBlock,
 )
-from tallylm.ramnet.solvers import Chainer, Rewriter, Sorter, StoryReader, Transducer, TreeFolder
-from tallylm.ramnet.transformer import RAMEncoderDecoder, RAMTransformer, RAMTransformerBlock
 
 __all__ = [
     "EMPTY",

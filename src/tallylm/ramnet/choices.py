@@ -1,13 +1,21 @@
-"""Hidden choices: running a machine on empty tables, and trying each value where it needs one."""
+"""Learning hidden choices: by trying each value of an empty cell, or by counting votes."""
 
 import heapq
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
 from itertools import count
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+import numpy as np
+
+from tallylm._base.arrays import Array
+from tallylm._kernels.hashing import GOLDEN, find_slot, finish, mix, new_map
+from tallylm._kernels.jit import inlined, int64, kernel
+from tallylm._kernels.memory import read, trailing_zeros, write
 from tallylm.ramnet.layers import RAMTable
 from tallylm.ramnet.parts import Part
+
+# --- Hidden choices: running a machine on empty tables, and trying each value where it needs one.
 
 Case = TypeVar("Case")
 Key = tuple[int, ...]
@@ -105,3 +113,144 @@ def _extended(
             for value, price in options:
                 heapq.heappush(waiting, (cost + price, next(turn), cells | {key: value}))
     return survivors
+
+
+# --- Choosing among candidates by counting: which of them a cell has proved right, and its wiring.
+#
+# Each question has some rows, and each row an address. A cell tallies how often each action was
+# right for its rows. The row with the surest cell answers; within a cell, the last row does.
+
+Wire = TypeVar("Wire", bound=Hashable)
+
+MAX_ACTIONS = 62  # with one more for the total, they are the bits of a signed word
+DOUBT = 1.5  # added to a cell's total, so that a rare cell is not trusted
+_MOST_WIRES = 24
+
+
+class Rows(NamedTuple):
+    questions: Array  # rising
+    right: Array  # for each row, a mask of the actions that give its question's answer
+    folds: Array  # for each question, rising; its own fold is left out when it is judged
+    actions: int
+
+
+class Standing(NamedTuple):
+    """How sure the best answer to each question is so far, and whether it is right."""
+
+    sureness: Array
+    is_right: Array
+
+    @classmethod
+    def blank(cls, questions: int) -> "Standing":
+        return cls(np.zeros(questions), np.zeros(questions, np.bool_))
+
+    @property
+    def merit(self) -> float:
+        """Brier's rule: it gains both from being right and from knowing when."""
+        return float(self.sureness @ (2 * self.is_right - self.sureness))
+
+
+def judge(rows: Rows, addresses: Array, standing: Standing) -> Standing:
+    """The standing if one more neuron, with these addresses, may answer."""
+    after = Standing(standing.sureness.copy(), standing.is_right.copy())
+    cells, count = _cells(rows, addresses)
+    _judge(rows, cells, np.zeros((count, rows.actions + 1), np.int32), after)
+    return after
+
+
+def last_in_cell(rows: Rows, addresses: Array) -> Array:
+    """A mask of the rows that no later row of their question shares an address with."""
+    mask: Array = _cells(rows, addresses)[0] >= 0
+    return mask
+
+
+def counted(rows: Rows, addresses: Array) -> RAMTable:
+    """That neuron. Its last label tallies every row."""
+    table, kept = RAMTable([2**64], rows.actions + 1), last_in_cell(rows, addresses)
+    masks = rows.right[kept] | 1 << rows.actions
+    row, action = np.nonzero(masks[:, None] >> np.arange(rows.actions + 1) & 1)
+    table.add([addresses[kept][row]], action)
+    return table
+
+
+def verdicts(table: RAMTable, addresses: Array) -> tuple[Array, Array]:
+    """Each row's best action, and how sure its cell is."""
+    tallies = table.tallies([addresses])
+    return tallies[:, :-1].argmax(1), tallies[:, :-1].max(1) / (tallies[:, -1] + DOUBT)
+
+
+def grow_wiring(
+    merit_of: Callable[[list[Wire]], float],
+    wires: Sequence[Wire],
+    start: Sequence[Wire] = (),
+    least_gain: float = 1.0,
+) -> tuple[float, list[Wire]]:
+    """Add or drop the wire that helps most, for as long as one does. Each must earn its place."""
+    wiring = list(start)
+    merit = merit_of(wiring) - least_gain * len(wiring)
+    for _ in range(_MOST_WIRES):
+        moves = [[own for own in wiring if own != wire] for wire in wiring]
+        moves += [[*wiring, wire] for wire in wires if wire not in wiring]
+        merits = [merit_of(move) - least_gain * len(move) for move in moves]
+        if max(merits, default=merit) <= merit:
+            break
+        merit, wiring = max(merits), moves[int(np.argmax(merits))]
+    return merit, wiring
+
+
+def _cells(rows: Rows, addresses: Array) -> tuple[Array, int]:
+    cells, asked_by = np.empty((2, len(addresses)), np.int64)
+    return cells, _number_cells(addresses, rows.questions, new_map(len(cells)), asked_by, cells)
+
+
+@kernel
+def _number_cells(
+    addresses: Array, questions: Array, numbers: Array, asked_by: Array, cells: Array
+) -> int:
+    """A row gets -1 if a later one of its question has the same address."""
+    count = 0
+    for row in range(len(addresses) - 1, -1, -1):
+        key = finish(mix(GOLDEN, addresses[row]))
+        slot = find_slot(numbers, key)
+        if read(numbers, slot) == 0:
+            write(numbers, slot, key)
+            write(numbers, slot + 1, count)
+            asked_by[count] = -1
+            count += 1
+        cell = int64(read(numbers, slot + 1))
+        cells[row] = -1 if asked_by[cell] == questions[row] else cell
+        asked_by[cell] = questions[row]
+    return count
+
+
+@inlined
+def _tally(rows: Rows, cells: Array, start: int, stop: int, change: int, tallies: Array) -> None:
+    for row in range(start, stop):
+        mask = rows.right[row] | 1 << rows.actions if cells[row] >= 0 else 0
+        while mask:
+            tallies[cells[row], trailing_zeros(np.uint64(mask))] += change
+            mask &= mask - 1
+
+
+@kernel
+def _judge(rows: Rows, cells: Array, tallies: Array, standing: Standing) -> None:
+    _tally(rows, cells, 0, len(cells), 1, tallies)
+    start = 0
+    while start < len(cells):
+        stop, fold = start, rows.folds[rows.questions[start]]
+        while stop < len(cells) and rows.folds[rows.questions[stop]] == fold:
+            stop += 1
+        _tally(rows, cells, start, stop, -1, tallies)
+        for row in range(start, stop):
+            if cells[row] >= 0:
+                own, question = cells[row] * (rows.actions + 1), rows.questions[row]
+                best = most = 0
+                for action in range(rows.actions):
+                    if read(tallies, own + action) > most:
+                        best, most = action, read(tallies, own + action)
+                sureness = most / (read(tallies, own + rows.actions) + DOUBT)
+                if sureness >= standing.sureness[question]:
+                    standing.sureness[question] = sureness
+                    standing.is_right[question] = rows.right[row] >> best & 1
+        _tally(rows, cells, start, stop, 1, tallies)
+        start = stop

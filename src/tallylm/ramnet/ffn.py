@@ -5,13 +5,11 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tallylm.arrays import Array
-from tallylm.errors import require
-from tallylm.ramnet.bits import as_bits, from_bits, to_bits
-from tallylm.ramnet.layers import RAMLayer, random_wiring
-from tallylm.ramnet.networks import RAMNetwork
+from tallylm._base.arrays import Array
+from tallylm._base.errors import require
+from tallylm.ramnet.layers import RAMLayer, as_bits, from_bits, random_wiring, to_bits
+from tallylm.ramnet.networks import RAMNetwork, RecurrentRAM
 from tallylm.ramnet.parts import Part
-from tallylm.ramnet.recurrent import RecurrentRAM
 
 OPERATIONS = ("increment", "decrement", "add", "subtract", "complement", "caesar", "rot13")
 _LETTERS = 26

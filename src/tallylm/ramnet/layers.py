@@ -5,13 +5,57 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tallylm.arrays import Array, spans
-from tallylm.errors import require
-from tallylm.parallel import map_shards
-from tallylm.ramnet.bits import as_bits, packed
-from tallylm.ramnet.kernels import gather_addresses
-from tallylm.ramnet.memory import LEVEL_OF_CODE, TRUE, Backend, Cells, Memory
+from tallylm._base.arrays import Array, spans
+from tallylm._base.errors import require
+from tallylm._runtime.parallel import map_shards
+from tallylm.ramnet.memory import LEVEL_OF_CODE, TRUE, Backend, Cells, Memory, gather_addresses
 from tallylm.ramnet.parts import Part
+
+# --- Bits as arrays of 0 and 1, high bit first, and packed into words for the kernels.
+
+
+def to_bits(values: ArrayLike, width: int) -> Array:
+    """`to_bits([6], 4)` is `[[0, 1, 1, 0]]`."""
+    require(1 <= width <= 64, "a value has 1 to 64 bits")
+    numbers = np.asarray(values)
+    if numbers.dtype.kind == "f" and not isinstance(values, np.ndarray):  # as for [1, 2**63]
+        numbers = np.array(values, object)
+    fits = not numbers.size or 0 <= int(numbers.min()) <= int(numbers.max()) < 2**width
+    require(fits and (numbers % 1 == 0).all(), f"values must be whole, from 0 to {2**width - 1}")
+    shifts = np.arange(width, dtype=np.uint64)[::-1]
+    return (numbers.astype(np.uint64)[..., None] >> shifts & np.uint64(1)).astype(np.uint8)
+
+
+def from_bits(bits: ArrayLike) -> Array:
+    """The unsigned value of the last axis."""
+    array = as_bits(bits)
+    require(array.shape[-1] <= 64, "a value has at most 64 bits")
+    values: Array = array @ (np.uint64(1) << np.arange(array.shape[-1], dtype=np.uint64)[::-1])
+    return values if array.shape[-1] == 64 else values.astype(np.int64)
+
+
+def as_bits(values: ArrayLike, width: int | None = None) -> Array:
+    """Check that these are bits, `width` of them along the last axis."""
+    array = np.asarray(values)
+    require(
+        array.ndim and width in (None, array.shape[-1]), f"expected rows of {width or 'some'} bits"
+    )
+    if array.dtype == np.uint8:
+        require(array.max(initial=0) <= 1, "bits must be 0 or 1")
+        return array
+    bits: Array = array == 1
+    require(np.array_equal(bits, array), "bits must be 0 or 1")
+    return bits.view(np.uint8)
+
+
+def packed(rows: Array) -> Array:
+    """Bit `i` of row `r` becomes bit `i % 64` of `words[i // 64, r]`."""
+    octets = np.zeros((len(rows), -(-rows.shape[1] // 64) * 8), np.uint8)
+    octets[:, : -(-rows.shape[1] // 8)] = np.packbits(rows, 1, bitorder="little")
+    return np.ascontiguousarray(octets.view("<u8").T)
+
+
+# --- RAM neurons: alone, in layers, and as tables over whole numbers.
 
 NO_WIRE = -1
 _ADDRESSES_AT_ONCE = 1 << 16
@@ -202,3 +246,42 @@ class RAMTable(Part):
             require(inside or not field.size, "a field is outside its size, or not a whole number")
             addresses = addresses << np.uint64((size - 1).bit_length()) | values
         return addresses
+
+
+# --- Training again on the examples that a layer is closest to confusing.
+
+_RIVALS = 256
+
+
+def train_contrastive(
+    layer: RAMLayer,
+    inputs: ArrayLike,
+    targets: ArrayLike,
+    *,
+    margin: float = 0.25,
+    epochs: int = 3,
+    seed: int = 0,
+) -> int:
+    """Set each example beside one with its target, and the most confusable one with another.
+
+    Where its output is not nearer the first by `margin`, a share of the bits, all three are
+    written again. Return how often that was so in the last epoch.
+    """
+    x, y = as_bits(inputs, layer.inputs), as_bits(targets, len(layer))
+    require(
+        x.ndim == y.ndim == 2 and len(x) == len(y), "give rows of inputs, and a target for each"
+    )
+    kinds = np.unique(y, axis=0, return_inverse=True)[1].ravel()
+    chance, missed = np.random.default_rng(seed), 0
+    for _ in range(epochs if kinds.any() else 0):
+        missed = 0
+        for anchor in chance.permutation(len(x)):
+            like = chance.choice(np.flatnonzero(kinds == kinds[anchor]))
+            others = chance.permutation(np.flatnonzero(kinds != kinds[anchor]))[:_RIVALS]
+            outputs = layer(x[[anchor, like, *others]])
+            nearness = (outputs[1:] == outputs[0]).mean(1)
+            if nearness[0] - nearness[1:].max() < margin:
+                three = [like, others[nearness[1:].argmax()], anchor]
+                layer.write(x[three], y[three], overwrite=True)
+                missed += 1
+    return missed

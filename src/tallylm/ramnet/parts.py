@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tallylm import store
-from tallylm.arrays import Array
-from tallylm.errors import ModelFileError, OptionError
-from tallylm.text.destinations import Kind, check_output
+from tallylm._base.arrays import Array
+from tallylm._base.errors import ModelFileError, OptionError
+from tallylm._io import store
+from tallylm.text.formats.outputs import Kind, check_output
 
 
 class Part:

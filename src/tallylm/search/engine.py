@@ -11,14 +11,41 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tallylm import plots, progress
-from tallylm.arrays import spans
-from tallylm.checkpoints import Checkpoint
-from tallylm.errors import require
-from tallylm.parallel import Local, cluster_size, map_anywhere, thread_count
-from tallylm.search.genomes import Genome, Space, genome_of
-from tallylm.search.methods import FITNESSES, METHODS, Score, ranks
-from tallylm.search.monitor import STOP, drift, next_heat
+from tallylm._base import progress
+from tallylm._base.arrays import spans
+from tallylm._base.errors import require
+from tallylm._io import plots
+from tallylm._io.store import Checkpoint
+from tallylm._runtime.parallel import Local, cluster_size, map_anywhere, thread_count
+from tallylm.search.genomes import FITNESSES, METHODS, Genome, Score, Space, genome_of, ranks
+
+# --- The overfitting monitor: is the search fitting the text that it selects on?
+
+STOP = 0
+_STRONG, _FATAL, _RELIEF = 0.01, 0.03, -0.01
+_PATIENCE = 10
+
+
+def drift(start: Score, now: Score) -> float:
+    """How far validation perplexity over selection perplexity has risen from its start."""
+    return math.expm1(min(now.validation_loss - now.loss - start.validation_loss + start.loss, 9))
+
+
+def next_heat(heat: int, risen: float, idle_rounds: int) -> int:
+    """The most moves that a mutation makes: 1 normally, more for diversity, or `STOP`.
+
+    On little data the ratio moves by chance, so a search goes on while validation still gains.
+    """
+    if risen > _FATAL and idle_rounds >= _PATIENCE:
+        return STOP
+    if risen > _STRONG:
+        return 3
+    if risen > 0:
+        return 2
+    return 1 if risen <= _RELIEF else heat
+
+
+# --- Running a method on a problem, within a budget.
 
 _DEFAULT_SIZES = {"tabu": 16, "genetic": 50, "random": 50}
 _MOST_POPULATION = 10_000

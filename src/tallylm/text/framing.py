@@ -1,16 +1,80 @@
-"""Fitting documents to a model: where its end markers go, whatever it was fitted on."""
+"""Preparing documents for a model: their Unicode form, their end markers and their windows."""
 
+import unicodedata
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tallylm.arrays import Array
-from tallylm.text.batches import Batch
-from tallylm.text.documents import Texts
-from tallylm.text.lines import normalised, split_lines, without_line_ends
+from tallylm._base.arrays import Array, offsets_of, ranges, spans
+from tallylm._base.errors import require
+from tallylm._kernels.jit import kernel
+from tallylm._kernels.memory import load_word, read
+from tallylm.text.documents import Documents, Texts, normalised, split_lines, without_line_ends
+from tallylm.text.formats.records import Batch
 from tallylm.text.tokenizers import Framed, Tokenizer, Unit
-from tallylm.text.unicode import normalize
+from tallylm.text.tokenizers.base import character_at
+
+# --- Unicode normalization, at almost no cost for text that needs none.
+
+Normalization = Literal["nfc", "none"]
+
+_UNSEEN, _STABLE, _UNSTABLE = range(3)
+_PAGE = 256
+_HIGH_BITS = np.uint64(0x8080808080808080)
+# Whether NFC can touch each code point. Pages are filled in as text needs them.
+_stability = np.zeros(0x110000, np.uint8)
+
+
+def normalize(texts: Texts, form: str) -> Texts:
+    """The texts in this form. They come back as the same object if none changes."""
+    if form == "none" or texts.data.isascii():
+        return texts
+    suspect = np.zeros(len(texts), np.bool_)
+    while (point := _find_unstable(*texts.arrays, _stability, suspect)) >= 0:
+        first = point - point % _PAGE
+        _stability[first : first + _PAGE] = list(map(_stability_of, range(first, first + _PAGE)))
+    indices = np.flatnonzero(suspect)
+    changed = {
+        index: composed
+        for index, text in zip(indices.tolist(), texts[indices], strict=True)
+        if (composed := unicodedata.normalize("NFC", text.decode()).encode()) != text
+    }
+    if not changed:
+        return texts
+    order = np.arange(len(texts))
+    order[list(changed)] = len(texts) + np.arange(len(changed))
+    return (texts + Texts.of_bytes(list(changed.values())))[order]
+
+
+def _stability_of(point: int) -> int:
+    character = chr(point)
+    joins_the_one_before = unicodedata.category(character)[0] == "M" or 0x1160 <= point < 0x1200
+    stays = unicodedata.is_normalized("NFC", character)
+    return _STABLE if stays and not joins_the_one_before else _UNSTABLE
+
+
+@kernel
+def _find_unstable(data: Array, starts: Array, stops: Array, stability: Array, found: Array) -> int:
+    """Mark the texts that NFC may change. Stop at a code point of an unseen page, and return it."""
+    for text in range(len(starts)):
+        index, stop = starts[text], stops[text]
+        while index < stop:
+            if index + 8 <= len(data) and load_word(data, index) & _HIGH_BITS == 0:
+                index += 8
+                continue
+            point, length = character_at(data, index)
+            if read(stability, point) == _UNSEEN:
+                return point
+            if read(stability, point) == _UNSTABLE:
+                found[text] = True
+                break
+            index += length
+    return -1
+
+
+# --- Fitting documents to a model: where its end markers go, whatever it was fitted on.
 
 
 class Framing(NamedTuple):
@@ -61,3 +125,59 @@ def prompt_tokens(tokenizer: Tokenizer, prompt: str) -> list[int]:
         Framed(texts, tokenizer.unit != "stream")
     ).documents.tokens.tolist()
     return tokens
+
+
+# --- Cutting documents into blocks that start with no context.
+
+_TOKENS_AT_ONCE = 1 << 20
+
+
+def check_window(window: int | None, stride: int | None) -> None:
+    require(window is None or 1 <= window < 2**31, "--window must be from 1 to 2,147,483,647")
+    require(stride is None or window is not None, "--stride needs --window")
+    require(stride is None or 1 <= stride <= (window or 0), "--stride must be from 1 to --window")
+
+
+class Blocks(NamedTuple):
+    """Stretches of a token array. The first `given` tokens of each are context alone."""
+
+    starts: Array
+    stops: Array
+    given: Array
+
+
+def blocks_of(docs: Documents, window: int, stride: int) -> Blocks:
+    """Blocks of `window` tokens, `stride` apart. Where they overlap, the overlap is given.
+
+    A document's own given tokens stay in front of its first block.
+    """
+    counts = 1 + np.maximum(0, -((window + docs.given - docs.lengths) // stride))
+    owner = np.repeat(np.arange(len(docs)), counts)
+    rank = ranges(np.zeros(len(docs), np.int64), counts)
+    starts = (docs.offsets[:-1] + docs.given)[owner] + rank * stride
+    stops = np.minimum(starts + window, docs.offsets[owner + 1])
+    starts[rank == 0] = docs.offsets[:-1]
+    return Blocks(starts, stops, np.where(rank == 0, docs.given[owner], window - stride))
+
+
+def windows(docs: Documents, window: int | None, stride: int | None) -> Iterator[Documents]:
+    """Each of `blocks_of` as a document of its own."""
+    if window is None:
+        yield docs
+        return
+    starts, stops, given = blocks_of(docs, window, stride or window)
+    longest = int((stops - starts).max(initial=1))
+    for span in spans(len(starts), max(1, _TOKENS_AT_ONCE // max(longest, 1))):
+        part = slice(*span)
+        lengths = stops[part] - starts[part]
+        yield Documents(
+            docs.tokens[ranges(starts[part], lengths)], offsets_of(lengths), given[part]
+        )
+
+
+def last_window(tokens: list[int], given: int, window: int | None, stride: int | None) -> list[int]:
+    """What `windows` leaves of `tokens` as the context of one more."""
+    if window is None or len(tokens) - given < window:
+        return tokens
+    stride = stride or window
+    return tokens[given + ((len(tokens) - given - window) // stride + 1) * stride :]

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallylm.arrays import Array
-from tallylm.kernels.hashing import GOLDEN
-from tallylm.kernels.jit import kernel
-from tallylm.kernels.memory import read, write
+from tallylm._base.arrays import Array
+from tallylm._kernels.hashing import GOLDEN
+from tallylm._kernels.jit import kernel
+from tallylm._kernels.memory import read, write
 from tallylm.text.documents import Texts
 
 _PASSAGE_BYTES = 32

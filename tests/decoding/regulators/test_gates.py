@@ -6,15 +6,17 @@ import pytest
 
 from tallylm import OptionError, Regulation, prompt_rules
 from tallylm.decoding.regulators import gates
-from tallylm.decoding.regulators.gates import Goal, Measure, assess
-from tallylm.decoding.regulators.steering import entropy_of, temperature_for
-from tallylm.decoding.regulators.words import (
+from tallylm.decoding.regulators.gates import (
+    Goal,
+    Measure,
     anchors_of,
     are_formulaic,
+    assess,
     ends_node,
     grams,
     repeated_share,
 )
+from tallylm.decoding.regulators.nodes import entropy_of, temperature_for
 
 GOAL = Goal(np.array([1.0, 0]), anchors_of("", ["tomato", "olive oil"]))
 

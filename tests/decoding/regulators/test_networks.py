@@ -7,9 +7,9 @@ import transformers
 
 import tallylm
 from tallylm.decoding.generation import state_after
-from tallylm.decoding.regulators.training import Regulariser
-from tallylm.models.transformer.training import Seen
-from tallylm.tasks.drift.batching import SharedModel
+from tallylm.decoding.regulators.loss import Regulariser
+from tallylm.models.neural.trainer import Seen
+from tallylm.tasks.drift.batcher import SharedModel
 
 from support import TINY, prose
 

@@ -8,7 +8,7 @@ import pytest
 from xopen import xopen
 
 import tallylm
-from tallylm.models.kneser_ney import arpa_sections
+from tallylm.models.kneser_ney import arpa_syntax as arpa_sections
 
 from references import parse_arpa, sentence_log10
 from support import (

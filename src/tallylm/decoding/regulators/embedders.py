@@ -8,11 +8,20 @@ from itertools import islice
 
 import numpy as np
 
-from tallylm.arrays import Array, sums_between
-from tallylm.decoding.regulators.gates import Goal, Measure, Signals, assess
+from tallylm._base.arrays import Array, sums_between
+from tallylm._base.errors import OptionError, needing_extra, require
+from tallylm.decoding.regulators.gates import (
+    FEWEST_WORDS,
+    MOST_WORDS,
+    Goal,
+    Measure,
+    Signals,
+    assess,
+    grams,
+    stems_of,
+    words_of,
+)
 from tallylm.decoding.regulators.settings import Regulation
-from tallylm.decoding.regulators.words import FEWEST_WORDS, MOST_WORDS, grams, stems_of, words_of
-from tallylm.errors import OptionError, needing_extra, require
 from tallylm.interface import LanguageModel, adjusted
 from tallylm.text.documents import Texts
 from tallylm.text.tokenizers import Framed
@@ -76,7 +85,7 @@ def open_embedder(name: object, model: LanguageModel | None) -> Embedder:
     if not (isinstance(name, str) and name.startswith("hf:")):
         raise OptionError(f"--embedder takes tfidf or hf:NAME, not {name!r}")
     with needing_extra("neural", f"--embedder {name}"):
-        from tallylm.models.neural.encoders import sentence_embedder
+        from tallylm.models.neural.pretrained import sentence_embedder
     return sentence_embedder(name.removeprefix("hf:"))
 
 
@@ -85,7 +94,7 @@ def open_checker(name: object) -> Checker | None:
         return name
     require(str(name).startswith("hf:"), f"--checker takes hf:NAME, not {name!r}")
     with needing_extra("neural", f"--checker {name}"):
-        from tallylm.models.neural.encoders import entailment_checker
+        from tallylm.models.neural.pretrained import entailment_checker
     return entailment_checker(str(name).removeprefix("hf:"))
 
 

@@ -10,14 +10,14 @@ import torch
 import transformers
 from torch import Tensor
 
+from tallylm._base.errors import require
 from tallylm.decoding.generation import Reshape
+from tallylm.decoding.regulators.regulator import regulator_for
 from tallylm.decoding.regulators.settings import Regulation
-from tallylm.decoding.regulators.setup import regulator_for
 from tallylm.decoding.regulators.trace import Record, write_trace
-from tallylm.errors import require
 from tallylm.models.neural.causal import Follower
-from tallylm.models.neural.network_reader import NetworkReader, context_of, rope_settings
-from tallylm.models.pretrained import PretrainedModel
+from tallylm.models.neural.hugging_face import NetworkReader, context_of, rope_settings
+from tallylm.models.neural.pretrained import PretrainedModel
 
 _UNSUPPORTED = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
 _PLAIN_MODES = ("greedy_search", "sample", "assisted_generation")

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from tallylm.errors import require
+from tallylm._base.errors import require
 
 GATES = ("wri", "wai", "way", "wdt", "wtf")
 MINILM = "hf:sentence-transformers/all-MiniLM-L6-v2"
@@ -123,3 +123,28 @@ class Regulation:
         others = ("profile", "embedder", "checker", "good_text")
         own = {name: value for name, value in vars(self).items() if name not in others}
         return own | {"delta_risk": self.risk, "mu_wdt": self.mu}
+
+
+# --- The regulators as instructions to a model, from the same settings.
+
+
+def prompt_rules(own: Regulation | None = None) -> str:
+    """A system prompt. A model cannot measure these numbers, so ignore any that it prints."""
+    own = own or Regulation()
+    rules = {
+        "wri": "List the key terms of the request as anchors, and keep at least "
+        f"{own.tau_wri:.0%} of them in every three sentences.",
+        "wai": "Give two distinct reasons, not one reason twice "
+        f"(their overlap below {own.rho_wai:.2f}).",
+        "way": f"If you repeat yourself or gain less than {own.eta_prog:.2f}, try one new idea.",
+        "wdt": f"Before a detour (a distance over {own.mu:.2f}), justify it in one sentence.",
+        "wtf": f"If you drift twice running (a distance over {own.risk:.2f}), return to your last "
+        "sound step. If that fails twice, ask for the one smallest fact that you lack.",
+    }
+    lines = [f"{gate.upper()}: {rules[gate]}" for gate in own.gates]
+    ending = (
+        "After the answer, add one line for each sentence: topic, rule used, distance, insight."
+    )
+    limit = [f"Write at most {own.t_max} sentences."] if own.t_max else []
+    opening = "Answer the request under these rules. A distance runs from 0, on topic, to 1."
+    return "\n".join([opening, *lines, *limit, ending])

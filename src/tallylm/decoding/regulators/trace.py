@@ -9,10 +9,10 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tallylm.errors import InputError, require
-from tallylm.files import check_destination
-from tallylm.store import MALFORMED
-from tallylm.text.sources import Source, open_bytes, read_chunks, write_bytes
+from tallylm._base.errors import InputError, require
+from tallylm._io.files import check_destination
+from tallylm._io.store import MALFORMED
+from tallylm.text.formats.sources import Source, open_bytes, read_chunks, write_bytes
 
 if TYPE_CHECKING:
     from tallylm.decoding.regulators.gates import Signals

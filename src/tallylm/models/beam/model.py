@@ -8,16 +8,26 @@ from typing import Any, Self
 
 import numpy as np
 
-from tallylm import progress, scratch
-from tallylm.arrays import Array, frozen, spans
-from tallylm.errors import OptionError, require
+from tallylm._base import progress
+from tallylm._base.arrays import Array, frozen, spans
+from tallylm._base.errors import OptionError, require
+from tallylm._runtime import scratch
+from tallylm._runtime.parallel import map_anywhere, map_shards
 from tallylm.interface import PEAK_FLOOR, Evidence, Inspection, Leaders, Peaks, Stored
-from tallylm.models.beam.blending import Beam, Survey, Work, blend, survey
-from tallylm.models.leaders import best_of, context_name, count_sentence
-from tallylm.models.states import TokenState
-from tallylm.parallel import map_anywhere, map_shards
-from tallylm.tables.addresses import Taps, addresses_of, ngram, token_field
-from tallylm.tables.counts import Counts, KeyShape, count_successors, merge, rekeyed, shard_spans
+from tallylm.models.beam.formula import Beam, Survey, Work, blend, survey
+from tallylm.models.common import TokenState, best_of, context_name, count_sentence
+from tallylm.tables.counts import (
+    Counts,
+    KeyShape,
+    Taps,
+    addresses_of,
+    count_successors,
+    merge,
+    ngram,
+    rekeyed,
+    shard_spans,
+    token_field,
+)
 from tallylm.tables.packed import Tables, pack
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer

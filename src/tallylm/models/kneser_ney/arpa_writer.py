@@ -5,15 +5,15 @@ from typing import BinaryIO
 
 import numpy as np
 
-from tallylm import progress
-from tallylm.arrays import Array, spans
-from tallylm.errors import require
-from tallylm.kernels.hashing import LOOK_AHEAD
-from tallylm.kernels.jit import inlined, int64, kernel, subroutine
-from tallylm.kernels.memory import keep_rolled, load_word, prefetch, read, store_word, write
-from tallylm.models.kneser_ney.arpa_names import UNKNOWN, symbol_names
+from tallylm._base import progress
+from tallylm._base.arrays import Array, spans
+from tallylm._base.errors import require
+from tallylm._kernels.hashing import LOOK_AHEAD
+from tallylm._kernels.jit import inlined, int64, kernel, subroutine
+from tallylm._kernels.memory import keep_rolled, load_word, prefetch, read, store_word, write
+from tallylm._runtime.parallel import map_shards
+from tallylm.models.kneser_ney.arpa_syntax import UNKNOWN, symbol_names
 from tallylm.models.kneser_ney.trie import BACKOFF, PROB, Trie, float_at, node_origin, row_of
-from tallylm.parallel import map_shards
 from tallylm.tables.ngrams import SYMBOL_MASK
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
 

@@ -1,7 +1,7 @@
 """The `kn` model behind the common interface."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -10,16 +10,23 @@ from typing import Any, BinaryIO, ClassVar, Self
 
 import numpy as np
 
-from tallylm import progress, store
-from tallylm.arrays import Array, frozen, spans
-from tallylm.budget import has_disk_for, require_disk
-from tallylm.errors import require
+from tallylm._base import progress
+from tallylm._base.arrays import Array, frozen, offsets_of, ranges, spans, sums_between
+from tallylm._base.errors import require
+from tallylm._io import store
+from tallylm._runtime.budget import has_disk_for, require_disk
+from tallylm._runtime.parallel import map_shards
 from tallylm.interface import PEAK_FLOOR, Evidence, Leaders, Peaks, Stored
+from tallylm.models.common import TokenState, best_of, context_name, count_sentence
+from tallylm.models.kneser_ney.arpa_reader import with_every_suffix
 from tallylm.models.kneser_ney.arpa_writer import write_arpa
-from tallylm.models.kneser_ney.building import as_symbols, build, counted_levels, tallies_of
-from tallylm.models.kneser_ney.estimation import FALLBACK_DISCOUNTS
-from tallylm.models.kneser_ney.explaining import Contexts
-from tallylm.models.kneser_ney.listed import with_every_suffix
+from tallylm.models.kneser_ney.estimation import (
+    FALLBACK_DISCOUNTS,
+    as_symbols,
+    build,
+    counted_levels,
+    tallies_of,
+)
 from tallylm.models.kneser_ney.scoring import (
     BLOCK,
     LN_10,
@@ -29,13 +36,107 @@ from tallylm.models.kneser_ney.scoring import (
     score_tokens,
     spread_block,
 )
-from tallylm.models.kneser_ney.trie import MAX_ORDER, PROB, Trie
-from tallylm.models.leaders import best_of
-from tallylm.models.states import TokenState
-from tallylm.parallel import map_shards
-from tallylm.tables.ngrams import Level, count_ngrams, estimate_ngrams
+from tallylm.models.kneser_ney.trie import (
+    BACKOFF,
+    CHILDREN,
+    MAX_ORDER,
+    NO_NODE,
+    PROB,
+    START,
+    SYMBOL,
+    Trie,
+    children_of,
+)
+from tallylm.tables.ngrams import SYMBOL_MASK, Level, count_ngrams, estimate_ngrams
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
+
+# --- What each order of a back-off model says of a token, and which tokens it would prefer.
+
+
+class Contexts:
+    """The node of each length that ends before each place. The empty context is node 0."""
+
+    def __init__(self, trie: Trie, docs: Documents, lead: int) -> None:
+        self._trie, self.symbols, opens = trie, docs.tokens + 1, docs.history() == 0
+        read = np.where(opens & (docs.tokens == lead), START, self.symbols)
+        self._nodes = [np.zeros(len(read), np.int32)]
+        for level in range(len(trie.layout) - 1):
+            ending = self._children(level, np.arange(len(read)), read)
+            self._nodes.append(np.where(opens, NO_NODE, np.roll(ending, 1)))
+
+    def _children(self, level: int, places: Array, symbols: Array) -> Array:
+        parents = self._nodes[level][places]
+        return children_of(self._trie, level, parents, symbols) if level else symbols
+
+    def _rows(self, level: int) -> tuple[Array, Array, Array]:
+        """The distinct rows as starts and widths, and which one each place has."""
+        if not level:
+            return np.array([START + 1]), np.array([self._trie.sizes[0] - 1]), self._nodes[0]
+        nodes, which = np.unique(self._nodes[level], return_inverse=True)
+        firsts = self._trie.column(level - 1, CHILDREN)
+        starts, stops = firsts[nodes].astype(np.int64), firsts[nodes + 1]
+        return starts, np.where(nodes == NO_NODE, 0, stops - starts), which
+
+    def _column(self, level: int, column: int, nodes: Array, missing: Array | float) -> Array:
+        """As plain numbers."""
+        values, known = np.broadcast_to(missing, len(nodes)).astype(np.float64), nodes != NO_NODE
+        values[known] = 10.0 ** self._trie.column(level, column)[nodes[known]].astype(np.float64)
+        return values
+
+    def parts(self, places: Array, symbols: Array) -> Array:
+        """`[places, orders]`: what each order adds to the symbol's probability."""
+        parts = np.zeros((len(places), len(self._nodes)))
+        for level, contexts in enumerate(self._nodes):
+            if level:
+                parts *= self._column(level - 1, BACKOFF, contexts[places], 1)[:, None]
+            lower, nodes = parts.sum(axis=1), self._children(level, places, symbols)
+            probs = self._column(level, PROB, nodes, lower)
+            parts[probs < lower] = 0  # an imported model need not be interpolated
+            parts[:, level] = probs - parts.sum(axis=1)
+        return parts
+
+    def candidates(self, count: int, floor: float) -> tuple[Array, Array]:
+        """Places with the likeliest symbols of each of their rows, among which the best must be."""
+        found = []
+        for level in range(len(self._nodes)):
+            starts, widths, which = self._rows(level)
+            nodes, probs = ranges(starts, widths), self._trie.column(level, PROB)
+            likely = probs[nodes] >= np.log10(floor)
+            nodes, rows = nodes[likely], np.repeat(np.arange(len(widths)), widths)[likely]
+            nodes, widths = (
+                nodes[np.lexsort((-probs[nodes], rows))],
+                np.bincount(rows, None, len(widths)),
+            )
+            sizes = np.minimum(widths, count)
+            best = nodes[ranges(offsets_of(widths)[which], sizes[which])]
+            symbols = self._trie.column(level, SYMBOL)[best] & SYMBOL_MASK
+            found.append(np.repeat(np.arange(len(which)), sizes[which]) << 32 | symbols)
+        pairs = np.sort(np.concatenate(found))  # `unique` would hash them, which is slower
+        pairs = pairs[np.diff(pairs, prepend=-1) > 0]
+        pairs = pairs[(pairs & SYMBOL_MASK > START) & (pairs & SYMBOL_MASK < self._trie.sizes[0])]
+        return pairs >> 32, pairs & SYMBOL_MASK
+
+    def evidence(self, counted: Iterable[Array] | None) -> Evidence:
+        places, levels = np.arange(len(self.symbols)), range(len(self._nodes))
+        parts = self.parts(places, self.symbols)
+        shares = parts / np.maximum(parts.sum(axis=1, keepdims=True), 1e-300)
+        evidence = Evidence(list(map(context_name, levels)), "share", shares, backs_off=True)
+        if counted is None:
+            entries = [f"Its entry for {{token}} after {{1-{level}}}" for level in levels[1:]]
+            return evidence._replace(sentences=["Its entry for {token} alone", *entries])
+        own, totals = np.zeros((2, *parts.shape))
+        for level, tallies in enumerate(counted):
+            nodes = self._children(level, places, self.symbols)
+            starts, widths, which = self._rows(level)
+            own[nodes != NO_NODE, level] = tallies[nodes[nodes != NO_NODE]]
+            sums = sums_between(tallies[ranges(starts, widths)], offsets_of(widths), np.int64)
+            totals[:, level] = sums[which]
+        sentences = list(map(count_sentence, levels))
+        return evidence._replace(own=own, totals=totals, sentences=sentences)
+
+
+# --- The `kn` model behind the common interface.
 
 _ORDER = 5
 _SHARD = 1 << 17

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallylm.arrays import Array
-from tallylm.kernels.jit import int64, kernel, subroutine
-from tallylm.kernels.memory import choose, keep_rolled, prefetch, read, write
+from tallylm._base.arrays import Array
+from tallylm._kernels.jit import int64, kernel, subroutine
+from tallylm._kernels.memory import choose, keep_rolled, prefetch, read, write
 from tallylm.models.kneser_ney.trie import (
     BACKOFF,
     CHILDREN,

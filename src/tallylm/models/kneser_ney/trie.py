@@ -11,13 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallylm import scratch
-from tallylm.arrays import Array, frozen, offsets_of
-from tallylm.kernels.hashing import GOLDEN, LOOK_AHEAD
-from tallylm.kernels.jit import inlined, int64, kernel
-from tallylm.kernels.memory import choose, first_of_eight, keep_rolled, prefetch, read, write
-from tallylm.tables.ngrams import SYMBOL_BITS, SYMBOL_MASK
-from tallylm.tables.windows import windows
+from tallylm._base.arrays import Array, frozen, offsets_of
+from tallylm._kernels.hashing import GOLDEN, LOOK_AHEAD
+from tallylm._kernels.jit import inlined, int64, kernel
+from tallylm._kernels.memory import choose, first_of_eight, keep_rolled, prefetch, read, write
+from tallylm._runtime import scratch
+from tallylm.tables.ngrams import SYMBOL_BITS, SYMBOL_MASK, windows
 
 START = 0  # the symbol of <s>; token t is symbol t + 1
 NO_NODE = -1

@@ -1,4 +1,4 @@
-"""The mixture behind the common interface."""
+"""A mixture: its members on one tokenizer, its scores, and the tuning of its weights."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +7,9 @@ from typing import Any, Self, cast
 
 import numpy as np
 
-from tallylm.arrays import Array, under
+from tallylm._base import progress
+from tallylm._base.arrays import Array, spans, under
+from tallylm._base.errors import OptionError
 from tallylm.interface import (
     PEAK_FLOOR,
     Adjustable,
@@ -18,16 +20,105 @@ from tallylm.interface import (
     Leaders,
     ModelKind,
     Peaks,
+    Reframable,
+    State,
     Stored,
     adjusted,
     find_kind,
 )
-from tallylm.models.leaders import best_of, leaders_of, peaks_of
-from tallylm.models.mixture.gate import NO_LAST_TOKEN, Gate, log_sum
-from tallylm.models.mixture.members import brought_to, shared_tokenizer
-from tallylm.models.mixture.ranking import find_hits
+from tallylm.models.common import best_of, check_rewind, leaders_of, peaks_of
+from tallylm.models.mixture.gate import NO_LAST_TOKEN, Gate, find_hits, log_sum, tune, tune_fixed
 from tallylm.text.documents import Documents
+from tallylm.text.framing import windows
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer, restore_tokenizer
+
+# --- Bringing models to one tokenizer.
+
+_UNITS = ("record", "stream", "line")  # a later one can be brought to an earlier one
+
+
+def shared_tokenizer(models: Sequence[LanguageModel]) -> Tokenizer:
+    tokenizers = [model.tokenizer for model in models]
+    chosen = min(tokenizers, key=lambda each: (_UNITS.index(each.unit), not each.leads))
+    for model, own in zip(models, tokenizers, strict=True):
+        if own.spec != chosen.spec and not own.has_tokens_of(chosen):
+            cause = f"{own.spec} and {chosen.spec} differ; fit them with the same --tokens"
+        elif chosen.unit == "record" != own.unit and not isinstance(model, Reframable):
+            cause = "only one was fitted on records; fit them on the same kind of --docs"
+        elif not own.has_tokens_of(chosen):
+            cause = "their vocabularies differ; fit them with the same --vocab-from FILE"
+        else:
+            continue
+        raise OptionError(f"the models must share a tokenizer, but {cause}")
+    return chosen
+
+
+def brought_to(tokenizer: Tokenizer, model: LanguageModel) -> LanguageModel:
+    if model.tokenizer.unit == tokenizer.unit:
+        return model
+    return model.over(tokenizer) if isinstance(model, Reframable) else LineByLine(tokenizer, model)
+
+
+@dataclass(frozen=True)
+class LineByLine:
+    """A model of lines on a stream: it starts afresh after each newline."""
+
+    tokenizer: Tokenizer
+    model: LanguageModel
+
+    def log_probs(self, docs: Documents) -> Array:
+        lines = self._lines(docs)
+        logs: Array = self.model.log_probs(lines)[lines.predicted()]
+        return logs
+
+    def peaks(self, docs: Documents) -> Peaks:
+        lines = self._lines(docs)
+        own = lines.predicted()
+        logs, highest, *rest = peaks_of(self.model, lines)
+        return Peaks(logs[own], highest[own], *(a if a is None else a[own] for a in rest))
+
+    def leaders(self, docs: Documents, count: int, floor: float) -> Leaders:
+        lines = self._lines(docs)
+        return Leaders(*(a[lines.predicted()] for a in leaders_of(self.model, lines, count, floor)))
+
+    def start(self) -> "_LineState":
+        return _LineState(self.model.start(), self.tokenizer.end)
+
+    def _lines(self, docs: Documents) -> Documents:
+        offsets = np.union1d(docs.offsets, np.flatnonzero(docs.tokens == self.tokenizer.end) + 1)
+        tokens = np.insert(docs.tokens, offsets[:-1], self.tokenizer.end)
+        return Documents(tokens, offsets + np.arange(len(offsets)), np.ones(len(offsets) - 1))
+
+
+class _LineState:
+    def __init__(self, state: State, newline: int) -> None:
+        self._state, self._newline = state, newline
+        self._lines: list[list[int]] = [[]]
+        state.push(newline)
+
+    def next_log_probs(self) -> Array:
+        return self._state.next_log_probs()
+
+    def push(self, token: int) -> None:
+        if token == self._newline:
+            self._state.rewind(len(self._lines[-1]))
+            self._lines.append([])
+        else:
+            self._state.push(token)
+            self._lines[-1].append(token)
+
+    def rewind(self, count: int) -> None:
+        if not 0 <= count <= len(self._lines[-1]):
+            check_rewind(count, sum(map(len, self._lines)) + len(self._lines) - 1)
+        self._state.rewind(len(self._lines[-1]))
+        while count > len(self._lines[-1]):
+            count -= len(self._lines.pop()) + 1
+        del self._lines[-1][len(self._lines[-1]) - count :]
+        for token in self._lines[-1]:
+            self._state.push(token)
+
+
+# --- The mixture behind the common interface.
 
 _PROPOSED = 32
 
@@ -163,3 +254,56 @@ class MixtureState:
         for state in self._states:
             state.rewind(count)
         del self._tokens[len(self._tokens) - count :]
+
+
+# --- Choosing a mixture's weights on held-out text.
+
+_BLOCK = 4096  # tokens, where a long text is sampled
+_TOKENS_A_TICK = 8192
+
+
+def sample_of(docs: Documents, window: int | None, most: int) -> Documents:
+    """Evenly spaced blocks with about `most` tokens in all."""
+    if window is None and len(docs.tokens) <= most:
+        return docs
+    blocks = Documents.join(list(windows(docs, window or min(_BLOCK, most), None)))
+    count = int(np.clip(round(len(blocks) * most / len(blocks.tokens)), 1, len(blocks)))
+    return blocks.take((2 * np.arange(count) + 1) * len(blocks) // (2 * count))
+
+
+def tuned(mixture: Mixture, docs: Documents, fixed: bool, seed: int) -> Mixture:
+    """Recency changes how far a model can be trusted, so each setting gets its own gate."""
+    gates: list[Gate] = []
+    peaks: dict[int, Peaks] = {}
+    for recency in (False, True)[: 1 + ("recency" in mixture.options)]:
+        variant = mixture.with_options(recency=recency)
+        for number, (member, model) in enumerate(zip(variant.members, variant.models, strict=True)):
+            if not recency or (isinstance(member, Adjustable) and "recency" in member.options):
+                peaks[number] = _read(model, docs, f"Reading with {mixture.kinds[number]}")
+        inputs = gate_inputs(docs, list(peaks.values()))
+        logs, highest, last = (column[docs.predicted()] for column in inputs)
+        gates.append(tune_fixed(logs) if fixed else tune(logs, highest, last, seed))
+    return replace(mixture, gates=gates, tuning=_report(gates[-1], logs, highest, last))
+
+
+def _read(model: LanguageModel, docs: Documents, label: str) -> Peaks:
+    parts = list(spans(len(docs), max(1, len(docs) * _TOKENS_A_TICK // len(docs.tokens))))
+    found = [
+        peaks_of(model, docs.take(np.arange(*part)))[:2]
+        for part in progress.track(parts, label, len(parts))
+    ]
+    return Peaks(*np.concatenate(found, 1))
+
+
+def _report(gate: Gate, logs: Array, highest: Array, last: Array) -> dict[str, Any]:
+    log_weights = gate.log_weights(highest, last)
+    return {
+        "weights": np.exp(log_weights).mean(0).tolist(),
+        "weighted_by": "fixed" if gate.is_fixed else "confidence",
+        "tuning_tokens": len(logs),
+        "tuning_cross_entropy": {
+            "members": (-logs.mean(0)).tolist(),
+            "fixed": float(-log_sum(tune_fixed(logs).bias + logs).mean()),
+            "mixture": float(-log_sum(log_weights + logs).mean()),
+        },
+    }

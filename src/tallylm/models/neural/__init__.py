@@ -1,1 +1,1 @@
-"""What every PyTorch model shares: where it runs, and both paths of the interface."""
+"""Models on PyTorch: our own `gpt` and `looped`, and those of Hugging Face."""

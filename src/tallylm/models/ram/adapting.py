@@ -5,16 +5,16 @@ from functools import partial
 
 import numpy as np
 
-from tallylm.arrays import Array, spans
-from tallylm.kernels.hashing import new_map
+from tallylm._base.arrays import Array, spans
+from tallylm._kernels.hashing import new_map
+from tallylm._runtime.parallel import map_shards
 from tallylm.models.ram.gate import Learner
 from tallylm.models.ram.member import Member
 from tallylm.models.ram.paths import Walk, floored_log, walk_paths
 from tallylm.models.ram.reading import Reader, score_sections, score_span
 from tallylm.models.ram.tape import link_addresses, read_tape
 from tallylm.models.ram.wiring import Wiring
-from tallylm.parallel import map_shards
-from tallylm.tables.addresses import NO_ADDRESS, addresses_of
+from tallylm.tables.counts import NO_ADDRESS, addresses_of
 from tallylm.text.documents import Documents
 
 _MEMORY = 1 << 20  # the tables keep at least so many of the tokens that they have read

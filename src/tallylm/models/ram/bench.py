@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallylm.arrays import Array, offsets_of
-from tallylm.kernels.jit import inlined
-from tallylm.kernels.lanes import WIDTH
-from tallylm.kernels.memory import read
+from tallylm._base.arrays import Array, offsets_of
+from tallylm._kernels.jit import inlined
+from tallylm._kernels.lanes import WIDTH
+from tallylm._kernels.memory import read
 from tallylm.models.ram.gate import COLUMNS, STRIDE, Gate
 from tallylm.models.ram.tree import Tree
 from tallylm.models.ram.vectors import Vectors
-from tallylm.tables.addresses import Taps
+from tallylm.tables.counts import Taps
 from tallylm.tables.packed import Tables
 
 LOOKUPS = 256  # places whose rows are found together, so that their cache misses overlap

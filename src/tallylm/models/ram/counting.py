@@ -6,16 +6,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallylm import progress, scratch
-from tallylm.arrays import Array, spans
-from tallylm.kernels.hashing import GOLDEN, new_map
-from tallylm.models.duplicates import original_places
+from tallylm._base import progress
+from tallylm._base.arrays import Array, spans
+from tallylm._kernels.hashing import GOLDEN, new_map
+from tallylm._runtime import scratch
+from tallylm._runtime.parallel import Local, map_anywhere
+from tallylm.models.common import original_places
 from tallylm.models.ram.tape import NO_LINK, link_addresses, read_tape
 from tallylm.models.ram.tree import Tree
 from tallylm.models.ram.wiring import Wiring
-from tallylm.parallel import Local, map_anywhere
-from tallylm.tables.addresses import NO_ADDRESS, addresses_of
-from tallylm.tables.counts import Counts, KeyShape, count_successors, leave_out, merge, shard_spans
+from tallylm.tables.counts import (
+    NO_ADDRESS,
+    Counts,
+    KeyShape,
+    addresses_of,
+    count_successors,
+    leave_out,
+    merge,
+    shard_spans,
+)
 from tallylm.tables.packed import Tables, pack
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer

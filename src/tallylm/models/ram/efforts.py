@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallylm.errors import require
+from tallylm._base.errors import require
+from tallylm.models.common import WiringSource, read_wiring
 from tallylm.models.ram.counting import Text
 from tallylm.models.ram.likeness import Likeness
 from tallylm.models.ram.wiring import Wiring
-from tallylm.models.wirings import WiringSource, read_wiring
 
 EFFORTS = ("fast", "default", "max")
 

@@ -6,9 +6,9 @@ from itertools import groupby
 
 import numpy as np
 
-from tallylm.arrays import Array, offsets_of
+from tallylm._base.arrays import Array, offsets_of
 from tallylm.interface import Evidence
-from tallylm.models.leaders import best_of, context_name, count_sentence
+from tallylm.models.common import best_of, context_name, count_sentence
 from tallylm.models.ram.fields import Field
 from tallylm.models.ram.gate import COLUMNS
 from tallylm.models.ram.paths import Walk, walk_paths

@@ -6,10 +6,10 @@ from functools import cache
 
 import numpy as np
 
-from tallylm.arrays import Array, frozen
-from tallylm.kernels.hashing import mix
-from tallylm.kernels.jit import inlined, int64, kernel
-from tallylm.kernels.memory import read, write
+from tallylm._base.arrays import Array, frozen
+from tallylm._kernels.hashing import mix
+from tallylm._kernels.jit import inlined, int64, kernel
+from tallylm._kernels.memory import read, write
 from tallylm.text.tokenizers import Tokenizer
 
 

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallylm import progress, scratch
-from tallylm.arrays import Array
-from tallylm.budget import working_bytes
+from tallylm._base import progress
+from tallylm._base.arrays import Array
+from tallylm._runtime import scratch
+from tallylm._runtime.budget import working_bytes
+from tallylm._runtime.parallel import map_shards
 from tallylm.models.ram.bench import Network
 from tallylm.models.ram.counting import Earlier, TableCounter, Text
 from tallylm.models.ram.efforts import Plan
@@ -23,7 +25,6 @@ from tallylm.models.ram.training import Course, held_out_nats, train_gate
 from tallylm.models.ram.tree import Tree, find_hosts, graft, grow_tree
 from tallylm.models.ram.vectors import Vectors
 from tallylm.models.ram.wiring import Wiring
-from tallylm.parallel import map_shards
 from tallylm.tables.counts import Counts, KeyShape, rekeyed
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer

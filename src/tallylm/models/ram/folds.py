@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallylm import scratch
-from tallylm.arrays import Array
+from tallylm._base.arrays import Array
+from tallylm._runtime import scratch
 from tallylm.text.documents import Documents
 
 FOLDS = 6

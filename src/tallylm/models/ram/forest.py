@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tallylm.arrays import Array
+from tallylm._base.arrays import Array
 from tallylm.interface import ALL_TOKENS
 from tallylm.models.ram.paths import floored_log
 from tallylm.models.ram.state import RamState

@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallylm.arrays import Array
-from tallylm.kernels.jit import int64, kernel, subroutine
-from tallylm.kernels.memory import read
+from tallylm._base.arrays import Array
+from tallylm._kernels.jit import int64, kernel, subroutine
+from tallylm._kernels.memory import read
 from tallylm.models.ram.bench import NO_COLUMN, NODE, Bench, Network
 from tallylm.models.ram.fields import fill_fields
 from tallylm.models.ram.gate import BLOCK, COLUMNS, forward, logit_row
 from tallylm.models.ram.neurons import gather, look_up, place_node, tally
 from tallylm.models.ram.tape import Tape, link_addresses
-from tallylm.tables.addresses import fill_addresses
+from tallylm.tables.counts import fill_addresses
 
 
 class Frontier(NamedTuple):

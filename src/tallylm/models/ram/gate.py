@@ -16,10 +16,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallylm.arrays import Array, frozen
-from tallylm.kernels.jit import inlined, subroutine
-from tallylm.kernels.lanes import WIDTH, load, rough_log, splat, sqrt, store, where_less
-from tallylm.kernels.memory import keep_rolled, read, write
+from tallylm._base.arrays import Array, frozen
+from tallylm._kernels.jit import inlined, subroutine
+from tallylm._kernels.lanes import WIDTH, load, rough_log, splat, sqrt, store, where_less
+from tallylm._kernels.memory import keep_rolled, read, write
 
 COLUMNS = 64
 BLOCK = 32  # the gate runs on a multiple of this many columns

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallylm.arrays import Array
-from tallylm.kernels.jit import kernel
-from tallylm.kernels.lanes import WIDTH, load, store
+from tallylm._base.arrays import Array
+from tallylm._kernels.jit import kernel
+from tallylm._kernels.lanes import WIDTH, load, store
 from tallylm.text.documents import Texts
 
 _NEIGHBOURS = 2048  # a token is described by how often the commonest tokens stand beside it

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallylm.arrays import Array, frozen, under
+from tallylm._base.arrays import Array, frozen, under
 from tallylm.models.ram.bench import Network
 from tallylm.models.ram.fields import TRAITS
 from tallylm.models.ram.gate import Gate

@@ -8,9 +8,12 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
-from tallylm import progress, store
-from tallylm.arrays import Array, spans, under
+from tallylm._base import progress
+from tallylm._base.arrays import Array, spans, under
+from tallylm._io import store
+from tallylm._runtime.parallel import map_shards
 from tallylm.interface import Evidence, Inspection, Leaders, Peaks, Stored
+from tallylm.models.common import WiringSource
 from tallylm.models.ram.adapting import RamAdaptation
 from tallylm.models.ram.counting import Text
 from tallylm.models.ram.efforts import choose_plan
@@ -24,8 +27,6 @@ from tallylm.models.ram.room import BYTES_FOR_A_WORD, least_counts, require_room
 from tallylm.models.ram.state import RamState
 from tallylm.models.ram.tape import HORIZON, Tape, read_tape
 from tallylm.models.ram.wiring import Wiring
-from tallylm.models.wirings import WiringSource
-from tallylm.parallel import map_shards
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from tallylm.arrays import Array
-from tallylm.kernels.jit import inlined, int64, subroutine
-from tallylm.kernels.lanes import WIDTH, add_within, load, splat, store
-from tallylm.kernels.memory import choose, keep_rolled, read, write
+from tallylm._base.arrays import Array
+from tallylm._kernels.jit import inlined, int64, subroutine
+from tallylm._kernels.lanes import WIDTH, add_within, load, splat, store
+from tallylm._kernels.memory import choose, keep_rolled, read, write
 from tallylm.models.ram import gate as gates
 from tallylm.models.ram.bench import (
     LEARNED,
@@ -26,7 +26,7 @@ from tallylm.models.ram.gate import COLUMNS, STRIDE, Gate, fact_row, prior_row, 
 from tallylm.models.ram.tape import HORIZON, NO_LINK, Tape
 from tallylm.models.ram.vectors import SILENT, Vectors, read_context, share_right
 from tallylm.models.ram.wide_rows import read_wide_rows, search_wide_rows
-from tallylm.tables.addresses import fill_addresses
+from tallylm.tables.counts import fill_addresses
 from tallylm.tables.packed import cursor_of, find_rows, prefetch_entry, symbol_at, total_at
 
 _SURE, _HEDGED = 1000.0, 3.0  # the vector neuron speaks as if it had counted so many tokens

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallylm.arrays import Array, frozen
-from tallylm.kernels.jit import inlined, int64, kernel, subroutine
-from tallylm.kernels.lanes import WIDTH, exp, load, store
-from tallylm.kernels.memory import read, write
+from tallylm._base.arrays import Array, frozen
+from tallylm._kernels.jit import inlined, int64, kernel, subroutine
+from tallylm._kernels.lanes import WIDTH, exp, load, store
+from tallylm._kernels.memory import read, write
 from tallylm.models.ram.bench import NO_COLUMN, OWNER, TURN, Bench, Network
 from tallylm.models.ram.gate import COLUMNS, Gate, Learner, backward, forward, logit_row, step
 from tallylm.models.ram.neurons import gather, look_up, place_node, tally

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from tallylm.arrays import Array, spans
+from tallylm._base.arrays import Array, spans
 from tallylm.interface import PEAK_FLOOR
 from tallylm.models.ram.bench import Bench, Network
 from tallylm.models.ram.frontier import Frontier, find_rivals, list_leaders

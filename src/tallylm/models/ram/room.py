@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from tallylm import budget, progress, scratch
-from tallylm.budget import MEGABYTE
+from tallylm._base import progress
+from tallylm._runtime import budget, scratch
+from tallylm._runtime.budget import MEGABYTE
 from tallylm.models.ram.wiring import Wiring
-from tallylm.tables.packed import Tables
-from tallylm.tables.pruning import prune_to, pruned
+from tallylm.tables.packed import Tables, prune_to, pruned
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
 

@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from tallylm.arrays import Array
+from tallylm._base.arrays import Array
+from tallylm._kernels.hashing import slots_for
+from tallylm._kernels.jit import specialised
 from tallylm.interface import ALL_TOKENS
-from tallylm.kernels.hashing import slots_for
-from tallylm.kernels.jit import specialised
+from tallylm.models.common import check_rewind, check_token
 from tallylm.models.ram.bench import Bench, Network
 from tallylm.models.ram.frontier import Frontier, next_outcomes
 from tallylm.models.ram.paths import Walk, floored_log, walk_paths
 from tallylm.models.ram.tape import Tape, unlink_addresses
-from tallylm.models.states import check_rewind, check_token
-from tallylm.tables.addresses import fill_addresses
+from tallylm.tables.counts import fill_addresses
 
 _FIRST_CAPACITY = 1024
 _MANY_CALLS = 50

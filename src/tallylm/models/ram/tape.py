@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallylm import scratch
-from tallylm.arrays import Array
-from tallylm.kernels.hashing import find_slot, new_map, prefetch_slot
-from tallylm.kernels.jit import int64, kernel
-from tallylm.kernels.memory import read, write
+from tallylm._base.arrays import Array
+from tallylm._kernels.hashing import find_slot, new_map, prefetch_slot
+from tallylm._kernels.jit import int64, kernel
+from tallylm._kernels.memory import read, write
+from tallylm._runtime import scratch
+from tallylm._runtime.parallel import map_shards
 from tallylm.models.ram.fields import Field, fill_fields
 from tallylm.models.ram.tree import Tree
 from tallylm.models.ram.wiring import Wiring
-from tallylm.parallel import map_shards
-from tallylm.tables.addresses import NO_ADDRESS, addresses_of
+from tallylm.tables.counts import NO_ADDRESS, addresses_of
 from tallylm.text.documents import Documents
 
 HORIZON = 1 << 17  # recency neurons recall nothing older than this many tokens

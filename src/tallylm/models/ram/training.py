@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallylm import progress
-from tallylm.arrays import Array
+from tallylm._base import progress
+from tallylm._base.arrays import Array
+from tallylm._runtime.parallel import map_shards
 from tallylm.models.ram.bench import Bench, Network
 from tallylm.models.ram.gate import Gate, Learner
 from tallylm.models.ram.paths import Walk, floored_log, walk_paths
 from tallylm.models.ram.tape import Tape
-from tallylm.parallel import map_shards
 from tallylm.tables.packed import Tables
 
 _RATE = 0.001

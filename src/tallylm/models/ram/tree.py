@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallylm.arrays import Array, frozen, offsets_of, ranges
+from tallylm._base.arrays import Array, frozen, offsets_of, ranges
 from tallylm.models.ram.likeness import sparse_product
 
 CODE_BITS = 32

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallylm.arrays import Array, frozen
-from tallylm.kernels.jit import inlined, int64, kernel, subroutine
-from tallylm.kernels.lanes import WIDTH, lane_sum, load, splat, store, where_less
-from tallylm.kernels.memory import prefetch, read, write
+from tallylm._base.arrays import Array, frozen
+from tallylm._kernels.jit import inlined, int64, kernel, subroutine
+from tallylm._kernels.lanes import WIDTH, lane_sum, load, splat, store, where_less
+from tallylm._kernels.memory import prefetch, read, write
 from tallylm.models.ram.tree import Tree
 
 MAX_WIDTH = 512

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tallylm.arrays import Array
-from tallylm.kernels.jit import inlined, int64, subroutine
-from tallylm.kernels.memory import choose, keep_rolled, read, write
+from tallylm._base.arrays import Array
+from tallylm._kernels.jit import inlined, int64, subroutine
+from tallylm._kernels.memory import choose, keep_rolled, read, write
 from tallylm.models.ram.bench import (
     HIGH,
     LOW,

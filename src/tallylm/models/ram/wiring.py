@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from tallylm.arrays import Array, frozen
+from tallylm._base.arrays import Array, frozen
 from tallylm.models.ram.fields import Field
 from tallylm.models.ram.tree import CODE_BITS
 from tallylm.models.ram.vectors import MAX_WIDTH
-from tallylm.tables.addresses import Tap, Taps
+from tallylm.tables.counts import Tap, Taps
 
 MAX_NEURONS = 1024
 MAX_TAPS = 1024

@@ -11,21 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from tallylm import progress
+from tallylm._base import progress
+from tallylm._base.arrays import sums_between
+from tallylm._base.errors import require
+from tallylm.analysis.comparison import paired, ratio
 from tallylm.api import Model, fit, load
-from tallylm.arrays import sums_between
 from tallylm.decoding.regulators.embedders import open_embedder
-from tallylm.decoding.regulators.rules import prompt_rules
-from tallylm.decoding.regulators.settings import GATES, MINILM
-from tallylm.errors import require
-from tallylm.evaluation.intervals import paired, ratio
+from tallylm.decoding.regulators.settings import GATES, MINILM, prompt_rules
 from tallylm.interface import Converses, adjusted
-from tallylm.tasks.drift import prompts as sources
-from tallylm.tasks.drift.bench import LENGTH, Bench
-from tallylm.tasks.drift.judging import Figures, Judge, answer_f1
-from tallylm.tasks.drift.methods import BASELINES, GREEDY, REGULATED, SAMPLING, Job, Method
-from tallylm.tasks.drift.prompts import Prompt
-from tallylm.tasks.interface import TaskResult
+from tallylm.tasks.base import TaskResult
+from tallylm.tasks.drift import methods as sources
+from tallylm.tasks.drift.methods import BASELINES, GREEDY, REGULATED, SAMPLING, Job, Method, Prompt
+from tallylm.tasks.drift.runs import LENGTH, Bench, Figures, Judge, answer_f1
 from tallylm.text.documents import Documents
 from tallylm.text.framing import prompt_tokens
 

@@ -1,20 +1,25 @@
-"""Tokenizers by the name that `--tokens` takes."""
+"""Tokenizers by the name that `--tokens` takes, and the vocabulary that several share."""
 
+import math
 import re
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from tallylm.arrays import Array
-from tallylm.errors import OptionError, require
+from tallylm._base.arrays import Array
+from tallylm._base.errors import OptionError, require
 from tallylm.text.tokenizers.base import (
     MAX_VOCABULARY,
     NO_TOKEN,
+    CharacterTokenizer,
     Encoded,
     Framed,
     Tokenizer,
     Unit,
     stored_pieces,
 )
-from tallylm.text.tokenizers.characters import CharacterTokenizer
 from tallylm.text.tokenizers.words import WordTokenizer
+
+# --- Tokenizers by the name that `--tokens` takes.
 
 __all__ = [
     "MAX_VOCABULARY",
@@ -59,3 +64,34 @@ def restore_tokenizer(spec: str, unit: Unit, arrays: dict[str, Array]) -> Tokeni
     from tallylm.text.tokenizers.subwords import SubwordTokenizer
 
     return SubwordTokenizer(spec, unit, arrays["definition"].tobytes().decode())
+
+
+# --- One vocabulary for models that are set against each other.
+
+
+class SharedVocabulary(NamedTuple):
+    """The words, or the characters, of several models together.
+
+    A model's `<unk>` is split evenly among those that it lacks and one more, which stands for any
+    that no model has. Those are then spelled out at one price for all.
+    """
+
+    union: Tokenizer
+
+    @classmethod
+    def of(cls, tokenizers: Sequence[Tokenizer]) -> "SharedVocabulary | None":
+        """None unless at least two have vocabularies of one kind, with an unknown token."""
+        for spec in ("word", "char"):
+            if len(alike := [each for each in tokenizers if each.spec == spec]) > 1:
+                first, *others = sorted(alike, key=len, reverse=True)
+                return cls(first.grown([Framed(other.pieces[2:]) for other in others]))
+        return None
+
+    def holds(self, tokenizer: Tokenizer) -> bool:
+        return tokenizer.spec == self.union.spec
+
+    def cost_of_unknowns(self, tokenizer: Tokenizer, framed: Framed, oov: Array) -> Array:
+        """The nats for each text, in which this tokenizer finds `oov` unknown tokens."""
+        choice = math.log(len(self.union) - len(tokenizer) + 1)
+        costs: Array = oov * choice + self.union.encode(framed).spelling
+        return costs

@@ -15,8 +15,8 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from tallylm.arrays import Array, offsets_of
-from tallylm.errors import OptionError
+from tallylm._base.arrays import Array, offsets_of
+from tallylm._base.errors import OptionError
 from tallylm.text.documents import Documents, Texts, open_characters
 from tallylm.text.tokenizers.base import (
     MAX_VOCABULARY,

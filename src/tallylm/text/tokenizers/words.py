@@ -10,11 +10,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from tallylm import scratch
-from tallylm.arrays import Array, offsets_of, ranges, spans
-from tallylm.budget import has_memory_for
-from tallylm.errors import SpaceError
-from tallylm.kernels.hashing import (
+from tallylm._base.arrays import Array, offsets_of, ranges, spans
+from tallylm._base.errors import SpaceError
+from tallylm._kernels.hashing import (
     GOLDEN,
     find_slot,
     finish,
@@ -23,9 +21,11 @@ from tallylm.kernels.hashing import (
     prefetch_slot,
     slots_for,
 )
-from tallylm.kernels.jit import inlined, int64, kernel
-from tallylm.kernels.memory import load_word, read, trailing_zeros, write
-from tallylm.parallel import map_shards
+from tallylm._kernels.jit import inlined, int64, kernel
+from tallylm._kernels.memory import load_word, read, trailing_zeros, write
+from tallylm._runtime import scratch
+from tallylm._runtime.budget import has_memory_for
+from tallylm._runtime.parallel import map_shards
 from tallylm.text.documents import Documents, Texts
 from tallylm.text.tokenizers.base import (
     SPELLING_STOP,

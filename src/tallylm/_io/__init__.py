@@ -1,0 +1,1 @@
+"""Files: safe writes, the model file and plots."""

@@ -1,0 +1,1 @@
+"""Where work runs: the memory budget, scratch arrays, threads and Dask."""

@@ -1,0 +1,1 @@
+"""`explain` and `compare`: what they measure, and their pages and terminal views."""

@@ -1,0 +1,130 @@
+"""Tokens with their places in the text, so that different tokenizers can be laid side by side."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import regex
+
+from tallylm._base.arrays import Array, ranges, sums_between
+from tallylm.evaluation.metrics import erased_bytes
+from tallylm.text.documents import Documents, Texts, open_characters
+from tallylm.text.formats.records import Batch
+from tallylm.text.framing import frame, in_form
+from tallylm.text.tokenizers import Framed, SharedVocabulary, Tokenizer
+from tallylm.text.tokenizers.base import UNKNOWN_PIECE
+
+# Runs of ASCII are passed over whole, since each of their characters stands alone.
+_GRAPHEME = regex.compile(r"[\x00-\x7f]+(?![^\x00-\x7f])|(\X)")
+_TRACE = 1e-9
+
+
+class Placed(NamedTuple):
+    docs: Documents
+    stops: Array  # the byte of the batch before which each token ends
+    spelling: Array  # the nats that it takes to spell each one out, if it is unknown
+    oov: int
+    invented: Array  # masks the end markers that a model of lines gives a text with no last newline
+    size: int  # the bytes that the model read, in its Unicode form
+    erased: int  # of those, the ones that it does not pay for
+
+
+def compacted(batch: Batch) -> Batch:
+    """The batch with nothing between its texts but a newline for each end marker."""
+    ended = Texts.of_bytes([text + b"\n" * batch.closed for text in batch.texts])
+    texts = replace(ended, stops=ended.stops - batch.closed)
+    return Batch(texts, batch.closed, one_line_each=batch.one_line_each)
+
+
+def opens_grapheme(text: str) -> Array:
+    """A mask of the characters that start what a reader sees as one, and of the text's end."""
+    opens = np.ones(len(text) + 1, np.bool_)
+    for match in _GRAPHEME.finditer(text):
+        if match.lastindex:
+            opens[match.start() + 1 : match.end()] = False
+    return opens
+
+
+def placed(
+    tokenizer: Tokenizer, batch: Batch, vocabulary: SharedVocabulary | None = None
+) -> Placed:
+    """The tokens of a compacted batch, read in the tokenizer's form and placed in the batch's."""
+    normal = in_form(batch, tokenizer.normalization)
+    if normal is batch:
+        return _placed(tokenizer, batch, vocabulary)
+    normal = compacted(normal)
+    tokens = _placed(tokenizer, normal, vocabulary)
+    # Normalization keeps the boundaries of graphemes. A cut in one that it resized goes to its end.
+    typed, read = (_grapheme_offsets(each.texts.data) for each in (batch, normal))
+    ends = np.searchsorted(read, tokens.stops)
+    resized = np.diff(typed, prepend=0)[ends] != np.diff(read, prepend=0)[ends]
+    return tokens._replace(stops=typed[ends] - np.where(resized, 0, read[ends] - tokens.stops))
+
+
+def _grapheme_offsets(data: bytes) -> Array:
+    offsets: Array = np.flatnonzero(open_characters(data + b" "))[opens_grapheme(data.decode())]
+    return offsets
+
+
+def _placed(tokenizer: Tokenizer, batch: Batch, vocabulary: SharedVocabulary | None) -> Placed:
+    framed, lines = framing = frame(batch, tokenizer.unit)
+    docs, oov, spelling = tokenizer.encode(framed)
+    stops = np.repeat(framed.texts.starts, docs.lengths)
+    line_end = b"\n" * (framed.closed and tokenizer.joins_line_end)
+    for text, start, given in zip(framed.texts, docs.offsets, docs.given, strict=False):
+        own = tokenizer.token_stops(text + line_end)
+        stops[start + given : start + given + len(own)] += own
+    if framed.closed:
+        stops[docs.offsets[1:] - 1] = framed.texts.stops + 1
+    invented = np.zeros(len(stops), np.bool_)
+    if lines is not None and not batch.closed:
+        limits = np.repeat(batch.texts.stops, np.diff(docs.offsets[lines]))
+        invented, stops = stops > limits, np.minimum(stops, limits)
+    unknown, costs = np.flatnonzero(docs.tokens == tokenizer.unknown), np.zeros(len(stops))
+    starts = np.append(0, stops[:-1])
+    spans = Texts(batch.texts.data, starts, stops)[unknown]
+    pieces = [(span.split() or [span])[-1] for span in spans]
+    if vocabulary and vocabulary.holds(tokenizer):
+        alone = Framed(Texts.of_bytes(pieces))
+        costs[unknown] = vocabulary.cost_of_unknowns(tokenizer, alone, tokenizer.encode(alone).oov)
+    elif spelling.any():
+        costs[unknown] = [tokenizer.spelling_cost(p) * (p != UNKNOWN_PIECE) for p in pieces]
+        if tokenizer.by_subwords:  # a token also pays for the bytes that were erased beside it
+            erased = np.maximum(stops - starts - tokenizer.pieces.sizes[docs.tokens], _TRACE)
+            costs += (
+                math.log(256)
+                * erased
+                * (docs.predicted() & ~invented & (docs.tokens != tokenizer.unknown))
+            )
+        scales = spelling / np.maximum(sums_between(costs, docs.offsets, np.float64), _TRACE)
+        costs *= np.repeat(scales, docs.lengths)
+    sizes = int(framing.sizes.sum()), erased_bytes(tokenizer, batch.texts)
+    return Placed(docs, stops, costs, int(oov.sum()), invented, *sizes)
+
+
+def cuts_in(texts: Texts, size: int, at_spaces: bool) -> Array:
+    """Places about `size` bytes apart in each text: between characters, or after a word."""
+    counts = np.maximum(texts.sizes - 1, 0) // size
+    cuts: Array = np.repeat(texts.starts, counts) + size * ranges(np.ones_like(counts), counts)
+    octets = texts.octets
+    for _ in range(3):
+        cuts -= ~open_characters(octets[cuts])
+    if at_spaces:
+        spaces = (octets == 32) | ((octets >= 9) & (octets <= 13))
+        ends = np.append(-size, 1 + np.flatnonzero(spaces[1:] & ~spaces[:-1]))
+        nearest = ends[np.searchsorted(ends, cuts, "right") - 1]
+        cuts = np.where(cuts - nearest < size, nearest, cuts)
+    return cuts
+
+
+def cut_at(own: Placed, cuts: Array) -> Documents:
+    """The same tokens, with no context across the cuts."""
+    docs = own.docs
+    firsts = np.searchsorted(
+        own.stops + ~docs.predicted(), cuts, "right"
+    )  # a marker stays with its line
+    offsets = np.union1d(docs.offsets, firsts)
+    given = np.zeros(len(offsets), np.int64)
+    np.maximum.at(given, np.searchsorted(offsets, docs.offsets[:-1]), docs.given)
+    return Documents(docs.tokens, offsets, given[:-1])

@@ -1,0 +1,194 @@
+"""`explain` and `compare`: one model's view of a text, and several side by side."""
+
+import os
+import re
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+
+from tallylm._base import progress
+from tallylm._base.errors import InputError, require
+from tallylm._base.options import setting_of
+from tallylm._io.files import Output
+from tallylm.analysis.comparison import Course, Entry, standings, timed
+from tallylm.analysis.comparison_page import Comparison, comparison_page
+from tallylm.analysis.explanation import Aside, Explanation, explain
+from tallylm.analysis.explanation_page import explanation_page
+from tallylm.analysis.pages import check_page_destination, write_page
+from tallylm.api.fit import checked_kind, fit
+from tallylm.api.model import Model, load_among
+from tallylm.api.options import ReadOptions, paths_among, reading_with
+from tallylm.api.storage import size_of
+from tallylm.decoding.regulators import trace
+from tallylm.interface import BUILT_IN_KINDS, LanguageModel
+from tallylm.text.documents import Texts
+from tallylm.text.formats.readers import Inputs, read_inputs
+from tallylm.text.formats.records import Batch, Reading
+from tallylm.text.formats.sources import STANDARD_INPUT
+from tallylm.text.framing import check_window, in_form
+
+# --- Explaining a text, or the run behind a regulators' trace.
+
+
+def explained(
+    model: LanguageModel, name: str, texts: Inputs, reading: Reading, output: Output | None
+) -> Explanation:
+    paths = paths_among(texts)
+    if output is not None:
+        check_page_destination(Path(output), paths)
+    if any(map(trace.is_trace, paths)):
+        require(len(paths) == 1, "a trace is explained alone; name no other file")
+        explanation = _of_trace(model, name, trace.read_trace(paths[0]))
+    else:
+        explanation = explain(model, name, read_inputs(texts, reading))
+    if output is not None:
+        write_page(Path(output), explanation_page(explanation))
+    return explanation
+
+
+def _of_trace(model: LanguageModel, name: str, records: list[trace.Record]) -> Explanation:
+    """The prompt and what was kept, with each dropped Node where it would have stood."""
+    nodes = [record for record in records if record["type"] == "node"]
+    kept = sorted((node for node in nodes if node["kept"]), key=lambda node: node["position"])
+    parts = [records[0]["prompt"] + "\n" * bool(records[0].get("chat")), *(n["text"] for n in kept)]
+    records_end = model.tokenizer.unit == "record"  # its end marker was printed as a blank line
+    text = "".join(parts := [part.replace("\r\n", "\n") for part in parts]) or "\n"
+    batch = Batch(Texts.of(text.split("\n\n") if records_end else [text]), records_end)
+    explanation = explain(model, name, [batch])
+    parts = [part.replace("\n\n", "\n") for part in parts] if records_end else parts
+    starts = np.searchsorted(explanation.stops, list(accumulate(map(len, parts))), "right").tolist()
+
+    def aside(node: trace.Record) -> Aside:
+        before = starts[sum(each["position"] < node["position"] for each in kept)]
+        gate, signals = (node["by"] or "dropped").upper(), trace.signals_of(node)
+        reason, measures = trace.why_dropped(node), trace.measures_of(node)
+        return Aside(before, node["text"], gate, signals, reason, measures)
+
+    return replace(
+        explanation,
+        asides=[aside(node) for node in nodes if not node["kept"]],
+        trace_summary=list(trace.trace_summary(records)),
+        prompt_tokens=starts[0] if parts[0] else None,
+    )
+
+
+# --- Models side by side on one text.
+
+_START_UP_SECONDS, _IMPORT_SECONDS = 0.1, 0.002  # about what a first fit and a module cost
+
+Entrant = Model | str | os.PathLike[str] | type
+"""A model, its file or `hf:` name, or with `train` a kind such as `kn,order=3`."""
+
+
+def compare(
+    models: Iterable[Entrant] | Mapping[str, Entrant],
+    on: Inputs,
+    *,
+    train: Inputs | None = None,
+    output: Output | None = None,
+    window: int | None = None,
+    recency: bool | None = None,
+    tokens: str | None = None,
+    device: str | None = None,
+    seed: int = 0,
+    **options: Unpack[ReadOptions],
+) -> Comparison:
+    """Score the same bytes with each model, and write a page if there is an `output`.
+
+    `window` is in bytes. `tokens` is for the kinds that are fitted here, and for ARPA files.
+    """
+    require(not isinstance(models, str | Model), "give a list of models")
+    named = list(models.items()) if isinstance(models, Mapping) else [(None, m) for m in models]
+    require(named, "give at least one model")
+    check_window(window, None)
+    if isinstance(train, Iterator):  # each fit reads it
+        train = list(train)
+    require(STANDARD_INPUT not in paths_among(train), "--train is read several times; name a file")
+    if output is not None:
+        check_page_destination(Path(output), paths_among(on) + paths_among(train))
+    # Whatever can be wrong is found before the first fit.
+    plans = [_kind_of(own, train is not None) or _loaded(own, tokens) for _, own in named]
+    with reading_with(options, "file", on) as reading:
+        batches = list(read_inputs(on, reading))
+        if not any(text.strip() for batch in batches for text in batch.texts):
+            raise InputError("there is no text to compare on")
+        fitting = {**options, "seed": seed, "tokens": tokens}
+        if train is not None and options.get("rejects"):  # listed once, however many are fitted
+            fitting["rejects"] = os.devnull
+            deque(read_inputs(train, reading), 0)
+        entries: list[Entry] = []
+        chosen = {key: x for key, x in (("recency", recency), ("device", device)) if x is not None}
+        for number, ((name, entrant), plan) in enumerate(zip(named, plans, strict=True), 1):
+            name = name or _name_of(entrant)
+            name += f" ({number})" * any(entry.name == name for entry in entries)
+            model, seconds = (
+                (plan, None) if isinstance(plan, Model) else _fitted(name, plan, train, fitting)
+            )
+            core, origin = model.with_options(**chosen).running, model.origin
+            entries.append(
+                Entry(name, core, model.info(), size_of(core, origin), origin.sketch, seconds)
+            )
+        at_spaces = not all(entry.model.tokenizer.by_letters for entry in entries)
+        # Every model's bits are divided by the same bytes: as typed, unless all share a form.
+        forms = {entry.model.tokenizer.normalization for entry in entries}
+        form = forms.pop() if len(forms) == 1 else "none"
+        course = Course((in_form(batch, form) for batch in batches), window, at_spaces)
+        ranked = standings(entries, course)
+    protocol = {
+        "docs": "record" if reading.docs == "file" and batches[0].closed else reading.docs,
+        "window": window,
+        "cut_at": window and ("white space" if at_spaces else "characters"),
+        "blocks": len(course.block_sizes),
+        "same_tokens": ranked[0].perplexity is not None,
+    }
+    comparison = Comparison(ranked, course.size, protocol)
+    if output is not None:
+        write_page(Path(output), comparison_page(comparison))
+    return comparison
+
+
+def _kind_of(entrant: Entrant, may_fit: bool) -> tuple[Any, dict[str, Any]] | None:
+    """Its kind and settings, if it is to be fitted."""
+    if isinstance(entrant, type):
+        require(may_fit, f"{entrant.__name__} is a model kind; give --train to fit it")
+        return entrant, {}
+    if not isinstance(entrant, str) or entrant.startswith("hf:"):
+        return None
+    kind, *settings = re.split(r",(?=[\w-]+=)", entrant)
+    is_file = Path(entrant).is_file()
+    require(may_fit or is_file or kind not in BUILT_IN_KINDS, f"give --train to fit {kind}")
+    if not may_fit or (is_file and entrant not in BUILT_IN_KINDS):
+        return None
+    require(":" in kind or not Path(kind).suffix, f"there is no file {entrant}")
+    own = dict(map(setting_of, settings))
+    checked_kind(kind, own)
+    return kind, own
+
+
+def _name_of(entrant: Entrant) -> str:
+    return (
+        entrant.name if isinstance(entrant, Model) else getattr(entrant, "__name__", str(entrant))
+    )
+
+
+def _fitted(
+    name: str, kind: tuple[Any, dict[str, Any]], train: Any, options: dict[str, Any]
+) -> tuple[Model, float]:
+    progress.notice(f"Fitting {name}.")
+    work, modules = partial(fit, train, kind[0], **options | kind[1]), len(sys.modules)
+    model, seconds = timed(work)
+    # Whichever model comes first pays for start-up. Where that would show, the fit is timed again.
+    if seconds < 10 * (_START_UP_SECONDS + _IMPORT_SECONDS * (len(sys.modules) - modules)):
+        seconds = min(seconds, timed(work)[1])
+    return model, seconds
+
+
+def _loaded(entrant: Any, tokens: str | None) -> Model:
+    return entrant if isinstance(entrant, Model) else load_among(entrant, tokens)

@@ -1,0 +1,99 @@
+"""From several models to one."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+
+from tallylm._base import progress
+from tallylm._base.errors import InputError, require
+from tallylm._io.files import Output, refuse_overwriting
+from tallylm.api.model import Model, load
+from tallylm.api.options import ReadOptions, paths_among, reading_with
+from tallylm.api.storage import NO_ARPA, Origin, check_model_destination, names_arpa
+from tallylm.interface import adjusted
+from tallylm.models.mixture.gate import Gate
+from tallylm.models.mixture.model import Mixture, sample_of, shared_tokenizer, tuned
+from tallylm.text.formats.readers import Inputs, read_inputs
+from tallylm.text.formats.records import Batch
+from tallylm.text.framing import check_window, frame, in_form
+from tallylm.text.sketch import Sketch, leak_warning, share_seen
+
+MAX_MEMBERS = 64
+
+
+def mix(
+    models: Sequence[Model | str | os.PathLike[str]],
+    tune: Inputs | None = None,
+    *,
+    fixed: bool = False,
+    weights: Sequence[float] | None = None,
+    window: int | None = None,
+    tune_tokens: int = 50_000,
+    seed: int = 0,
+    device: str | None = None,
+    output: Output | None = None,
+    **options: Unpack[ReadOptions],
+) -> Model:
+    """Blend models that share a tokenizer, with weights tuned on text that none was fitted on.
+
+    The weights follow how sure each model is, unless `fixed`. `weights` gives them with no tuning.
+    """
+    listed = not isinstance(models, str | os.PathLike | Model)
+    require(listed and 2 <= len(models) <= MAX_MEMBERS, f"mix takes 2 to {MAX_MEMBERS} models")
+    require((tune is None) != (weights is None), "give either --tune FILE or --weights")
+    valid = weights is None or (
+        len(weights) == len(models) and all(0 < w < math.inf for w in weights)
+    )
+    require(valid, "--weights takes a number above 0 for each model")
+    require(tune_tokens >= 1, "--tune-tokens must be at least 1")
+    require(seed >= 0, "--seed must be 0 or more")
+    check_window(window, None)
+    if output is not None:
+        check_model_destination(Path(output), paths_among(tune), options.get("rejects"))
+        require(not names_arpa(Path(output)), NO_ARPA)
+    loaded = [model if isinstance(model, Model) else load(model) for model in models]
+    outputs = [Path(path) for path in (output, options.get("rejects")) if path]
+    refuse_overwriting([model.path for model in loaded if model.path], outputs)
+    own_loops = any("loops" in dict(model.chosen) for model in loaded)
+    require(not own_loops, "a member runs the loops that it trained with; set loops on the mixture")
+    placed = {"device": device} if device else {}
+    members = [adjusted(model.core, **dict(model.chosen) | placed) for model in loaded]
+    tokenizer = shared_tokenizer(members)
+    docs = next(model.origin.docs for model in loaded if model.tokenizer is tokenizer)
+    if any(model.tokenizer.normalization == "nfc" for model in loaded):
+        tokenizer = tokenizer.normalizing("nfc")
+    mixture = Mixture(tokenizer, [model.kind for model in loaded], members, [], {})
+    if tune is None:
+        gate = Gate.fixed(np.array(weights, np.float64))
+        tuning = {"weights": np.exp(gate.bias).tolist(), "weighted_by": "fixed"}
+        mixture = replace(mixture, gates=[gate], tuning=tuning)
+    else:
+        with reading_with(options, docs, tune) as reading:
+            form = tokenizer.normalization
+            batches = [in_form(batch, form) for batch in read_inputs(tune, reading, "Reading")]
+            if not any(batch.texts.sizes.any() for batch in batches):
+                raise InputError("there is no text to tune on")
+            seen = [_share_seen(model, batches) for model in loaded]
+            text = tokenizer.encode_all(frame(batch, tokenizer.unit).framed for batch in batches)
+            mixture = tuned(mixture, sample_of(text, window, tune_tokens), fixed, seed)
+        mixture = replace(mixture, tuning={**mixture.tuning, "tuning_text_seen": seen})
+    sketches = [model.origin.sketch for model in loaded if model.origin.sketch]
+    sketch = Sketch.merge(sketches, max(each.size for each in sketches)) if sketches else None
+    watches = [watch for model in loaded for watch in model.watches]
+    mixed = Model(mixture, Origin("mix", docs, sketch=sketch), watches=watches)
+    if output is not None:
+        mixed.save(output)
+    return mixed
+
+
+def _share_seen(model: Model, batches: Sequence[Batch]) -> float | None:
+    seen = share_seen(model.origin.sketch, (batch.texts for batch in batches))
+    text = "the tuning text, so it will get too much weight"
+    if warning := leak_warning(f"The {model.kind} model", seen, text):
+        progress.warn(warning)
+    return seen

@@ -1,0 +1,209 @@
+"""What a model file holds: the kind's own data, its tokenizer, and facts about its training."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple, cast, get_args
+
+import numpy as np
+
+from tallylm import __version__
+from tallylm._base.arrays import under
+from tallylm._base.errors import ModelFileError, OptionError, require
+from tallylm._io import store
+from tallylm._io.files import Output, is_within, refuse_overwriting, replacing
+from tallylm._io.store import mark_of
+from tallylm.interface import Borrows, LanguageModel, ModelKind, Stored, WritesArpa, find_kind
+from tallylm.models.common import wiring_text
+from tallylm.text.formats.outputs import Kind, check_output, kind_of_file, open_output
+from tallylm.text.formats.records import DOCS
+from tallylm.text.formats.sources import STANDARD_INPUT, head_of, without_compression
+from tallylm.text.framing import Normalization
+from tallylm.text.sketch import Sketch
+from tallylm.text.tokenizers import Unit, restore_tokenizer
+
+# --- Where a model, a wiring or a plot may be written.
+
+
+def names_arpa(path: Path) -> bool:
+    return without_compression(path).suffix.lower() in (".arpa", ".lm")
+
+
+def check_model_destination(
+    path: Path, inputs: Sequence[Path] = (), rejects: Output | None = None
+) -> None:
+    """An earlier model may be replaced, but not an input or another kind of file."""
+    require(path != STANDARD_INPUT, "a model is written to a file, not to standard output")
+    refuse_overwriting((), [path, Path(rejects) if rejects else None])
+    compressed = path != without_compression(path)
+    require(
+        names_arpa(path) or not compressed, "a .tally file is mapped, so it cannot be compressed"
+    )
+    is_text = kind_of_file(path) not in (None, Kind.MODEL)
+    require(
+        not (is_text and is_within(path, inputs)), f"{path} is an input, and would be overwritten"
+    )
+    check_output(path, Kind.MODEL, inputs=inputs if is_text else ())
+
+
+def check_side_file(path: Path, suffix: str) -> None:
+    """An earlier wiring or plot may be replaced, but not another program's settings."""
+    require(path.suffix.lower() == suffix, f"the name {path} must end in {suffix}")
+    check_output(path, Kind.WIRING if suffix == ".toml" else Kind.PLOT)
+
+
+# --- What a model file holds: the kind's own data, its tokenizer, and facts about its training.
+
+NO_ARPA = "only a kn model can be written as ARPA"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How a model came to be."""
+
+    kind: str
+    docs: str
+    tokens: int | None = None  # in the training text
+    sketch: Sketch | None = None
+    fixed_vocabulary: bool = False  # `update` then adds no tokens
+
+
+def flatten(model: LanguageModel, origin: Origin) -> Stored:
+    own, tokenizer = cast(ModelKind, model).stored(), model.tokenizer
+    settings = {
+        "written_by": __version__,
+        "kind": origin.kind,
+        "docs": origin.docs,
+        "training": {"tokens": origin.tokens, "bytes": origin.sketch and origin.sketch.size},
+        "tokenizer": {
+            "spec": tokenizer.spec,
+            "unit": tokenizer.unit,
+            "normalization": tokenizer.normalization,
+            "fixed": origin.fixed_vocabulary,
+        },
+        "model": dict(own.settings),
+    }
+    arrays = {f"model.{name}": array for name, array in own.arrays.items()}
+    arrays |= {f"tokenizer.{name}": array for name, array in tokenizer.arrays().items()}
+    return Stored(settings, arrays | ({"sketch": origin.sketch.hashes} if origin.sketch else {}))
+
+
+def identity_of(model: LanguageModel, origin: Origin, checksum: str | None) -> list[object]:
+    """What differs between any two models that may score differently."""
+    if checksum is None:
+        stored = flatten(model, origin)
+        checksum = mark_of(stored.settings, *stored.arrays.values())
+    borrowed = model.borrowed() if isinstance(model, Borrows) else ()
+    return [checksum, model.tokenizer.spec, *(mark_of(None, array) for array in borrowed)]
+
+
+def size_of(model: LanguageModel, origin: Origin) -> int:
+    """The bytes of its arrays, with weights that it only names."""
+    borrowed = model.borrowed() if isinstance(model, Borrows) else ()
+    return sum(array.nbytes for array in chain(flatten(model, origin).arrays.values(), borrowed))
+
+
+def rebuild(stored: Stored) -> tuple[LanguageModel, Origin]:
+    settings, arrays = stored.settings, stored.arrays
+    spec, unit = settings["tokenizer"]["spec"], settings["tokenizer"]["unit"]
+    if unit not in get_args(Unit) or settings["docs"] not in DOCS:
+        raise ValueError("it names an unknown kind of document")
+    form = settings["tokenizer"].get("normalization", "none")  # 0.2.0 wrote none
+    if form not in get_args(Normalization):
+        raise OptionError(f"it normalizes text as {form!r:.40}; upgrade tallylm")
+    tokenizer = restore_tokenizer(spec, unit, under("tokenizer.", arrays)).normalizing(form)
+    kind = find_kind(settings["kind"], may_import=False)
+    model = kind.restore(Stored(settings["model"], under("model.", arrays)), tokenizer)
+    training, sketch = settings["training"], None
+    if "sketch" in arrays:
+        sketch = Sketch(arrays["sketch"].astype(np.uint64).ravel(), store.count(training["bytes"]))
+    tokens = None if training["tokens"] is None else store.count(training["tokens"])
+    fixed = bool(settings["tokenizer"]["fixed"])
+    return model, Origin(settings["kind"], settings["docs"], tokens, sketch, fixed)
+
+
+def detached(model: LanguageModel, origin: Origin) -> LanguageModel:
+    """The model with copies of the arrays that it shares with a mapped file."""
+    stored = flatten(model, origin)
+    shared = {name: np.array(a) for name, a in stored.arrays.items() if store.mapping_of(a)}
+    return rebuild(Stored(stored.settings, {**stored.arrays, **shared}))[0] if shared else model
+
+
+def write_model(path: Path, model: LanguageModel, origin: Origin, bases: dict[Path, str]) -> None:
+    """`bases` has the checksum of the file that this model is an update of, and keeps track."""
+    check_model_destination(path)
+    target = path.resolve()
+
+    def refuse_losing_an_update() -> None:
+        if target in bases and target.exists() and store.checksum_of(target) != bases[target]:
+            raise ModelFileError(
+                f"another job has replaced {path} since this update read it; run the update again"
+            )
+
+    if not names_arpa(path):
+        stored = flatten(model, origin)
+        checksum = store.write(path, stored.settings, stored.arrays, refuse_losing_an_update)
+        if target in bases:
+            bases[target] = checksum
+    elif isinstance(model, WritesArpa):
+        with open_output(path) as file:
+            model.write_arpa(file)
+    else:
+        raise OptionError(NO_ARPA)
+
+
+def write_wiring(path: Path, kind: str, settings: Mapping[str, Any]) -> None:
+    check_side_file(path, ".toml")
+    with replacing(path) as file:
+        file.write(wiring_text(kind, settings).encode())
+
+
+def read_pretrained(name: str) -> tuple[LanguageModel, Origin]:
+    kind: Any = find_kind("hf")
+    return kind.open(name), Origin("hf", "file")
+
+
+class Loaded(NamedTuple):
+    model: LanguageModel
+    origin: Origin
+    checksum: str  # or for an ARPA file, anything else that changes when the file does
+    watches: Sequence[store.FileWatch] = ()
+
+
+def read_model(path: Path, tokens: str | None) -> Loaded:
+    if not path.is_file():
+        raise ModelFileError(f"there is no model file {path}")
+    head = head_of(path)
+    if head.startswith(store.KENLM_MAGIC):
+        raise ModelFileError(
+            f"{path} is a KenLM binary file, which only KenLM reads; use the ARPA file behind it"
+        )
+    if store.is_model_file(head):
+        if path != without_compression(path):
+            raise ModelFileError(f"{path} is compressed; unpack it, since a model is mapped")
+        loaded = _read_tally(path)
+        spec = loaded.model.tokenizer.spec
+        require(tokens in (None, spec), f"{path} holds its own tokenizer, {spec}; drop --tokens")
+        return loaded
+    from tallylm.models.kneser_ney import KneserNeyModel
+    from tallylm.models.kneser_ney.arpa_reader import read_arpa
+
+    status = path.stat()
+    imported = KneserNeyModel(*read_arpa(path, tokens or "word"))
+    return Loaded(imported, Origin("kn", "line"), f"{status.st_size} {status.st_mtime_ns}")
+
+
+def _read_tally(path: Path) -> Loaded:
+    settings, arrays, checksum = store.read(path)
+    if "ramnet" in settings or "checkpoint_of" in settings:
+        what = "opens with tallylm.ramnet.load" if "ramnet" in settings else "is a checkpoint"
+        raise ModelFileError(f"{path} is no language model: it {what}")
+    try:
+        return Loaded(
+            *rebuild(Stored(settings, arrays)), checksum, store.FileWatch.over(path, arrays)
+        )
+    except (OptionError, MemoryError) as error:
+        raise ModelFileError(f"cannot load {path}: {error}") from None
+    except store.MALFORMED as error:
+        raise store.damaged(path, error) from None

@@ -1,0 +1,383 @@
+"""Filtering files: keep the records that a model finds most like its text."""
+
+import json
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cached_property, partial
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from tallylm._base.arrays import Array
+from tallylm._base.errors import InputError, require
+from tallylm._io.files import Output, refuse_overwriting, temporary_file
+from tallylm._runtime.parallel import map_anywhere
+from tallylm.evaluation.metrics import score_batch
+from tallylm.interface import LanguageModel
+from tallylm.text.documents import Texts
+from tallylm.text.filler import blank, degenerate
+from tallylm.text.formats.outputs import (
+    Job,
+    Kind,
+    first_pass,
+    kind_of_file,
+    kind_of_format,
+    plan_jobs,
+    rereadable,
+)
+from tallylm.text.formats.readers import read_sources
+from tallylm.text.formats.records import Batch, Reading, RecordError, find_field
+from tallylm.text.formats.sinks import check_formats, open_copier
+from tallylm.text.formats.sources import Source
+from tallylm.text.formats.writers import place_of, records_of
+from tallylm.text.tokenizers import SharedVocabulary
+
+# --- What a filter needs to know of each record: its score, its group, and any plain fault.
+
+_TOLERANCE = 0.002  # for rounded scores, and for a network on another device
+
+
+class Verdict(IntEnum):
+    KEPT = 0
+    BLANK = 1
+    REPETITIVE = 2
+    TOO_LOW = 3
+    TOO_HIGH = 4
+
+
+class Judged(NamedTuple):
+    scores: Array
+    verdicts: Array
+    groups: list[str] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Judge:
+    model: LanguageModel | None  # none if every score is reused
+    against: LanguageModel | None = None
+    reuse: str | None = None  # the field that already holds the first model's score
+    by: str | None = None
+    keep_repetitive: bool = False
+    lowest: float = -np.inf
+    highest: float = np.inf
+
+    def __call__(self, batch: Batch) -> Judged:
+        blanks = blank(batch.texts)
+        records = records_of(batch) if self.reuse or self.by else []
+        if self.reuse:
+            scores = self._stored_scores(batch, _values(batch, records, self.reuse), blanks)
+        # A stored score charges unknown words by the model's own vocabulary.
+        if self.model and (self._vocabulary or not self.reuse):
+            scores = score_batch(self.model, batch, self._vocabulary).bits_per_byte
+        if self.against:  # filler that it finds dear must not count in a record's favour
+            other = score_batch(self.against, batch, self._vocabulary, lenient=True)
+            scores = scores - other.bits_per_byte
+        verdicts = np.zeros(len(scores), np.uint8)
+        verdicts[scores > self.highest] = Verdict.TOO_HIGH
+        verdicts[scores < self.lowest] = Verdict.TOO_LOW
+        if not self.keep_repetitive:
+            verdicts[degenerate(batch.texts)] = Verdict.REPETITIVE
+        verdicts[blanks] = Verdict.BLANK
+        groups = list(map(_group_name, _values(batch, records, self.by))) if self.by else None
+        return Judged(scores, verdicts, groups)
+
+    @cached_property
+    def _vocabulary(self) -> SharedVocabulary | None:
+        return SharedVocabulary.of([each.tokenizer for each in (self.model, self.against) if each])
+
+    def _stored_scores(self, batch: Batch, values: list[Any], blanks: Array) -> Array:
+        scores = np.full(len(values), np.nan)
+        for record in np.flatnonzero(~blanks).tolist():
+            try:
+                scores[record] = float(values[record])
+            except (TypeError, ValueError, OverflowError):
+                scores[record] = np.nan
+            if not np.isfinite(scores[record]):
+                raise InputError(f"{place_of(batch, record)}: field {self.reuse!r} holds no score")
+        if self.model:
+            self._check_scores(self.model, batch, scores)
+        return scores
+
+    def _check_scores(self, model: LanguageModel, batch: Batch, stored: Array) -> None:
+        """Score a few records of each batch again, to see that the scores are this model's."""
+        rated = np.flatnonzero(np.isfinite(stored))
+        for record in np.unique(rated[[0, len(rated) // 2, -1]]) if len(rated) else ():
+            [text] = batch.texts[record : record + 1]
+            closest = math.inf
+            for original in _originals(text):
+                score = score_batch(model, original).bits_per_byte[0]
+                closest = min(closest, score, key=lambda each: abs(each - stored[record]))
+                if abs(closest - stored[record]) <= _TOLERANCE * (1 + stored[record]):
+                    break
+            else:
+                raise InputError(
+                    f"{place_of(batch, record)}: {self.reuse} is {stored[record]:.4g} and this "
+                    f"model gives {closest:.4g}; name the model and options that scored it, or none"
+                )
+
+
+def _originals(text: bytes) -> Iterator[Batch]:
+    """What a scored record may have been: a record or a whole file, and before a CSV's `'`."""
+    for unmarked in dict.fromkeys([text, text.removeprefix(b"'")]):
+        for ending, closed in ((b"", True), (b"\n", False), (b"", False)):
+            yield Batch(Texts.of_bytes([unmarked + ending]), closed)
+
+
+def _values(batch: Batch, records: list[dict[str, Any]], field: str) -> list[Any]:
+    values: list[Any] = []
+    try:
+        values.extend(find_field(record, field) for record in records)
+    except RecordError as error:
+        raise InputError(f"{place_of(batch, len(values))}: {error}") from None
+    return values
+
+
+def _group_name(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str)
+
+
+# --- Finding each group's cut-off among more scores than memory holds.
+
+ENTRY = np.dtype([("score", "<f8"), ("group", "<u4"), ("verdict", "u1")])
+"""What the first pass records of each record. Only those with verdict 0 compete."""
+
+_AT_ONCE = 1 << 19
+_SIGN = np.uint64(1 << 63)
+
+
+class Cutoffs(NamedTuple):
+    """For each group: keep what is below its score, and so many of those that equal it."""
+
+    scores: Array
+    ties: Array
+
+
+def find_cutoffs(entries: BinaryIO, wanted: Array) -> Cutoffs:
+    """Select the `wanted[g]`-th lowest score of each group by radix, a few bits a pass."""
+    bits = 16 if len(wanted) <= 32 else 8 if len(wanted) <= 8192 else 4
+    prefixes, left = np.zeros(len(wanted), np.uint64), wanted.copy()
+    for shift in range(64 - bits, -1, -bits):
+        counts = np.zeros(len(wanted) << bits, np.int64)
+        for keys, groups in _sortable(entries):
+            high = keys >> np.uint64(shift)
+            inside = high >> np.uint64(bits) == prefixes[groups]
+            digits = (high[inside] & np.uint64((1 << bits) - 1)).astype(np.int64)
+            counts += np.bincount(groups[inside] << bits | digits, minlength=len(counts))
+        running = counts.reshape(len(wanted), -1).cumsum(axis=1)
+        digits = (running < left[:, None]).sum(axis=1)
+        left -= np.where(digits > 0, running[np.arange(len(wanted)), digits - 1], 0)
+        prefixes = prefixes << np.uint64(bits) | digits.astype(np.uint64)
+    scores = np.where(prefixes & _SIGN, prefixes ^ _SIGN, ~prefixes).view(np.float64)
+    return Cutoffs(np.where(wanted > 0, scores, -np.inf), left)
+
+
+def apply_cutoffs(cutoffs: Cutoffs, scores: Array, groups: Array) -> Array:
+    """Mark the scores that stay. The earliest ties do, and `cutoffs.ties` counts them off."""
+    kept: Array = scores < cutoffs.scores[groups]
+    for place in np.flatnonzero(scores == cutoffs.scores[groups]).tolist():
+        kept[place] = cutoffs.ties[groups[place]] > 0
+        cutoffs.ties[groups[place]] -= 1
+    return kept
+
+
+def _sortable(entries: BinaryIO) -> Iterator[tuple[Array, Array]]:
+    """The competing scores as integers in the same order, with their groups."""
+    entries.seek(0)
+    while data := entries.read(_AT_ONCE * ENTRY.itemsize):
+        chunk = np.frombuffer(data, ENTRY)
+        competing = chunk["verdict"] == 0
+        bits = (chunk["score"][competing] + 0.0).view(np.uint64)  # -0.0 becomes 0.0
+        yield (
+            np.where(bits & _SIGN, ~bits, bits | _SIGN),
+            chunk["group"][competing].astype(np.int64),
+        )
+
+
+# --- Filtering files: keep the records that a model finds most like its text.
+
+MAX_GROUPS = 100_000
+
+
+@dataclass(frozen=True)
+class FilterReport:
+    """How many records went which way."""
+
+    records: int
+    kept: int
+    dropped: int
+    share_kept: float
+    blank: int
+    repetitive: int
+    too_low: int
+    too_high: int
+    cut_off: float | None
+    """The highest score that could stay. Groups that are cut by `keep` each have their own."""
+    groups: dict[str, "FilterReport"] | None = None
+
+    @classmethod
+    def of(cls, verdicts: Array, cut_off: float) -> "FilterReport":
+        kept, blank, repetitive, too_low, too_high = verdicts.tolist()
+        records = int(verdicts.sum())
+        limit = float(cut_off) if np.isfinite(cut_off) else None
+        share = kept / max(records, 1)
+        return cls(
+            records, kept, records - kept, share, blank, repetitive, too_low, too_high, limit
+        )
+
+
+class _Ledger:
+    """Numbers the groups as they appear, and counts each one's verdicts."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[str, int] = {}
+        self.verdicts = np.zeros((1, len(Verdict)), np.int64)
+
+    def entries(self, judged: Judged) -> Array:
+        entries = np.zeros(len(judged.scores), ENTRY)
+        entries["score"], entries["verdict"] = judged.scores, judged.verdicts
+        if judged.groups:
+            numbers = self.numbers
+            entries["group"] = [numbers.setdefault(name, len(numbers)) for name in judged.groups]
+            if len(numbers) > MAX_GROUPS:
+                raise InputError(f"--by gives more than {MAX_GROUPS:,} groups")
+            self.verdicts = np.pad(self.verdicts, ((0, len(numbers) - len(self.verdicts)), (0, 0)))
+        return entries
+
+    def count(self, entries: Array) -> None:
+        cells = entries["group"] * len(Verdict) + entries["verdict"]
+        self.verdicts += np.bincount(cells, minlength=self.verdicts.size).reshape(-1, len(Verdict))
+
+
+def plan_filtering(
+    sources: Sequence[Source], output: Output, dropped: Output | None, inputs: Sequence[Path]
+) -> tuple[list[Job], list[Job] | None]:
+    """The jobs for the kept records, and for the dropped ones if they are wanted."""
+    plan = partial(plan_jobs, sources, inputs=inputs, mirror=attrgetter("relative"), kinds=_kinds)
+    jobs, rest = plan(output), None if dropped is None else plan(dropped)
+    if rest:
+        require(len(rest) == len(jobs), "-o and --dropped must both be files or both be folders")
+        refuse_overwriting((), [job.path for job in (*jobs, *rest)])
+        require(rest[0].path or jobs[0].path, "-o and --dropped cannot both be standard output")
+    for job in (*jobs, *(rest or ())):
+        check_formats(job.sources, job.path)
+    return jobs, rest
+
+
+def _kinds(job: Job) -> tuple[Kind, Kind | None]:
+    """Lines of text may look like anything, and an earlier output then does too."""
+    source = job.sources[0]
+    return kind_of_format(source.format), kind_of_file(source.file)
+
+
+def filter_files(
+    judge: Judge,
+    keep: float | None,
+    jobs: Sequence[Job],
+    dropped_jobs: Sequence[Job] | None,
+    reading: Reading,
+) -> FilterReport:
+    """With `keep`, a first pass scores everything onto disk, to find one cut-off for all files."""
+    ledger = _Ledger()
+    with ExitStack() as stack:
+        sources = [source for job in jobs for source in job.sources]
+        stamps = {}
+        if keep is None:
+            limits, decide = None, partial(_by_thresholds, judge, ledger)
+        else:
+            saved = dict(zip(sources, stack.enter_context(rereadable(sources)), strict=True))
+            jobs = [job._replace(sources=[saved[source] for source in job.sources]) for job in jobs]
+            stamps = {source: _stamp(source) for source in saved.values()}
+            spool = stack.enter_context(temporary_file())
+            batches = read_sources(
+                [saved[source] for source in sources], first_pass(reading), "Scoring"
+            )
+            cutoffs = _rank(map_anywhere(judge, batches), keep, ledger, spool)
+            limits, decide = cutoffs.scores, partial(_by_cutoffs, spool, cutoffs)
+            spool.seek(0)
+        for number, job in enumerate(jobs):
+            with ExitStack() as outputs:
+                paths = [job.path, *([dropped_jobs[number].path] if dropped_jobs else [])]
+                kept, *rest = (outputs.enter_context(open_copier(path, reading)) for path in paths)
+                for batch, entries in decide(read_sources(job.sources, reading, "Filtering")):
+                    ledger.count(entries)
+                    kept.add(batch, entries["verdict"] == Verdict.KEPT)
+                    for copier in rest:
+                        copier.add(batch, entries["verdict"] != Verdict.KEPT)
+                for source in job.sources:
+                    if stamps and stamps[source] != _stamp(source):
+                        raise InputError(f"{source.name} changed between the two passes")
+    return _report(
+        ledger, np.full(len(ledger.verdicts), judge.highest) if limits is None else limits
+    )
+
+
+def _stamp(source: Source) -> tuple[int, int]:
+    status = source.file.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _rank(judged: Iterable[Judged], keep: float, ledger: _Ledger, spool: BinaryIO) -> Cutoffs:
+    """The share is of the records that have text, and only those with no other fault compete."""
+    for part in judged:
+        entries = ledger.entries(part)
+        ledger.count(entries)
+        spool.write(entries.tobytes())
+    with_text = ledger.verdicts.sum(axis=1) - ledger.verdicts[:, Verdict.BLANK]
+    quotas = np.minimum(keep * with_text, ledger.verdicts[:, Verdict.KEPT])
+    ledger.verdicts[:] = 0
+    return find_cutoffs(spool, _apportioned(quotas, spool))
+
+
+def _apportioned(quotas: Array, spool: BinaryIO) -> Array:
+    """Round each group's quota so that the total is kept, which small groups would lose.
+
+    The largest remainders round up, and among equal ones those with the best next record.
+    """
+    wanted = quotas.astype(np.int64)
+    remainders = (quotas - wanted).round(9)
+    next_best = np.zeros(1)
+    if len(quotas) > 1:
+        next_best = find_cutoffs(spool, wanted + (remainders > 0)).scores
+    wanted[np.lexsort((next_best, -remainders))[: int(remainders.sum() + 0.5)]] += 1
+    return wanted
+
+
+def _by_thresholds(
+    judge: Judge, ledger: _Ledger, batches: Iterable[Batch]
+) -> Iterator[tuple[Batch, Array]]:
+    waiting = deque[Batch]()
+
+    def noted(batch: Batch) -> Batch:
+        waiting.append(batch)
+        return batch
+
+    for judged in map_anywhere(judge, map(noted, batches)):
+        yield waiting.popleft(), ledger.entries(judged)
+
+
+def _by_cutoffs(
+    spool: BinaryIO, cutoffs: Cutoffs, batches: Iterable[Batch]
+) -> Iterator[tuple[Batch, Array]]:
+    for batch in batches:
+        entries = np.frombuffer(spool.read(len(batch.texts) * ENTRY.itemsize), ENTRY).copy()
+        if len(entries) < len(batch.texts):
+            raise InputError("an input grew between the two passes")
+        competing = np.flatnonzero(entries["verdict"] == Verdict.KEPT)
+        stays = apply_cutoffs(cutoffs, entries["score"][competing], entries["group"][competing])
+        entries["verdict"][competing[~stays]] = Verdict.TOO_HIGH
+        yield batch, entries
+
+
+def _report(ledger: _Ledger, limits: Array) -> FilterReport:
+    shared = limits[0] if (limits == limits[0]).all() else np.inf
+    groups = {
+        name: FilterReport.of(ledger.verdicts[number], limits[number])
+        for name, number in ledger.numbers.items()
+    }
+    return replace(FilterReport.of(ledger.verdicts.sum(axis=0), shared), groups=groups or None)

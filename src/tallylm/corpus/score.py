@@ -1,0 +1,321 @@
+"""Scoring files into files: every record, in order, with its fields and its scores."""
+
+import base64
+import filecmp
+import hashlib
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import orjson
+import xxhash
+
+from tallylm import __version__
+from tallylm._base import progress
+from tallylm._base.errors import ClusterError
+from tallylm._io.files import Output, beside, discard_partial, is_within, replacing
+from tallylm._io.store import mark_of
+from tallylm._runtime import budget
+from tallylm._runtime.parallel import cluster_size, map_anywhere
+from tallylm.evaluation.metrics import Scores, score_batch
+from tallylm.interface import LanguageModel
+from tallylm.text.formats.folders import listed
+from tallylm.text.formats.outputs import (
+    Job,
+    Kind,
+    first_pass,
+    kind_of_format,
+    open_output,
+    plan_jobs,
+    rereadable,
+)
+from tallylm.text.formats.readers import read_sources
+from tallylm.text.formats.records import BadRecord, Batch, Reading, refuse
+from tallylm.text.formats.sinks import ColumnarWriter, common_storage
+from tallylm.text.formats.sources import (
+    COLUMNAR,
+    COMPRESSIONS,
+    Source,
+    format_of,
+    without_compression,
+)
+from tallylm.text.formats.writers import (
+    Columns,
+    DelimitedWriter,
+    JsonWriter,
+    Writer,
+    records_of,
+    refuse_clashes,
+)
+
+# --- Receipts: a hidden file beside each finished output, which says what it was made from.
+
+
+class Receipt:
+    """`run` is a mark of the model and the options. Files are known by their content."""
+
+    def __init__(self, source: Source, output: Path, run: str) -> None:
+        self._output, self._path = output, beside(output, "done")
+        read_as = source.format + ", less secrets" * source.may_hold_secrets
+        self._made_from = [run, source.name, read_as, _digest(source.file)]
+
+    def holds(self) -> bool:
+        """Whether this very job made the output that is there now."""
+        with suppress(OSError):
+            if self._path.read_bytes() == self._text():
+                discard_partial(self._output)
+                discard_partial(_rejects_of(self._output))
+                return True
+        return False
+
+    def write(self) -> None:
+        """One that is cut short matches nothing, so it needs no care."""
+        self._path.write_bytes(self._text())
+
+    def _text(self) -> bytes:
+        made = [_digest(self._output), _digest(_rejects_of(self._output))]
+        return orjson.dumps({"from": self._made_from, "made": made})
+
+
+@contextmanager
+def keeping_rejects(output: Path) -> Iterator[Callable[[BadRecord], None]]:
+    """Save an input's bad records beside its output, for this run and any that skips it."""
+    path = _rejects_of(output)
+    files: list[BinaryIO] = []
+    path.unlink(missing_ok=True)
+    discard_partial(path)
+    with ExitStack() as stack:
+
+        def keep(bad: BadRecord) -> None:
+            if not files:
+                files.append(stack.enter_context(replacing(path)))
+            files[0].write(
+                orjson.dumps([bad.line, bad.reason, base64.b64encode(bad.raw).decode()]) + b"\n"
+            )
+
+        yield keep
+
+
+def kept_rejects(source: Source, output: Path) -> Iterator[BadRecord]:
+    with suppress(FileNotFoundError), _rejects_of(output).open("rb") as lines:
+        for line, reason, raw in map(orjson.loads, lines):
+            yield BadRecord(source, line, reason, base64.b64decode(raw))
+
+
+def clear_stale(folder: Path, outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
+    """Remove the earlier outputs of inputs that have since been renamed.
+
+    A reader of the folder would count their records twice. If the outputs mirror a whole
+    folder, any other file is named too.
+    """
+    whole = any(path.is_dir() for path in inputs)
+    current = {path.absolute() for path in outputs}
+    others = [
+        path
+        for path in sorted(folder.rglob("[!.]*") if whole else folder.glob("[!.]*"))
+        if path.absolute() not in current and path.is_file() and not is_within(path, inputs)
+    ]
+    if not others:
+        return
+    contents = {receipt["from"][-1] for receipt in map(_read_receipt, outputs) if receipt}
+    by_size = defaultdict(list)
+    for path in outputs if whole else ():
+        by_size[path.stat().st_size].append(path)
+
+    def is_superseded(path: Path) -> bool:
+        if receipt := _read_receipt(path):
+            _, name, _, content = receipt["from"]
+            renamed = content in contents and not Path(name).exists()
+            return renamed and receipt["made"][0] == _digest(path)
+        twins = by_size[size] if (size := path.stat().st_size) else []
+        return any(filecmp.cmp(path, twin, shallow=False) for twin in twins)
+
+    stale = list(filter(is_superseded, others))
+    for path in stale:
+        for file in (path, beside(path, "done"), _rejects_of(path)):
+            file.unlink(missing_ok=True)
+    if stale:
+        progress.notice(f"Removed {listed(stale)}, whose records now stand under another name.")
+    if whole and (left := sorted(set(others) - set(stale))):
+        progress.warn(f"{folder} also holds files that this job did not write: {listed(left)}.")
+
+
+def _read_receipt(output: Path) -> dict[str, Any] | None:
+    with suppress(OSError, ValueError):
+        return dict(orjson.loads(beside(output, "done").read_bytes()))
+    return None
+
+
+def _rejects_of(output: Path) -> Path:
+    return beside(output, "rejects")
+
+
+def _digest(path: Path) -> str | None:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+    return None
+
+
+# --- The name, format and columns of a file of scored records.
+
+
+@contextmanager
+def choosing_writer(
+    path: Path | None, sources: Sequence[Source], reading: Reading, added: Columns
+) -> Iterator[tuple[Writer, Sequence[Source]]]:
+    """The writer that suits `path`, and the sources to read, since looking ahead spends a pipe."""
+    if path and format_of(path) in ("csv", "tsv", *COLUMNAR):
+        with rereadable(sources) as saved:
+            yield _tabular_writer(path, saved, first_pass(reading), added), saved
+    else:
+        named_json = path is not None and without_compression(path).suffix.lower() == ".json"
+        yield JsonWriter(keeps_array=named_json), sources
+
+
+def scored_name(source: Source) -> Path:
+    """Records keep their file's name, and plain text gains `.jsonl`."""
+    name = source.relative
+    if source.format != "text":
+        return name
+    if name.suffix.lower() in COMPRESSIONS:
+        return name.with_name(f"{name.stem}.jsonl{name.suffix}")
+    return name.with_name(f"{name.name}.jsonl")
+
+
+def _tabular_writer(
+    path: Path, sources: Sequence[Source], reading: Reading, added: Columns
+) -> Writer:
+    """A table needs all its columns before its first row, so this looks ahead."""
+    form, batches = format_of(path), _telling_batches(sources, reading)
+    if form in COLUMNAR:
+        return ColumnarWriter(form, path, common_storage(batches), added)
+    names: dict[str, None] = {}
+    separator = "\t" if form == "tsv" else ","
+    for batch in batches:
+        if batch.header and len(sources) == 1 and sources[0].format == form:
+            separator = batch.header.separator
+        for record in [batch.header.names] if batch.header else records_of(batch):
+            names.update(dict.fromkeys(record))
+    return DelimitedWriter(list(names), list(added), separator)
+
+
+def _telling_batches(sources: Sequence[Source], reading: Reading) -> Iterator[Batch]:
+    """Enough batches to show every field: the first of each file, but all of JSON Lines."""
+    for source in sources:
+        for batch in read_sources([source], reading):
+            yield batch
+            if source.format != "jsonl" and len(batch.texts):
+                break
+
+
+# --- Scoring files into files: every record, in order, with its fields and its scores.
+
+_FILES_AHEAD = 100  # so that one long file does not leave the other workers idle
+
+
+def plan_scoring(
+    sources: Sequence[Source], output: Output | None, inputs: Sequence[Path]
+) -> list[Job]:
+    jobs = plan_jobs(sources, output, inputs, scored_name, _kinds)
+    _require_space(jobs)
+    return jobs
+
+
+def _kinds(job: Job) -> tuple[Kind, None]:
+    form = job.path and format_of(job.path)
+    return kind_of_format(form if form and form != "text" else "jsonl"), None
+
+
+def _require_space(jobs: Sequence[Job]) -> None:
+    """Scored records take at least the room of their inputs, unless they are packed."""
+    needed, folder = 0, None
+    for sources, path, mirrors in jobs:
+        if not path or path != without_compression(path) or format_of(path) in COLUMNAR:
+            continue
+        if path.exists() and (mirrors or not path.is_file()):  # finished perhaps, or a device
+            continue
+        needed += sum(source.file.stat().st_size for source in sources if source.is_plain_file)
+        folder = folder or next(each for each in path.absolute().parents if each.exists())
+    if folder and needed > shutil.disk_usage(folder).free:
+        raise budget.no_disk("the output", needed, folder)
+
+
+def write_scores(
+    model: LanguageModel,
+    identity: Callable[[], object],
+    jobs: Sequence[Job],
+    reading: Reading,
+    prefix: str,
+) -> None:
+    """A folder's finished files are skipped, if the model that made them had this `identity`.
+
+    A cluster takes whole files where there are enough to go round, and else batches.
+    """
+    if not any(job.mirrors for job in jobs):
+        for job in jobs:
+            _write(model, job, reading, prefix)
+        return
+    for folder in {job.path.parent for job in jobs if job.path}:
+        folder.mkdir(parents=True, exist_ok=True)
+    options = prefix, reading.docs, reading.field, reading.encoding
+    run = mark_of((__version__, identity(), *options))
+    strict = reading.on_bad_record is refuse
+    mirror = _Mirror(model, replace(reading, on_bad_record=refuse), strict, prefix, run)
+    placed = (job._replace(path=job.path and job.path.absolute()) for job in jobs)
+    spread = 0 < cluster_size() <= len(jobs) and all(job.sources[0].is_shared for job in jobs)
+    done = map_anywhere(mirror, placed, _FILES_AHEAD) if spread else map(mirror, placed)
+    skipped = 0
+    for was_finished, ((source,), path, _) in zip(
+        progress.track(done, "Files", len(jobs)), jobs, strict=True
+    ):
+        skipped += was_finished
+        for record in kept_rejects(source, path) if path else ():
+            reading.on_bad_record(record)
+    if skipped:
+        progress.notice(f"Skipped {skipped:,} of {len(jobs):,} files, which were finished.")
+
+
+@dataclass(frozen=True, eq=False)
+class _Mirror:
+    model: LanguageModel
+    reading: Reading
+    strict: bool
+    prefix: str
+    run: str
+
+    def __call__(self, job: Job) -> bool:
+        """Whether the file was finished already."""
+        (source,), path = job.sources, job.path
+        assert path
+        if not (path.parent.is_dir() and source.file.exists()):
+            raise ClusterError(f"{source.name} and {path.parent} must be there for every worker")
+        receipt = Receipt(source, path, self.run) if source.file.is_file() else None
+        if receipt and receipt.holds():
+            return True
+        with keeping_rejects(path) as keep:
+            reading = replace(self.reading, on_bad_record=refuse if self.strict else keep)
+            _write(self.model, job, reading, self.prefix)
+        if receipt:
+            receipt.write()
+        return False
+
+
+def _write(model: LanguageModel, job: Job, reading: Reading, prefix: str) -> None:
+    sources, path, _ = job
+    added = Scores.join([]).columns(prefix)
+    with choosing_writer(path, sources, reading, added) as (writer, sources):
+        render = partial(_render, model, writer, prefix)
+        rendered = map_anywhere(render, read_sources(sources, reading, "Scoring"))
+        with open_output(path) as file:
+            writer.write(file, rendered)
+
+
+def _render(model: LanguageModel, writer: Writer, prefix: str, batch: Batch) -> Any:
+    added = score_batch(model, batch).columns(prefix)
+    refuse_clashes(batch, added)
+    return writer.render(batch, added)

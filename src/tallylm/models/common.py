@@ -1,0 +1,293 @@
+"""What model kinds share: stepping, their likeliest tokens, copied text and wiring files."""
+
+import json
+import os
+import tomllib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tallylm._base.arrays import Array, frozen, ranges
+from tallylm._base.errors import OptionError, require
+from tallylm._io import store
+from tallylm._kernels.hashing import GOLDEN, find_slot, finish, mix, new_map, slots_for
+from tallylm._kernels.jit import int64, kernel
+from tallylm._kernels.memory import read, write
+from tallylm._runtime import scratch
+from tallylm._runtime.budget import working_bytes
+from tallylm.interface import PEAK_FLOOR, FindsPeaks, LanguageModel, Leaders, Peaks, Proposes
+from tallylm.text.documents import Documents
+from tallylm.text.formats.sources import head_of
+from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
+
+# --- What model kinds share: stepping through documents, their likeliest tokens, and copied text.
+
+# --- What the step paths of several models share.
+
+
+def check_token(token: int, vocabulary: int) -> None:
+    if not 0 <= token < vocabulary:
+        raise OptionError(f"token {token} is outside the vocabulary of {vocabulary}")
+
+
+def check_rewind(count: int, length: int) -> None:
+    if not 0 <= count <= length:
+        raise OptionError(f"cannot rewind {count} tokens of {length}")
+
+
+def distributions(model: LanguageModel, docs: Documents) -> Iterator[Array]:
+    """The whole distribution before each token: the slow way, which any model allows."""
+    for tokens in docs:
+        state = model.start()
+        for token in tokens.tolist():
+            yield state.next_log_probs()
+            state.push(token)
+
+
+class TokenState:
+    """Keeps the tokens, and hands the last `reach` of them to `predict`."""
+
+    def __init__(self, predict: Callable[[list[int]], Array], reach: int, vocabulary: int) -> None:
+        self._predict, self._reach, self._vocabulary = predict, reach, vocabulary
+        self._tokens: list[int] = []
+
+    def next_log_probs(self) -> Array:
+        return self._predict(self._tokens[max(0, len(self._tokens) - self._reach) :])
+
+    def push(self, token: int) -> None:
+        check_token(token, self._vocabulary)
+        self._tokens.append(token)
+
+    def rewind(self, count: int) -> None:
+        check_rewind(count, len(self._tokens))
+        del self._tokens[len(self._tokens) - count :]
+
+
+# --- The likeliest tokens in each place, from any model.
+
+
+def leaders_of(model: LanguageModel, docs: Documents, count: int, floor: float) -> Leaders:
+    if not len(docs.tokens):
+        return Leaders(np.zeros(0), np.zeros((0, count), np.int32), np.zeros((0, count)))
+    if isinstance(model, Proposes):
+        return model.leaders(docs, count, floor)
+    places, tokens, found = [], [], []
+    for place, logs in enumerate(distributions(model, docs)):
+        tokens.append(np.flatnonzero(logs >= np.log(floor)))
+        found.append(logs[tokens[-1]])
+        places.append(np.full(len(tokens[-1]), place))
+    listed = np.concatenate(places), np.concatenate(tokens), np.exp(np.concatenate(found))
+    return best_of(model.log_probs(docs), *listed, count)
+
+
+def peaks_of(model: LanguageModel, docs: Documents) -> Peaks:
+    if isinstance(model, FindsPeaks):
+        return model.peaks(docs)
+    logs, _, probs = leaders_of(model, docs, 1, PEAK_FLOOR)
+    return Peaks(logs, np.maximum(probs[:, 0], PEAK_FLOOR, dtype=np.float64))
+
+
+def best_of(logs: Array, places: Array, tokens: Array, probs: Array, count: int) -> Leaders:
+    """From candidates in any order, none of them twice."""
+    order = np.lexsort((-probs, places))
+    sizes = np.bincount(places, minlength=len(logs))
+    ranks = ranges(np.zeros_like(sizes), sizes)
+    kept, shape = order[ranks < count], (len(logs), count)
+    leaders = Leaders(logs, np.full(shape, NO_TOKEN, np.int32), np.zeros(shape, np.float32))
+    leaders.tokens[places[kept], ranks[ranks < count]] = tokens[kept]
+    leaders.probs[places[kept], ranks[ranks < count]] = probs[kept]
+    return leaders
+
+
+def context_name(tokens: int) -> str:
+    return {0: "no context", 1: "last token"}.get(tokens, f"last {tokens} tokens")
+
+
+def count_sentence(tokens: int) -> str:
+    """For `Evidence.sentences`: the counts of an n-gram order with this much context."""
+    where = f"After {{1-{tokens}}}" if tokens else "In all the training text"
+    return where + ", {token} came {times} in {total}"
+
+
+# --- Finding copied text. A model validated on copies learns to trust long contexts blindly.
+
+_LONG_BYTES = 1024
+_SHORT_BYTES = (256, 64, 24)
+_MOSTLY_COPIED = 0.6
+_PATTERN_TOKENS = 1000
+_COPY, _ORIGINAL = 1, 2
+
+
+def original_places(docs: Documents, tokenizer: Tokenizer) -> Array:
+    """The positions of the predicted tokens that are not later copies."""
+    counted = docs.predicted()
+    tokens = scratch.select(docs.tokens, counted)
+    counted[counted.copy()] = ~later_copies(tokens, tokenizer.pieces.sizes, tokenizer.end)
+    return scratch.select(None, counted)
+
+
+def later_copies(tokens: Array, piece_sizes: Array, end: int) -> Array:
+    """A mask of the copies that should not be counted. `end` is the token that ends a line.
+
+    Long copies always go. Short ones are part of how code and logs are written, and the gate
+    should learn from them. They go only where most of the text has one, since the gate would then
+    see too little that is new.
+    """
+    token_bytes = max(piece_sizes @ scratch.histogram(tokens, len(piece_sizes)) / len(tokens), 1)
+    copied = _copies(_marks(tokens, _LONG_BYTES / token_bytes))
+
+    def others() -> Array:
+        return scratch.select(tokens, ~copied)
+
+    copied[~copied] = _surplus_lines(others(), end)
+    if _is_mostly_copied(_marks(others(), _SHORT_BYTES[-1] / token_bytes)):
+        for size in _SHORT_BYTES:
+            marks = _marks(others(), size / token_bytes)
+            if _is_mostly_copied(marks):
+                copied[~copied] = _copies(marks)
+    # A few words over and over are a pattern to learn, with no other text to be wrong about.
+    left = len(tokens) - int(copied.sum())
+    return copied & (left > min(_PATTERN_TOKENS, len(tokens) // 4))
+
+
+def _surplus_lines(tokens: Array, end: int) -> Array:
+    """If the typical line stands k times, mark all but one in k of each line's copies."""
+    starts = np.append(0, np.flatnonzero(tokens[:-1] == end) + 1)
+    lengths = np.diff(starts, append=len(tokens))
+    keys = np.zeros(len(starts), np.uint64)
+    _key_lines(frozen(tokens, np.int32), end, keys)
+    _, first, counts = np.unique(keys, return_index=True, return_counts=True)
+    times = np.quantile(counts, 1 - _MOSTLY_COPIED, method="inverted_cdf", weights=lengths[first])
+    surplus = np.empty(len(keys), np.bool_)
+    earlier = ranges(np.zeros_like(counts), counts)
+    surplus[np.argsort(keys, kind="stable")] = earlier * times >= np.repeat(counts, counts)
+    return np.repeat(surplus, lengths)
+
+
+@kernel
+def _key_lines(tokens: Array, end: int, keys: Array) -> None:
+    line = 0
+    for token in tokens:
+        keys[line] = mix(keys[line], np.uint64(token + 1))
+        line += token == end
+
+
+def _copies(marks: Array) -> Array:
+    """The marks are used up."""
+    marks &= _COPY
+    return marks.view(np.bool_)
+
+
+def _is_mostly_copied(marks: Array) -> bool:
+    originals = np.count_nonzero(marks == _ORIGINAL)
+    return bool(originals > _MOSTLY_COPIED * (originals + len(marks) - np.count_nonzero(marks)))
+
+
+def _marks(tokens: Array, length: float) -> Array:
+    """Mark spans of about this length that stand twice, as copies and as their originals."""
+    span = max(4, round(length))
+    sampling = min(max(span // 8, 1), 64)  # one place in so many is remembered, chosen by content
+    marks, room = scratch.zeros(len(tokens), np.uint8), 5 * len(tokens) // (4 * sampling) + 1024
+    passes = -(-8 * slots_for(room) // working_bytes())  # each remembers a share of those places
+    tokens, seed, room = frozen(tokens, np.int32), span - 4 * (sampling - 1), room // passes
+    for number in range(passes):
+        lots = sampling * passes, sampling * number
+        _mark_copies(tokens, span, seed, *lots, new_map(room), room, marks)
+    return marks
+
+
+@kernel
+def _mark_copies(
+    tokens: Array,
+    span: int,
+    seed: int,
+    lots: int,
+    own: int,
+    first_seen: Array,
+    room: int,
+    marks: Array,
+) -> None:
+    """Find repeats of sampled spans of `seed` tokens, and extend each in both directions."""
+    leaving = np.uint64(1)
+    for _ in range(seed):
+        leaving *= GOLDEN
+    rolling = np.uint64(0)
+    covered = examined = 0
+    for i in range(len(tokens)):
+        rolling = rolling * GOLDEN + np.uint64(read(tokens, i) + 1)
+        if i >= seed:
+            rolling -= leaving * np.uint64(read(tokens, i - seed) + 1)
+        key = finish(rolling)
+        # The choice needs bits of its own: those of the key also pick its slot, and would crowd it.
+        lot = np.uint32(finish(key) >> np.uint64(48))
+        if i < max(seed, examined) or lot % np.uint32(lots) != own:
+            continue
+        slot = find_slot(first_seen, key)
+        if read(first_seen, slot) == 0:
+            if room > 0:
+                write(first_seen, slot, key)
+                write(first_seen, slot + 1, i)
+                room -= 1
+            continue
+        gap = i - int64(read(first_seen, slot + 1))
+        start = stop = i
+        while start > max(gap, covered) and tokens[start - 1] == tokens[start - 1 - gap]:
+            start -= 1
+        while stop < len(tokens) and tokens[stop] == tokens[stop - gap]:
+            stop += 1
+        if stop - start >= span:
+            for place in range(start, stop):
+                marks[place] |= _COPY
+                marks[place - gap] |= _ORIGINAL
+            covered = stop
+        examined = stop
+
+
+# --- Wiring files: a model's wiring as TOML, for people to read and for `fit` to take.
+
+WiringSource = str | os.PathLike[str] | Mapping[str, Any]
+"""A wiring file, a model file, or the settings themselves."""
+
+Wiring = TypeVar("Wiring")
+MAX_FILE_BYTES = 1 << 23
+_HEADING = "# A tallylm wiring, for `fit --wiring`."
+
+
+def wiring_text(kind: str, settings: Mapping[str, Any]) -> str:
+    lines = [_HEADING, f"model = {json.dumps(kind)}"]
+    lines += [f"{name} = {_value(value, '')}" for name, value in settings.items()]
+    return "\n".join(lines) + "\n"
+
+
+def read_wiring(
+    source: WiringSource, kind: str, restore: Callable[[Mapping[str, Any]], Wiring]
+) -> Wiring:
+    name = "the wiring" if isinstance(source, Mapping) else f"the wiring in {source}"
+    try:
+        settings = dict(source) if isinstance(source, Mapping) else _settings_in(Path(source))
+        owner = settings.pop("model", kind)
+        require(owner == kind, f"it is for --model {owner!s:.40}, not {kind}")
+        return restore(settings)
+    except store.MALFORMED as error:
+        raise OptionError(f"cannot use {name}: {error}") from None
+
+
+def _settings_in(path: Path) -> dict[str, Any]:
+    require(path.is_file(), "there is no such file")
+    if store.is_model_file(head_of(path)):
+        settings = store.read(path).settings
+        require("wiring" in settings.get("model", ()), "that model has none")
+        return {"model": settings["kind"], **settings["model"]["wiring"]}
+    require(path.stat().st_size <= MAX_FILE_BYTES, f"it is over {MAX_FILE_BYTES >> 20} MB")
+    return tomllib.loads(path.read_text("utf-8-sig"))
+
+
+def _value(value: Any, indent: str) -> str:
+    """JSON's strings, numbers and lists are TOML's too. Each neuron gets a line."""
+    listed = isinstance(value, list | tuple)
+    if not listed or not value or any(isinstance(each, int | float) for each in value):
+        return json.dumps(value)
+    inner = indent + "  "
+    return "[\n" + "".join(f"{inner}{_value(each, inner)},\n" for each in value) + indent + "]"

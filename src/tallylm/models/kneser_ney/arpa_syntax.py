@@ -1,0 +1,297 @@
+"""The syntax of an ARPA file: its sections, its lines, and how it spells tokens."""
+
+import re
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tallylm._base.arrays import Array, frozen, offsets_of
+from tallylm._base.errors import ModelFileError
+from tallylm._kernels.hashing import find_slot, prefetch_slot
+from tallylm._kernels.jit import inlined, int64, kernel, subroutine
+from tallylm._kernels.memory import read, write
+from tallylm._runtime import scratch
+from tallylm.models.kneser_ney.trie import MAX_ORDER
+from tallylm.text.documents import Texts, count_newlines
+from tallylm.text.formats.sources import open_bytes
+from tallylm.text.tokenizers import Tokenizer
+from tallylm.text.tokenizers.words import word_key, word_stop
+
+# --- How tokens are spelled in an ARPA file.
+#
+# White space, NUL and bytes that are not UTF-8 are written `<0xNN>`. So is the `<` of a token that
+# would otherwise read as a marker or as such an escape.
+
+SENTENCE_START, SENTENCE_END, UNKNOWN = b"<s>", b"</s>", b"<unk>"
+UNKNOWN_NAMES = (UNKNOWN, b"<UNK>")
+_MARKERS = (SENTENCE_START, SENTENCE_END, *UNKNOWN_NAMES)
+_FIRST_WORDS = [SENTENCE_START, UNKNOWN, SENTENCE_END]  # lmplz and SRILM have other orders
+
+_NEEDS_ESCAPE = re.compile(rb"[\0\s]|\A<(?=/?s>\Z|UNK>\Z)|<(?=0x[0-9A-F]{2}>)|\A[\x80-\xff]\Z")
+_SUBWORD_NEEDS_ESCAPE = re.compile(rb"\A<(?=/?s>\Z|unk>\Z|UNK>\Z)|[\0\s]")
+_ESCAPE = re.compile(rb"<0x([0-9A-F]{2})>")
+_WORD_ESCAPE = re.compile(rb"<0x(00|3C)>")
+
+
+def escaped(name: bytes, needing: re.Pattern[bytes] = _NEEDS_ESCAPE) -> bytes:
+    return needing.sub(lambda match: b"<0x%02X>" % match[0][0], name)
+
+
+def unescaped(name: bytes, pattern: re.Pattern[bytes] = _ESCAPE) -> bytes:
+    return pattern.sub(lambda match: bytes([int(match[1], 16)]), name) if b"<0x" in name else name
+
+
+def words_named(names: list[bytes], first_names: list[bytes]) -> list[bytes]:
+    """Only a file that opens as tallylm's do has escapes. In others, `<0x00>` is a word."""
+    if first_names[: len(_FIRST_WORDS)] != _FIRST_WORDS:
+        return names
+    return [_word_named(name) if 60 in name else name for name in names]
+
+
+def _word_named(name: bytes) -> bytes:
+    word = unescaped(name, _WORD_ESCAPE)
+    return word if word == name or escaped(word) == name else name
+
+
+def _name_of_word(word: bytes) -> bytes:
+    """A word keeps its spelling wherever it can, since other readers know no escapes."""
+    return escaped(word) if 0 in word or word in _MARKERS or _word_named(word) != word else word
+
+
+def symbol_names(tokenizer: Tokenizer) -> Texts:
+    """The spelling of each symbol: `<s>`, then the tokens."""
+    fixed = {tokenizer.end: SENTENCE_END, tokenizer.unknown: UNKNOWN}
+    spelled, sizes = [SENTENCE_START], [np.array([len(SENTENCE_START)])]
+    for part in scratch.slices(len(tokenizer)):
+        names = _token_names(tokenizer, part)
+        for token, name in fixed.items():
+            if part.start <= token < part.stop:
+                names[token - part.start] = name
+        spelled.append(b"".join(names))
+        sizes.append(np.fromiter(map(len, names), np.int64))
+    offsets = offsets_of(np.concatenate(sizes))
+    return Texts(b"".join(spelled), offsets[:-1], offsets[1:])
+
+
+def _token_names(tokenizer: Tokenizer, part: slice) -> list[bytes]:
+    if tokenizer.by_subwords:  # subwords go by the names that their own library gives them
+        names = (escaped(own.encode(), _SUBWORD_NEEDS_ESCAPE) for own in tokenizer.vocabulary[part])
+        return [name or b"<unused%d>" % token for token, name in enumerate(names, part.start)]
+    if tokenizer.spec == "word":
+        return [_name_of_word(w) if 60 in w or 0 in w else w for w in tokenizer.pieces[part]]
+    return list(map(escaped, tokenizer.pieces[part]))
+
+
+# --- Cutting an ARPA file into its header and pieces of its sections.
+
+_CHUNK_BYTES = 1 << 20
+_MAX_LINE_BYTES = 1 << 26
+_HEADER = re.compile(
+    rb"^[ \t]*\\data\\[ \t\r]*\n((?:\s*ngram\s+\d+\s*=\s*\d+[ \t\r]*\n)+)", re.M | re.I
+)
+_IRSTLM = re.compile(rb"(?:\s|#.*\n)*+([iq]ARPA)\b")
+_MARKER = re.compile(rb"^\\(?:(\d{1,9})-grams:|end\\)[ \t\r]*$\n?", re.M | re.I)
+
+
+class Piece(NamedTuple):
+    order: int
+    data: bytes
+    first_line: int
+
+
+def read_sections(path: Path) -> tuple[list[int], Iterator[Piece]]:
+    """The counts that the header gives, and the text under each section's heading."""
+    chunks = _whole_lines(path)
+    first = next(chunks, b"").removeprefix("\ufeff".encode())
+    if dialect := _IRSTLM.match(first):  # it looks like ARPA, and its numbers mean other things
+        raise ModelFileError(
+            f"{path} is in IRSTLM's {dialect[1].decode()} format; "
+            "convert it to ARPA with IRSTLM's `compile-lm --text=yes`"
+        )
+    header = _HEADER.search(first)
+    if not header:
+        raise ModelFileError(f"{path} is not a tallylm model or an ARPA file")
+    pairs = [
+        (int(n[:18]), int(count[:18])) for n, count in re.findall(rb"(\d+)\s*=\s*(\d+)", header[1])
+    ]
+    if [order for order, _ in pairs] != list(range(1, len(pairs) + 1)) or len(pairs) > MAX_ORDER:
+        raise ModelFileError(
+            f"{path}: the header must list the orders from 1 up, to at most {MAX_ORDER}"
+        )
+    line = 1 + count_newlines(first[: header.end()])
+    rest = chain([first[header.end() :]], chunks)
+    return [count for _, count in pairs], _pieces(path, rest, line, len(pairs))
+
+
+def _whole_lines(path: Path) -> Iterator[bytes]:
+    with open_bytes(path) as stream:
+        while chunk := stream.read(_CHUNK_BYTES):
+            rest = stream.readline(_MAX_LINE_BYTES)
+            if len(rest) == _MAX_LINE_BYTES:
+                raise ModelFileError(f"{path} is not a tallylm model or an ARPA file")
+            yield chunk + rest
+
+
+def _pieces(path: Path, chunks: Iterator[bytes], line: int, orders: int) -> Iterator[Piece]:
+    order = 0
+    for chunk in chunks:
+        octets = np.frombuffer(chunk, np.uint8)
+        newlines = octets == ord("\n")
+        marked = chunk.startswith(b"\\") or (newlines[:-1] & (octets[1:] == ord("\\"))).any()
+        start = 0
+        for marker in _MARKER.finditer(chunk) if marked else ():
+            if order:
+                yield Piece(order, chunk[start : marker.start()], line)
+            line += count_newlines(chunk[start : marker.end()])
+            start = marker.end()
+            if not marker[1]:
+                return
+            if not order < int(marker[1]) <= orders:
+                raise ModelFileError(f"{path}, line {line - 1}: this section is out of place")
+            order = int(marker[1])
+        if order:
+            yield Piece(order, chunk[start:], line)
+        line += int(np.count_nonzero(newlines[start:]))
+    raise ModelFileError(f"{path} is cut short: it has no \\end\\ line")
+
+
+# --- Parsing the n-gram lines of an ARPA file.
+
+NO_SYMBOL = -1
+NEVER = -99.0  # what `-inf` is read as, and what ARPA files have for a probability of 0
+_POWERS = frozen(10.0 ** np.arange(-60, 61), np.float64)
+_ROUNDING = 0.01  # some toolkits write a probability of 1 a little above it
+_INF = int.from_bytes(b"inf")
+_NEWLINE = ord("\n")
+
+
+class Lines(NamedTuple):
+    """N-grams as they are parsed. `spans` is where each one's first word starts and stops."""
+
+    keys: Array
+    probs: Array
+    backoffs: Array
+    spans: Array
+
+
+class LineError(Exception):
+    def __init__(self, place: int, reason: str) -> None:
+        self.place, self.reason = place, reason
+
+
+def parse_lines(data: bytes, order: int) -> Lines:
+    room = min(count_newlines(data) + 1, len(data) // (2 * order) + 1)
+    probs, backoffs = np.empty((2, room), np.float32)
+    lines = Lines(np.empty(room * order, np.uint64), probs, backoffs, np.empty((room, 2), np.int64))
+    count = _parse(np.frombuffer(data, np.uint8), order, _POWERS, lines)
+    if count < 0:
+        words = f"{order} word" + "s" * (order > 1)
+        raise LineError(~count, f"expected a log probability, {words} and perhaps a back-off")
+    return Lines(lines.keys[: count * order], probs[:count], backoffs[:count], lines.spans[:count])
+
+
+def symbols_of(lines: Lines, order: int, slots: Array) -> Array:
+    """Each n-gram's symbols, by a map from word keys to symbols plus 2."""
+    symbols = np.empty((len(lines.probs), order), np.int32)
+    _look_up(lines.keys, slots, symbols.ravel())
+    if symbols.min(initial=0) < NO_SYMBOL:
+        line = int(symbols.min(axis=1).argmin())
+        raise LineError(int(lines.spans[line, 0]), "a word here is not among the 1-grams")
+    return symbols
+
+
+@inlined
+def _skip_blanks(octets: Array, at: int) -> int:
+    while at < len(octets) and _is_blank(read(octets, at)):
+        at += 1
+    return at
+
+
+@inlined
+def _is_blank(octet: int) -> bool:
+    return (octet == 32) | (octet == 9) | (octet == 13)
+
+
+@inlined
+def _ends_field(octets: Array, at: int) -> bool:
+    return at >= len(octets) or _is_blank(read(octets, at)) or read(octets, at) == _NEWLINE
+
+
+@inlined
+def _octet_at(octets: Array, at: int) -> int:
+    return int64(read(octets, at)) if at < len(octets) else _NEWLINE
+
+
+@subroutine
+def _parse_number(octets: Array, at: int, powers: Array) -> tuple[float, int]:
+    """The number that starts here, or NaN, and where it ends."""
+    sign = -1.0 if _octet_at(octets, at) == ord("-") else 1.0
+    at += (sign < 0) | (_octet_at(octets, at) == ord("+"))
+    mantissa = digits = exponent = fraction = 0
+    while True:
+        octet = _octet_at(octets, at)
+        if ord("0") <= octet <= ord("9"):
+            if mantissa < 10**17:
+                mantissa, exponent = 10 * mantissa + octet - ord("0"), exponent - fraction
+            else:
+                exponent += 1 - fraction
+            digits += 1
+        elif octet == ord(".") and not fraction:
+            fraction = 1
+        else:
+            break
+        at += 1
+    if digits and octet | 32 == ord("e"):
+        direction = -1 if _octet_at(octets, at + 1) == ord("-") else 1
+        at += 1 + ((direction < 0) | (_octet_at(octets, at + 1) == ord("+")))
+        power = digits = 0
+        while ord("0") <= _octet_at(octets, at) <= ord("9"):
+            power, digits = min(10 * power + _octet_at(octets, at) - ord("0"), 999), digits + 1
+            at += 1
+        exponent += direction * power
+    value = sign * mantissa * powers[min(max(exponent, -60), 60) + 60]
+    letters = 0
+    for place in range(at, at + 3 * (not digits)):
+        letters = letters << 8 | _octet_at(octets, place) | 32
+    if letters == _INF and sign < 0:
+        return NEVER, word_stop(octets, at, len(octets))
+    return value if digits and abs(value) < 1e30 and _ends_field(octets, at) else np.nan, at
+
+
+@kernel
+def _parse(octets: Array, order: int, powers: Array, lines: Lines) -> int:
+    """Return the number of n-grams, or the complement of where a bad line starts."""
+    at = count = int64(0)
+    while at < len(octets):
+        at = opening = _skip_blanks(octets, at)
+        if _octet_at(octets, at) != _NEWLINE:
+            prob, at = _parse_number(octets, at, powers)
+            for word in range(order):
+                start = at = _skip_blanks(octets, at)
+                while not _ends_field(octets, at):  # a form feed is part of a word here
+                    at = word_stop(octets, at + 1, len(octets))
+                if at == start or count == len(lines.probs):
+                    return ~opening
+                write(lines.keys, count * order + word, word_key(octets, start, at))
+                if word == 0:
+                    lines.spans[count, 0], lines.spans[count, 1] = start, at
+            backoff, at = 0.0, _skip_blanks(octets, at)
+            if _octet_at(octets, at) != _NEWLINE:
+                backoff, at = _parse_number(octets, at, powers)
+                at = _skip_blanks(octets, at)
+            if np.isnan(prob + backoff) or prob > _ROUNDING or _octet_at(octets, at) != _NEWLINE:
+                return ~opening
+            lines.probs[count], lines.backoffs[count] = prob, backoff
+            count += 1
+        at += 1
+    return count
+
+
+@kernel
+def _look_up(keys: Array, slots: Array, symbols: Array) -> None:
+    for i in range(len(keys)):
+        prefetch_slot(slots, keys, i)
+        symbols[i] = int64(read(slots, find_slot(slots, keys[i]) + 1)) - 2

@@ -1,0 +1,268 @@
+"""`gpt` and `looped` behind the common interface, and the windows of text that they train on."""
+
+import copy
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tallylm._base.arrays import Array, ranges, spans
+from tallylm._io.store import CHECKPOINT_SECONDS, Checkpoint, mark_of
+from tallylm._runtime.budget import MEGABYTE, require_memory
+from tallylm._runtime.devices import Team, choose_device
+from tallylm.interface import Stored
+from tallylm.models.common import later_copies
+from tallylm.models.neural.attention import Cache
+from tallylm.models.neural.causal import CausalModel
+from tallylm.models.neural.design import Design, Shape, design_of
+from tallylm.models.neural.network import Network
+from tallylm.models.neural.trainer import IGNORED, ExtraLoss, Rows, summed_loss, train
+from tallylm.text.documents import Documents
+from tallylm.text.tokenizers import Tokenizer
+
+# --- Windows of a text to train on, and some of it held out.
+
+_HELD_OUT_SHARE, _HELD_OUT_MOST, _HELD_OUT_BLOCKS = 0.05, 1 << 14, 16
+_TOO_FEW_TO_HOLD_OUT = 500
+_LOGITS_AT_ONCE = 1 << 24
+_TORCH_BYTES, _BYTES_FOR_A_TOKEN = 300 * MEGABYTE, 24
+
+
+class Stream(NamedTuple):
+    """Documents end to end. No loss falls on the first token of one, or on a given token."""
+
+    tokens: Array
+    targets: Array
+    openings: Array  # where documents start
+
+    def part(self, kept: Array) -> "Stream":
+        """The tokens of a mask. A gap starts a new document."""
+        opens = ~np.append(False, kept[:-1])
+        opens[self.openings] = True
+        opens = opens[kept]
+        targets = np.where(opens, IGNORED, self.targets[kept])
+        return Stream(self.tokens[kept], targets, np.flatnonzero(opens))
+
+    def rows(self, starts: Array, length: int) -> Rows:
+        places = starts[:, None] + np.arange(length)
+        last = len(self.tokens) - 1
+        targets = np.where(places < last, self.targets[np.minimum(places + 1, last)], IGNORED)
+        return Rows(self.tokens[np.minimum(places, last)], targets)
+
+
+class TextBatches:
+    """The network knows only the tokens that the text has. `counts` says which those are."""
+
+    def __init__(self, docs: Documents, tokenizer: Tokenizer, design: Design, seed: int) -> None:
+        require_memory(_TORCH_BYTES + _BYTES_FOR_A_TOKEN * len(docs.tokens), "training a network")
+        fresh = ~later_copies(docs.tokens, tokenizer.pieces.sizes, tokenizer.end)
+        self.counts = np.bincount(docs.tokens[fresh], minlength=len(tokenizer))
+        self.counts[docs.tokens[~fresh]] = self.counts[docs.tokens[~fresh]].clip(1)
+        tokens = (np.cumsum(self.counts > 0, dtype=np.int32) - 1)[docs.tokens]
+        targets = np.where(docs.predicted(), tokens, IGNORED)
+        whole = Stream(tokens, targets, docs.offsets[:-1][docs.lengths > 0]).part(fresh)
+        held = _held_out(len(whole.tokens))
+        self.holds_out = bool(held.any())
+        self._training = whole.part(~held)
+        self._validation = whole.part(held) if self.holds_out else whole
+        self._length = max(1, min(design.shape.context, len(self._training.tokens) - 1))
+        self._rows = design.recipe.batch or max(1, design.recipe.batch_tokens // self._length)
+        self._seed = seed
+        self.steps_in_a_pass = len(self._training.tokens) / (self._rows * self._length)
+
+    def __call__(self, step: int, done: float) -> list[Rows]:
+        stream = self._training
+        chance = np.random.default_rng([self._seed, step])
+        starts = chance.integers(max(1, len(stream.tokens) - self._length), size=self._rows)
+        # A short document is read from its start, as it will be when it is scored.
+        openings = stream.openings[np.searchsorted(stream.openings, starts, "right") - 1]
+        starts = np.where(starts - openings < self._length, openings, starts)
+        return [stream.rows(starts, self._length)]
+
+    def validate(self, network: Network) -> dict[str, float]:
+        starts = np.arange(0, len(self._validation.tokens), self._length)
+        rows = self._validation.rows(starts, self._length)
+        tokens = min(4096, _LOGITS_AT_ONCE // len(network.tokens))
+        total = torch.zeros((), device=network.tokens.device)
+        for span in spans(len(starts), max(1, tokens // self._length)):
+            inputs, targets, _ = rows.tensors(total.device, slice(*span))
+            total += summed_loss(network(inputs), targets)
+        return {"loss": total.item() / max(1, int((rows.targets != IGNORED).sum()))}
+
+
+def _held_out(size: int) -> Array:
+    """A mask of the ends of evenly spaced stretches."""
+    mask = np.zeros(size, np.bool_)
+    if size >= _TOO_FEW_TO_HOLD_OUT:
+        total = min(int(size * _HELD_OUT_SHARE), _HELD_OUT_MOST)
+        blocks = int(np.clip(total // 256, 1, _HELD_OUT_BLOCKS))
+        stops = np.arange(1, blocks + 1) * size // blocks
+        mask[ranges(stops - total // blocks, np.full(blocks, total // blocks))] = True
+    return mask
+
+
+# --- `gpt` and `looped` behind the common interface.
+
+
+class _Placed(NamedTuple):
+    """The model on one device. Tokens that the text lacked have no weights of their own."""
+
+    network: Network
+    rows: Tensor  # each token's row in the network; a lacking one reads as the rarest
+    lacking: Tensor
+    lacking_log_prob: float
+    opening: Tensor  # the logits of a token with no context, from counts
+
+    @classmethod
+    def of(cls, network: Network, counts: Array, device: torch.device) -> "_Placed":
+        known = counts[counts > 0]
+        rows = np.where(counts > 0, np.cumsum(counts > 0) - 1, known.argmin())
+        # Good and Turing: a new token is about as likely as one that was seen once.
+        novelty = ((known == 1).sum() + 1) / (known.sum() + 1)
+        arrays = rows, counts == 0, np.log(known, dtype=np.float32)
+        own_rows, lacking, opening = (torch.tensor(array, device=device) for array in arrays)
+        placed = network if device.type == "cpu" else copy.deepcopy(network).to(device)
+        each = math.log(novelty / max(1, len(counts) - len(known)))
+        return cls(placed, own_rows, lacking, each, opening)
+
+
+@dataclass(frozen=True, eq=False)
+class TransformerModel(CausalModel):
+    kind: ClassVar[str]
+    default_tokens: ClassVar[str] = "bpe:1024"
+    default_docs: ClassVar[str] = "file"
+    repeats_across_threads: ClassVar[bool] = False
+
+    tokenizer: Tokenizer
+    network: Network
+    counts: Array  # of each token in the training text
+    training: Mapping[str, Any]
+    loops: int
+    device: torch.device
+    window: int
+    start_token: int = 0  # a stand-in: the network is never shown it
+    placed: dict[torch.device, _Placed] = field(default_factory=dict)
+
+    @classmethod
+    def fit(
+        cls,
+        docs: Documents,
+        tokenizer: Tokenizer,
+        *,
+        seed: int = 0,
+        preset: str = "default",
+        device: str = "auto",
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_seconds: float = CHECKPOINT_SECONDS,
+        extra_loss: ExtraLoss | None = None,
+        **settings: Any,
+    ) -> Self:
+        """`settings` are fields of `Shape` and `Recipe`, such as `steps`, `seconds` and `loops`."""
+        design, place = design_of(cls.kind, preset, **settings), choose_device(device)
+        batches = TextBatches(docs, tokenizer, design, seed)
+        recipe = design.recipe.for_data(batches.steps_in_a_pass, 2 * design.recipe.warmup)
+        keeper = None
+        if checkpoint:
+            run = mark_of(
+                (design, seed, extra_loss, tokenizer.vocabulary), docs.tokens, docs.offsets
+            )
+            keeper = Checkpoint(Path(checkpoint), run, checkpoint_seconds)
+        network = Network.seeded(design.shape, int((batches.counts > 0).sum()), seed)
+        state = train(network, recipe, batches, batches.validate, seed, place, keeper, extra_loss)
+        best = state.best
+        team = Team.join(place)
+        training = {
+            "preset": preset,
+            "steps": state.step,
+            "kept_step": best["step"],
+            "held_out": {"cross_entropy": best["loss"]} if batches.holds_out else None,
+            "trained_on": team.device.type,
+            "processes": team.size,
+            "curve": state.curve,
+        }
+        return cls._of(tokenizer, network, batches.counts, training, team.device)
+
+    @classmethod
+    def _of(
+        cls,
+        tokenizer: Tokenizer,
+        network: Network,
+        counts: Array,
+        training: Mapping[str, Any],
+        device: torch.device,
+    ) -> Self:
+        shape = network.shape
+        return cls(tokenizer, network, counts, training, shape.loops, device, shape.context + 1)
+
+    @classmethod
+    def restore(cls, stored: Stored, tokenizer: Tokenizer) -> Self:
+        counts = stored.arrays["counts"].reshape(len(tokenizer)).astype(np.int64)
+        network = Network.seeded(Shape(**stored.settings["shape"]), int((counts > 0).sum()), 0)
+        network.load_arrays(stored.arrays)
+        return cls._of(tokenizer, network, counts, stored.settings["training"], choose_device())
+
+    def stored(self) -> Stored:
+        settings = {"shape": asdict(self.network.shape), "training": self.training}
+        return Stored(settings, self.network.arrays() | {"counts": self.counts})
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        return {"device": str(self.device)} | ({"loops": self.loops} if self.network.loop else {})
+
+    def with_options(self, **options: Any) -> Self:
+        loops = options.get("loops", self.loops) if self.network.loop else 0
+        self.network.shape.check_loops(loops)
+        device = choose_device(options["device"]) if "device" in options else self.device
+        return replace(self, loops=loops, device=device)
+
+    def describe(self) -> Mapping[str, Any]:
+        shape = self.network.shape
+        sizes = {name: getattr(shape, name) for name in ("width", "layers", "heads", "context")}
+        loops = {"loops": shape.loops} if self.network.loop else {}
+        return {"parameters": self.network.size, **sizes, **loops, **self.training}
+
+    def reader(self, cached: bool) -> "_Reader":
+        if self.device not in self.placed:
+            with torch.inference_mode(False):
+                self.placed[self.device] = _Placed.of(self.network, self.counts, self.device)
+        return _Reader(self.placed[self.device], self.loops, cached)
+
+
+class GptModel(TransformerModel):
+    kind = "gpt"
+
+
+class LoopedModel(TransformerModel):
+    kind = "looped"
+
+
+class _Reader:
+    def __init__(self, placed: _Placed, loops: int, cached: bool) -> None:
+        self._placed, self._loops = placed, loops
+        self._cache = Cache(loops) if cached else None
+        self._started = False
+
+    def read(self, inputs: Tensor, keep: int) -> Tensor:
+        network, rows, lacking, lacking_log_prob, opening = self._placed
+        tokens = rows[inputs if self._started else inputs[:, 1:]]
+        self._started = True
+        count, length = tokens.shape
+        parts = [opening.expand(count, 1, -1)] * (keep > length)
+        if length:
+            wanted = None
+            if keep < length:
+                wanted = torch.arange(length - keep, length, device=rows.device).expand(count, -1)
+            parts.append(network(tokens, wanted, self._loops, self._cache))
+        logs = torch.cat(parts, 1).log_softmax(2)
+        return logs[..., rows].masked_fill_(lacking, lacking_log_prob)
+
+    def crop(self, length: int) -> bool:
+        assert self._cache
+        self._cache.length = length - 1
+        return True

@@ -1,0 +1,341 @@
+"""Searching the wiring of counting neurons, a whole population at a time."""
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tallylm._base.arrays import Array
+from tallylm._base.errors import needing_extra, require
+from tallylm._io.store import CHECKPOINT_SECONDS, Checkpoint, mark_of
+from tallylm._kernels.hashing import GOLDEN
+from tallylm._kernels.jit import inlined, int64, kernel, subroutine
+from tallylm._kernels.memory import keep_rolled, read, write
+from tallylm._runtime.parallel import map_shards
+from tallylm.ramnet.clusters import SEEN, Verdict, fit_gain
+from tallylm.ramnet.layers import NO_WIRE, RAMLayer, as_bits, padded_wiring
+from tallylm.search.engine import Outcome, Settings, run_search
+from tallylm.search.genomes import Cluster, Genome, Neuron, Score, Space
+
+# --- Training and reading whole populations of counting neurons, without storing their tables.
+#
+# Only the cells that the held-out rows address can matter, so only those are counted.
+
+MAX_HELD_OUT = 60_000
+_INDEX_BITS = 20
+_BLOCK = 2048
+_UNUSED = 8  # cells that take turns with the rows that no held-out row shares an address with
+
+
+class Rows(NamedTuple):
+    """A problem's data."""
+
+    written: Array  # [rows, inputs] bits
+    targets: Array  # [tasks, rows]: the labels that a neuron may be asked to learn
+    held_out: Array  # [rows, inputs] bits
+    labels: int
+    responses: Array  # what a cell says for a label, by its tally; the last stands for more
+
+
+class Tallier(Protocol):
+    def sums(self, jobs: Sequence[tuple[int, Sequence[Neuron]]]) -> list[Array]:
+        """For each task and some neurons, their summed `[held-out rows, labels]` responses."""
+
+
+class _Scratch(NamedTuple):
+    octets: Array  # three bytes of a block's addresses
+    words: Array  # the same bytes, eight rows to a word
+    addresses: Array
+    directory: Array  # the cell of each address, or of its hash
+    keys: Array  # the address of each cell
+    homes: Array  # and its place in the directory
+    cells: Array  # of the held-out rows
+    tallies: Array
+
+
+class CompiledTallier:
+    def __init__(self, rows: Rows) -> None:
+        self._rows, self._local = rows, threading.local()
+        self._targets = np.ascontiguousarray(rows.targets, np.int32)
+        self._planes = _planes(rows.written), _planes(rows.held_out)
+
+    def sums(self, jobs: Sequence[tuple[int, Sequence[Neuron]]]) -> list[Array]:
+        return list(map_shards(self._sum, jobs))
+
+    def _sum(self, job: tuple[int, Sequence[Neuron]]) -> Array:
+        rows, (task, neurons) = self._rows, job
+        total = np.zeros((len(rows.held_out), rows.labels), np.int32)
+        if not hasattr(self._local, "scratch"):
+            octets, cells = np.zeros(3 * _BLOCK, np.uint8), _UNUSED + len(total)
+            self._local.scratch = _Scratch(
+                octets,
+                octets.view(np.uint64),
+                np.zeros(_BLOCK, np.uint64),
+                np.zeros(1 << _INDEX_BITS, np.uint16),
+                np.zeros(cells, np.uint64),
+                np.zeros(cells, np.int64),
+                np.zeros(cells, np.int64),
+                np.zeros((cells, rows.labels), np.uint32),
+            )
+        if neurons:
+            wiring, targets = padded_wiring(neurons), self._targets[task]
+            _add_neurons(*self._planes, wiring, targets, rows.responses, self._local.scratch, total)
+        return total
+
+
+def _planes(bits: Array) -> Array:
+    """A byte for each input and row, and a last input of zeros for `NO_WIRE`."""
+    planes = np.zeros((bits.shape[1] + 1, -(-len(bits) // _BLOCK) * _BLOCK), np.uint8)
+    planes[:-1, : len(bits)] = bits.T
+    return planes.view(np.uint64)
+
+
+@subroutine
+def _address_block(planes: Array, wires: Array, width: int, start: int, scratch: _Scratch) -> None:
+    """Eight wires fill a byte, so one shift of a word serves eight rows."""
+    words, octets, addresses = scratch.words, scratch.octets, scratch.addresses
+    for first in range(0, max(width, 1), 24):
+        for byte in range(3):
+            own = words[byte * _BLOCK // 8 :]
+            for i in range(_BLOCK // 8):
+                write(own, i, 0)
+            for wire in range(first + 8 * byte, min(first + 8 * byte + 8, width)):
+                plane = planes[wires[wire]][start >> 3 :]
+                for i in range(_BLOCK // 8):
+                    write(own, i, read(own, i) << np.uint64(1) | read(plane, i))
+        shift, kept = np.uint64(first), ~np.uint64(0) if first else np.uint64(0)
+        for i in range(_BLOCK):
+            three = (
+                read(octets, i) | read(octets, _BLOCK + i) << 8 | read(octets, 2 * _BLOCK + i) << 16
+            )
+            write(addresses, i, read(addresses, i) & kept | np.uint64(three) << shift)
+
+
+@inlined
+def _home(scratch: _Scratch, address: np.uint64, width: int) -> int:
+    if width <= _INDEX_BITS:
+        return int64(address)
+    home = int64((address ^ address >> np.uint64(32)) * GOLDEN >> np.uint64(64 - _INDEX_BITS))
+    while (
+        read(scratch.directory, home)
+        and read(scratch.keys, read(scratch.directory, home)) != address
+    ):
+        home = (home + 1) & ((1 << _INDEX_BITS) - 1)
+    return home
+
+
+@kernel
+def _add_neurons(
+    written: Array,
+    held_out: Array,
+    wiring: Array,
+    targets: Array,
+    responses: Array,
+    scratch: _Scratch,
+    total: Array,
+) -> None:
+    index, tallies, addresses = scratch.directory, scratch.tallies, scratch.addresses
+    rows, labels = total.shape
+    for wires in wiring:
+        width, used = int64(0), _UNUSED
+        while width < len(wires) and wires[width] != NO_WIRE:
+            width += 1
+        for start in range(0, rows, _BLOCK):
+            _address_block(held_out, wires, width, start, scratch)
+            for i in range(min(_BLOCK, rows - start)):
+                home = _home(scratch, read(addresses, i), width)
+                cell = int64(read(index, home))
+                write(scratch.keys, used, read(addresses, i))
+                write(scratch.homes, used, home)
+                fresh = cell == 0
+                cell += fresh * used
+                used += fresh
+                write(index, home, cell)
+                write(scratch.cells, start + i, cell)
+        for start in range(0, len(targets), _BLOCK):
+            _address_block(written, wires, width, start, scratch)
+            count = min(_BLOCK, len(targets) - start)
+            for i in range(count):  # apart from the counting, so that the cache misses overlap
+                write(addresses, i, read(index, _home(scratch, read(addresses, i), width)))
+            for i in range(count):
+                cell = int64(read(addresses, i))
+                place = max(cell, i & (_UNUSED - 1)) * labels + read(targets, start + i)
+                write(tallies, place, read(tallies, place) + 1)
+        for row in range(rows):
+            at = read(scratch.cells, row) * labels
+            for label in range(labels):
+                keep_rolled()
+                response = read(
+                    responses, min(int64(read(tallies, at + label)), len(responses) - 1)
+                )
+                write(total, row * labels + label, read(total, row * labels + label) + response)
+        for cell in range(_UNUSED, used):
+            write(index, read(scratch.homes, cell), 0)
+        for i in range(used * labels):
+            write(tallies, i, 0)
+
+
+# --- Scoring populations of counting neurons, with what a child inherits worked out only once.
+
+_KEPT_BYTES = 1 << 29
+_RELATIVES = 128  # clusters that are kept for each place in the genome
+_STRETCH = 64
+
+
+def selection_mask(size: int) -> Array:
+    """Which held-out rows the search selects on. The rest validate, and lie among them."""
+    mask: Array = np.arange(size) // max(1, min(_STRETCH, size // 16)) % 5 % 2 == 0
+    return mask
+
+
+def score_of(verdict: Verdict) -> Score:
+    """At the gain that suits the selection rows."""
+    selects = selection_mask(len(verdict.hits(1.0)))
+    gain = fit_gain(lambda gain: verdict.log_probs(gain)[selects])
+    logs, hits = verdict.log_probs(gain), verdict.hits(gain)
+    return Score(
+        *(float(own[part].mean()) for part in (selects, ~selects) for own in (-logs, hits))
+    )
+
+
+class Population:
+    """Cluster `i` learns task `i`, or all learn the one task that there is.
+
+    Responses are whole numbers. So a cluster's sum is exactly its nearest relative's, less the
+    neurons that it lost and with those that it gained.
+    """
+
+    def __init__(
+        self, rows: Rows, verdict: Callable[[Genome, list[Array]], Verdict], device: str | None
+    ) -> None:
+        self._verdict, self._tasks = verdict, len(rows.targets)
+        self._lock = threading.Lock()  # the threads of a cluster's worker share one population
+        self._bytes = 4 * len(rows.held_out) * rows.labels
+        self._sums: dict[int, dict[Cluster, tuple[Counter[Neuron], Array]]] = {}
+        self._tallier: Tallier = CompiledTallier(rows) if device is None else _on(device, rows)
+
+    def score(self, genomes: Sequence[Genome]) -> list[Score]:
+        at_once = max(1, min(_RELATIVES // 2, _KEPT_BYTES // (2 * self._bytes * len(genomes[0]))))
+        parts = (genomes[start : start + at_once] for start in range(0, len(genomes), at_once))
+        with self._lock:
+            return [score for part in parts for score in self._score(part, 2 * at_once)]
+
+    def _score(self, genomes: Sequence[Genome], kept: int) -> list[Score]:
+        wanted = dict.fromkeys(pair for genome in genomes for pair in enumerate(genome))
+        plans = [(place, cluster, *self._plan(place, cluster)) for place, cluster in wanted]
+        jobs = [(place % self._tasks, own) for place, _, _, *both in plans for own in both if own]
+        sums = iter(self._tallier.sums(jobs))
+        for place, cluster, total, gained, lost in plans:
+            total = total + next(sums) if gained else total
+            total = total - next(sums) if lost else total
+            self._sums[place].pop(cluster, None)
+            self._sums[place][cluster] = Counter(cluster), total
+
+        def score(genome: Genome) -> Score:
+            own = [self._sums[place][cluster][1] for place, cluster in enumerate(genome)]
+            return score_of(self._verdict(genome, own))
+
+        scores = list(map_shards(score, genomes))
+        self._sums = {place: dict(list(own.items())[-kept:]) for place, own in self._sums.items()}
+        return scores
+
+    def _plan(self, place: int, cluster: Cluster) -> tuple[Array, list[Neuron], list[Neuron]]:
+        """A sum to start from, and the neurons to add to it and to take from it."""
+        known = self._sums.setdefault(place, {})
+        if cluster in known:
+            return known[cluster][1], [], []
+        own = Counter(cluster)
+        distinct, best, fewest = set(own), (Counter[Neuron](), np.zeros((), np.int32)), len(cluster)
+        for theirs, total in known.values():
+            if (changes := len(distinct.symmetric_difference(theirs))) < fewest:
+                best, fewest = (theirs, total), changes
+        return best[1], list((own - best[0]).elements()), list((best[0] - own).elements())
+
+
+def _on(device: str, rows: Rows) -> Tallier:
+    with needing_extra("neural", "--device"):
+        from tallylm.ramnet.population_torch import TorchTallier
+    return TorchTallier(rows, device)
+
+
+# --- Searching the wiring of a `ramnet` layer that classifies.
+
+_HELD_SHARE = 0.4
+_FEWEST_ROWS, _MOST_LABELS = 20, 1024
+_CLUSTERS = 16
+
+
+class LayerProblem:
+    """A label's score is the share of neurons that have seen it. A tie counts as a miss."""
+
+    def __init__(
+        self, x: Array, labels: Array, neurons: int, bits: int, seed: int, device: str | None
+    ) -> None:
+        rng, inputs, count = np.random.default_rng(seed), x.shape[1], int(labels.max()) + 1
+        size = min(int(_HELD_SHARE * len(x)), MAX_HELD_OUT, max(2000, 400_000 // count))
+        held, written = np.split(rng.permutation(len(x)), [size])
+        clusters = min(neurons, _CLUSTERS)
+        each = neurons / clusters
+        self.space = Space(
+            [(max(1, round(each / 2)), round(1.5 * each))] * clusters,
+            (1, min(inputs, 64)),
+            (bits, bits),
+            np.ones(inputs),
+        )
+        self.start, self._truth = self.space.random(rng), labels[held]
+        rows = Rows(x[written], labels[None, written], x[held], count, SEEN)
+        self._population = Population(rows, self._verdict, device)
+
+    def score(self, genomes: Sequence[Genome]) -> list[Score]:
+        return self._population.score(genomes)
+
+    def _verdict(self, genome: Genome, sums: list[Array]) -> Verdict:
+        shares = np.sum(sums, axis=0).T / sum(map(len, genome))
+        shares = np.ascontiguousarray(shares - shares[self._truth, np.arange(len(self._truth))])
+        hits = (shares >= 0).sum(axis=0) == 1
+        return Verdict(lambda gain: -np.log(np.exp(gain * shares).sum(axis=0)), lambda gain: hits)
+
+
+def search_layer(
+    x: ArrayLike,
+    labels: ArrayLike,
+    *,
+    neurons: int = 32,
+    bits: int = 8,
+    device: str | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> tuple[RAMLayer, Outcome]:
+    """A counting layer that has learned all the rows, with the best wiring that was found.
+
+    The search starts from about `neurons` random neurons of `bits` wires. `settings` are those of
+    `Settings`; with no budget it runs for a minute.
+    """
+    rows, wanted = as_bits(x), np.asarray(labels)
+    require(rows.ndim == 2 and wanted.shape == (len(rows),), "give rows of bits, each with a label")
+    require(len(rows) >= _FEWEST_ROWS, f"a search needs at least {_FEWEST_ROWS} rows")
+    whole = wanted.dtype.kind in "iub" and 0 <= wanted.min() <= wanted.max() < _MOST_LABELS
+    require(whole, f"a label is a whole number from 0 to {_MOST_LABELS - 1}")
+    sized = neurons >= 1 and 1 <= bits <= min(rows.shape[1], 64)
+    require(sized, "a search needs a neuron, which reads from 1 to 64 of the inputs")
+    defaults: dict[str, Any] = {
+        "from_random": True,
+        "seconds": None if "evaluations" in settings else 60,
+    }
+    own, wanted = Settings(**defaults | settings), wanted.astype(np.int64)
+    keeper = None
+    if checkpoint:
+        run = mark_of((own.course, neurons, bits), np.ascontiguousarray(rows), wanted)
+        keeper = Checkpoint(Path(checkpoint), run, CHECKPOINT_SECONDS)
+    outcome = run_search(LayerProblem(rows, wanted, neurons, bits, own.seed, device), own, keeper)
+    wiring = [wires for cluster in outcome.best for wires in cluster]
+    layer = RAMLayer(rows.shape[1], wiring, "counting", labels=int(wanted.max()) + 1)
+    layer.write(rows, wanted)
+    if keeper:
+        keeper.discard()
+    return layer, outcome

@@ -1,1 +1,0 @@
-"""Explanations and comparisons, as pages and as text for a terminal."""

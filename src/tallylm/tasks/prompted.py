@@ -1,0 +1,334 @@
+"""Tasks of prompts and answers, on which a transformer is trained. This needs no PyTorch."""
+
+import os
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from random import Random
+from typing import Any, ClassVar
+
+import xxhash
+
+from tallylm._base.errors import InputError, needing_extra, require
+from tallylm.tasks.base import Example, Split, TaskResult
+from tallylm.text.formats.readers import read_inputs
+from tallylm.text.formats.records import BadRecord, Reading, find_field
+from tallylm.text.formats.sources import format_of
+
+# --- What a task of prompts and answers must say about itself. This needs no PyTorch.
+
+_VALIDATION_EXAMPLES = 400
+
+
+class PromptTask(ABC):
+    symbols: Sequence[str]
+    context: int = 128  # the most symbols in a prompt and its answer, and one more
+    reference: str = "none"
+    default_seeds: int = 4
+    defaults: ClassVar[Mapping[str, Any]] = {}  # changes to a default preset
+    training_size: int | None = None  # in symbols, if examples are not drawn afresh
+
+    def __init__(
+        self,
+        *,
+        model: str = "looped",
+        preset: str = "default",
+        device: str = "auto",
+        examples: int = 500,
+        **settings: Any,
+    ) -> None:
+        """`examples` is the size of each generated split. `settings` change the preset."""
+        with needing_extra("neural", "this task"):
+            from tallylm.tasks.prompted_study import Study
+        self.examples = examples
+        self.study = Study(self, model, preset, device, settings)
+
+    @abstractmethod
+    def draw(self, chance: Random, level: float) -> Example:
+        """A training example. `level` rises from 0 to 1 as the curriculum opens up."""
+
+    @abstractmethod
+    def splits(self, chance: Random) -> dict[str, Split]:
+        """The test examples."""
+
+    def validation(self, chance: Random) -> list[Example]:
+        return [self.draw(chance, 1.0) for _ in range(_VALIDATION_EXAMPLES)]
+
+    def trivial_answer(self) -> Sequence[str]:
+        """The commonest answer in training."""
+        chance = Random(0)
+        answers = Counter(tuple(self.draw(chance, 1.0).answer) for _ in range(2000))
+        return answers.most_common(1)[0][0]
+
+    def facts(self) -> dict[str, Any]:
+        """More for the result's `detail`. It also tells one run's checkpoints from another's."""
+        return {}
+
+    def run(self, seeds: range, folder: Path | None) -> TaskResult:
+        return self.study.run(seeds, folder)
+
+
+# --- Adding two numbers, digit by digit.
+
+SIZES = (2, 3, 4, 5)
+
+
+def addition_example(chance: Random, digits: int) -> Example:
+    """The sum has one digit more than its terms, and is written lowest digit first."""
+    a, b = (chance.randrange(10 ** (digits - 1), 10**digits) for _ in range(2))
+    return Example(f"{a}+{b}", str(a + b).zfill(digits + 1)[::-1])
+
+
+class Addition(PromptTask):
+    """A transformer adds numbers of 2 to 5 digits."""
+
+    symbols = "0123456789+"
+    context = 32
+    reference = "OpenMythos: 1.00 at 4 loops, and less with more"
+    # With short sums first, heads can set hard before the longest come in.
+    defaults: ClassVar = {
+        "steps": 4200,
+        "positions": "learned",
+        "curriculum": 0,
+        "weight_decay": 0.04,
+    }
+
+    def draw(self, chance: Random, level: float) -> Example:
+        return addition_example(chance, chance.choice(SIZES[: 2 + int(level * (len(SIZES) - 2))]))
+
+    def splits(self, chance: Random) -> dict[str, Split]:
+        return {
+            f"{digits} digits": Split(
+                [addition_example(chance, digits) for _ in range(self.examples)], digits in SIZES
+            )
+            for digits in (*SIZES, SIZES[-1] + 1)
+        }
+
+
+# --- Finding the first error in a string of brackets.
+
+OPENERS, CLOSERS = "([{", ")]}"
+DEPTHS = (2, 4, 6, 8, 10, 12, 16, 20)
+GENERATORS = ("cap", "peak")
+VARIANTS = ("first-error", "balanced", "three-errors")
+BALANCED = "--"
+_MOST_PAIRS = 49  # so that every index has two digits
+
+
+def first_error(text: str) -> str:
+    """Where a closer finds no opener or the wrong one; else the length, if openers remain."""
+    stack = []
+    for index, bracket in enumerate(text):
+        if bracket in OPENERS:
+            stack.append(CLOSERS[OPENERS.index(bracket)])
+        elif not stack or stack.pop() != bracket:
+            return f"{index:02}"
+    return f"{len(text):02}" if stack else BALANCED
+
+
+def balanced_string(chance: Random, pairs: int, depth: int, generator: str) -> str:
+    """Open or close by a fair coin, never above `depth`. `peak` must reach it once."""
+    goal = min(depth, pairs) if generator == "peak" else 0
+    text: list[str] = []
+    stack: list[str] = []
+    while pairs or stack:
+        if len(stack) >= goal:
+            goal = 0
+        must_open = not stack or len(stack) - 1 + pairs < goal
+        if pairs and len(stack) < depth and (must_open or chance.random() < 0.5):
+            kind = int(3 * chance.random())
+            text.append(OPENERS[kind])
+            stack.append(CLOSERS[kind])
+            pairs -= 1
+        else:
+            text.append(stack.pop())
+    return "".join(text)
+
+
+def _edited(chance: Random, text: str) -> str:
+    """Drop a closer (30%), drop an opener (30%) or replace a bracket."""
+    lot = chance.random()
+    if lot >= 0.6:
+        return _replaced(chance, text, 1)
+    among = CLOSERS if lot < 0.3 else OPENERS
+    place = chance.choice([index for index, bracket in enumerate(text) if bracket in among])
+    return text[:place] + text[place + 1 :]
+
+
+def _replaced(chance: Random, text: str, count: int) -> str:
+    for place in chance.sample(range(len(text)), min(count, len(text))):
+        other = chance.choice((OPENERS + CLOSERS).replace(text[place], ""))
+        text = text[:place] + other + text[place + 1 :]
+    return text
+
+
+class Brackets(PromptTask):
+    """A transformer finds the first error in a string of brackets."""
+
+    symbols = OPENERS + CLOSERS + "0123456789-"
+    reference = "OpenMythos at depths 2 and 20: 1.00 and 0.71 in a short run, 0.66 and 0.36 in full"
+    defaults: ClassVar = {"steps": 3500}
+
+    def __init__(self, *, variant: str = VARIANTS[0], **options: Any) -> None:
+        require(variant in VARIANTS, f"--variant takes {', '.join(VARIANTS)}, not {variant!r}")
+        self.variant = variant
+        super().__init__(**options)
+
+    def example(self, chance: Random, depth: int, generator: str, pairs: int = 0) -> Example:
+        pairs = pairs or chance.randint(max(1, depth - 1), min(2 * depth, _MOST_PAIRS))
+        text = balanced_string(chance, pairs, depth, generator)
+        if chance.random() < 0.5:
+            thrice = self.variant == "three-errors"
+            text = _replaced(chance, text, 3) if thrice else _edited(chance, text)
+        answer = first_error(text)
+        return Example(text, str(int(answer == BALANCED)) if self.variant == "balanced" else answer)
+
+    def draw(self, chance: Random, level: float) -> Example:
+        depth = chance.choice(DEPTHS[: 2 + int(level * (len(DEPTHS) - 2))])
+        return self.example(chance, depth, chance.choice(GENERATORS))
+
+    def splits(self, chance: Random) -> dict[str, Split]:
+        def split(depth: int, generator: str, least: int = 0, most: int = 0) -> Split:
+            sizes = (chance.randint(least, most) for _ in range(self.examples))
+            examples = [self.example(chance, depth, generator, pairs) for pairs in sizes]
+            return Split(examples, headline=not most)
+
+        trained = {f"{kind} {depth}": split(depth, kind) for kind in GENERATORS for depth in DEPTHS}
+        return trained | {
+            "nest of 35": split(35, "peak", 35, 35),
+            "41-49 pairs": split(20, "peak", 41, _MOST_PAIRS),
+        }
+
+    def trivial_answer(self) -> str:
+        return "1" if self.variant == "balanced" else BALANCED
+
+    def facts(self) -> dict[str, Any]:
+        facts: dict[str, Any] = {"variant": self.variant}
+        if self.variant == "balanced":
+            examples = self.validation(Random(0))
+            right = [_counts_match(text) == (answer == "1") for text, answer in examples]
+            facts["counting_shortcut"] = sum(right) / len(right)
+        return facts
+
+
+def _counts_match(text: Any) -> bool:
+    counts = Counter(text)
+    return all(counts[a] == counts[b] for a, b in zip(OPENERS, CLOSERS, strict=True))
+
+
+# --- Two tasks in one network.
+
+
+class Joint(PromptTask):
+    """One transformer learns brackets and addition together."""
+
+    symbols = sorted({*Brackets.symbols, *Addition.symbols})
+    defaults: ClassVar = {"steps": 6000}
+
+    def __init__(self, **options: Any) -> None:
+        self.parts = Brackets(**options), Addition(**options)
+        super().__init__(**options)
+
+    def draw(self, chance: Random, level: float) -> Example:
+        return chance.choice(self.parts).draw(chance, level)
+
+    def splits(self, chance: Random) -> dict[str, Split]:
+        return {name: split for part in self.parts for name, split in part.splits(chance).items()}
+
+
+# --- A user's own task: one file of prompts and answers to train on, and one to test.
+
+MAX_SYMBOLS = 1024  # in one example
+_VALIDATION_SHARE, _VALIDATION_MOST = 0.05, 400
+
+Location = str | os.PathLike[str]
+
+
+class Custom(PromptTask):
+    """A transformer learns your own prompts and answers."""
+
+    def __init__(
+        self,
+        *,
+        data: Location | None = None,
+        train: Location | None = None,
+        test: Location | None = None,
+        tokens: str = "char",
+        **options: Any,
+    ) -> None:
+        """`data` is a folder with `train.jsonl` and `test.jsonl`; or name each file."""
+        require(tokens in ("char", "word"), "--tokens takes char or word here")
+        training, self.test = (
+            _read(Path(path) if path else _named(data, name), tokens)
+            for name, path in (("train", train), ("test", test))
+        )
+        # Validation takes whole prompts, so that none of its own is trained on.
+        prompts = list(dict.fromkeys(example.prompt for example in training))
+        count = min(int(len(prompts) * _VALIDATION_SHARE), _VALIDATION_MOST)
+        held = set(Random(0).sample(prompts, count))
+        self.train = [example for example in training if example.prompt not in held]
+        self.held_out = list(dict.fromkeys(e for e in training if e.prompt in held))
+        self.seen = set(prompts)
+        every = [*training, *self.test]
+        self.symbols = sorted({symbol for example in every for part in example for symbol in part})
+        self.context = max(len(prompt) + len(answer) for prompt, answer in every) + 1
+        self.training_size = sum(len(prompt) + len(answer) + 1 for prompt, answer in self.train)
+        super().__init__(**options)
+
+    def draw(self, chance: Random, level: float) -> Example:
+        return chance.choice(self.train)
+
+    def validation(self, chance: Random) -> list[Example]:
+        return self.held_out or self.train[:_VALIDATION_MOST]
+
+    def splits(self, chance: Random) -> dict[str, Split]:
+        return {"test": Split(self.test)}
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "training_examples": len(self.train),
+            "test_examples": len(self.test),
+            "test_prompts_seen_in_training": sum(e.prompt in self.seen for e in self.test),
+            "data_checksum": xxhash.xxh3_64_hexdigest(ascii([self.train, self.held_out]).encode()),
+        }
+
+
+def _named(folder: Location | None, name: str) -> Path:
+    require(folder, "give --train and --test, or --data FOLDER with train.jsonl and test.jsonl")
+    found = [
+        path
+        for path in sorted(Path(str(folder)).iterdir())
+        if path.name.lower().startswith(f"{name}.")
+    ]
+    require(len(found) == 1, f"{folder} must hold one file named like {name}.jsonl")
+    return found[0]
+
+
+def _refuse(record: BadRecord) -> None:
+    raise InputError(f"{record.source.name}, line {record.line}: {record.reason}")
+
+
+def _read(path: Path, tokens: str) -> list[Example]:
+    def symbols(text: str) -> Sequence[str]:
+        return text if tokens == "char" else tuple(text.split())
+
+    form = "jsonl" if format_of(path) in (None, "text") else None
+    reading = Reading("line", "prompt", format=form, other_fields=["answer"], on_bad_record=_refuse)
+    examples = []
+    for batch in read_inputs(path, reading):
+        assert batch.records
+        assert batch.lines is not None
+        for prompt, record, line in zip(
+            batch.texts.strings(), batch.records(), batch.lines, strict=True
+        ):
+            answer = find_field(record, "answer")
+            if not isinstance(answer, str | int | float):
+                raise InputError(f"{path}, line {line}: the answer must be text or a number")
+            example = Example(symbols(prompt), symbols(str(answer).replace("\r\n", "\n")))
+            if len(example.prompt) + len(example.answer) > MAX_SYMBOLS:
+                raise InputError(f"{path}, line {line} passes the limit of {MAX_SYMBOLS:,} tokens")
+            examples.append(example)
+    if not examples:
+        raise InputError(f"{path} holds no examples")
+    return examples

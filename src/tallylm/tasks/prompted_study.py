@@ -1,0 +1,314 @@
+"""Training a transformer on a task for several seeds, and the two experiments on its loops."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cosine_similarity
+
+from tallylm._base import progress
+from tallylm._base.errors import require
+from tallylm._io.store import CHECKPOINT_SECONDS, Checkpoint, mark_of
+from tallylm._runtime.devices import Team, choose_device, torch_threads
+from tallylm._runtime.parallel import cluster_size, map_processes
+from tallylm.models.neural.attention import pick
+from tallylm.models.neural.design import Recipe, design_of
+from tallylm.models.neural.network import Network, Trace
+from tallylm.models.neural.trainer import IGNORED, Rows, summed_loss, train
+from tallylm.tasks.base import Example, TaskResult
+from tallylm.tasks.prompted import PromptTask
+
+# --- Examples as rows of tokens: prompt, separator, answer, end mark, and only then padding.
+
+_PADDING, _SEPARATOR, _END = range(3)
+_POOL = 16  # steps whose examples are drawn and sorted together
+_LEVELS = 12
+
+
+def length_of(example: Example) -> int:
+    return len(example.prompt) + 1 + len(example.answer)
+
+
+class Coder:
+    def __init__(self, symbols: Sequence[str]) -> None:
+        self._ids = {symbol: token for token, symbol in enumerate(symbols, _END + 1)}
+        self.vocabulary = len(self._ids) + _END + 1
+
+    def check(self, examples: Sequence[Example], context: int) -> None:
+        require(examples, "a split has no examples")
+        require(
+            max(map(length_of, examples)) <= context, f"an example passes the context of {context}"
+        )
+        unknown = {
+            own for example in examples for part in example for own in part
+        } - self._ids.keys()
+        require(not unknown, f"the task's symbols lack {min(map(repr, unknown), default='')}")
+
+    def rows(self, examples: Sequence[Example]) -> Rows:
+        token_of = self._ids.__getitem__
+        inputs = np.full((len(examples), max(map(length_of, examples))), _PADDING)
+        targets = np.full((len(examples), max(len(e.answer) for e in examples) + 1), IGNORED)
+        for row, (prompt, answer) in enumerate(examples):
+            coded = list(map(token_of, answer))
+            tokens = [*map(token_of, prompt), _SEPARATOR, *coded]
+            inputs[row, : len(tokens)] = tokens
+            targets[row, : len(coded) + 1] = [*coded, _END]
+        firsts, lasts = np.array([(len(e.prompt), length_of(e) - 1) for e in examples]).T
+        wanted = np.minimum(firsts[:, None] + np.arange(targets.shape[1]), lasts[:, None])
+        return Rows(inputs, targets, wanted)
+
+
+def by_length(examples: Sequence[Example], tokens: float) -> Iterator[list[Example]]:
+    """Groups of about so many tokens, shortest first, so that little is padding."""
+    group: list[Example] = []
+    room = tokens
+    for example in sorted(examples, key=length_of):
+        group.append(example)
+        room -= length_of(example)
+        if room <= 0:
+            yield group
+            group, room = [], room + tokens
+    if group:
+        yield group
+
+
+class TaskBatches:
+    def __init__(self, task: PromptTask, recipe: Recipe, seed: int) -> None:
+        self._task, self._recipe, self._seed = task, recipe, seed
+        self._coder = Coder(task.symbols)
+        self._pool_key: tuple[int, float] | None = None
+        self._pool: list[list[Example]] = []
+
+    def __call__(self, step: int, done: float) -> list[Rows]:
+        recipe = self._recipe
+        opened = min(1.0, done / recipe.curriculum) if recipe.curriculum else 1.0
+        level = int(opened * _LEVELS) / _LEVELS
+        if recipe.batch:
+            chance = Random(f"train {self._seed} {step}")
+            examples = [self._task.draw(chance, level) for _ in range(recipe.batch)]
+            return list(map(self._coder.rows, by_length(examples, recipe.batch_tokens)))
+        if self._pool_key != (key := (step // _POOL, level)):
+            self._pool_key, self._pool = (
+                key,
+                self._new_pool(Random(f"train {self._seed} {key}"), level),
+            )
+        return [self._coder.rows(self._pool[step % _POOL % len(self._pool)])]
+
+    def _new_pool(self, chance: Random, level: float) -> list[list[Example]]:
+        examples, total = [], 0
+        while total < _POOL * self._recipe.batch_tokens:
+            examples.append(self._task.draw(chance, level))
+            total += length_of(examples[-1])
+        pool = list(by_length(examples, total / _POOL))
+        chance.shuffle(pool)
+        return pool
+
+
+# --- How a trained network does on some examples, by its number of loops.
+
+TOKENS_AT_ONCE = 1536
+
+
+def validate(network: Network, batches: Sequence[Rows]) -> dict[str, float]:
+    loss, right = 0.0, []
+    for rows in batches:
+        inputs, targets, wanted = rows.tensors(network.tokens.device)
+        logits = network(inputs, wanted)
+        loss += summed_loss(logits, targets).item()
+        right += _all_right(logits, targets).tolist()
+    count = sum(int((rows.targets != IGNORED).sum()) for rows in batches)
+    return {"loss": loss / count, "accuracy": sum(right) / len(right)}
+
+
+def measure(
+    network: Network,
+    coder: Coder,
+    examples: Sequence[Example],
+    counts: Sequence[int],
+    trivial_answer: Sequence[str],
+) -> dict[str, Any]:
+    """Accuracy for each loop count, and how the state at the separator moves from loop to loop."""
+    right, cosines, halted, hard = [], [], [], []
+    for group in by_length(examples, TOKENS_AT_ONCE):
+        inputs, targets, wanted = coder.rows(group).tensors(network.tokens.device)
+        trace = Trace(counts)
+        network(inputs, wanted, max(counts), trace=trace)
+        right.append(torch.stack([_all_right(trace.logits[n], targets) for n in counts], 1))
+        hard += [tuple(example.answer) != tuple(trivial_answer) for example in group]
+        if trace.states:
+            states = torch.cat([pick(state, wanted[:, :1]) for state in trace.states], 1)
+            cosines.append(
+                cosine_similarity(states[:, 1:].cpu().double(), states[:, :-1].cpu().double(), 2)
+            )
+        if trace.weights:
+            halted.append((torch.stack(trace.weights) > 0).sum(0).gather(1, wanted[:, :1]))
+    hits = torch.cat(right).cpu().numpy()
+    figures = {"accuracy": hits.mean(0).tolist(), "baseline": 1 - float(np.mean(hard))}
+    if any(hard):
+        figures["accuracy_where_baseline_fails"] = hits[hard].mean(0).tolist()
+    if cosines:
+        figures["cosine"] = torch.cat(cosines).mean(0).tolist()
+    if halted:
+        figures["halts_after"] = torch.cat(halted).float().mean().item()
+    return figures
+
+
+def _all_right(logits: Tensor, targets: Tensor) -> Tensor:
+    """Greedy decoding writes the answer just when each of its tokens is the likeliest in turn."""
+    return ((logits.argmax(2) == targets) | (targets == IGNORED)).all(1)
+
+
+# --- Training a transformer on a task for several seeds, and the two experiments on its loops.
+
+LOOP_COUNTS = (1, 2, 4, 8, 16, 32)
+_LEAST_STEPS = 600
+_ENOUGH_TO_CHOOSE = 50  # validation examples
+
+
+class Study:
+    def __init__(
+        self, task: PromptTask, model: str, preset: str, device: str, settings: Mapping[str, Any]
+    ) -> None:
+        require(1 <= task.examples <= 10**6, "--examples must be from 1 to 1,000,000")
+        design = design_of(model, preset, context=task.context)
+        if preset == "default":  # an answer may name a place in the prompt
+            design = design.changed(**{"positions": "digits", **task.defaults})
+        shape, recipe = design.changed(**settings)
+        require(shape.context >= task.context, f"this task needs a context of {task.context}")
+        if task.training_size and not recipe.batch:
+            recipe = recipe.for_data(task.training_size / recipe.batch_tokens, _LEAST_STEPS)
+        self.task, self.model, self.preset = task, model, preset
+        self.shape, self.recipe, self.device = shape, recipe, choose_device(device)
+        looped = shape.loop != "none" and shape.shared
+        self.counts = sorted({shape.loops, *(LOOP_COUNTS if looped else ())})
+
+    def run(self, seeds: range, folder: Path | None) -> TaskResult:
+        alone = self.device.type == "cpu" and Team.join(self.device).size == 1
+        trials = (map_processes if alone or cluster_size() else map)(
+            partial(self._trial, folder), seeds
+        )
+        runs = list(progress.track(trials, "Seeds", len(seeds)))
+        result = self._result(runs)
+        if folder:
+            self._plot(result, folder)
+        return result
+
+    def _checkpoint_path(self, folder: Path, seed: int) -> Path:
+        """Of these very settings and data, since a file may change under the same options."""
+        run = type(self.task).__qualname__, self.task.facts(), self.shape, self.recipe, seed
+        return folder / f".{mark_of((*run, self.task.symbols))}.resume"
+
+    def _trial(self, folder: Path | None, seed: int) -> dict[str, Any]:
+        task, coder = self.task, Coder(self.task.symbols)
+        held_out = task.validation(Random(f"validate {seed}"))
+        tests = task.splits(Random(f"test {seed}"))
+        for examples in (held_out, *(split.examples for split in tests.values())):
+            coder.check(examples, self.shape.context)
+        validation = list(map(coder.rows, by_length(held_out, TOKENS_AT_ONCE)))
+
+        def check(network: Network) -> dict[str, float]:
+            figures = validate(network, validation)
+            if task.training_size:  # on a fixed set, the loss rises long before the answers worsen
+                figures["error"] = (1 - figures["accuracy"]) * (len(held_out) >= _ENOUGH_TO_CHOOSE)
+            return figures
+
+        path = folder and self._checkpoint_path(folder, seed)
+        checkpoint = Checkpoint(path, path.name, CHECKPOINT_SECONDS) if path else None
+        network = Network.seeded(self.shape, coder.vocabulary, seed)
+        batches = TaskBatches(task, self.recipe, seed)
+        state = train(network, self.recipe, batches, check, seed, self.device, checkpoint)
+        network.to(Team.join(self.device).device)
+        trivial = task.trivial_answer()
+        with torch_threads(), torch.inference_mode():
+            splits = {
+                name: measure(network, coder, split.examples, self.counts, trivial)
+                | {"headline": split.headline}
+                for name, split in tests.items()
+            }
+        facts = {"seed": seed, "parameters": network.size, "kept_step": state.best["step"]}
+        return facts | {"curve": state.curve, "splits": splits}
+
+    def _result(self, runs: list[dict[str, Any]]) -> TaskResult:
+        def mean(figure: str) -> dict[str, Any]:
+            """By split, where every seed has it."""
+            found = {name: [run["splits"][name].get(figure) for run in runs] for name in names}
+            return {
+                name: np.mean(own, 0).tolist() for name, own in found.items() if None not in own
+            }
+
+        def by_loops(figure: str) -> dict[str, dict[str, float]]:
+            return {
+                name: dict(zip(columns, own, strict=True)) for name, own in mean(figure).items()
+            }
+
+        names = list(runs[0]["splits"])
+        columns = [{0: "accuracy", 1: "1 loop"}.get(n, f"{n} loops") for n in self.counts]
+        headline = [name for name in names if runs[0]["splits"][name]["headline"]]
+        # Seeds, splits, and loop counts from the trained one up.
+        scored = np.array([[run["splits"][n]["accuracy"] for n in headline] for run in runs])
+        scored = scored[:, :, self.counts.index(self.shape.loops) :]
+        detail = {
+            "model": self.model,
+            "preset": self.preset,
+            "parameters": runs[0]["parameters"],
+            "seeds": len(runs),
+            "steps": runs[0]["curve"][-1]["step"],
+            "earliest_kept_step": min(run["kept_step"] for run in runs),
+            "worst_seed": float(scored.min()),
+            "most_lost_to_more_loops": float(np.max((means := scored.mean(0))[:, :1] - means)),
+            **self.task.facts(),
+            "accuracy_where_baseline_fails": by_loops("accuracy_where_baseline_fails"),
+            "cosine": mean("cosine"),
+            "halts_after": mean("halts_after"),
+            "settings": asdict(self.shape) | asdict(self.recipe),
+            "runs": runs,
+        }
+        baseline = float(np.mean([mean("baseline")[name] for name in headline]))
+        return TaskResult(
+            type(self.task).__name__.lower(),
+            float(means.min()),
+            baseline,
+            self.task.reference,
+            "learned",
+            self._structure(),
+            by_loops("accuracy"),
+            detail,
+        )
+
+    def _structure(self) -> str:
+        shape = self.shape
+        parts = {
+            "a loop": shape.loop != "none",
+            "each token's index": shape.positions != "none",
+            "attention that counts and finds the nearest or first match": shape.attention
+            == "stick",
+            "short examples first": self.recipe.curriculum and not self.task.training_size,
+        }
+        return "; ".join(part for part, present in parts.items() if present) or "none"
+
+    def _plot(self, result: TaskResult, folder: Path) -> None:
+        from tallylm._io.plots import curves, heat_map
+
+        heat_map(folder / "accuracy.png", f"{result.task}: exact answers", result.table)
+        losses = {
+            f"seed {run['seed']}, {name}": (
+                [point["step"] for point in run["curve"] if figure in point],
+                [max(point[figure], 1e-6) for point in run["curve"] if figure in point],
+            )
+            for run in result.detail["runs"][:10]
+            for name, figure in (("training", "training_loss"), ("validation", "loss"))
+        }
+        curves(folder / "training.png", f"{result.task}: training", "step", "nats a token", losses)
+        moves = {
+            name: (range(1, len(cosines) + 1), [max(1 - cosine, 1e-12) for cosine in cosines])
+            for name, cosines in result.detail["cosine"].items()
+        }
+        if moves:
+            title, y = f"{result.task}: the state settles", "1 - cosine with the loop before"
+            curves(folder / "fixed-point.png", title, "loop", y, moves)

@@ -1,0 +1,420 @@
+"""Public reasoning tasks for the solvers of `ramnet`: bAbI, SCAN, ListOps and deduction."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
+from random import Random
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+
+from tallylm._base import progress
+from tallylm._base.errors import InputError, require
+from tallylm.ramnet.solvers import Chainer, Rewriter, StoryReader, TreeFolder
+from tallylm.tasks import datasets
+from tallylm.tasks.base import Example, Split, TaskResult
+from tallylm.tasks.solver_tasks import Figures, GeneratedTask, Location, Problem, SolverTask
+from tallylm.text.formats.readers import read_inputs
+from tallylm.text.formats.records import Reading
+from tallylm.text.formats.sources import without_compression
+
+# --- Finding and reading the files of public tasks.
+
+
+def locate(data: Location | None, name: str) -> Path | None:
+    """A public file, or the one of its name in the folder `data` or in its usual place below."""
+    if data is None:
+        return datasets.fetch(name)
+    *folders, own = name.split("/")
+    if not Path(data).is_dir():
+        raise InputError(f"--data names no folder: {data}")
+    places = [Path(data), *(Path(data, folder) for folder in folders), Path(data, *folders)]
+    if name in datasets.FILES:  # as its makers lay it out
+        places.append(Path(data, datasets.FILES[name][0].split("/")[-2]))
+    paths = (path for place in places if place.is_dir() for path in sorted(place.iterdir()))
+    return next((path for path in paths if without_compression(path).name.lower() == own), None)
+
+
+def locate_pairs(data: Location | None, names: dict[str, str]) -> dict[str, tuple[Path, Path]]:
+    """For each pattern whose files are there: its `{}` filled with `train`, and with `test`."""
+    pairs = {}
+    for name, pattern in names.items():
+        train, test = (locate(data, pattern.format(part)) for part in ("train", "test"))
+        if train and test:
+            pairs[name] = train, test
+        elif found := train or test:
+            lacking = Path(pattern.format("test" if train else "train")).name
+            raise InputError(f"{found} has no {lacking} beside it")
+    if not pairs:
+        example = Path(next(iter(names.values())).format("train")).name
+        raise InputError(f"{data} holds none of this task's files, such as {example}")
+    return pairs
+
+
+def lines_of(path: Path) -> Iterator[tuple[str, str]]:
+    """Each line that is not blank, and its place for a message."""
+    found = False
+    for batch in read_inputs(path, Reading("line", format="text")):
+        assert batch.lines is not None
+        for number, line in zip(batch.lines.tolist(), batch.texts.strings(), strict=True):
+            if line.strip():
+                found = True
+                yield line.strip(), f"{path}, line {number}"
+    if not found:
+        raise InputError(f"{path} holds no examples")
+
+
+# --- The 20 bAbI tasks (Weston et al., 2015), with 1,000 training questions each.
+
+_PASS = 0.95
+_TAUGHT = ", taught"
+_LINE = re.compile(r"(\d+)\s+([^\t]+)(?:\t+([^\t]+)\t+([\d\s]+))?")
+
+Story = list[tuple[Example, list[int]]]
+"""Its questions, each with the numbers of its supporting sentences."""
+
+
+def read_babi(path: Path) -> list[Story]:
+    """A word is a run of letters or digits, in lower case. That is all the parsing there is."""
+    stories: list[Story] = []
+    sentences: dict[int, tuple[str, ...]] = {}
+    for line, place in lines_of(path):
+        found = _LINE.fullmatch(line.lower())
+        if not found or not (stories or found[1] == "1") or (not found[3] and "?" in line):
+            raise InputError(f"{place}: expected a number and a sentence, or a question with tabs")
+        if found[1] == "1":
+            stories.append([])
+            sentences = {}
+        words = tuple(re.findall(r"\w+", found[2]))
+        if not found[3]:
+            sentences[int(found[1])] = words
+        elif sentences.keys() >= (supports := set(map(int, found[4].split()))):
+            example = Example((*sentences.values(), words), tuple(re.findall(r"\w+", found[3])))
+            stories[-1].append((example, [n for n, own in enumerate(sentences) if own in supports]))
+        else:
+            raise InputError(f"{place}: a supporting fact is not in the story")
+    if not any(stories):
+        raise InputError(f"{path} holds no questions")
+    return stories
+
+
+class Babi(SolverTask):
+    """Hops over sentences answer bAbI's questions, with and without the supporting facts."""
+
+    solver = StoryReader
+    reference = "MemNN, with supporting facts: 0.93; MemN2N: 0.876; LSTM: 0.49"
+    structure = (
+        "sentences of words; rules that find word classes and join names; up to 3 hops to the "
+        "latest, earlier, next or all sentences with an equal word; wires for equality, order and "
+        "recency; copy a word or recall an answer; lists joined in story order"
+    )
+
+    def __init__(self, *, data: Location | None = None, control: str | None = None) -> None:
+        super().__init__(control=control)
+        found = (re.fullmatch(r"(babi/en/qa(\d+)_(.+)_)train.txt", name) for name in datasets.FILES)
+        numbered = sorted((int(own[2]), own[3], own[1]) for own in found if own)
+        patterns = {
+            f"{n} {name.replace('-', ' ')}": start + "{}.txt" for n, name, start in numbered
+        }
+        self.files = locate_pairs(data, patterns)
+
+    def problems(self, chance: Random) -> Iterator[Problem]:
+        for name, (train, test) in self.files.items():
+            stories = read_babi(train)
+            questions = [own for story in chance.sample(stories, len(stories)) for own in story]
+            examples, supports = map(list, zip(*questions, strict=True))
+            split = Split([example for story in read_babi(test) for example, _ in story], False)
+            yield Problem(examples, {name: split})
+            yield Problem(examples, {name + _TAUGHT: split}, {"supports": supports})
+
+    def trial(self, seed: int) -> Figures:
+        figures = super().trial(seed)
+        for suffix in ("", _TAUGHT):
+            own = [figures[name + suffix] for name in self.files]
+            means = {
+                key: float(np.mean([each[key] for each in own])) for key in ("accuracy", "baseline")
+            }
+            figures["mean" + suffix] = means | {"headline": not suffix}
+        return figures
+
+    def run(self, seeds: range, folder: Path | None) -> TaskResult:
+        result = super().run(seeds, folder)
+        table = {
+            name: result.table[name] | {"taught": result.table[name + _TAUGHT]["mean"]}
+            for name in (*self.files, "mean")
+        }
+        detail = {
+            "tasks": len(self.files),
+            "passed": sum(table[name]["mean"] >= _PASS for name in self.files),
+            "mean_with_supporting_facts": table["mean"]["taught"],
+        }
+        return replace(result, table=table, detail=detail | result.detail)
+
+
+# --- SCAN (Lake and Baroni, 2018): commands into actions.
+
+_SPLITS = {"simple": "simple", "length": "length", "add jump": "addprim_jump"}
+
+
+def read_scan(path: Path) -> list[Example]:
+    examples = []
+    for line, place in lines_of(path):
+        if not (found := re.fullmatch(r"in:\s(.+)\sout:\s(.+)", line.lower())):
+            raise InputError(f"{place}: a line reads IN: command OUT: actions")
+        examples.append(Example(tuple(found[1].split()), tuple(found[2].split())))
+    return examples
+
+
+class Scan(SolverTask):
+    """A stack machine finds SCAN's grammar from commands and their actions."""
+
+    solver = Rewriter
+    reference = "neural-symbolic stack machine: 1.00; plain seq2seq fails length and add jump"
+    structure = (
+        "SCAN's word order: operators follow a value or stand between two, and one joins "
+        "neighbours; a stack; templates; a preference for short templates and for binding from "
+        "the left; new words one at a time"
+    )
+
+    def __init__(self, *, data: Location | None = None, control: str | None = None) -> None:
+        super().__init__(control=control)
+        patterns = {name: f"scan/tasks_{{}}_{own}.txt" for name, own in _SPLITS.items()}
+        self.files = locate_pairs(data, patterns)
+
+    def problems(self, chance: Random) -> Iterator[Problem]:
+        for name, (train, test) in self.files.items():
+            yield Problem(list(dict.fromkeys(read_scan(train))), {name: Split(read_scan(test))})
+
+
+# --- ListOps (Nangia and Bowman, 2018), with its parse brackets removed.
+
+OPERATORS: dict[str, Callable[[list[int]], int]] = {
+    "[MIN": min,
+    "[MAX": max,
+    "[MED": lambda values: int(median(values)),
+    "[SM": lambda values: sum(values) % 10,
+}
+_NAMES, _DIGITS = list(OPERATORS), "0123456789"
+_DEEPEST, _SHALLOW = 19, 4
+
+
+def listops_example(chance: Random, deepest: int) -> Example:
+    tokens: list[str] = []
+
+    def operator(room: int) -> int:
+        tokens.append(name := _NAMES[chance.getrandbits(2)])
+        values = []
+        for _ in range(2 + chance.getrandbits(2)):
+            if room > 1 and chance.random() < 0.25:
+                values.append(operator(room - 1))
+            else:
+                values.append(int(10 * chance.random()))
+                tokens.append(_DIGITS[values[-1]])
+        tokens.append("]")
+        return OPERATORS[name](values)
+
+    value = operator(deepest)
+    return Example(tuple(tokens), (_DIGITS[value],))
+
+
+def depth_of(tokens: Sequence[str]) -> int:
+    return max(accumulate(token.startswith("[") - (token == "]") for token in tokens))
+
+
+def read_listops(path: Path) -> list[Example]:
+    examples = []
+    for line, place in lines_of(path):
+        answer, *tokens = (token for token in line.upper().split() if token not in ("(", ")"))
+        if not tokens:
+            raise InputError(f"{place}: a line is an answer, a tab and an expression")
+        examples.append(Example(tuple(tokens), (answer,)))
+    return examples
+
+
+class ListOps(SolverTask):
+    """A stack and tables learn nested list operations from their answers alone."""
+
+    solver = TreeFolder
+    reference = "LSTM: 0.744; TreeLSTM, given the parse: 0.987"
+    structure = (
+        "a stack; lists that open with an operator and close; the answer symbols are the values; "
+        "a table is folded along a list, or reads two places of it once sorted"
+    )
+
+    def __init__(
+        self, *, data: Location | None = None, examples: int = 90_000, control: str | None = None
+    ) -> None:
+        """`examples` are generated to train on, unless `data` also has `train_d20s.tsv`."""
+        super().__init__(control=control)
+        require(1 <= examples <= 10**6, "--examples must be from 1 to 1,000,000")
+        test = locate(data, "listops/test_d20s.tsv")
+        if test is None:
+            raise InputError(f"{data} holds no test_d20s.tsv")
+        self.test, self.examples = test, examples
+        self.train = None if data is None else locate(data, "listops/train_d20s.tsv")
+
+    def problems(self, chance: Random) -> Iterator[Problem]:
+        test = read_listops(self.test)
+        tested = {example.prompt for example in test}
+
+        def training(deepest: int) -> list[Example]:
+            if self.train:
+                drawn = [e for e in read_listops(self.train) if depth_of(e.prompt) <= deepest]
+            else:
+                drawn = [listops_example(chance, deepest) for _ in range(self.examples)]
+            return [example for example in drawn if example.prompt not in tested]
+
+        yield Problem(training(_DEEPEST), {"public test": Split(test)})
+        if deep := [example for example in test if depth_of(example.prompt) > _SHALLOW]:
+            name = f"its deeper rows, trained to depth {_SHALLOW}"
+            yield Problem(training(_SHALLOW), {name: Split(deep)})
+
+
+# --- ProofWriter's templated English as rules over symbols. Nothing here is learned.
+#
+# A statement and its denial are two symbols. A rule about "something" is written out once for each
+# thing that the story names. The question is the pair of its statement and that one's denial.
+
+_ANYTHING = ("something", "someone", "it", "they")
+_IS = re.compile(r"(?:(.+?) (?:is|are) )?(not )?(\w+)")
+_DOES = re.compile(r"(.+?) (does not |do not )?(\w+?)s? (the .+)")
+_ALL = re.compile(r"(?:all )?(.+) (?:things|people) are (.+)")
+
+
+class _Statement(NamedTuple):
+    subject: str
+    predicate: str
+    target: str
+    denied: bool
+
+    def about(self, thing: str) -> str:
+        subject = thing if self.subject in _ANYTHING else self.subject
+        return f"{subject} {'not ' * self.denied}{self.predicate} {self.target}"
+
+
+def read_proofwriter(path: Path) -> list[Example]:
+    try:
+        records = json.loads("\n".join(line for line, _ in lines_of(path)))
+        examples = [_example(own["context"], own["question"], own["answer"]) for own in records]
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is not ProofWriter's JSON: {error!r}") from None
+    if not examples:
+        raise InputError(f"{path} holds no examples")
+    return examples
+
+
+def _example(context: str, question: str, answer: str) -> Example:
+    rules = [_rule(text.strip()) for text in context.lower().split(".") if text.strip()]
+    (asked,) = _rule(question.lower().rpartition("?")[2].strip(" ."))
+    named = (
+        name for rule in (*rules, [asked]) for own in rule for name in (own.subject, own.target)
+    )
+    things = [name for name in dict.fromkeys(named) if name and name not in _ANYTHING]
+    ground = (tuple(own.about(thing) for own in rule) for rule in rules for thing in things)
+    both = asked.about(""), asked._replace(denied=not asked.denied).about("")
+    return Example((*dict.fromkeys(ground), both), (answer,))
+
+
+def _rule(sentence: str) -> list[_Statement]:
+    if sweeping := _ALL.fullmatch(sentence):
+        clauses = [*sweeping[1].split(", "), sweeping[2]]
+    else:
+        clauses = re.split(" and | then ", sentence.removeprefix("if "))
+    statements, subject = [], _ANYTHING[0]
+    for clause in clauses:
+        if found := _IS.fullmatch(clause):
+            statements.append(_Statement(found[1] or subject, found[3], "", bool(found[2])))
+        elif found := _DOES.fullmatch(clause):
+            statements.append(_Statement(found[1], found[3], found[4], bool(found[2])))
+        else:
+            raise ValueError(f"cannot read {sentence!r}")
+        subject = statements[-1].subject
+    return statements
+
+
+# --- Proofs from random Horn rules, deeper than any that were shown; and ProofWriter.
+
+Rule = tuple[str, ...]
+"""Its conditions, then its conclusion. A fact has no conditions."""
+
+_TRAINED_DEPTH, _TESTED_DEPTHS = 2, (2, 4, 6, 8, 10)
+
+
+def proof_depths(rules: Sequence[Rule]) -> dict[str, int]:
+    """The oracle: each symbol that follows, and the least depth of its proof."""
+    depths: dict[str, int] = {}
+    for depth in range(len(rules)):
+        found = [rule[-1] for rule in rules if depths.keys() >= set(rule[:-1])]
+        if depths.keys() >= set(found):
+            break
+        depths = dict.fromkeys(found, depth) | depths
+    return depths
+
+
+def deduction_example(chance: Random, depth: int) -> Example:
+    """Two chains of that depth among other rules, and a question about the end of either.
+
+    One is a proof. The other is a near miss: at one level it needs a symbol that nothing gives.
+    """
+
+    def fresh(count: int) -> list[str]:
+        return [f"{chance.getrandbits(48):x}" for _ in range(count)]
+
+    while True:
+        facts, idle, chains = fresh(3), fresh(3), (fresh(depth + 1), fresh(depth + 1))
+        rules: list[Rule] = [(fact,) for fact in facts]
+        for steps, broken in zip(chains, (-1, chance.randint(0, depth)), strict=True):
+            rules += [(steps[0],)] * (broken != 0)
+            for level in range(1, depth + 1):
+                others = chance.sample([*facts, *steps[: level - 1]], 2)
+                others = [idle[0], others[0]] if level == broken else others
+                conditions = [steps[level - 1], *others[: chance.randint(level == broken, 2)]]
+                rules.append((*chance.sample(conditions, len(conditions)), steps[level]))
+        names = [*facts, *idle, *chains[0], *chains[1]]
+        sizes = chance.choices((2, 3, 4), k=chance.randint(0, depth + 3))
+        rules += [tuple(chance.sample(names, size)) for size in sizes]
+        depths, (proved, missed) = proof_depths(rules), (steps[-1] for steps in chains)
+        if depths.get(proved) == depth and missed not in depths:
+            goal, answer = chance.choice([(proved, "yes"), (missed, "no")])
+            return Example((*chance.sample(rules, len(rules)), (goal,)), (answer,))
+
+
+class Deduction(GeneratedTask):
+    """One table learns when a rule fires from proofs of depth 2, and goes on to depth 10."""
+
+    solver = Chainer
+    structure = (
+        "a set of proved symbols; bits that say which of a sentence's are in it; a loop until "
+        "nothing changes. ProofWriter's English is turned into rules by fixed patterns, and plain "
+        "forward chaining answers them all with no training"
+    )
+
+    def __init__(
+        self, *, data: Location | None = None, examples: int = 200, control: str | None = None
+    ) -> None:
+        """`data` holds ProofWriter's `train.json` and `test.json`."""
+        super().__init__(examples=examples, control=control)
+        try:
+            self.files = list(locate_pairs(data, {"": "proofwriter/{}.json"}).values())
+        except InputError as error:
+            if data is not None:
+                raise
+            progress.warn(f"ProofWriter is left out: {error}")
+            self.files = []
+
+    def problems(self, chance: Random) -> Iterator[Problem]:
+        tests = {
+            f"depth {depth}": Split(
+                [deduction_example(chance, depth) for _ in range(self.examples)]
+            )
+            for depth in _TESTED_DEPTHS
+        }
+        depths = (chance.randint(0, _TRAINED_DEPTH) for _ in range(2000))
+        yield Problem([deduction_example(chance, depth) for depth in depths], tests)
+        for train, test in (map(read_proofwriter, pair) for pair in self.files):
+            tests = {"ProofWriter (computed)": Split(test, False)}
+            yield Problem(chance.sample(train, len(train)), tests)

@@ -1,1 +1,0 @@
-"""Reasoning tasks for the solvers of `ramnet`. A task holds data, never a way to solve it."""

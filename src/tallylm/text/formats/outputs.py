@@ -1,0 +1,275 @@
+"""Where results go: never over an input, nor over a file of another kind."""
+
+import base64
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from enum import Enum
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import orjson
+
+from tallylm._base import progress
+from tallylm._base.errors import InputError, OptionError, require
+from tallylm._io.files import (
+    STANDARD_STREAM,
+    Output,
+    check_folder,
+    check_writable,
+    is_within,
+    refuse_overwriting,
+    replacing,
+)
+from tallylm.text.formats.records import BadRecord, Reading, refuse
+from tallylm.text.formats.sources import (
+    COMPRESSIONS,
+    STANDARD_INPUT,
+    WIDE_MARKS,
+    Source,
+    foreign_format,
+    format_of,
+    head_of,
+    is_binary,
+    is_model,
+    is_utf8,
+    standard_input,
+    without_compression,
+    write_bytes,
+)
+
+# --- Where a result may be written: never over an input, nor over a file of another kind.
+
+
+class Kind(Enum):
+    """What a file holds, as a message names it."""
+
+    MODEL = "a model"
+    WIRING = "a wiring"
+    TRACE = "a trace"
+    REJECTS = "a list of rejects"
+    PAGE = "a web page"
+    PLOT = "a PNG image"
+    JSON = "a JSON file"
+    PARQUET = "a Parquet file"
+    ARROW = "an Arrow file"
+    TEXT = "plain text"
+    OTHER = "another kind of file"
+
+
+_START = rb"(?:\xef\xbb\xbf)?\s*"
+_OPENINGS = {
+    Kind.WIRING: rb".*# A tallylm wiring",
+    Kind.TRACE: _START + rb'\{([^\n]*,)?\s*"tallylm_trace"\s*:',
+    Kind.REJECTS: rb'\{"file":"[^\n]*?","line":\d+,"error":',
+    Kind.PAGE: _START + rb"(?i:<!doctype html|<html)",
+    Kind.PLOT: rb"\x89PNG",
+    Kind.JSON: _START + rb'(?:\[\s*)?\{\s*["}]|\[\s*\]\s*\Z',
+    Kind.PARQUET: rb"PAR1",
+    Kind.ARROW: rb"ARROW1|\xff{4}",
+}
+_SUFFIXES = {
+    **dict.fromkeys([".tally", ".arpa", ".lm"], Kind.MODEL),
+    **dict.fromkeys([".html", ".htm"], Kind.PAGE),
+    ".png": Kind.PLOT,
+}
+_FORMATS = {"jsonl": Kind.JSON, "parquet": Kind.PARQUET, "arrow": Kind.ARROW}
+
+
+def kind_of_format(form: str) -> Kind:
+    return _FORMATS.get(form, Kind.TEXT)
+
+
+def kind_of_file(path: Path) -> Kind | None:
+    """By its content. None if it is absent or empty, or a pipe or device."""
+    try:
+        head = head_of(path) if path.is_file() and path.stat().st_size else b""
+    except InputError:  # it is not packed as its name says
+        return Kind.OTHER
+    if not head:
+        return None
+    if is_model(head):
+        return Kind.MODEL
+    for kind, opening in _OPENINGS.items():
+        if re.match(opening, head, re.DOTALL):
+            return kind
+    is_text = head.startswith(WIDE_MARKS) or not (foreign_format(head, path) or is_binary(head))
+    return Kind.TEXT if is_text else Kind.OTHER
+
+
+def check_output(path: Path, kind: Kind, inputs: Iterable[Path] = ()) -> None:
+    """Refuse a place that cannot be written, is an input, or holds another kind of file."""
+    check_writable(path)
+    refuse_overwriting(inputs, [path])
+    check_replaceable(path, kind)
+
+
+def check_replaceable(path: Path, kind: Kind, *others: Kind | None) -> None:
+    """Mere text may go if the file is named for one of the kinds, as a placeholder would be."""
+    kinds = (kind, *others)
+    named = _SUFFIXES.get(without_compression(path).suffix.lower())
+    if form := format_of(path):
+        named = kind_of_format(form)
+    found = kind_of_file(path)
+    if found and found not in kinds and not (found is Kind.TEXT and named and named in kinds):
+        wanted = re.sub("^an? ", "", kind.value)
+        raise OptionError(f"{path} is no {wanted}: it is {found.value}, and would be overwritten")
+    misnamed = path.suffix.lower() == ".tally" and Kind.MODEL not in kinds
+    require(not misnamed, f"{path} is named as a model, and would not be one")
+
+
+# --- Where results go: standard output, one file for all inputs, or a folder that mirrors them.
+
+
+class Job(NamedTuple):
+    sources: Sequence[Source]
+    path: Path | None  # none for standard output
+    mirrors: bool = False  # it is one input's place in a folder
+
+
+def is_folder(output: Output | None, inputs: Sequence[Path]) -> bool:
+    """It is one already, ends in a slash, or has no suffix and is to hold several files."""
+    if output is None or Path(output) == STANDARD_INPUT:
+        return False
+    path = Path(output)
+    several = len(inputs) > 1 or any(file.is_dir() for file in inputs)
+    unnamed = not path.suffix and not path.exists() and several
+    return path.is_dir() or os.fspath(output).endswith(("/", os.sep)) or unnamed
+
+
+def plan_jobs(
+    sources: Sequence[Source],
+    output: Output | None,
+    inputs: Sequence[Path],
+    mirror: Callable[[Source], Path],
+    kinds: Callable[[Job], tuple[Kind, Kind | None]],
+) -> list[Job]:
+    """Pair inputs with outputs, and refuse a plan in which anything would be overwritten.
+
+    Only a file of one of a job's `kinds` may be replaced.
+    """
+    if output is None or Path(output) == STANDARD_INPUT:
+        refuse_overwriting([source.path for source in sources], [STANDARD_STREAM])
+        return [Job(sources, None)]
+    if is_folder(output, inputs):
+        piped = any(source.path == STANDARD_INPUT for source in sources)
+        require(not piped, "standard input has no name to mirror; give -o a file")
+        inside = is_within(Path(output), inputs)
+        require(not inside, f"{output} is inside an input folder; write elsewhere")
+        check_folder(Path(output), Path(output))
+        paths = [Path(output) / mirror(source) for source in sources]
+        if len({str(path).lower() for path in paths}) < len(paths):
+            paths = _by_parent_folder(sources, Path(output), mirror)
+        jobs = [Job([source], path, True) for source, path in zip(sources, paths, strict=True)]
+    else:
+        check_writable(Path(output))
+        packed = Path(output).suffix.lower() in COMPRESSIONS
+        require(
+            not packed or format_of(Path(output)) != "parquet",
+            "Parquet packs itself; end the name in .parquet",
+        )
+        jobs = [Job(sources, Path(output))]
+    refuse_overwriting([source.path for source in sources], [job.path for job in jobs])
+    for job in jobs:
+        assert job.path
+        check_replaceable(job.path, *kinds(job))
+    return jobs
+
+
+def _by_parent_folder(
+    sources: Sequence[Source], folder: Path, mirror: Callable[[Source], Path]
+) -> list[Path]:
+    """Tell apart inputs of one name by their folders, as with `en/a.txt` and `de/a.txt`."""
+    parents = [Path(os.path.abspath(source.path)).parent for source in sources]  # noqa: PTH100
+    root = os.path.commonpath(parents)
+    return [
+        folder / parent.relative_to(root) / mirror(source).name
+        for source, parent in zip(sources, parents, strict=True)
+    ]
+
+
+@contextmanager
+def open_output(path: Path | None) -> Iterator[BinaryIO]:
+    """Standard output if there is no path."""
+    if path is None:
+        sys.stdout.flush()
+        yield sys.stdout.buffer
+        sys.stdout.buffer.flush()
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with write_bytes(path) as file:
+        yield file
+
+
+@contextmanager
+def rereadable(sources: Sequence[Source]) -> Iterator[list[Source]]:
+    """The sources, with standard input and pipes saved so that they can be read twice."""
+    if all(source.path != STANDARD_INPUT and source.file.is_file() for source in sources):
+        yield list(sources)
+        return
+    with tempfile.TemporaryDirectory(prefix="tallylm-") as folder:
+        saved = list(sources)
+        for index, source in enumerate(sources):
+            if source.path == STANDARD_INPUT or not source.path.is_file():
+                saved[index] = replace(source, copy=Path(folder) / str(index))
+                stream = (
+                    standard_input() if source.path == STANDARD_INPUT else source.path.open("rb")
+                )
+                with stream, replacing(Path(folder) / str(index)) as copy:
+                    shutil.copyfileobj(stream, copy)
+        yield saved
+
+
+# --- Setting bad records aside in place of stopping at the first.
+
+_ENTRY = re.compile(rb'\{"file":".*?","line":\d+,"error":')
+
+
+def check_rejects(path: Path, inputs: Sequence[Path]) -> None:
+    """Only an earlier file of rejects may be replaced: the name is easily taken for an input's."""
+    inside = is_within(path, inputs)
+    require(not inside, f"{path} is an input or in an input folder; put --rejects elsewhere")
+    if path.is_file() and (head := head_of(path)):
+        require(
+            _ENTRY.match(head),
+            f"{path} holds something other than rejects, and would be overwritten",
+        )
+
+
+@contextmanager
+def setting_aside(reading: Reading, path: Path | None) -> Iterator[Reading]:
+    """Write each bad record to `path` as a line of JSON, with where it was and what is wrong."""
+    if path is None:
+        yield reading
+        return
+    rejected = 0
+    with open_output(path) as file:
+
+        def set_aside(bad: BadRecord) -> None:
+            nonlocal rejected
+            rejected += 1
+            record = bad.raw.decode(errors="backslashreplace").rstrip("\r\n")
+            entry = {
+                "file": bad.source.name,
+                "line": bad.line,
+                "error": bad.reason,
+                "record": record,
+            }
+            if not is_utf8(bad.raw):
+                entry["record_base64"] = base64.b64encode(bad.raw).decode()
+            file.write(orjson.dumps(entry) + b"\n")
+
+        yield replace(reading, on_bad_record=set_aside)
+    if rejected:
+        progress.warn(f"Set {rejected:,} bad records aside in {path}.")
+
+
+def first_pass(reading: Reading) -> Reading:
+    """The same reading for a pass that another follows, so that nothing is set aside twice."""
+    on_bad_record = (lambda record: None) if reading.sets_aside else refuse
+    return replace(reading, on_bad_record=on_bad_record, quiet=True)

@@ -1,0 +1,347 @@
+"""Input files: their formats, by name and by first bytes, their compression, and their UTF-8."""
+
+import codecs
+import lzma
+import mimetypes
+import os
+import re
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import BinaryIO, cast
+
+from xopen import xopen
+
+from tallylm._base.errors import InputError, OptionError
+from tallylm._io import store
+from tallylm._io.files import replacing
+from tallylm.text.documents import count_newlines
+
+# --- Telling from a file's first bytes that it is not the text that it was taken for.
+
+WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+WEB_ARCHIVE = "a web archive (WARC, WET or WAT)"
+
+_EXPORT, _UNPACK = "save it as plain text or CSV", "unpack it first"
+_CONVERT = "convert it to JSON Lines or Parquet"
+# What each opens with, what it is, and what to do. None is a likely start for prose.
+_SIGNATURES = [
+    (rb"(?:\xef\xbb\xbf)?\s*WARC/\d+\.\d+\r?\n[\w-]+:", WEB_ARCHIVE, _CONVERT),
+    (rb"PAR1[\0-\x08\x0e-\x1f]", "Parquet", "give --format parquet"),
+    (rb"ARROW1\0\0|\xff{4}..\0\0", "Arrow", "give --format arrow"),
+    (rb"PK(?:\x03\x04|\x05\x06)", "a ZIP archive", _UNPACK),
+    (rb"\xd0\xcf\x11\xe0", "a Microsoft Office document", _EXPORT),
+    (rb"%PDF-\d", "a PDF document", _EXPORT),
+    (rb"\{\\rtf\d", "an RTF document", _EXPORT),
+    (rb".{257}ustar[\0 ][0 ][0\0]", "a tar archive", _UNPACK),
+    (rb"7z\xbc\xaf", "a 7z archive", _UNPACK),
+    (rb"Rar!\x1a\x07", "a RAR archive", _UNPACK),
+    (rb"\x04\x22\x4d\x18", "packed with LZ4", _UNPACK),
+    (rb"\x1f\x8b\x08", "packed with gzip", "end its name in .gz"),
+    (rb"BZh\d1AY&SY", "packed with bzip2", "end its name in .bz2"),
+    (rb"\xfd7zXZ\0", "packed with xz", "end its name in .xz"),
+    (rb"\x28\xb5\x2f\xfd", "packed with Zstandard", "end its name in .zst"),
+    (rb"SQLite format 3\0", "an SQLite database", _CONVERT),
+    (rb".{8}DUCK.\0", "a DuckDB database", _CONVERT),
+    (rb"Obj\x01", "an Avro file", _CONVERT),
+    (rb"ORC[\0-\x08\x11]|ORC\n[\0-\x08]|ORC..\0", "an ORC file", _CONVERT),
+    (rb"FEA1\0", "a Feather file of version 1", _CONVERT),
+    (rb"\x89HDF", "an HDF5 file", _CONVERT),
+    (rb"\x93NUMPY", "a NumPy array", _CONVERT),
+    (rb"\x80[\x02-\x05]", "a Python pickle", _CONVERT),
+    (rb"\x89PNG", "a PNG image", "give text"),
+    (rb"\xff\xd8\xff", "a JPEG image", "give text"),
+    (rb"GIF8[79]a.{0,9}[\0-\x08]", "a GIF image", "give text"),
+    (rb"\x7fELF", "a compiled program", "give text"),
+]
+_SIGNATURE = re.compile(b"|".join(b"(%b)" % row[0] for row in _SIGNATURES), re.DOTALL)
+_ZIPPED_DOCUMENTS = {
+    suffix: name
+    for name, suffixes in {
+        "an Excel workbook": ".xlsx .xlsm .xlsb .xls",
+        "a Word document": ".docx .doc",
+        "a PowerPoint presentation": ".pptx .ppt",
+        "an OpenDocument file": ".odt .ods .odp",
+        "an iWork document": ".pages .numbers",
+        "an EPUB book": ".epub",
+    }.items()
+    for suffix in suffixes.split()
+}
+_JSON_RECORD = re.compile(rb'(?:\xef\xbb\xbf)?\s*(?:\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
+_CONTROL = bytes(set(range(32)) - set(b"\t\n\v\f\r\x1b\b"))
+
+
+def foreign_format(head: bytes, path: Path) -> tuple[str, str] | None:
+    """What the file is and what to do with it, if it has a known format that is not text."""
+    suffix = path.suffix.lower()
+    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) and suffix in _ZIPPED_DOCUMENTS:
+        return f"{_ZIPPED_DOCUMENTS[suffix]} ({suffix})", _EXPORT
+    if match := _SIGNATURE.match(head):
+        assert match.lastindex
+        return _SIGNATURES[match.lastindex - 1][1:]
+    if not head.startswith(WIDE_MARKS) and not _opens_as_utf8(head):
+        media = mimetypes.guess_type(path.name)[0] or ""
+        if media.startswith(("image/", "audio/", "video/", "font/")) and _control_bytes(head):
+            return f"a media file ({media})", "give text"
+    return None
+
+
+def is_binary(head: bytes) -> bool:
+    if _control_bytes(head) > len(head) / 10 or bytes(16) in head:
+        return True
+    return b"\0" in head and not _opens_as_utf8(head)
+
+
+def record_format(head: bytes, field: str) -> str | None:
+    """The format that would read this as records, if it opens with one or with their header."""
+    if _JSON_RECORD.match(head):
+        return "jsonl"
+    header = head.removeprefix(codecs.BOM_UTF8).partition(b"\n")[0].rstrip(b"\r").lower()
+    for separator, form in ((b",", "csv"), (b";", "csv"), (b"\t", "tsv")):
+        names = [name.strip(b'"') for name in header.split(separator)]
+        is_header = len(names) > 1 and field.lower().encode(errors="replace") in names
+        if is_header and all(re.fullmatch(rb"[\w.-]*", name) for name in names):
+            return form
+    return None
+
+
+def _control_bytes(head: bytes) -> int:
+    return len(head) - len(head.translate(None, _CONTROL))
+
+
+def _opens_as_utf8(head: bytes) -> bool:
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(head)
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+# --- Input files: their formats, their compression, and their bytes as UTF-8.
+
+if sys.version_info >= (3, 14):
+    from compression.zstd import ZstdError
+else:
+    from backports.zstd import ZstdError
+
+STANDARD_INPUT = Path("-")
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+FORMATS = {
+    ".txt": "text",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "jsonl",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".arrows": "arrow",
+    ".feather": "arrow",
+    ".ipc": "arrow",
+}
+COLUMNAR = ("parquet", "arrow")
+HEAD_BYTES = 1 << 13
+CHUNK_BYTES = 1 << 19
+MAX_RECORD_BYTES = 1 << 30
+
+_BROKEN_ARCHIVE = (EOFError, OSError, lzma.LZMAError, zlib.error, ZstdError)
+_ARPA_HEADER = re.compile(rb"^(\xef\xbb\xbf)?\\data\\[ \t\r]*\n\s*ngram\s+1\s*=\s*\d", re.MULTILINE)
+
+# Bytes that another encoding cannot decode become one that UTF-8 cannot either.
+codecs.register_error(
+    "tallylm.invalid", lambda error: ("\udcff", cast(UnicodeDecodeError, error).end)
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    format: str
+    relative: Path  # its place in an output folder
+    copy: Path | None = None  # where a stream that must be read twice was saved
+    base: Path = field(default_factory=Path.cwd)  # a cluster's workers start elsewhere
+    format_is_named: bool = True  # by its suffix or by an option
+    is_linked: bool = False  # a link in a folder led to it
+    may_hold_secrets: bool = False  # it is in a folder, and was too large to search ahead
+
+    @property
+    def file(self) -> Path:
+        """Where to read it."""
+        return self.copy or (self.path if self.path == STANDARD_INPUT else self.base / self.path)
+
+    @property
+    def name(self) -> str:
+        # A file name need not be valid Unicode, and this one goes into messages and output.
+        return os.fsencode(self.path).decode(errors="replace")
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether another process would find the same bytes under its name."""
+        return self.file.is_file() and self.file.parts[1:2] not in (("dev",), ("proc",))
+
+    @property
+    def is_plain_file(self) -> bool:
+        return self.path.is_file() and self.path.suffix.lower() not in COMPRESSIONS
+
+
+def format_of(path: Path) -> str | None:
+    """The format that a name's suffix gives, under any compression."""
+    return FORMATS.get(without_compression(path).suffix.lower())
+
+
+def without_compression(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
+
+
+def head_of(path: Path) -> bytes:
+    with open_bytes(path) as stream:
+        return stream.read(HEAD_BYTES)
+
+
+def is_model(head: bytes) -> bool:
+    return (
+        store.is_model_file(head)
+        or head.startswith(store.KENLM_MAGIC)
+        or bool(_ARPA_HEADER.search(head))
+    )
+
+
+def standard_input() -> BinaryIO:
+    if sys.stdin is None:
+        raise InputError("standard input is closed")
+    return sys.stdin.buffer
+
+
+@contextmanager
+def open_bytes(path: Path, copy_of_pipe: bool = False, name: str = "") -> Iterator[BinaryIO]:
+    """The file or standard input, decompressed. Only a pipe's content can say that it is packed."""
+    try:
+        if path == STANDARD_INPUT:
+            yield xopen(standard_input(), "rb", threads=0)
+            return
+        with path.open("rb") as file:
+            packed = path.suffix.lower() in COMPRESSIONS or copy_of_pipe
+            with xopen(file, "rb", threads=0) if packed else nullcontext(file) as stream:
+                yield stream
+    except _BROKEN_ARCHIVE as error:
+        reason = getattr(error, "strerror", "") or error
+        raise InputError(f"cannot read {name or path}: {reason}") from None
+
+
+def open_source(source: Source) -> AbstractContextManager[BinaryIO]:
+    return open_bytes(source.file, not (source.base / source.path).is_file(), source.name)
+
+
+@contextmanager
+def write_bytes(path: Path) -> Iterator[BinaryIO]:
+    """A file that appears only when whole, compressed as its suffix says."""
+    with replacing(path) as file:
+        if path.suffix.lower() not in COMPRESSIONS:
+            yield file
+            return
+        compression = path.suffix.lower()[1:].replace("zstd", "zst")
+        # xopen closes what it is given, so it gets a second handle.
+        with (
+            open(file.fileno(), "wb", closefd=False) as handle,
+            xopen(handle, "wb", threads=0, format=compression) as stream,
+        ):
+            yield stream
+
+
+def check_encoding(encoding: str) -> None:
+    try:
+        "".encode(encoding)
+    except (LookupError, UnicodeError):
+        raise OptionError(f"--encoding does not know {encoding!r}") from None
+
+
+def check_record_size(size: int, source: Source, line: int, what: str) -> None:
+    if size > MAX_RECORD_BYTES:
+        limit = f"{MAX_RECORD_BYTES:,} bytes"
+        raise InputError(f"{source.name}, line {line}: this {what} passes the limit of {limit}")
+
+
+def refuse_foreign(source: Source, head: bytes) -> None:
+    if is_model(head):
+        raise InputError(f"{source.name} is a model file, not text")
+    if foreign := foreign_format(head, without_compression(source.path)):
+        raise InputError(f"{source.name} is {foreign[0]}, and cannot be read as text; {foreign[1]}")
+
+
+def read_blocks(
+    source: Source, encoding: str, keep_mark: bool = False, lenient: bool = False
+) -> Iterator[bytes]:
+    """The file in UTF-8, in blocks of whole characters.
+
+    If `lenient`, undecodable bytes come through as invalid UTF-8, for the reader to set aside.
+    """
+    as_utf8 = codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
+    errors = "strict" if not lenient else "surrogateescape" if as_utf8 else "tallylm.invalid"
+    decoder = codecs.getincrementaldecoder(encoding)(errors)
+    lines = 0
+    with open_source(source) as stream:
+        block = stream.read(CHUNK_BYTES)
+        head = block[:HEAD_BYTES]
+        refuse_foreign(source, head)
+        is_wide = head.startswith(WIDE_MARKS) or (len(head) > 16 and head.count(0) > len(head) / 3)
+        if as_utf8 and is_wide:
+            raise InputError(f"{source.name}, line 1: {undecodable(encoding)}")
+        first, by_returns = True, False
+        while block:
+            following = stream.read(CHUNK_BYTES)
+            try:
+                text = decoder.decode(block, final=not following)
+            except UnicodeError as error:
+                if isinstance(error, UnicodeDecodeError):
+                    lines += error.object[: error.start].count(b"\n")
+                raise InputError(
+                    f"{source.name}, line {lines + 1}: {undecodable(encoding)}"
+                    + ", or set such records aside with --rejects FILE" * (not lenient)
+                ) from None
+            text = text.removeprefix("\ufeff") if first and not keep_mark else text
+            data = text.encode(errors="surrogateescape")
+            by_returns |= first and b"\n" not in data and b"\r" in data[:-1]  # as old Macs save
+            data = data.replace(b"\r", b"\n") if by_returns else data
+            yield data
+            lines += count_newlines(data) if following else 0
+            block, first = following, False
+
+
+def read_chunks(
+    source: Source, encoding: str, keep_mark: bool = False, lenient: bool = False
+) -> Iterator[bytes]:
+    return at_line_ends(read_blocks(source, encoding, keep_mark, lenient), source)
+
+
+def at_line_ends(blocks: Iterator[bytes], source: Source) -> Iterator[bytes]:
+    """The same bytes in chunks that end at line ends. Even an empty file gives one."""
+    held: list[bytes] = []
+    lines = unended = 0
+    data = next(blocks, b"")
+    for following in chain(blocks, [None]):
+        unended += data.find(b"\n") + 1 or len(data)
+        check_record_size(unended, source, lines + 1, "line")
+        if following is None:
+            yield b"".join([*held, data])
+            return
+        if cut := data.rfind(b"\n") + 1:
+            yield b"".join([*held, data[:cut]])
+            lines += count_newlines(data)
+            held, unended = [], len(data) - cut
+        held.append(data[cut:])
+        data = following
+
+
+def undecodable(encoding: str) -> str:
+    return f"the bytes are not {encoding}; name the file's encoding with --encoding"
+
+
+def is_utf8(data: bytes) -> bool:
+    try:
+        return data.isascii() or bool(data.decode())
+    except UnicodeDecodeError:
+        return False
