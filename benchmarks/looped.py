@@ -35,7 +35,7 @@ def reference_speed():
     task = Brackets(preset="reference", steps=STEPS, validations=1, curriculum=0.0)
     coder, (shape, recipe) = Coder(task.symbols), (task.study.shape, task.study.recipe)
     chances = (Random(f"train 0 {step}") for step in range(STEPS))
-    steps = [[task.draw(chance, 1.0) for _ in range(recipe.batch)] for chance in chances]
+    steps = [[task.draw(rng, 1.0) for _ in range(recipe.batch)] for rng in chances]
     tokens = sum(length_of(example) for examples in steps for example in examples)
 
     def ours():

@@ -65,7 +65,7 @@ def plain_seconds(problem, neurons):
         cells = {}
         for bits, target in zip(written, targets, strict=True):
             cells.setdefault(address(bits, wires), [0, 0])[target] += 1
-        for place, bits in enumerate(held):
+        for position, bits in enumerate(held):
             zeros, ones = cells.get(address(bits, wires), (0, 0))
-            sums[place] += math.log((ones + 0.5) / (zeros + 0.5))
+            sums[position] += math.log((ones + 0.5) / (zeros + 0.5))
     return time.perf_counter() - started

@@ -22,16 +22,16 @@ def run(options, folder):
     training()
 
 
-def noisy(chance, prototypes, count, noise):
-    labels = chance.integers(len(prototypes), size=count)
-    flips = chance.random((count, prototypes.shape[1])) < noise
+def noisy(rng, prototypes, count, noise):
+    labels = rng.integers(len(prototypes), size=count)
+    flips = rng.random((count, prototypes.shape[1])) < noise
     return (prototypes[labels] ^ flips).astype(np.uint8), labels
 
 
 def speed(count, bits, repeats):
-    chance = np.random.default_rng(0)
-    prototypes = chance.random((LABELS, INPUTS)) < 0.2
-    (x, labels), (probes, _) = (noisy(chance, prototypes, count, 0.08) for _ in range(2))
+    rng = np.random.default_rng(0)
+    prototypes = rng.random((LABELS, INPUTS)) < 0.2
+    (x, labels), (probes, _) = (noisy(rng, prototypes, count, 0.08) for _ in range(2))
     wiring, fitted = ramnet.random_wiring(INPUTS, INPUTS // bits, bits), {}
     # Each peer gets its input in its own form beforehand.
     listed, listed_probes, names = x.tolist(), probes.tolist(), list(map(str, labels))
@@ -103,11 +103,11 @@ def through_layers(seed, used):
 
 
 def parity(seed, longest, states, **options):
-    chance = np.random.default_rng(seed)
-    inputs = [chance.integers(2, size=chance.integers(longest) + 1) for _ in range(400)]
+    rng = np.random.default_rng(seed)
+    inputs = [rng.integers(2, size=rng.integers(longest) + 1) for _ in range(400)]
     machine = ramnet.RecurrentRAM(2, 2, states)
     machine.fit(inputs, [[-1] * (len(x) - 1) + [x.sum() % 2] for x in inputs], seed=seed, **options)
-    probes = to_bits(chance.integers(2**50, size=400), 50).astype(int)
+    probes = to_bits(rng.integers(2**50, size=400), 50).astype(int)
     return (machine(probes)[:, -1] == probes.sum(1) % 2).mean()
 
 
@@ -120,9 +120,9 @@ def curriculum(seed, used):
 
 
 def contrastive(seed, used):
-    chance = np.random.default_rng(seed)
-    prototypes, codes = chance.integers(2, size=(8, 48)), chance.integers(2, size=(8, 32))
-    (x, labels), (probes, truth) = (noisy(chance, prototypes, 400, 0.2) for _ in range(2))
+    rng = np.random.default_rng(seed)
+    prototypes, codes = rng.integers(2, size=(8, 48)), rng.integers(2, size=(8, 32))
+    (x, labels), (probes, truth) = (noisy(rng, prototypes, 400, 0.2) for _ in range(2))
     layer = RAMLayer.random(48, 32, 6, seed=seed)
     layer.write(x, codes[labels])
     if used:

@@ -100,11 +100,11 @@ def on_workers(options, folder):
             sample(options.corpus, folder / kind / f"{number}.txt", one_in, 1 + 2 * number)
     jobs = [(kind, output) for kind in models for output in ("folder/", "file.jsonl")]
 
-    def score(kind, output, place, **how):
+    def score(kind, output, position, **how):
         model, times = tallylm.load(models[kind]), []
-        job = partial(model.score_files, folder / kind, f"{folder / place}/{output}", **how)
+        job = partial(model.score_files, folder / kind, f"{folder / position}/{output}", **how)
         for _ in range(options.repeats):
-            shutil.rmtree(folder / place, ignore_errors=True), (folder / place).mkdir()
+            shutil.rmtree(folder / position, ignore_errors=True), (folder / position).mkdir()
             times += seconds(1, job)
         return statistics.median(times)
 

@@ -47,9 +47,9 @@ def against_chance():
 
 def on_bits(method, seed):
     """Ten noisy patterns of 32 bits, among 96 bits of noise alone."""
-    chance = np.random.default_rng(seed)
-    x, labels = noisy(chance, chance.random((10, 32)) < 0.5, 4000, 0.15)
-    x = np.column_stack([x, chance.integers(2, size=(4000, 96))])
+    rng = np.random.default_rng(seed)
+    x, labels = noisy(rng, rng.random((10, 32)) < 0.5, 4000, 0.15)
+    x = np.column_stack([x, rng.integers(2, size=(4000, 96))])
     layer, _ = search_layer(
         x[:2000], labels[:2000], bits=10, method=method, evaluations=1000, seed=seed
     )

@@ -3,7 +3,7 @@
 import numpy as np
 
 import tallylm
-from tallylm.api.generate import generate
+from tallylm.api.generation import generate
 from tallylm.decoding.regulators.gates import words_of
 
 REQUEST = "Why is a tomato both a fruit and a vegetable ?"

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
         trace_lines,
         update,
     )
-    from tallylm.api.search import SearchResult, search_wiring
+    from tallylm.api.wiring_search import SearchResult, search_wiring
     from tallylm.tasks import TaskResult, list_tasks, task
 
 __version__ = "0.3.0"
@@ -75,7 +75,7 @@ __all__ = [
     "update",
 ]
 
-_HOMES = {"task": "tallylm.tasks", "search": "tallylm.api.search"}
+_HOMES = {"task": "tallylm.tasks", "search": "tallylm.api.wiring_search"}
 
 
 def __getattr__(name: str) -> Any:

@@ -19,7 +19,7 @@ from tallylm._base.arrays import Array, spans
 from tallylm._base.errors import TallyError
 from tallylm._kernels.hashing import find_slot, prefetch_key
 from tallylm._kernels.jit import exclusive_kernel, inlined, int64, specialised
-from tallylm._kernels.memory import array_at, as_octets, read, write
+from tallylm._kernels.memory import array_at, as_bytes, read, write
 from tallylm.api import load
 from tallylm.models.kneser_ney import KneserNeyModel
 from tallylm.models.kneser_ney.arpa_syntax import symbol_names
@@ -114,7 +114,7 @@ def _score_words(address: int, text: bytes, context: bytes, flags: int) -> float
         array_at(handle[scratch + 4], handle[scratch + 5], np.int64),
     )
     vocabulary = array_at(handle[_VOCABULARY], handle[_VOCABULARY + 1], np.uint64)
-    keys, rows, octets = array_at(handle[_KEYS], BLOCK, np.uint64), block.rows, as_octets(text)
+    keys, rows, data = array_at(handle[_KEYS], BLOCK, np.uint64), block.rows, as_bytes(text)
     reach = len(trie.layout) - 1
 
     size = min(len(context) // 4, reach + 1)
@@ -125,20 +125,20 @@ def _score_words(address: int, text: bytes, context: bytes, flags: int) -> float
     while not finished:
         given = size
         if flags & ONE_WORD:
-            write(keys, size, word_key(octets, 0, len(octets)))
-            size, at = size + 1, len(octets)
-        while at < len(octets) and size < BLOCK - 1:
+            write(keys, size, word_key(data, 0, len(data)))
+            size, at = size + 1, len(data)
+        while at < len(data) and size < BLOCK - 1:
             stop = at
-            if not is_space(read(octets, at)):
-                stop = word_stop(octets, at, len(octets))
-                write(keys, size, word_key(octets, at, stop))
+            if not is_space(read(data, at)):
+                stop = word_stop(data, at, len(data))
+                write(keys, size, word_key(data, at, stop))
                 prefetch_key(vocabulary, read(keys, size))
                 size += 1
             at = stop + 1
         for i in range(given, size):
             found = int64(read(vocabulary, find_slot(vocabulary, read(keys, i)) + 1))
             write(rows, i, found - 1 if found else handle[_UNKNOWN])
-        finished = at >= len(octets)
+        finished = at >= len(data)
         if finished and flags & CLOSE:
             write(rows, size, handle[_END])
             size += 1

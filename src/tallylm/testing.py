@@ -98,12 +98,12 @@ def _rewound(model: Model, detour: Array, tokens: Array, shared: int) -> Array:
     """The distribution before each of `tokens`, with a detour pushed and rewound on the way."""
     state = model.start()
     steps = np.empty((len(tokens), len(model.tokenizer)))
-    for place, token in enumerate(tokens.tolist()):
-        if place == shared:
+    for position, token in enumerate(tokens.tolist()):
+        if position == shared:
             for wrong in detour[shared:].tolist():
                 state.push(wrong)
                 state.next_log_probs()
             state.rewind(len(detour) - shared)
-        steps[place] = state.next_log_probs()
+        steps[position] = state.next_log_probs()
         state.push(token)
     return steps

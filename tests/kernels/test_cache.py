@@ -9,7 +9,7 @@ import pytest
 import tallylm
 
 KERNEL = """
-from tallylm.kernels.jit import kernel
+from tallylm._kernels.jit import kernel
 from tallylm.probe_helper import step
 
 @kernel
@@ -17,7 +17,7 @@ def run(x):
     return step(x)
 """
 HELPER = """
-from tallylm.kernels.jit import inlined
+from tallylm._kernels.jit import inlined
 from tallylm.probe_constant import STEP
 
 @inlined
@@ -48,7 +48,7 @@ def call(package, **environment):
 
 def test_a_change_in_another_file_recompiles_the_kernel(package):
     assert call(package) == (11, False)
-    (package / "plots.py").write_text("")
+    (package / "testing.py").write_text("")
     assert call(package) == (11, True)
     (package / "probe_helper.py").write_text(HELPER.replace("+", "-"))
     assert call(package) == (9, False)
@@ -58,7 +58,7 @@ def test_a_change_in_another_file_recompiles_the_kernel(package):
 
 
 def test_kernels_run_where_no_folder_can_be_written(package):
-    for folder in (package, package / "kernels"):
+    for folder in (package, package / "_kernels"):
         (folder / "__pycache__").touch()  # a file in its place stops even root
     nowhere = str(package / "probe.py")
     assert call(package, HOME=nowhere, XDG_CACHE_HOME=nowhere) == (11, False)

@@ -99,8 +99,8 @@ def test_given_weights(models):
 
 
 def test_tuning_finds_known_weights():
-    chance = np.random.default_rng(0)
-    first = chance.random(6000) < 0.7
+    rng = np.random.default_rng(0)
+    first = rng.random(6000) < 0.7
     logs = np.log(np.where(np.column_stack([first, ~first]), 0.5, 1e-6))
     assert np.exp(tune_fixed(logs).bias) == pytest.approx([0.7, 0.3], abs=0.02)
     telling = np.column_stack([np.where(first, 0.8, 0.1), np.full(6000, 0.5)])

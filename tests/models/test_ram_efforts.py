@@ -51,7 +51,7 @@ def test_hits_and_peaks_of_several_trees_are_exact(forest):
 
 
 def test_vectors_learn_what_no_table_is_wired_to():
-    """Each word is the one three back, or else chance."""
+    """Each word is the one three back, or else rng."""
     rng, words = np.random.default_rng(0), [0, 1, 2]
     for _ in range(30_000):
         words.append(words[-3] if rng.random() < 0.8 else rng.integers(8))

@@ -21,8 +21,8 @@ EVERY = to_bits(np.arange(64), 6)
 
 
 def sequences(count, lengths, values, seed=0):
-    chance = np.random.default_rng(seed)
-    return [to_bits(chance.choice(values, chance.choice(lengths)), 6) for _ in range(count)]
+    rng = np.random.default_rng(seed)
+    return [to_bits(rng.choice(values, rng.choice(lengths)), 6) for _ in range(count)]
 
 
 SHORT = sequences(60, range(2, 9), range(1, 32))

@@ -34,12 +34,12 @@ class LastLetter(PromptTask):
 
     symbols = "abcd"
 
-    def draw(self, chance, level):
-        prompt = chance.choices(self.symbols, k=chance.randint(1, 5))
+    def draw(self, rng, level):
+        prompt = rng.choices(self.symbols, k=rng.randint(1, 5))
         return Example(prompt, prompt[-1:])
 
-    def splits(self, chance):
-        return {"all": Split([self.draw(chance, 1) for _ in range(self.examples)])}
+    def splits(self, rng):
+        return {"all": Split([self.draw(rng, 1) for _ in range(self.examples)])}
 
 
 @pytest.mark.parametrize(
@@ -51,8 +51,8 @@ def test_worked_examples(text, answer):
 
 @pytest.mark.parametrize(("generator", "mean_height"), [("cap", 8.2), ("peak", 19.8)])
 def test_generators_reach_their_stated_depths(generator, mean_height):
-    chance = Random(0)
-    texts = [balanced_string(chance, chance.randint(19, 40), 20, generator) for _ in range(1500)]
+    rng = Random(0)
+    texts = [balanced_string(rng, rng.randint(19, 40), 20, generator) for _ in range(1500)]
     heights = [max(accumulate(1 if c in OPENERS else -1 for c in text)) for text in texts]
     assert {first_error(text) for text in texts} == {"--"}
     assert max(heights) <= 20

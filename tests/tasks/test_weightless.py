@@ -30,13 +30,13 @@ from support import public, write
 BABI = "qa2_two-supporting-facts_{}.txt"
 
 
-def stories(count, chance):
+def stories(count, rng):
     """Who owns a thing, and where that owner last flew."""
     for _ in range(count):
         birds, lines, places = ["Ada", "Bo", "Cy"], [], {}
-        owner, thing = chance.choice(birds), chance.choice(["gem", "key"])
-        for bird in [*chance.sample(birds, 3), *chance.choices(birds, k=2)]:
-            places[bird] = len(lines) + 1, chance.choice(["oak", "elm", "ash", "fir"])
+        owner, thing = rng.choice(birds), rng.choice(["gem", "key"])
+        for bird in [*rng.sample(birds, 3), *rng.choices(birds, k=2)]:
+            places[bird] = len(lines) + 1, rng.choice(["oak", "elm", "ash", "fir"])
             lines.append(f"{bird} flew to an {places[bird][1]}.")
         lines.append(f"That {thing} belongs to {owner}.")
         lines.append(f"Which tree has that {thing}? \t{places[owner][1]}\t6 {places[owner][0]}")
@@ -54,12 +54,12 @@ def commands():
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    folder, chance = tmp_path_factory.mktemp("data"), Random(0)
+    folder, rng = tmp_path_factory.mktemp("data"), Random(0)
     for part in ("train", "test"):
-        write(folder / "babi" / BABI.format(part), "".join(stories(150, chance)))
+        write(folder / "babi" / BABI.format(part), "".join(stories(150, rng)))
         own = [line for line in commands() if (line.count("fep") == 2) == (part == "test")]
         write(folder / "scan" / f"tasks_{part}_length.txt", "".join(own))
-    examples = (listops_example(chance, 6) for _ in range(200))
+    examples = (listops_example(rng, 6) for _ in range(200))
     write(folder / "test_d20s.tsv", "".join(f"{y}\t( {' '.join(x)} )\n" for x, (y,) in examples))
     story = (
         "Bob is red. The cow sees the bald eagle. All red things are not big. "
@@ -187,9 +187,9 @@ def test_deduction_examples_have_their_depth_and_near_misses():
 
 
 def test_deep_deduction_cannot_be_answered_by_shallow_reasoning():
-    chance, right = Random(0), []
+    rng, right = Random(0), []
     for _ in range(300):
-        (*rules, (goal,)), (answer,) = deduction_example(chance, 10)
+        (*rules, (goal,)), (answer,) = deduction_example(rng, 10)
         shallow = {name for name, depth in proof_depths(rules).items() if depth <= 3}
         assert goal not in shallow
         blind = max(proof_depths(rules).values()) >= 10

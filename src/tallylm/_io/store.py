@@ -207,7 +207,7 @@ def _pieces(*blocks: memoryview) -> Iterator[memoryview]:
 CHECKPOINT_SECONDS = 30.0
 
 
-def mark_of(settings: object, *data: Array) -> str:
+def fingerprint(settings: object, *data: Array) -> str:
     digest = xxhash.xxh3_64(repr(settings).encode())
     for array in data:
         digest.update(np.ascontiguousarray(array).data)

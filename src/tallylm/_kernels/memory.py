@@ -55,7 +55,7 @@ def array_at(typing: Any, address: Any, shape: Any, dtype: Any) -> Any:
 
 
 @intrinsic
-def as_octets(typing: Any, text: Any) -> Any:
+def as_bytes(typing: Any, text: Any) -> Any:
     """`bytes` as the read-only array that `np.frombuffer` gives."""
     kind = types.Array(types.uint8, 1, "C", readonly=True)
 
@@ -67,25 +67,25 @@ def as_octets(typing: Any, text: Any) -> Any:
 
 
 @intrinsic
-def load_word(typing: Any, octets: Any, index: Any) -> Any:
+def load_word(typing: Any, data: Any, index: Any) -> Any:
     """The eight bytes from `octets[index]`, as a little-endian uint64."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pointer = element_pointer(context, builder, signature, args, 8)
         return builder.load(builder.bitcast(pointer, _I64.as_pointer()), align=1)
 
-    return types.uint64(octets, index), generate
+    return types.uint64(data, index), generate
 
 
 @intrinsic
-def store_word(typing: Any, octets: Any, index: Any, word: Any) -> Any:
+def store_word(typing: Any, data: Any, index: Any, word: Any) -> Any:
     """Write a uint64 over the eight bytes from `octets[index]`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pointer = element_pointer(context, builder, signature, args, 8)
         builder.store(args[2], builder.bitcast(pointer, _I64.as_pointer()), align=1)
 
-    return types.void(octets, index, types.uint64), generate
+    return types.void(data, index, types.uint64), generate
 
 
 @intrinsic

@@ -205,11 +205,11 @@ def histogram(values: Array, size: int) -> Array:
     return counts
 
 
-def inserted(values: Array, places: Array, marker: int) -> Array:
+def inserted(values: Array, positions: Array, marker: int) -> Array:
     """`values` with the marker before each of the places, which are in rising order."""
-    longer = full(len(values) + len(places), marker, values.dtype)
+    longer = full(len(values) + len(positions), marker, values.dtype)
     for part in slices(len(values)):
-        first, last = np.searchsorted(places, [part.start, part.stop])
-        own = np.insert(values[part], places[first:last] - part.start, marker)
+        first, last = np.searchsorted(positions, [part.start, part.stop])
+        own = np.insert(values[part], positions[first:last] - part.start, marker)
         longer[part.start + first : part.stop + last] = own
     return longer

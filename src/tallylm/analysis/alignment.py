@@ -107,11 +107,11 @@ def cuts_in(texts: Texts, size: int, at_spaces: bool) -> Array:
     """Places about `size` bytes apart in each text: between characters, or after a word."""
     counts = np.maximum(texts.sizes - 1, 0) // size
     cuts: Array = np.repeat(texts.starts, counts) + size * ranges(np.ones_like(counts), counts)
-    octets = texts.octets
+    data = texts.array
     for _ in range(3):
-        cuts -= ~open_characters(octets[cuts])
+        cuts -= ~open_characters(data[cuts])
     if at_spaces:
-        spaces = (octets == 32) | ((octets >= 9) & (octets <= 13))
+        spaces = (data == 32) | ((data >= 9) & (data <= 13))
         ends = np.append(-size, 1 + np.flatnonzero(spaces[1:] & ~spaces[:-1]))
         nearest = ends[np.searchsorted(ends, cuts, "right") - 1]
         cuts = np.where(cuts - nearest < size, nearest, cuts)

@@ -127,8 +127,8 @@ class Course:
 
     def _opening(self, size: int) -> Sequence[Batch]:
         sample = self._batches[: np.searchsorted(self._origins, size)]
-        texts, room = sample[-1].texts, size - self._origins[len(sample) - 1]
-        end = len(texts.data[:room].decode(errors="ignore").encode())
+        texts, capacity = sample[-1].texts, size - self._origins[len(sample) - 1]
+        end = len(texts.data[:capacity].decode(errors="ignore").encode())
         inside = texts[texts.starts < max(end, 1)]
         cut = Texts(texts.data[:end], inside.starts, np.minimum(inside.stops, end))
         return [*sample[:-1], replace(sample[-1], texts=cut)]

@@ -222,9 +222,11 @@ class Explanation:
         """`[tokens, up to 5]`: the neurons or orders with the most say, as places in `evidence`."""
         return self._details.witnesses()
 
-    def records(self, places: Iterable[int] | None = None) -> Iterator[dict[str, Any]]:
+    def records(self, positions: Iterable[int] | None = None) -> Iterator[dict[str, Any]]:
         """What `explain --json` prints of each token."""
-        chosen = np.arange(len(self.bits)) if places is None else np.fromiter(places, np.int64)
+        chosen = (
+            np.arange(len(self.bits)) if positions is None else np.fromiter(positions, np.int64)
+        )
         for span in spans(len(chosen), _RECORDS_AT_ONCE):
             rows = chosen[slice(*span)]
             ranked = zip(

@@ -2,12 +2,12 @@
 
 from tallylm.analysis.comparison_page import Comparison
 from tallylm.analysis.explanation import Explanation
-from tallylm.api.analyze import compare
-from tallylm.api.filter import filter_scored
-from tallylm.api.fit import demo, fit, update
-from tallylm.api.generate import regulated
-from tallylm.api.mix import mix
+from tallylm.api.analysis import compare
+from tallylm.api.corpus import filter_scored
+from tallylm.api.generation import regulated
+from tallylm.api.mixture import mix
 from tallylm.api.model import Model, load
+from tallylm.api.trainer import demo, fit, update
 from tallylm.corpus.filter import FilterReport
 from tallylm.decoding.regulators.settings import Regulation, prompt_rules
 from tallylm.decoding.regulators.trace import read_trace, trace_lines

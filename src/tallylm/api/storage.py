@@ -13,7 +13,7 @@ from tallylm._base.arrays import under
 from tallylm._base.errors import ModelFileError, OptionError, require
 from tallylm._io import store
 from tallylm._io.files import Output, is_within, refuse_overwriting, replacing
-from tallylm._io.store import mark_of
+from tallylm._io.store import fingerprint
 from tallylm.interface import Borrows, LanguageModel, ModelKind, Stored, WritesArpa, find_kind
 from tallylm.models.common import wiring_text
 from tallylm.text.formats.outputs import Kind, check_output, kind_of_file, open_output
@@ -93,9 +93,9 @@ def identity_of(model: LanguageModel, origin: Origin, checksum: str | None) -> l
     """What differs between any two models that may score differently."""
     if checksum is None:
         stored = flatten(model, origin)
-        checksum = mark_of(stored.settings, *stored.arrays.values())
+        checksum = fingerprint(stored.settings, *stored.arrays.values())
     borrowed = model.borrowed() if isinstance(model, Borrows) else ()
-    return [checksum, model.tokenizer.spec, *(mark_of(None, array) for array in borrowed)]
+    return [checksum, model.tokenizer.spec, *(fingerprint(None, array) for array in borrowed)]
 
 
 def size_of(model: LanguageModel, origin: Origin) -> int:

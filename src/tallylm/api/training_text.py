@@ -37,7 +37,7 @@ class Spool:
             texts, filled = batch.texts, int(batch.texts.sizes.sum())
             bounds = np.array([texts.starts, texts.stops], np.min_scalar_type(len(texts.data)))
             flags = batch.closed, batch.one_line_each, batch.continues
-            self._parts.append((scratch.keep(texts.octets), scratch.keep(bounds), *flags))
+            self._parts.append((scratch.keep(texts.array), scratch.keep(bounds), *flags))
             self.size += filled + batch.closed * len(texts)
             self.has_text |= filled > 0
             self.has_records |= batch.closed
@@ -48,8 +48,8 @@ class Spool:
     def sample(self, count: int) -> Iterator[Batch]:
         """About so many of the batches, from all over the text."""
         step = max(1, len(self._parts) // max(1, count))
-        for octets, bounds, closed, one_line_each, continues in self._parts[::step]:
-            texts = Texts(octets.tobytes(), *bounds.astype(np.int64))
+        for data, bounds, closed, one_line_each, continues in self._parts[::step]:
+            texts = Texts(data.tobytes(), *bounds.astype(np.int64))
             yield Batch(texts, closed, one_line_each=one_line_each, continues=continues)
 
     def framed(self, unit: Unit) -> "FramedSpool":

@@ -180,9 +180,9 @@ def find_cutoffs(entries: BinaryIO, wanted: Array) -> Cutoffs:
 def apply_cutoffs(cutoffs: Cutoffs, scores: Array, groups: Array) -> Array:
     """Mark the scores that stay. The earliest ties do, and `cutoffs.ties` counts them off."""
     kept: Array = scores < cutoffs.scores[groups]
-    for place in np.flatnonzero(scores == cutoffs.scores[groups]).tolist():
-        kept[place] = cutoffs.ties[groups[place]] > 0
-        cutoffs.ties[groups[place]] -= 1
+    for position in np.flatnonzero(scores == cutoffs.scores[groups]).tolist():
+        kept[position] = cutoffs.ties[groups[position]] > 0
+        cutoffs.ties[groups[position]] -= 1
     return kept
 
 

@@ -19,7 +19,7 @@ from tallylm import __version__
 from tallylm._base import progress
 from tallylm._base.errors import ClusterError
 from tallylm._io.files import Output, beside, discard_partial, is_within, replacing
-from tallylm._io.store import mark_of
+from tallylm._io.store import fingerprint
 from tallylm._runtime import budget
 from tallylm._runtime.parallel import cluster_size, map_anywhere
 from tallylm.evaluation.metrics import Scores, score_batch
@@ -263,7 +263,7 @@ def write_scores(
     for folder in {job.path.parent for job in jobs if job.path}:
         folder.mkdir(parents=True, exist_ok=True)
     options = prefix, reading.docs, reading.field, reading.encoding
-    run = mark_of((__version__, identity(), *options))
+    run = fingerprint((__version__, identity(), *options))
     strict = reading.on_bad_record is refuse
     mirror = _Mirror(model, replace(reading, on_bad_record=refuse), strict, prefix, run)
     placed = (job._replace(path=job.path and job.path.absolute()) for job in jobs)

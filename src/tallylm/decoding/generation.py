@@ -34,12 +34,12 @@ class Dry:
         """The tokens that would extend a repeat, and the nats that each loses."""
         text, sampling = np.array(tokens[-_WINDOW * self._unit :], np.int64), self._sampling
         lengths = np.zeros(len(text), np.int64)  # of the match that ends before each token
-        places = np.arange(1, len(text))
+        positions = np.arange(1, len(text))
         for back in range(1, min(len(text), _LONGEST * self._unit + 1)):
-            places = places[(places >= back) & (text[places - back] == text[-back])]
-            if not len(places) or text[-back] == self._newline:
+            positions = positions[(positions >= back) & (text[positions - back] == text[-back])]
+            if not len(positions) or text[-back] == self._newline:
                 break
-            lengths[places] = back
+            lengths[positions] = back
         found = np.flatnonzero(lengths >= sampling.dry_allowed * self._unit)
         found = found[np.argsort(-lengths[found], kind="stable")]
         extending, longest = np.unique(text[found], return_index=True)

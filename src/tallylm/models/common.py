@@ -73,12 +73,12 @@ def leaders_of(model: LanguageModel, docs: Documents, count: int, floor: float) 
         return Leaders(np.zeros(0), np.zeros((0, count), np.int32), np.zeros((0, count)))
     if isinstance(model, Proposes):
         return model.leaders(docs, count, floor)
-    places, tokens, found = [], [], []
-    for place, logs in enumerate(distributions(model, docs)):
+    positions, tokens, found = [], [], []
+    for position, logs in enumerate(distributions(model, docs)):
         tokens.append(np.flatnonzero(logs >= np.log(floor)))
         found.append(logs[tokens[-1]])
-        places.append(np.full(len(tokens[-1]), place))
-    listed = np.concatenate(places), np.concatenate(tokens), np.exp(np.concatenate(found))
+        positions.append(np.full(len(tokens[-1]), position))
+    listed = np.concatenate(positions), np.concatenate(tokens), np.exp(np.concatenate(found))
     return best_of(model.log_probs(docs), *listed, count)
 
 
@@ -89,15 +89,15 @@ def peaks_of(model: LanguageModel, docs: Documents) -> Peaks:
     return Peaks(logs, np.maximum(probs[:, 0], PEAK_FLOOR, dtype=np.float64))
 
 
-def best_of(logs: Array, places: Array, tokens: Array, probs: Array, count: int) -> Leaders:
+def best_of(logs: Array, positions: Array, tokens: Array, probs: Array, count: int) -> Leaders:
     """From candidates in any order, none of them twice."""
-    order = np.lexsort((-probs, places))
-    sizes = np.bincount(places, minlength=len(logs))
+    order = np.lexsort((-probs, positions))
+    sizes = np.bincount(positions, minlength=len(logs))
     ranks = ranges(np.zeros_like(sizes), sizes)
     kept, shape = order[ranks < count], (len(logs), count)
     leaders = Leaders(logs, np.full(shape, NO_TOKEN, np.int32), np.zeros(shape, np.float32))
-    leaders.tokens[places[kept], ranks[ranks < count]] = tokens[kept]
-    leaders.probs[places[kept], ranks[ranks < count]] = probs[kept]
+    leaders.tokens[positions[kept], ranks[ranks < count]] = tokens[kept]
+    leaders.probs[positions[kept], ranks[ranks < count]] = probs[kept]
     return leaders
 
 
@@ -189,12 +189,14 @@ def _marks(tokens: Array, length: float) -> Array:
     """Mark spans of about this length that stand twice, as copies and as their originals."""
     span = max(4, round(length))
     sampling = min(max(span // 8, 1), 64)  # one place in so many is remembered, chosen by content
-    marks, room = scratch.zeros(len(tokens), np.uint8), 5 * len(tokens) // (4 * sampling) + 1024
-    passes = -(-8 * slots_for(room) // working_bytes())  # each remembers a share of those places
-    tokens, seed, room = frozen(tokens, np.int32), span - 4 * (sampling - 1), room // passes
+    marks, capacity = scratch.zeros(len(tokens), np.uint8), 5 * len(tokens) // (4 * sampling) + 1024
+    passes = -(
+        -8 * slots_for(capacity) // working_bytes()
+    )  # each remembers a share of those places
+    tokens, seed, capacity = frozen(tokens, np.int32), span - 4 * (sampling - 1), capacity // passes
     for number in range(passes):
         lots = sampling * passes, sampling * number
-        _mark_copies(tokens, span, seed, *lots, new_map(room), room, marks)
+        _mark_copies(tokens, span, seed, *lots, new_map(capacity), capacity, marks)
     return marks
 
 
@@ -206,7 +208,7 @@ def _mark_copies(
     lots: int,
     own: int,
     first_seen: Array,
-    room: int,
+    capacity: int,
     marks: Array,
 ) -> None:
     """Find repeats of sampled spans of `seed` tokens, and extend each in both directions."""
@@ -226,10 +228,10 @@ def _mark_copies(
             continue
         slot = find_slot(first_seen, key)
         if read(first_seen, slot) == 0:
-            if room > 0:
+            if capacity > 0:
                 write(first_seen, slot, key)
                 write(first_seen, slot + 1, i)
-                room -= 1
+                capacity -= 1
             continue
         gap = i - int64(read(first_seen, slot + 1))
         start = stop = i
@@ -238,9 +240,9 @@ def _mark_copies(
         while stop < len(tokens) and tokens[stop] == tokens[stop - gap]:
             stop += 1
         if stop - start >= span:
-            for place in range(start, stop):
-                marks[place] |= _COPY
-                marks[place - gap] |= _ORIGINAL
+            for position in range(start, stop):
+                marks[position] |= _COPY
+                marks[position - gap] |= _ORIGINAL
             covered = stop
         examined = stop
 

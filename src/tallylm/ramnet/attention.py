@@ -196,9 +196,9 @@ class VotingAttention(Part):
         self._fit_heads(rows(), columns, bits)
 
     def _fit_heads(self, rows: Rows, columns: Array, bits: Array) -> None:
-        chance, wirings = np.random.default_rng(self.seed), []
+        rng, wirings = np.random.default_rng(self.seed), []
         for _ in range(len(self.heads)):
-            own = (chance.random(rows.folds[-1] + 1) < _HEAD_SHARE)[rows.folds[rows.questions]]
+            own = (rng.random(rows.folds[-1] + 1) < _HEAD_SHARE)[rows.folds[rows.questions]]
             sample = rows._replace(questions=rows.questions[own], right=rows.right[own])
             wirings.append(self._wire(sample, columns[:, own])[1])
         wires = [[bit for field in wiring for bit in self._fields[field]] for wiring in wirings]

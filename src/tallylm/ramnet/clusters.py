@@ -93,9 +93,9 @@ def likely_ids(shares: Array, ids: int, floor: float) -> tuple[Array, Array, Arr
     """The rows and ids whose probabilities reach the floor, and those. A bit can only lower one."""
     rows, probs = np.arange(shares.shape[1]), 1 / _over_ids(shares, ids, np.add)
     found = np.zeros_like(rows)
-    for place, one in zip(reversed(range(len(shares))), shares, strict=True):
+    for position, one in zip(reversed(range(len(shares))), shares, strict=True):
         probs = np.append(probs * (1 - one[rows]), probs * one[rows])
-        rows, found = np.tile(rows, 2), np.append(found, found | 1 << place)
+        rows, found = np.tile(rows, 2), np.append(found, found | 1 << position)
         kept = (probs >= floor) & (found < ids)
         rows, found, probs = rows[kept], found[kept], probs[kept]
     return rows, found, probs
@@ -109,9 +109,11 @@ def _product(shares: Array, bits: Array) -> Array:
 def _over_ids(shares: Array, ids: int, combine: np.ufunc) -> Array:
     """The sum or the greatest of the products, a bit at a time from the lowest."""
     bounded = free = np.ones(shares.shape[1])
-    for place, one in enumerate(shares[::-1]):
+    for position, one in enumerate(shares[::-1]):
         zero = 1 - one
-        bounded = combine(zero * free, one * bounded) if (ids - 1) >> place & 1 else zero * bounded
+        bounded = (
+            combine(zero * free, one * bounded) if (ids - 1) >> position & 1 else zero * bounded
+        )
         free = free * combine(zero, one)
     return bounded
 

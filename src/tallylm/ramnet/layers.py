@@ -50,9 +50,9 @@ def as_bits(values: ArrayLike, width: int | None = None) -> Array:
 
 def packed(rows: Array) -> Array:
     """Bit `i` of row `r` becomes bit `i % 64` of `words[i // 64, r]`."""
-    octets = np.zeros((len(rows), -(-rows.shape[1] // 64) * 8), np.uint8)
-    octets[:, : -(-rows.shape[1] // 8)] = np.packbits(rows, 1, bitorder="little")
-    return np.ascontiguousarray(octets.view("<u8").T)
+    data = np.zeros((len(rows), -(-rows.shape[1] // 64) * 8), np.uint8)
+    data[:, : -(-rows.shape[1] // 8)] = np.packbits(rows, 1, bitorder="little")
+    return np.ascontiguousarray(data.view("<u8").T)
 
 
 # --- RAM neurons: alone, in layers, and as tables over whole numbers.
@@ -65,11 +65,11 @@ _LEVEL_SCORES = np.array([0, 0.25, 0.75, 1])
 def random_wiring(inputs: int, neurons: int, bits: int, seed: int = 0) -> Array:
     """No neuron reads an input twice, and every input is read before any is read again."""
     require(neurons >= 1 and 0 <= bits <= min(inputs, 64), "a neuron reads up to 64 of the inputs")
-    chance, wiring = np.random.default_rng(seed), np.empty((neurons, bits), np.int64)
+    rng, wiring = np.random.default_rng(seed), np.empty((neurons, bits), np.int64)
     unread = np.zeros(0, np.int64)
     for wires in wiring:
         if len(unread) < bits:
-            fresh = chance.permutation(inputs)
+            fresh = rng.permutation(inputs)
             unread = np.concatenate(
                 [unread, fresh[np.argsort(np.isin(fresh, unread), kind="stable")]]
             )
@@ -272,12 +272,12 @@ def train_contrastive(
         x.ndim == y.ndim == 2 and len(x) == len(y), "give rows of inputs, and a target for each"
     )
     kinds = np.unique(y, axis=0, return_inverse=True)[1].ravel()
-    chance, missed = np.random.default_rng(seed), 0
+    rng, missed = np.random.default_rng(seed), 0
     for _ in range(epochs if kinds.any() else 0):
         missed = 0
-        for anchor in chance.permutation(len(x)):
-            like = chance.choice(np.flatnonzero(kinds == kinds[anchor]))
-            others = chance.permutation(np.flatnonzero(kinds != kinds[anchor]))[:_RIVALS]
+        for anchor in rng.permutation(len(x)):
+            like = rng.choice(np.flatnonzero(kinds == kinds[anchor]))
+            others = rng.permutation(np.flatnonzero(kinds != kinds[anchor]))[:_RIVALS]
             outputs = layer(x[[anchor, like, *others]])
             nearness = (outputs[1:] == outputs[0]).mean(1)
             if nearness[0] - nearness[1:].max() < margin:

@@ -92,9 +92,9 @@ def write_codes(contents: Array, cells: Array, targets: Array, rule: Array) -> i
         own = targets[min(neuron, len(targets) - 1)]
         for row in range(cells.shape[1]):
             if own[row] >= 0:
-                place, shift = cells[neuron, row] >> 2, 2 * (cells[neuron, row] & 3)
-                code = contents[place] >> shift & 3
-                contents[place] ^= (code ^ rule[code, own[row], 0]) << shift
+                position, shift = cells[neuron, row] >> 2, 2 * (cells[neuron, row] & 3)
+                code = contents[position] >> shift & 3
+                contents[position] ^= (code ^ rule[code, own[row], 0]) << shift
                 conflicts += rule[code, own[row], 1]
     return conflicts
 
@@ -103,12 +103,12 @@ def write_codes(contents: Array, cells: Array, targets: Array, rule: Array) -> i
 def add_tallies(tallies: Array, cells: Array, labels: Array, amounts: Array) -> None:
     rows, width = cells.shape[1], tallies.shape[1]
     for neuron in range(len(cells)):
-        own, places = labels[min(neuron, len(labels) - 1)], cells[neuron]
+        own, positions = labels[min(neuron, len(labels) - 1)], cells[neuron]
         for row in range(rows):
-            prefetch(tallies, read(places, min(row + LOOK_AHEAD, rows - 1)) * width)
+            prefetch(tallies, read(positions, min(row + LOOK_AHEAD, rows - 1)) * width)
             if read(own, row) >= 0:
-                place = read(places, row) * width + read(own, row)
-                write(tallies, place, min(read(tallies, place) + read(amounts, row), _MOST))
+                position = read(positions, row) * width + read(own, row)
+                write(tallies, position, min(read(tallies, position) + read(amounts, row), _MOST))
 
 
 @kernel
@@ -258,9 +258,9 @@ class Memory(Part):
             return np.zeros((count, self.labels), np.uint32)
         return np.zeros(-(-count // 4), np.uint8)
 
-    def _grow(self, room: int) -> None:
-        require(room < 2**32, "a sparse memory holds at most 2 billion cells")
-        keys, contents = np.zeros((room, 2), np.uint64), self._blank(room)
+    def _grow(self, capacity: int) -> None:
+        require(capacity < 2**32, "a sparse memory holds at most 2 billion cells")
+        keys, contents = np.zeros((capacity, 2), np.uint64), self._blank(capacity)
         keys[: len(self.keys)], contents[: len(self.contents)] = self.keys, self.contents
         self.keys, self.contents = keys, contents
         self._index()

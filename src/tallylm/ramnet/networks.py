@@ -32,7 +32,7 @@ def stages(difficulties: ArrayLike, count: int) -> Iterator[Array]:
 def word_by_word(
     prompts: Sequence[Sequence[Hashable]],
     answers: Sequence[Sequence[Hashable]],
-    chance: Random,
+    rng: Random,
     more: int,
 ) -> list[int]:
     """Indices in which new words come as few at a time as can be, each with some practice.
@@ -40,7 +40,7 @@ def word_by_word(
     Up to `more` others follow. Of two prompts as short, the one with the longer answer shows more
     and comes first.
     """
-    waiting = chance.sample(range(len(prompts)), len(prompts))
+    waiting = rng.sample(range(len(prompts)), len(prompts))
     waiting.sort(key=lambda index: (len(prompts[index]), -len(answers[index])))
     words = [frozenset(prompt) for prompt in prompts]
     known: frozenset[Hashable] = frozenset()
@@ -52,7 +52,7 @@ def word_by_word(
         waiting = [index for index in waiting if not words[index] <= known]
         order += ready[:_FOR_EACH_WORD]
         rest += ready[_FOR_EACH_WORD:]
-    return order + chance.sample(rest, min(more, len(rest)))
+    return order + rng.sample(rest, min(more, len(rest)))
 
 
 # --- Layers on layers, trained by error detection and reconstruction (EDRA).
@@ -71,18 +71,18 @@ class _Step(NamedTuple):
 
 
 def reconstruct(
-    layer: RAMLayer, x: Array, target: Array, free: int, chance: np.random.Generator
+    layer: RAMLayer, x: Array, target: Array, free: int, rng: np.random.Generator
 ) -> Array:
     """An input on which `layer` can give `target`: `x` with few of its last `free` bits flipped."""
 
     # Always taking the cheapest input would freeze this layer as the first examples left it.
-    noise = 2 * _CONTRADICTED if chance.random() < _EXPLORING else 1
+    noise = 2 * _CONTRADICTED if rng.random() < _EXPLORING else 1
 
     def costs(candidates: Array) -> Array:
         codes = layer.codes(candidates)
         each = np.where(codes == EMPTY, _UNWRITTEN, _CONTRADICTED * (codes != FALSE + target))
         flips = (candidates != x).sum(1)
-        total: Array = each.sum(1) + _FLIPPED * flips + noise * chance.random(len(candidates))
+        total: Array = each.sum(1) + _FLIPPED * flips + noise * rng.random(len(candidates))
         return total
 
     flips = np.eye(len(x), dtype=np.uint8)[len(x) - free :]
@@ -120,27 +120,27 @@ class _Reconstructing(Part):
         require(len(rows) == len(wanted) > 0, "give some inputs, and a target for each")
         width = len(self._steps(rows[0])[-1].layer)
         require(wanted.shape[1:] == (width,), f"a target is a row of {width} bits")
-        chance, right = np.random.default_rng(seed), 0.0
+        rng, right = np.random.default_rng(seed), 0.0
         for attempt in range(restarts):
             if attempt:
                 self.erase()
             for lesson in stages(list(map(len, rows)), curriculum):
                 for _ in range(epochs):
-                    order = chance.permutation(lesson)
-                    if not sum(self._correct(rows[i], wanted[i], chance) for i in order):
+                    order = rng.permutation(lesson)
+                    if not sum(self._correct(rows[i], wanted[i], rng) for i in order):
                         break
             outputs = np.array([top.layer(top.input) for *_, top in map(self._steps, rows)])
             if (right := float((outputs == wanted).all(1).mean())) == 1:
                 break
         return right
 
-    def _correct(self, x: Array, target: Array, chance: np.random.Generator) -> bool:
+    def _correct(self, x: Array, target: Array, rng: np.random.Generator) -> bool:
         """Write one example from the top down, and say whether it was wrong."""
         steps = self._steps(x)
         wrong = bool((steps[-1].layer(steps[-1].input) != target).any())
         for layer, given, free in reversed(steps):
             changed = free and (layer(given) != target).any()
-            wanted = reconstruct(layer, given, target, free, chance) if changed else given
+            wanted = reconstruct(layer, given, target, free, rng) if changed else given
             layer.write(wanted, target, overwrite=True)
             target = wanted[len(wanted) - free :]
         return wrong
@@ -181,8 +181,8 @@ class RecurrentNetwork(_Reconstructing):
 
     def _steps(self, x: Array) -> list[_Step]:
         steps, state = [], np.zeros(len(self.state), np.uint8)
-        for place, token in enumerate(x):
-            steps.append(_Step(self.state, np.append(token, state), len(state) * (place > 0)))
+        for position, token in enumerate(x):
+            steps.append(_Step(self.state, np.append(token, state), len(state) * (position > 0)))
             state = self.state(steps[-1].input)
         return [*steps, _Step(self.output, state, len(state) * bool(steps))]
 
@@ -244,7 +244,7 @@ class RecurrentRAM(Part):
         x, y = np.concatenate(list(inputs)), np.concatenate(list(outputs))
         known = (x >= 0) & (x < self.inputs) & (y >= NO_OUTPUT) & (y < self.outputs)
         require(known.all(), "a symbol is outside the numbers of inputs and outputs")
-        chance = np.random.default_rng(seed)
+        rng = np.random.default_rng(seed)
         aside = np.arange(len(lengths)) % _VALIDATE_EVERY == _VALIDATE_EVERY - 1
 
         def batches(chosen: Array) -> list[_Batch]:
@@ -262,7 +262,7 @@ class RecurrentRAM(Part):
             self._start(states)
             for lesson in lessons:
                 for _ in range(_ROUNDS if states > 1 else 1):
-                    self._recount(lesson, chance)
+                    self._recount(lesson, rng)
                 if states > 1 and self._share_right(lesson) < _HOPELESS:
                     break
             if (score := self._share_right(validation)) > best[0]:
@@ -270,7 +270,7 @@ class RecurrentRAM(Part):
             if score == 1:
                 break
         score, self.states, self.move, self.emit = best
-        self._recount(batches(np.arange(len(lengths))), chance)
+        self._recount(batches(np.arange(len(lengths))), rng)
         return score
 
     def _share_right(self, batches: list[_Batch]) -> float:
@@ -282,21 +282,21 @@ class RecurrentRAM(Part):
         self.move = RAMTable([self.inputs, states], states)
         self.emit = RAMTable([self.inputs, states], self.outputs)
 
-    def _recount(self, lesson: list[_Batch], chance: np.random.Generator) -> None:
+    def _recount(self, lesson: list[_Batch], rng: np.random.Generator) -> None:
         cells = np.arange(self.inputs)[:, None], np.arange(self.states)
         moves, emits = (table.tallies(cells) + _SMOOTHING for table in (self.move, self.emit))
         if moves.max() == _SMOOTHING:  # a lopsided first guess, or no state would differ
-            moves = chance.random(moves.shape) ** 3 + _SMOOTHING
+            moves = rng.random(moves.shape) ** 3 + _SMOOTHING
         moves, emits = (each / each.sum(2, keepdims=True) for each in (moves, emits))
         emits = np.concatenate([emits, np.ones((*emits.shape[:2], 1))], 2)  # for NO_OUTPUT
         self.erase()
         for x, y in lesson:
-            states = _draw_states(moves[x], emits[x, :, y], chance)
+            states = _draw_states(moves[x], emits[x, :, y], rng)
             self.emit.add([x, states], y)
             self.move.add([x[:, :-1], states[:, :-1]], states[:, 1:])
 
 
-def _draw_states(moves: Array, fits: Array, chance: np.random.Generator) -> Array:
+def _draw_states(moves: Array, fits: Array, rng: np.random.Generator) -> Array:
     """A path for each row, as likely as it is given the outputs.
 
     `moves` is `[rows, steps, state, next]`, and `fits` how well each state gives each output.
@@ -308,5 +308,5 @@ def _draw_states(moves: Array, fits: Array, chance: np.random.Generator) -> Arra
     states = np.zeros((rows, steps), np.int64)
     for step in range(1, steps):
         odds = (moves[np.arange(rows), step - 1, states[:, step - 1]] * fits[:, step]).cumsum(1)
-        states[:, step] = (odds < chance.random((rows, 1)) * odds[:, -1:]).sum(1)
+        states[:, step] = (odds < rng.random((rows, 1)) * odds[:, -1:]).sum(1)
     return states

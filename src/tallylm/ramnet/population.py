@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from tallylm._base.arrays import Array
 from tallylm._base.errors import needing_extra, require
-from tallylm._io.store import CHECKPOINT_SECONDS, Checkpoint, mark_of
+from tallylm._io.store import CHECKPOINT_SECONDS, Checkpoint, fingerprint
 from tallylm._kernels.hashing import GOLDEN
 from tallylm._kernels.jit import inlined, int64, kernel, subroutine
 from tallylm._kernels.memory import keep_rolled, read, write
@@ -71,10 +71,10 @@ class CompiledTallier:
         rows, (task, neurons) = self._rows, job
         total = np.zeros((len(rows.held_out), rows.labels), np.int32)
         if not hasattr(self._local, "scratch"):
-            octets, cells = np.zeros(3 * _BLOCK, np.uint8), _UNUSED + len(total)
+            data, cells = np.zeros(3 * _BLOCK, np.uint8), _UNUSED + len(total)
             self._local.scratch = _Scratch(
-                octets,
-                octets.view(np.uint64),
+                data,
+                data.view(np.uint64),
                 np.zeros(_BLOCK, np.uint64),
                 np.zeros(1 << _INDEX_BITS, np.uint16),
                 np.zeros(cells, np.uint64),
@@ -98,7 +98,7 @@ def _planes(bits: Array) -> Array:
 @subroutine
 def _address_block(planes: Array, wires: Array, width: int, start: int, scratch: _Scratch) -> None:
     """Eight wires fill a byte, so one shift of a word serves eight rows."""
-    words, octets, addresses = scratch.words, scratch.octets, scratch.addresses
+    words, data, addresses = scratch.words, scratch.octets, scratch.addresses
     for first in range(0, max(width, 1), 24):
         for byte in range(3):
             own = words[byte * _BLOCK // 8 :]
@@ -110,9 +110,7 @@ def _address_block(planes: Array, wires: Array, width: int, start: int, scratch:
                     write(own, i, read(own, i) << np.uint64(1) | read(plane, i))
         shift, kept = np.uint64(first), ~np.uint64(0) if first else np.uint64(0)
         for i in range(_BLOCK):
-            three = (
-                read(octets, i) | read(octets, _BLOCK + i) << 8 | read(octets, 2 * _BLOCK + i) << 16
-            )
+            three = read(data, i) | read(data, _BLOCK + i) << 8 | read(data, 2 * _BLOCK + i) << 16
             write(addresses, i, read(addresses, i) & kept | np.uint64(three) << shift)
 
 
@@ -164,8 +162,8 @@ def _add_neurons(
                 write(addresses, i, read(index, _home(scratch, read(addresses, i), width)))
             for i in range(count):
                 cell = int64(read(addresses, i))
-                place = max(cell, i & (_UNUSED - 1)) * labels + read(targets, start + i)
-                write(tallies, place, read(tallies, place) + 1)
+                position = max(cell, i & (_UNUSED - 1)) * labels + read(targets, start + i)
+                write(tallies, position, read(tallies, position) + 1)
         for row in range(rows):
             at = read(scratch.cells, row) * labels
             for label in range(labels):
@@ -227,26 +225,32 @@ class Population:
 
     def _score(self, genomes: Sequence[Genome], kept: int) -> list[Score]:
         wanted = dict.fromkeys(pair for genome in genomes for pair in enumerate(genome))
-        plans = [(place, cluster, *self._plan(place, cluster)) for place, cluster in wanted]
-        jobs = [(place % self._tasks, own) for place, _, _, *both in plans for own in both if own]
+        plans = [
+            (position, cluster, *self._plan(position, cluster)) for position, cluster in wanted
+        ]
+        jobs = [
+            (position % self._tasks, own) for position, _, _, *both in plans for own in both if own
+        ]
         sums = iter(self._tallier.sums(jobs))
-        for place, cluster, total, gained, lost in plans:
+        for position, cluster, total, gained, lost in plans:
             total = total + next(sums) if gained else total
             total = total - next(sums) if lost else total
-            self._sums[place].pop(cluster, None)
-            self._sums[place][cluster] = Counter(cluster), total
+            self._sums[position].pop(cluster, None)
+            self._sums[position][cluster] = Counter(cluster), total
 
         def score(genome: Genome) -> Score:
-            own = [self._sums[place][cluster][1] for place, cluster in enumerate(genome)]
+            own = [self._sums[position][cluster][1] for position, cluster in enumerate(genome)]
             return score_of(self._verdict(genome, own))
 
         scores = list(map_shards(score, genomes))
-        self._sums = {place: dict(list(own.items())[-kept:]) for place, own in self._sums.items()}
+        self._sums = {
+            position: dict(list(own.items())[-kept:]) for position, own in self._sums.items()
+        }
         return scores
 
-    def _plan(self, place: int, cluster: Cluster) -> tuple[Array, list[Neuron], list[Neuron]]:
+    def _plan(self, position: int, cluster: Cluster) -> tuple[Array, list[Neuron], list[Neuron]]:
         """A sum to start from, and the neurons to add to it and to take from it."""
-        known = self._sums.setdefault(place, {})
+        known = self._sums.setdefault(position, {})
         if cluster in known:
             return known[cluster][1], [], []
         own = Counter(cluster)
@@ -330,7 +334,7 @@ def search_layer(
     own, wanted = Settings(**defaults | settings), wanted.astype(np.int64)
     keeper = None
     if checkpoint:
-        run = mark_of((own.course, neurons, bits), np.ascontiguousarray(rows), wanted)
+        run = fingerprint((own.course, neurons, bits), np.ascontiguousarray(rows), wanted)
         keeper = Checkpoint(Path(checkpoint), run, CHECKPOINT_SECONDS)
     outcome = run_search(LayerProblem(rows, wanted, neurons, bits, own.seed, device), own, keeper)
     wiring = [wires for cluster in outcome.best for wires in cluster]

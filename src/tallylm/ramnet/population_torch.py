@@ -30,8 +30,8 @@ class TorchTallier:
 
     def sums(self, jobs: Sequence[tuple[int, Sequence[Neuron]]]) -> list[Array]:
         listed = [(job, task, wires) for job, (task, own) in enumerate(jobs) for wires in own]
-        room = _CELLS_AT_ONCE["cpu" if self._device.type == "cpu" else "gpu"]
-        at_once = max(1, room // (self._planes.shape[1] + self._held * self._labels))
+        capacity = _CELLS_AT_ONCE["cpu" if self._device.type == "cpu" else "gpu"]
+        at_once = max(1, capacity // (self._planes.shape[1] + self._held * self._labels))
         with torch_threads(), torch.inference_mode():
             totals = self._responses.new_zeros(len(jobs), self._held, self._labels)
             for span in spans(len(listed), at_once):

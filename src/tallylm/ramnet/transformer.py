@@ -27,9 +27,9 @@ class PositionOnlyAttention(Part):
     token at `place`, and a place outside the sequence gives zeros. With none, `fit` learns it.
     """
 
-    def __init__(self, bits: int, pattern: str | None = None, place: int = 1) -> None:
+    def __init__(self, bits: int, pattern: str | None = None, position: int = 1) -> None:
         require(pattern in (None, *PATTERNS), f"the pattern is one of {', '.join(PATTERNS)}")
-        self.bits, self.pattern, self.place = bits, pattern, place
+        self.bits, self.pattern, self.place = bits, pattern, position
         self.router = None if pattern else SoftRAMAttention(bits, mask="full", content=False)
 
     @property

@@ -189,9 +189,11 @@ class _Run:
         genomes = genomes[: (self.settings.evaluations or 2**62) - outcome.evaluations]
         known = dict(self.method.kept) | self.known
         while done < len(genomes) and (not done or self._used() < 1):
-            room = min((self.allowed - outcome.seconds) / max(self.cost, 1e-9) / 2, len(genomes))
+            capacity = min(
+                (self.allowed - outcome.seconds) / max(self.cost, 1e-9) / 2, len(genomes)
+            )
             part, began = (
-                genomes[done : done + max(cluster_size() or thread_count(), int(room))],
+                genomes[done : done + max(cluster_size() or thread_count(), int(capacity))],
                 time.monotonic(),
             )
             if new := [genome for genome in dict.fromkeys(part) if genome not in known]:

@@ -163,7 +163,7 @@ class Method:
 
     def _sorted(self, scored: list[tuple[Genome, Score]]) -> list[tuple[Genome, Score]]:
         order = np.argsort(ranks([score for _, score in scored], self.fitness), kind="stable")
-        return [scored[place] for place in order]
+        return [scored[position] for position in order]
 
 
 class Genetic(Method):
@@ -207,20 +207,20 @@ class Tabu(Method):
     def take(self, scored: list[tuple[Genome, Score]]) -> None:
         here, score = self.kept[0]
         self.record = self.record or score
-        places = ranks([self.record, score, *(own for _, own in scored)], self.fitness)
-        order = [i for i in np.argsort(places[2:], kind="stable") if scored[i][0] != here]
+        positions = ranks([self.record, score, *(own for _, own in scored)], self.fitness)
+        order = [i for i in np.argsort(positions[2:], kind="stable") if scored[i][0] != here]
         allowed = (
-            i for i in order if places[2 + i] < places[0] or not self._undoes(self._tried[i])
+            i for i in order if positions[2 + i] < positions[0] or not self._undoes(self._tried[i])
         )
         if (best := next(allowed, None)) is None:
             self.promising = []
             return
         taken = self._tried[best]
-        helped = (self._tried[i] for i in order if places[2 + i] < places[1])
+        helped = (self._tried[i] for i in order if positions[2 + i] < positions[1])
         self.promising = [own[0] for own in helped if len(own) == 1 and own[0] not in taken]
         self.barred = [*self.barred, taken][-_TENURE:]
         self.kept = [scored[best]]
-        self.record = scored[best][1] if places[2 + best] < places[0] else self.record
+        self.record = scored[best][1] if positions[2 + best] < positions[0] else self.record
 
     def state(self) -> dict[str, Any]:
         own = {"barred": self.barred, "promising": self.promising, "record": self.record}

@@ -64,25 +64,25 @@ def count_into(table: Array, indices: Array) -> None:
 @inlined
 def _place(window: Array, low: int, indices: Array, i: int) -> tuple[int, bool]:
     """Where index `i` falls in the window, or 0 if it is outside."""
-    place = int64(read(indices, min(i, len(indices) - 1))) - low
-    inside = (place >= 0) & (place < len(window))
-    return choose(inside, place, 0), inside
+    position = int64(read(indices, min(i, len(indices) - 1))) - low
+    inside = (position >= 0) & (position < len(window))
+    return choose(inside, position, 0), inside
 
 
 @kernel
 def _gather(window: Array, low: int, indices: Array, out: Array) -> None:
     for i in range(len(indices)):
         prefetch(window, _place(window, low, indices, i + 2 * LOOK_AHEAD)[0])
-        place, inside = _place(window, low, indices, i)
-        write(out, i, choose(inside, read(window, place), read(out, i)))
+        position, inside = _place(window, low, indices, i)
+        write(out, i, choose(inside, read(window, position), read(out, i)))
 
 
 @kernel
 def _count_into(window: Array, low: int, indices: Array) -> None:
     for i in range(len(indices)):
         prefetch(window, _place(window, low, indices, i + 2 * LOOK_AHEAD)[0])
-        place, inside = _place(window, low, indices, i)
-        write(window, place, read(window, place) + inside)
+        position, inside = _place(window, low, indices, i)
+        write(window, position, read(window, position) + inside)
 
 
 # --- Counting n-grams exactly, for models that must be able to list them again.
@@ -256,18 +256,18 @@ def _rank_ngrams(
     packed: Array, symbol_bits: int, place_bits: int, ranks: Array, level: Level
 ) -> int:
     """Fill `level` from the sorted n-grams, and move `ranks` on to it. Return its size."""
-    places = np.uint64((1 << place_bits) - 1)
+    positions = np.uint64((1 << place_bits) - 1)
     rank, tally, previous = -1, 0, -1
     for i in range(len(packed)):
-        prefetch(ranks, int64(read(packed, min(i + 2 * LOOK_AHEAD, len(packed) - 1)) & places))
-        key, place = int64(packed[i] >> np.uint64(place_bits)), int64(packed[i] & places)
-        shorter = read(ranks, place)
+        prefetch(ranks, int64(read(packed, min(i + 2 * LOOK_AHEAD, len(packed) - 1)) & positions))
+        key, position = int64(packed[i] >> np.uint64(place_bits)), int64(packed[i] & positions)
+        shorter = read(ranks, position)
         rank += key != previous
         tally = tally * (key == previous) + (shorter & 1)
         write(level.keys, rank, key >> symbol_bits << SYMBOL_BITS | key & ((1 << symbol_bits) - 1))
         write(level.tallies, rank, tally)
         write(level.suffixes, rank, shorter >> 1)
-        write(ranks, place, rank << 1 | shorter & 1)
+        write(ranks, position, rank << 1 | shorter & 1)
         previous = key
     return rank + 1
 

@@ -45,20 +45,20 @@ class PromptTask(ABC):
         self.study = Study(self, model, preset, device, settings)
 
     @abstractmethod
-    def draw(self, chance: Random, level: float) -> Example:
+    def draw(self, rng: Random, level: float) -> Example:
         """A training example. `level` rises from 0 to 1 as the curriculum opens up."""
 
     @abstractmethod
-    def splits(self, chance: Random) -> dict[str, Split]:
+    def splits(self, rng: Random) -> dict[str, Split]:
         """The test examples."""
 
-    def validation(self, chance: Random) -> list[Example]:
-        return [self.draw(chance, 1.0) for _ in range(_VALIDATION_EXAMPLES)]
+    def validation(self, rng: Random) -> list[Example]:
+        return [self.draw(rng, 1.0) for _ in range(_VALIDATION_EXAMPLES)]
 
     def trivial_answer(self) -> Sequence[str]:
         """The commonest answer in training."""
-        chance = Random(0)
-        answers = Counter(tuple(self.draw(chance, 1.0).answer) for _ in range(2000))
+        rng = Random(0)
+        answers = Counter(tuple(self.draw(rng, 1.0).answer) for _ in range(2000))
         return answers.most_common(1)[0][0]
 
     def facts(self) -> dict[str, Any]:
@@ -74,9 +74,9 @@ class PromptTask(ABC):
 SIZES = (2, 3, 4, 5)
 
 
-def addition_example(chance: Random, digits: int) -> Example:
+def addition_example(rng: Random, digits: int) -> Example:
     """The sum has one digit more than its terms, and is written lowest digit first."""
-    a, b = (chance.randrange(10 ** (digits - 1), 10**digits) for _ in range(2))
+    a, b = (rng.randrange(10 ** (digits - 1), 10**digits) for _ in range(2))
     return Example(f"{a}+{b}", str(a + b).zfill(digits + 1)[::-1])
 
 
@@ -94,13 +94,13 @@ class Addition(PromptTask):
         "weight_decay": 0.04,
     }
 
-    def draw(self, chance: Random, level: float) -> Example:
-        return addition_example(chance, chance.choice(SIZES[: 2 + int(level * (len(SIZES) - 2))]))
+    def draw(self, rng: Random, level: float) -> Example:
+        return addition_example(rng, rng.choice(SIZES[: 2 + int(level * (len(SIZES) - 2))]))
 
-    def splits(self, chance: Random) -> dict[str, Split]:
+    def splits(self, rng: Random) -> dict[str, Split]:
         return {
             f"{digits} digits": Split(
-                [addition_example(chance, digits) for _ in range(self.examples)], digits in SIZES
+                [addition_example(rng, digits) for _ in range(self.examples)], digits in SIZES
             )
             for digits in (*SIZES, SIZES[-1] + 1)
         }
@@ -127,7 +127,7 @@ def first_error(text: str) -> str:
     return f"{len(text):02}" if stack else BALANCED
 
 
-def balanced_string(chance: Random, pairs: int, depth: int, generator: str) -> str:
+def balanced_string(rng: Random, pairs: int, depth: int, generator: str) -> str:
     """Open or close by a fair coin, never above `depth`. `peak` must reach it once."""
     goal = min(depth, pairs) if generator == "peak" else 0
     text: list[str] = []
@@ -136,8 +136,8 @@ def balanced_string(chance: Random, pairs: int, depth: int, generator: str) -> s
         if len(stack) >= goal:
             goal = 0
         must_open = not stack or len(stack) - 1 + pairs < goal
-        if pairs and len(stack) < depth and (must_open or chance.random() < 0.5):
-            kind = int(3 * chance.random())
+        if pairs and len(stack) < depth and (must_open or rng.random() < 0.5):
+            kind = int(3 * rng.random())
             text.append(OPENERS[kind])
             stack.append(CLOSERS[kind])
             pairs -= 1
@@ -146,20 +146,20 @@ def balanced_string(chance: Random, pairs: int, depth: int, generator: str) -> s
     return "".join(text)
 
 
-def _edited(chance: Random, text: str) -> str:
+def _edited(rng: Random, text: str) -> str:
     """Drop a closer (30%), drop an opener (30%) or replace a bracket."""
-    lot = chance.random()
+    lot = rng.random()
     if lot >= 0.6:
-        return _replaced(chance, text, 1)
+        return _replaced(rng, text, 1)
     among = CLOSERS if lot < 0.3 else OPENERS
-    place = chance.choice([index for index, bracket in enumerate(text) if bracket in among])
-    return text[:place] + text[place + 1 :]
+    position = rng.choice([index for index, bracket in enumerate(text) if bracket in among])
+    return text[:position] + text[position + 1 :]
 
 
-def _replaced(chance: Random, text: str, count: int) -> str:
-    for place in chance.sample(range(len(text)), min(count, len(text))):
-        other = chance.choice((OPENERS + CLOSERS).replace(text[place], ""))
-        text = text[:place] + other + text[place + 1 :]
+def _replaced(rng: Random, text: str, count: int) -> str:
+    for position in rng.sample(range(len(text)), min(count, len(text))):
+        other = rng.choice((OPENERS + CLOSERS).replace(text[position], ""))
+        text = text[:position] + other + text[position + 1 :]
     return text
 
 
@@ -175,23 +175,23 @@ class Brackets(PromptTask):
         self.variant = variant
         super().__init__(**options)
 
-    def example(self, chance: Random, depth: int, generator: str, pairs: int = 0) -> Example:
-        pairs = pairs or chance.randint(max(1, depth - 1), min(2 * depth, _MOST_PAIRS))
-        text = balanced_string(chance, pairs, depth, generator)
-        if chance.random() < 0.5:
+    def example(self, rng: Random, depth: int, generator: str, pairs: int = 0) -> Example:
+        pairs = pairs or rng.randint(max(1, depth - 1), min(2 * depth, _MOST_PAIRS))
+        text = balanced_string(rng, pairs, depth, generator)
+        if rng.random() < 0.5:
             thrice = self.variant == "three-errors"
-            text = _replaced(chance, text, 3) if thrice else _edited(chance, text)
+            text = _replaced(rng, text, 3) if thrice else _edited(rng, text)
         answer = first_error(text)
         return Example(text, str(int(answer == BALANCED)) if self.variant == "balanced" else answer)
 
-    def draw(self, chance: Random, level: float) -> Example:
-        depth = chance.choice(DEPTHS[: 2 + int(level * (len(DEPTHS) - 2))])
-        return self.example(chance, depth, chance.choice(GENERATORS))
+    def draw(self, rng: Random, level: float) -> Example:
+        depth = rng.choice(DEPTHS[: 2 + int(level * (len(DEPTHS) - 2))])
+        return self.example(rng, depth, rng.choice(GENERATORS))
 
-    def splits(self, chance: Random) -> dict[str, Split]:
+    def splits(self, rng: Random) -> dict[str, Split]:
         def split(depth: int, generator: str, least: int = 0, most: int = 0) -> Split:
-            sizes = (chance.randint(least, most) for _ in range(self.examples))
-            examples = [self.example(chance, depth, generator, pairs) for pairs in sizes]
+            sizes = (rng.randint(least, most) for _ in range(self.examples))
+            examples = [self.example(rng, depth, generator, pairs) for pairs in sizes]
             return Split(examples, headline=not most)
 
         trained = {f"{kind} {depth}": split(depth, kind) for kind in GENERATORS for depth in DEPTHS}
@@ -230,11 +230,11 @@ class Joint(PromptTask):
         self.parts = Brackets(**options), Addition(**options)
         super().__init__(**options)
 
-    def draw(self, chance: Random, level: float) -> Example:
-        return chance.choice(self.parts).draw(chance, level)
+    def draw(self, rng: Random, level: float) -> Example:
+        return rng.choice(self.parts).draw(rng, level)
 
-    def splits(self, chance: Random) -> dict[str, Split]:
-        return {name: split for part in self.parts for name, split in part.splits(chance).items()}
+    def splits(self, rng: Random) -> dict[str, Split]:
+        return {name: split for part in self.parts for name, split in part.splits(rng).items()}
 
 
 # --- A user's own task: one file of prompts and answers to train on, and one to test.
@@ -276,13 +276,13 @@ class Custom(PromptTask):
         self.training_size = sum(len(prompt) + len(answer) + 1 for prompt, answer in self.train)
         super().__init__(**options)
 
-    def draw(self, chance: Random, level: float) -> Example:
-        return chance.choice(self.train)
+    def draw(self, rng: Random, level: float) -> Example:
+        return rng.choice(self.train)
 
-    def validation(self, chance: Random) -> list[Example]:
+    def validation(self, rng: Random) -> list[Example]:
         return self.held_out or self.train[:_VALIDATION_MOST]
 
-    def splits(self, chance: Random) -> dict[str, Split]:
+    def splits(self, rng: Random) -> dict[str, Split]:
         return {"test": Split(self.test)}
 
     def facts(self) -> dict[str, Any]:

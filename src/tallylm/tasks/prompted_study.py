@@ -14,7 +14,7 @@ from torch.nn.functional import cosine_similarity
 
 from tallylm._base import progress
 from tallylm._base.errors import require
-from tallylm._io.store import CHECKPOINT_SECONDS, Checkpoint, mark_of
+from tallylm._io.store import CHECKPOINT_SECONDS, Checkpoint, fingerprint
 from tallylm._runtime.devices import Team, choose_device, torch_threads
 from tallylm._runtime.parallel import cluster_size, map_processes
 from tallylm.models.neural.attention import pick
@@ -67,13 +67,13 @@ class Coder:
 def by_length(examples: Sequence[Example], tokens: float) -> Iterator[list[Example]]:
     """Groups of about so many tokens, shortest first, so that little is padding."""
     group: list[Example] = []
-    room = tokens
+    capacity = tokens
     for example in sorted(examples, key=length_of):
         group.append(example)
-        room -= length_of(example)
-        if room <= 0:
+        capacity -= length_of(example)
+        if capacity <= 0:
             yield group
-            group, room = [], room + tokens
+            group, capacity = [], capacity + tokens
     if group:
         yield group
 
@@ -90,8 +90,8 @@ class TaskBatches:
         opened = min(1.0, done / recipe.curriculum) if recipe.curriculum else 1.0
         level = int(opened * _LEVELS) / _LEVELS
         if recipe.batch:
-            chance = Random(f"train {self._seed} {step}")
-            examples = [self._task.draw(chance, level) for _ in range(recipe.batch)]
+            rng = Random(f"train {self._seed} {step}")
+            examples = [self._task.draw(rng, level) for _ in range(recipe.batch)]
             return list(map(self._coder.rows, by_length(examples, recipe.batch_tokens)))
         if self._pool_key != (key := (step // _POOL, level)):
             self._pool_key, self._pool = (
@@ -100,13 +100,13 @@ class TaskBatches:
             )
         return [self._coder.rows(self._pool[step % _POOL % len(self._pool)])]
 
-    def _new_pool(self, chance: Random, level: float) -> list[list[Example]]:
+    def _new_pool(self, rng: Random, level: float) -> list[list[Example]]:
         examples, total = [], 0
         while total < _POOL * self._recipe.batch_tokens:
-            examples.append(self._task.draw(chance, level))
+            examples.append(self._task.draw(rng, level))
             total += length_of(examples[-1])
         pool = list(by_length(examples, total / _POOL))
-        chance.shuffle(pool)
+        rng.shuffle(pool)
         return pool
 
 
@@ -202,7 +202,7 @@ class Study:
     def _checkpoint_path(self, folder: Path, seed: int) -> Path:
         """Of these very settings and data, since a file may change under the same options."""
         run = type(self.task).__qualname__, self.task.facts(), self.shape, self.recipe, seed
-        return folder / f".{mark_of((*run, self.task.symbols))}.resume"
+        return folder / f".{fingerprint((*run, self.task.symbols))}.resume"
 
     def _trial(self, folder: Path | None, seed: int) -> dict[str, Any]:
         task, coder = self.task, Coder(self.task.symbols)

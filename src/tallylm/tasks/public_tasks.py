@@ -32,10 +32,12 @@ def locate(data: Location | None, name: str) -> Path | None:
     *folders, own = name.split("/")
     if not Path(data).is_dir():
         raise InputError(f"--data names no folder: {data}")
-    places = [Path(data), *(Path(data, folder) for folder in folders), Path(data, *folders)]
+    positions = [Path(data), *(Path(data, folder) for folder in folders), Path(data, *folders)]
     if name in datasets.FILES:  # as its makers lay it out
-        places.append(Path(data, datasets.FILES[name][0].split("/")[-2]))
-    paths = (path for place in places if place.is_dir() for path in sorted(place.iterdir()))
+        positions.append(Path(data, datasets.FILES[name][0].split("/")[-2]))
+    paths = (
+        path for position in positions if position.is_dir() for path in sorted(position.iterdir())
+    )
     return next((path for path in paths if without_compression(path).name.lower() == own), None)
 
 
@@ -82,10 +84,12 @@ def read_babi(path: Path) -> list[Story]:
     """A word is a run of letters or digits, in lower case. That is all the parsing there is."""
     stories: list[Story] = []
     sentences: dict[int, tuple[str, ...]] = {}
-    for line, place in lines_of(path):
+    for line, position in lines_of(path):
         found = _LINE.fullmatch(line.lower())
         if not found or not (stories or found[1] == "1") or (not found[3] and "?" in line):
-            raise InputError(f"{place}: expected a number and a sentence, or a question with tabs")
+            raise InputError(
+                f"{position}: expected a number and a sentence, or a question with tabs"
+            )
         if found[1] == "1":
             stories.append([])
             sentences = {}
@@ -96,7 +100,7 @@ def read_babi(path: Path) -> list[Story]:
             example = Example((*sentences.values(), words), tuple(re.findall(r"\w+", found[3])))
             stories[-1].append((example, [n for n, own in enumerate(sentences) if own in supports]))
         else:
-            raise InputError(f"{place}: a supporting fact is not in the story")
+            raise InputError(f"{position}: a supporting fact is not in the story")
     if not any(stories):
         raise InputError(f"{path} holds no questions")
     return stories
@@ -122,10 +126,10 @@ class Babi(SolverTask):
         }
         self.files = locate_pairs(data, patterns)
 
-    def problems(self, chance: Random) -> Iterator[Problem]:
+    def problems(self, rng: Random) -> Iterator[Problem]:
         for name, (train, test) in self.files.items():
             stories = read_babi(train)
-            questions = [own for story in chance.sample(stories, len(stories)) for own in story]
+            questions = [own for story in rng.sample(stories, len(stories)) for own in story]
             examples, supports = map(list, zip(*questions, strict=True))
             split = Split([example for story in read_babi(test) for example, _ in story], False)
             yield Problem(examples, {name: split})
@@ -162,9 +166,9 @@ _SPLITS = {"simple": "simple", "length": "length", "add jump": "addprim_jump"}
 
 def read_scan(path: Path) -> list[Example]:
     examples = []
-    for line, place in lines_of(path):
+    for line, position in lines_of(path):
         if not (found := re.fullmatch(r"in:\s(.+)\sout:\s(.+)", line.lower())):
-            raise InputError(f"{place}: a line reads IN: command OUT: actions")
+            raise InputError(f"{position}: a line reads IN: command OUT: actions")
         examples.append(Example(tuple(found[1].split()), tuple(found[2].split())))
     return examples
 
@@ -185,7 +189,7 @@ class Scan(SolverTask):
         patterns = {name: f"scan/tasks_{{}}_{own}.txt" for name, own in _SPLITS.items()}
         self.files = locate_pairs(data, patterns)
 
-    def problems(self, chance: Random) -> Iterator[Problem]:
+    def problems(self, rng: Random) -> Iterator[Problem]:
         for name, (train, test) in self.files.items():
             yield Problem(list(dict.fromkeys(read_scan(train))), {name: Split(read_scan(test))})
 
@@ -202,17 +206,17 @@ _NAMES, _DIGITS = list(OPERATORS), "0123456789"
 _DEEPEST, _SHALLOW = 19, 4
 
 
-def listops_example(chance: Random, deepest: int) -> Example:
+def listops_example(rng: Random, deepest: int) -> Example:
     tokens: list[str] = []
 
-    def operator(room: int) -> int:
-        tokens.append(name := _NAMES[chance.getrandbits(2)])
+    def operator(capacity: int) -> int:
+        tokens.append(name := _NAMES[rng.getrandbits(2)])
         values = []
-        for _ in range(2 + chance.getrandbits(2)):
-            if room > 1 and chance.random() < 0.25:
-                values.append(operator(room - 1))
+        for _ in range(2 + rng.getrandbits(2)):
+            if capacity > 1 and rng.random() < 0.25:
+                values.append(operator(capacity - 1))
             else:
-                values.append(int(10 * chance.random()))
+                values.append(int(10 * rng.random()))
                 tokens.append(_DIGITS[values[-1]])
         tokens.append("]")
         return OPERATORS[name](values)
@@ -227,10 +231,10 @@ def depth_of(tokens: Sequence[str]) -> int:
 
 def read_listops(path: Path) -> list[Example]:
     examples = []
-    for line, place in lines_of(path):
+    for line, position in lines_of(path):
         answer, *tokens = (token for token in line.upper().split() if token not in ("(", ")"))
         if not tokens:
-            raise InputError(f"{place}: a line is an answer, a tab and an expression")
+            raise InputError(f"{position}: a line is an answer, a tab and an expression")
         examples.append(Example(tuple(tokens), (answer,)))
     return examples
 
@@ -257,7 +261,7 @@ class ListOps(SolverTask):
         self.test, self.examples = test, examples
         self.train = None if data is None else locate(data, "listops/train_d20s.tsv")
 
-    def problems(self, chance: Random) -> Iterator[Problem]:
+    def problems(self, rng: Random) -> Iterator[Problem]:
         test = read_listops(self.test)
         tested = {example.prompt for example in test}
 
@@ -265,7 +269,7 @@ class ListOps(SolverTask):
             if self.train:
                 drawn = [e for e in read_listops(self.train) if depth_of(e.prompt) <= deepest]
             else:
-                drawn = [listops_example(chance, deepest) for _ in range(self.examples)]
+                drawn = [listops_example(rng, deepest) for _ in range(self.examples)]
             return [example for example in drawn if example.prompt not in tested]
 
         yield Problem(training(_DEEPEST), {"public test": Split(test)})
@@ -355,32 +359,32 @@ def proof_depths(rules: Sequence[Rule]) -> dict[str, int]:
     return depths
 
 
-def deduction_example(chance: Random, depth: int) -> Example:
+def deduction_example(rng: Random, depth: int) -> Example:
     """Two chains of that depth among other rules, and a question about the end of either.
 
     One is a proof. The other is a near miss: at one level it needs a symbol that nothing gives.
     """
 
     def fresh(count: int) -> list[str]:
-        return [f"{chance.getrandbits(48):x}" for _ in range(count)]
+        return [f"{rng.getrandbits(48):x}" for _ in range(count)]
 
     while True:
         facts, idle, chains = fresh(3), fresh(3), (fresh(depth + 1), fresh(depth + 1))
         rules: list[Rule] = [(fact,) for fact in facts]
-        for steps, broken in zip(chains, (-1, chance.randint(0, depth)), strict=True):
+        for steps, broken in zip(chains, (-1, rng.randint(0, depth)), strict=True):
             rules += [(steps[0],)] * (broken != 0)
             for level in range(1, depth + 1):
-                others = chance.sample([*facts, *steps[: level - 1]], 2)
+                others = rng.sample([*facts, *steps[: level - 1]], 2)
                 others = [idle[0], others[0]] if level == broken else others
-                conditions = [steps[level - 1], *others[: chance.randint(level == broken, 2)]]
-                rules.append((*chance.sample(conditions, len(conditions)), steps[level]))
+                conditions = [steps[level - 1], *others[: rng.randint(level == broken, 2)]]
+                rules.append((*rng.sample(conditions, len(conditions)), steps[level]))
         names = [*facts, *idle, *chains[0], *chains[1]]
-        sizes = chance.choices((2, 3, 4), k=chance.randint(0, depth + 3))
-        rules += [tuple(chance.sample(names, size)) for size in sizes]
+        sizes = rng.choices((2, 3, 4), k=rng.randint(0, depth + 3))
+        rules += [tuple(rng.sample(names, size)) for size in sizes]
         depths, (proved, missed) = proof_depths(rules), (steps[-1] for steps in chains)
         if depths.get(proved) == depth and missed not in depths:
-            goal, answer = chance.choice([(proved, "yes"), (missed, "no")])
-            return Example((*chance.sample(rules, len(rules)), (goal,)), (answer,))
+            goal, answer = rng.choice([(proved, "yes"), (missed, "no")])
+            return Example((*rng.sample(rules, len(rules)), (goal,)), (answer,))
 
 
 class Deduction(GeneratedTask):
@@ -406,15 +410,13 @@ class Deduction(GeneratedTask):
             progress.warn(f"ProofWriter is left out: {error}")
             self.files = []
 
-    def problems(self, chance: Random) -> Iterator[Problem]:
+    def problems(self, rng: Random) -> Iterator[Problem]:
         tests = {
-            f"depth {depth}": Split(
-                [deduction_example(chance, depth) for _ in range(self.examples)]
-            )
+            f"depth {depth}": Split([deduction_example(rng, depth) for _ in range(self.examples)])
             for depth in _TESTED_DEPTHS
         }
-        depths = (chance.randint(0, _TRAINED_DEPTH) for _ in range(2000))
-        yield Problem([deduction_example(chance, depth) for depth in depths], tests)
+        depths = (rng.randint(0, _TRAINED_DEPTH) for _ in range(2000))
+        yield Problem([deduction_example(rng, depth) for depth in depths], tests)
         for train, test in (map(read_proofwriter, pair) for pair in self.files):
             tests = {"ProofWriter (computed)": Split(test, False)}
-            yield Problem(chance.sample(train, len(train)), tests)
+            yield Problem(rng.sample(train, len(train)), tests)

@@ -83,31 +83,31 @@ class SolverTask(ControlledTask):
     solver: type[Solver]
 
     @abstractmethod
-    def problems(self, chance: Random) -> Iterable[Problem]: ...
+    def problems(self, rng: Random) -> Iterable[Problem]: ...
 
     def trivial(self, train: Sequence[Example]) -> Callable[[Sequence[Any]], Sequence[Any]]:
         """The baseline: the commonest answer in training."""
         commonest = Counter(tuple(example.answer) for example in train).most_common(1)[0][0]
         return lambda prompt: commonest
 
-    def shuffled(self, answers: list[Any], chance: Random) -> list[Any]:
+    def shuffled(self, answers: list[Any], rng: Random) -> list[Any]:
         """Answers change places with others of their length, so each still fits its prompt."""
         by_length = defaultdict(list)
-        for index in chance.sample(range(len(answers)), len(answers)):
+        for index in rng.sample(range(len(answers)), len(answers)):
             by_length[len(answers[index])].append(index)
         source = {own[n]: own[n - 1] for own in by_length.values() for n in range(len(own))}
         return [answers[source[index]] for index in range(len(answers))]
 
     def trial(self, seed: int) -> Figures:
         figures: Figures = {}
-        chance = Random(f"control {seed}")
+        rng = Random(f"control {seed}")
         for train, tests, hints in self.problems(Random(seed)):
-            rename = _renamer(chance) if self.control == "renamed" else tuple
+            rename = _renamer(rng) if self.control == "renamed" else tuple
             answers = [rename(example.answer) for example in train]
             solver, trivial = self.solver(seed), self.trivial(train)
             solver.fit(
                 [rename(example.prompt) for example in train],
-                self.shuffled(answers, chance) if self.control == "shuffled" else answers,
+                self.shuffled(answers, rng) if self.control == "shuffled" else answers,
                 **hints,
             )
             if self.control == "erased":
@@ -136,10 +136,10 @@ class GeneratedTask(SolverTask):
         self.examples = examples
 
 
-def _renamer(chance: Random) -> Callable[[Any], Any]:
+def _renamer(rng: Random) -> Callable[[Any], Any]:
     """Gives every symbol a new name at random, the same wherever it stands."""
     numbers = count()
-    name_of = cache(lambda symbol: f"{chance.getrandbits(32):x}-{next(numbers)}")
+    name_of = cache(lambda symbol: f"{rng.getrandbits(32):x}-{next(numbers)}")
 
     def rename(symbols: Iterable[Any]) -> tuple[Any, ...]:
         return tuple(rename(own) if isinstance(own, tuple) else name_of(own) for own in symbols)
@@ -159,13 +159,13 @@ class Parity(GeneratedTask):
     solver = Transducer
     structure = "one sweep from the left, with up to 4 states; short strings first"
 
-    def problems(self, chance: Random) -> Iterator[Problem]:
+    def problems(self, rng: Random) -> Iterator[Problem]:
         def example(length: int) -> Example:
-            bits = f"{chance.getrandbits(length):0{length}b}"
+            bits = f"{rng.getrandbits(length):0{length}b}"
             return Example(bits, str(bits.count("1") % 2))
 
         tests = {f"{n:,} bits": Split([example(n) for _ in range(self.examples)]) for n in _LENGTHS}
-        yield Problem([example(chance.randint(1, 8)) for _ in range(1000)], tests)
+        yield Problem([example(rng.randint(1, 8)) for _ in range(1000)], tests)
 
 
 class Arithmetic(GeneratedTask):
@@ -174,22 +174,22 @@ class Arithmetic(GeneratedTask):
     solver = Transducer
     structure = "digits in columns, lowest first; one sweep with up to 4 states; short sums first"
 
-    def problems(self, chance: Random) -> Iterator[Problem]:
+    def problems(self, rng: Random) -> Iterator[Problem]:
         def draw(digits: int) -> tuple[int, int]:
-            return chance.randrange(10**digits), chance.randrange(10**digits)
+            return rng.randrange(10**digits), rng.randrange(10**digits)
 
         def carrying(digits: int) -> tuple[int, int]:
-            a = chance.randrange(1, 10**digits)
+            a = rng.randrange(1, 10**digits)
             return a, 10**digits - a
 
         def borrowing(digits: int) -> tuple[int, int]:
-            a = chance.randrange(10**digits - 1)
+            a = rng.randrange(10**digits - 1)
             return a, a + 1
 
         for name, sign, chained in (("sums", 1, carrying), ("differences", -1, borrowing)):
             tests = {f"{name} of {n:,} digits": self._split(draw, n, sign) for n in _LENGTHS}
             tests[f"{name} with one long carry"] = self._split(chained, _LENGTHS[-1], sign)
-            sizes = (chance.randint(1, 5) for _ in range(5000))
+            sizes = (rng.randint(1, 5) for _ in range(5000))
             yield Problem([in_columns(*draw(digits), digits, sign) for digits in sizes], tests)
 
     def _split(self, draw: Callable[[int], tuple[int, int]], digits: int, sign: int) -> Split:
@@ -218,12 +218,12 @@ class Sorting(GeneratedTask):
     solver = Sorter
     structure = "each pair of items read bit by bit, lowest first; rank by count of wins"
 
-    def problems(self, chance: Random) -> Iterator[Problem]:
+    def problems(self, rng: Random) -> Iterator[Problem]:
         def example(values: Sequence[int], length: int) -> Example:
-            drawn = chance.choices(values, k=length)
+            drawn = rng.choices(values, k=length)
             return Example(_spelled(drawn), _spelled(sorted(drawn)))
 
-        every = chance.sample(range(2**_BITS), 2**_BITS)
+        every = rng.sample(range(2**_BITS), 2**_BITS)
         shown, unseen = every[::2], every[1::2]
         splits = {
             "length 16": (every, 16),
@@ -235,15 +235,15 @@ class Sorting(GeneratedTask):
             name: Split([example(*own) for _ in range(self.examples)])
             for name, own in splits.items()
         }
-        yield Problem([example(shown, chance.randint(2, 8)) for _ in range(200)], tests)
+        yield Problem([example(shown, rng.randint(2, 8)) for _ in range(200)], tests)
 
     def trivial(self, train: Sequence[Example]) -> Callable[[Sequence[Any]], Sequence[Any]]:
         """The list as it came."""
         return lambda prompt: prompt
 
-    def shuffled(self, answers: list[Any], chance: Random) -> list[Any]:
+    def shuffled(self, answers: list[Any], rng: Random) -> list[Any]:
         """Another list's answer would still show the order, so each is shuffled in itself."""
-        return [chance.sample(answer, len(answer)) for answer in answers]
+        return [rng.sample(answer, len(answer)) for answer in answers]
 
     def trial(self, seed: int) -> Figures:
         lists = np.random.default_rng(seed).integers(2**_BITS, size=(self.examples, _LONGEST))
@@ -297,10 +297,10 @@ class Code(ControlledTask):
             raise InputError(f"{data} must hold at least 3 source files that are not copies")
 
     def trial(self, seed: int) -> Figures:
-        chance = Random(seed)
-        files = chance.sample(self.files, len(self.files))
+        rng = Random(seed)
+        files = rng.sample(self.files, len(self.files))
         if self.control == "renamed":
-            lower = "".join(chance.sample(string.ascii_lowercase, 26))
+            lower = "".join(rng.sample(string.ascii_lowercase, 26))
             names = str.maketrans(string.ascii_letters, lower + lower.upper())
             files = [text.translate(names) for text in files]
         tenth = max(1, len(files) // 10)

@@ -66,7 +66,7 @@ class Texts:
         )
 
     @property
-    def octets(self) -> Array:
+    def array(self) -> Array:
         return np.frombuffer(self.data, np.uint8)
 
     @property
@@ -77,7 +77,7 @@ class Texts:
     @property
     def arrays(self) -> tuple[Array, Array, Array]:
         """The texts as kernels take them."""
-        return self.octets, frozen(self.starts, np.int64), frozen(self.stops, np.int64)
+        return self.array, frozen(self.starts, np.int64), frozen(self.stops, np.int64)
 
     def strings(self) -> list[str]:
         return [text.decode() for text in self]
@@ -196,11 +196,11 @@ def without_line_ends(texts: Texts) -> Texts:
     """Drop a final LF or CRLF from each text."""
     if not texts.data:
         return texts
-    octets, starts, stops = texts.arrays
-    ended = (stops > starts) & (octets[stops - 1] == _NEWLINE)
+    data, starts, stops = texts.arrays
+    ended = (stops > starts) & (data[stops - 1] == _NEWLINE)
     stops = stops - ended
     if b"\r" in texts.data:
-        stops -= ended & (stops > starts) & (octets[stops - 1] == _RETURN)
+        stops -= ended & (stops > starts) & (data[stops - 1] == _RETURN)
     return Texts(texts.data, starts, stops)
 
 
@@ -214,7 +214,7 @@ def normalised(texts: Texts) -> Texts:
 
 def split_lines(texts: Texts) -> tuple[Texts, Array]:
     """Cut texts at their newlines. Text `i` becomes the lines `offsets[i]:offsets[i + 1]`."""
-    newlines = np.flatnonzero(texts.octets == _NEWLINE)
+    newlines = np.flatnonzero(texts.array == _NEWLINE)
     first = np.searchsorted(newlines, texts.starts)
     inner = np.searchsorted(newlines, texts.stops) - first
     offsets = offsets_of(inner + 1)

@@ -244,11 +244,11 @@ def blank(texts: Texts) -> Array:
 
 
 @kernel
-def _find_blanks(octets: Array, starts: Array, stops: Array, spaces: Array, found: Array) -> None:
+def _find_blanks(data: Array, starts: Array, stops: Array, spaces: Array, found: Array) -> None:
     for text in range(len(starts)):
         index = starts[text]
         while index < stops[text]:
-            point, length = character_at(octets, index)
+            point, length = character_at(data, index)
             if not spaces[min(point, len(spaces) - 1)]:
                 break
             index += length
@@ -286,7 +286,7 @@ def _has_distinct_rows(text: bytes) -> bool:
 
 
 @kernel
-def _find_degenerate(octets: Array, starts: Array, stops: Array, seen: Array, found: Array) -> None:
+def _find_degenerate(data: Array, starts: Array, stops: Array, seen: Array, found: Array) -> None:
     for text in range(len(starts)):
         size = stops[text] - starts[text]
         if size < _SHORTEST:
@@ -295,14 +295,14 @@ def _find_degenerate(octets: Array, starts: Array, stops: Array, seen: Array, fo
         shift = np.uint64(-(-64 // span))  # so many shifts push a byte out of the hash
         rolling, length, new, previous = np.uint64(0), 0, 0, 32
         for index in range(starts[text], stops[text]):
-            octet = max(int64(read(octets, index)), 32)
-            if octet != 32 or previous != 32:  # padding is no repetition
-                rolling = (rolling << shift) + np.uint64(octet) * GOLDEN
+            byte = max(int64(read(data, index)), 32)
+            if byte != 32 or previous != 32:  # padding is no repetition
+                rolling = (rolling << shift) + np.uint64(byte) * GOLDEN
                 slot = 2 * int64(rolling * GOLDEN >> np.uint64(64 - _SPAN_SLOT_BITS))
                 repeated = (read(seen, slot) == rolling) & (read(seen, slot + 1) == text + 1)
                 write(seen, slot, rolling)
                 write(seen, slot + 1, text + 1)
                 length += 1
                 new += (length >= span) & ~repeated
-            previous = octet
+            previous = byte
         found[text] = length >= max(_SHORTEST, 2 * span) and new < _NEW_SHARE * (length - span + 1)

@@ -64,7 +64,7 @@ def _sample(texts: Texts, limit: int) -> Array:
 
 @kernel
 def _hash_passages(
-    octets: Array, starts: Array, stops: Array, limit: np.uint64, hashes: Array
+    data: Array, starts: Array, stops: Array, limit: np.uint64, hashes: Array
 ) -> int:
     """Hash every run of 32 bytes in a line, and each shorter line whole.
 
@@ -74,9 +74,9 @@ def _hash_passages(
     for text in range(len(starts)):
         rolling, length = np.uint64(0), 0
         for index in range(starts[text], stops[text] + 1):
-            if index < stops[text] and read(octets, index) != ord("\n"):
+            if index < stops[text] and read(data, index) != ord("\n"):
                 # Each shift pushes the oldest byte's last two bits out.
-                rolling = (rolling << np.uint64(2)) + np.uint64(read(octets, index)) * GOLDEN
+                rolling = (rolling << np.uint64(2)) + np.uint64(read(data, index)) * GOLDEN
                 length += 1
                 passage, whole = rolling, length >= _PASSAGE_BYTES
             else:

@@ -27,10 +27,10 @@ TOKENS = torch.randint(20, (3, 14), generator=torch.Generator().manual_seed(0))
 
 def scrambled(name):
     """With weights large enough that every part matters."""
-    network, chance = Network.seeded(DESIGNS[name].shape, 20, 0), torch.Generator().manual_seed(1)
+    network, rng = Network.seeded(DESIGNS[name].shape, 20, 0), torch.Generator().manual_seed(1)
     for label, weights in network.named_parameters():
         spread = 0.03 if "halt" in label else 0.15
-        weights.requires_grad_(False).add_(spread * torch.randn(weights.shape, generator=chance))
+        weights.requires_grad_(False).add_(spread * torch.randn(weights.shape, generator=rng))
     return network
 
 

@@ -55,8 +55,8 @@ class TfIdf:
         vectors = np.zeros((len(texts), _FEATURES), np.float32)
         for vector, own in zip(vectors, words, strict=True):
             for word in own:
-                places, shares = _features(word)
-                vector[places] += self._weights[word] * shares
+                positions, shares = _features(word)
+                vector[positions] += self._weights[word] * shares
         vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-9)
         return vectors
 
@@ -73,8 +73,8 @@ class TfIdf:
 def _features(word: str) -> tuple[Array, Array]:
     stem = "".join(stems_of(word))
     parts = [f"={stem}", *map("".join, grams(f" {stem} ", 3))]
-    places = np.array([zlib.crc32(part.encode()) % _FEATURES for part in parts])
-    return places, np.where(np.arange(len(parts)), _LETTER_WEIGHT, 1.0)
+    positions = np.array([zlib.crc32(part.encode()) % _FEATURES for part in parts])
+    return positions, np.where(np.arange(len(parts)), _LETTER_WEIGHT, 1.0)
 
 
 def open_embedder(name: object, model: LanguageModel | None) -> Embedder:

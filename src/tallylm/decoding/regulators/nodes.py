@@ -189,11 +189,11 @@ class Pen:
     def length(self) -> int:
         return len(self.writer.tokens) - self._context
 
-    def write(self, steering: Steering, room: int) -> Node:
+    def write(self, steering: Steering, capacity: int) -> Node:
         node, since_opening, wordless = Node(self.length), 0, 0
         if self._held and steering.shapes_tokens:
             self.go_back(self.length, self._before)
-        while len(node.tokens) < room:
+        while len(node.tokens) < capacity:
             token, piece = self._held or self._draw(steering, node.text, since_opening)
             self._held = token, piece
             node.end_token = token if token in self.writer.stops else None

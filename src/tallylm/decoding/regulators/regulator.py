@@ -262,11 +262,16 @@ class Regulator:
     def _bridged(self, jump: _Attempt) -> bool:
         """Keep a jump if the model can tie it to the request, in a sentence that is near both."""
         own, pen, signals = self.settings, self.pen, jump.signals
-        room = min(self._limit - pen.length, self._budget - pen.generated, _BRIDGE_TOKENS)
+        capacity = min(self._limit - pen.length, self._budget - pen.generated, _BRIDGE_TOKENS)
         tried = len(self._positions[-1].attempts) > 1
-        if not (self.bridge and own.bridges) or tried or jump.node.last or room < 2 * FEWEST_WORDS:
+        if (
+            not (self.bridge and own.bridges)
+            or tried
+            or jump.node.last
+            or capacity < 2 * FEWEST_WORDS
+        ):
             return False
-        text, cost = self.bridge(self._text(False) + jump.node.text, room)
+        text, cost = self.bridge(self._text(False) + jump.node.text, capacity)
         pen.generated += cost
         text = text if jump.node.text[-1:].isspace() else " " + text
         node = Node(pen.length, self._spelling.tokens_of(text), text)
@@ -352,15 +357,15 @@ def _thresholds_on(embedder: Embedder, text: str | None) -> tuple[float, float]:
 
 def _sampled_passages(model: LanguageModel, request: str) -> Iterator[list[str]]:
     """A small model holds no topic as people do, so its usual text is the measure of its worst."""
-    passages, room = _SAMPLED_FROM_NETWORKS if isinstance(model.start(), Attends) else _SAMPLED
+    passages, capacity = _SAMPLED_FROM_NETWORKS if isinstance(model.start(), Attends) else _SAMPLED
     for seed in range(passages):
         sentence = _sentences(model, request, False, Sampling(), seed)
-        yield [sentence(room)[0] for _ in range(embedders.PASSAGE_NODES - 1)]
+        yield [sentence(capacity)[0] for _ in range(embedders.PASSAGE_NODES - 1)]
 
 
-def _bridge(model: LanguageModel, request: str, answer: str, room: int) -> tuple[str, int]:
+def _bridge(model: LanguageModel, request: str, answer: str, capacity: int) -> tuple[str, int]:
     prompt = _BRIDGE_REQUEST.format(request=request[-1000:], answer=answer.strip())
-    return _sentences(model, prompt, True, Sampling(temperature=0), 0)(room)
+    return _sentences(model, prompt, True, Sampling(temperature=0), 0)(capacity)
 
 
 def _sentences(
@@ -371,8 +376,8 @@ def _sentences(
     pen = Pen(Continuation(model, context, sampling, seed), "" if chat else prompt)
     unsteered = Steering(Spelling(model.tokenizer))
 
-    def write(room: int) -> tuple[str, int]:
-        node = pen.write(unsteered, room)
+    def write(capacity: int) -> tuple[str, int]:
+        node = pen.write(unsteered, capacity)
         return node.text.strip(), len(node.tokens)
 
     return write

@@ -214,12 +214,14 @@ class BeamModel:
 
         def read(span: tuple[int, int]) -> tuple[Array, ...]:
             shard, work = frozen(positions[slice(*span)], np.int64), Work.for_beam(self._beam)
-            room = len(shard) * min(int(1 / floor) + len(self._reserved), len(self.tokenizer)) + 1
+            capacity = (
+                len(shard) * min(int(1 / floor) + len(self._reserved), len(self.tokenizer)) + 1
+            )
             weights = np.empty((len(shard), len(self.settings.orders)))
             scores, pairs, logs = (
                 np.empty((len(shard), 2)),
-                np.empty(room, np.int64),
-                np.empty(room),
+                np.empty(capacity, np.int64),
+                np.empty(capacity),
             )
             found = Survey(weights, scores, pairs, logs)
             size = survey(self._beam, field, history, shard, work, math.log(floor), found)

@@ -116,9 +116,9 @@ def _fill_level(
 ) -> None:
     """Group the n-grams by parent. Within a row they keep the file's order."""
     parts = [Ngrams.none(level + 1), *parts]
-    places = np.concatenate([np.zeros(0, np.int32), *parents]).astype(np.uint64) << np.uint64(32)
-    places |= np.arange(len(places), dtype=np.uint64)
-    places.sort()
+    positions = np.concatenate([np.zeros(0, np.int32), *parents]).astype(np.uint64) << np.uint64(32)
+    positions |= np.arange(len(positions), dtype=np.uint64)
+    positions.sort()
     # One row of three words for each n-gram, so that gathering it is one cache miss.
     rows = np.concatenate(
         [np.column_stack([s[:, -1], p.view(np.int32), b.view(np.int32)]) for s, p, b in parts]
@@ -127,13 +127,13 @@ def _fill_level(
 
     def gather(span: tuple[int, int]) -> None:
         part = slice(*span)
-        chosen = rows.take((places[part] & np.uint64(0xFFFFFFFF)).view(np.int64), axis=0)
+        chosen = rows.take((positions[part] & np.uint64(0xFFFFFFFF)).view(np.int64), axis=0)
         floats[:, part] = chosen[:, 1:].T
-        rows_of_parents = places[part] >> np.uint64(32) << np.uint64(SYMBOL_BITS)
-        places[part] = rows_of_parents | chosen[:, 0].astype(np.uint64)
+        rows_of_parents = positions[part] >> np.uint64(32) << np.uint64(SYMBOL_BITS)
+        positions[part] = rows_of_parents | chosen[:, 0].astype(np.uint64)
 
     list(map_shards(gather, spans(len(rows), 1 << 16)))
-    builder.fill(level, places, np.zeros(len(rows), np.uint32), *floats.view(np.float32))
+    builder.fill(level, positions, np.zeros(len(rows), np.uint32), *floats.view(np.float32))
 
 
 def _score_added(trie: Trie, writable: Trie, level: int, ngrams: Array) -> None:
@@ -187,10 +187,10 @@ def _placing_errors(path: Path, piece: Piece) -> Iterator[None]:
     try:
         yield
     except (LineError, UnicodeDecodeError) as error:
-        place, reason = (
+        position, reason = (
             (error.place, error.reason) if isinstance(error, LineError) else (error.start, "")
         )
-        line = piece.first_line + count_newlines(piece.data[:place])
+        line = piece.first_line + count_newlines(piece.data[:position])
         reason = reason or "the bytes are not UTF-8; convert the file first"
         raise ModelFileError(f"{path}, line {line}: {reason}") from None
 

@@ -138,9 +138,9 @@ def _whole_lines(path: Path) -> Iterator[bytes]:
 def _pieces(path: Path, chunks: Iterator[bytes], line: int, orders: int) -> Iterator[Piece]:
     order = 0
     for chunk in chunks:
-        octets = np.frombuffer(chunk, np.uint8)
-        newlines = octets == ord("\n")
-        marked = chunk.startswith(b"\\") or (newlines[:-1] & (octets[1:] == ord("\\"))).any()
+        data = np.frombuffer(chunk, np.uint8)
+        newlines = data == ord("\n")
+        marked = chunk.startswith(b"\\") or (newlines[:-1] & (data[1:] == ord("\\"))).any()
         start = 0
         for marker in _MARKER.finditer(chunk) if marked else ():
             if order:
@@ -178,14 +178,16 @@ class Lines(NamedTuple):
 
 
 class LineError(Exception):
-    def __init__(self, place: int, reason: str) -> None:
-        self.place, self.reason = place, reason
+    def __init__(self, position: int, reason: str) -> None:
+        self.place, self.reason = position, reason
 
 
 def parse_lines(data: bytes, order: int) -> Lines:
-    room = min(count_newlines(data) + 1, len(data) // (2 * order) + 1)
-    probs, backoffs = np.empty((2, room), np.float32)
-    lines = Lines(np.empty(room * order, np.uint64), probs, backoffs, np.empty((room, 2), np.int64))
+    capacity = min(count_newlines(data) + 1, len(data) // (2 * order) + 1)
+    probs, backoffs = np.empty((2, capacity), np.float32)
+    lines = Lines(
+        np.empty(capacity * order, np.uint64), probs, backoffs, np.empty((capacity, 2), np.int64)
+    )
     count = _parse(np.frombuffer(data, np.uint8), order, _POWERS, lines)
     if count < 0:
         words = f"{order} word" + "s" * (order > 1)
@@ -204,85 +206,85 @@ def symbols_of(lines: Lines, order: int, slots: Array) -> Array:
 
 
 @inlined
-def _skip_blanks(octets: Array, at: int) -> int:
-    while at < len(octets) and _is_blank(read(octets, at)):
+def _skip_blanks(data: Array, at: int) -> int:
+    while at < len(data) and _is_blank(read(data, at)):
         at += 1
     return at
 
 
 @inlined
-def _is_blank(octet: int) -> bool:
-    return (octet == 32) | (octet == 9) | (octet == 13)
+def _is_blank(byte: int) -> bool:
+    return (byte == 32) | (byte == 9) | (byte == 13)
 
 
 @inlined
-def _ends_field(octets: Array, at: int) -> bool:
-    return at >= len(octets) or _is_blank(read(octets, at)) or read(octets, at) == _NEWLINE
+def _ends_field(data: Array, at: int) -> bool:
+    return at >= len(data) or _is_blank(read(data, at)) or read(data, at) == _NEWLINE
 
 
 @inlined
-def _octet_at(octets: Array, at: int) -> int:
-    return int64(read(octets, at)) if at < len(octets) else _NEWLINE
+def _octet_at(data: Array, at: int) -> int:
+    return int64(read(data, at)) if at < len(data) else _NEWLINE
 
 
 @subroutine
-def _parse_number(octets: Array, at: int, powers: Array) -> tuple[float, int]:
+def _parse_number(data: Array, at: int, powers: Array) -> tuple[float, int]:
     """The number that starts here, or NaN, and where it ends."""
-    sign = -1.0 if _octet_at(octets, at) == ord("-") else 1.0
-    at += (sign < 0) | (_octet_at(octets, at) == ord("+"))
+    sign = -1.0 if _octet_at(data, at) == ord("-") else 1.0
+    at += (sign < 0) | (_octet_at(data, at) == ord("+"))
     mantissa = digits = exponent = fraction = 0
     while True:
-        octet = _octet_at(octets, at)
-        if ord("0") <= octet <= ord("9"):
+        byte = _octet_at(data, at)
+        if ord("0") <= byte <= ord("9"):
             if mantissa < 10**17:
-                mantissa, exponent = 10 * mantissa + octet - ord("0"), exponent - fraction
+                mantissa, exponent = 10 * mantissa + byte - ord("0"), exponent - fraction
             else:
                 exponent += 1 - fraction
             digits += 1
-        elif octet == ord(".") and not fraction:
+        elif byte == ord(".") and not fraction:
             fraction = 1
         else:
             break
         at += 1
-    if digits and octet | 32 == ord("e"):
-        direction = -1 if _octet_at(octets, at + 1) == ord("-") else 1
-        at += 1 + ((direction < 0) | (_octet_at(octets, at + 1) == ord("+")))
+    if digits and byte | 32 == ord("e"):
+        direction = -1 if _octet_at(data, at + 1) == ord("-") else 1
+        at += 1 + ((direction < 0) | (_octet_at(data, at + 1) == ord("+")))
         power = digits = 0
-        while ord("0") <= _octet_at(octets, at) <= ord("9"):
-            power, digits = min(10 * power + _octet_at(octets, at) - ord("0"), 999), digits + 1
+        while ord("0") <= _octet_at(data, at) <= ord("9"):
+            power, digits = min(10 * power + _octet_at(data, at) - ord("0"), 999), digits + 1
             at += 1
         exponent += direction * power
     value = sign * mantissa * powers[min(max(exponent, -60), 60) + 60]
     letters = 0
-    for place in range(at, at + 3 * (not digits)):
-        letters = letters << 8 | _octet_at(octets, place) | 32
+    for position in range(at, at + 3 * (not digits)):
+        letters = letters << 8 | _octet_at(data, position) | 32
     if letters == _INF and sign < 0:
-        return NEVER, word_stop(octets, at, len(octets))
-    return value if digits and abs(value) < 1e30 and _ends_field(octets, at) else np.nan, at
+        return NEVER, word_stop(data, at, len(data))
+    return value if digits and abs(value) < 1e30 and _ends_field(data, at) else np.nan, at
 
 
 @kernel
-def _parse(octets: Array, order: int, powers: Array, lines: Lines) -> int:
+def _parse(data: Array, order: int, powers: Array, lines: Lines) -> int:
     """Return the number of n-grams, or the complement of where a bad line starts."""
     at = count = int64(0)
-    while at < len(octets):
-        at = opening = _skip_blanks(octets, at)
-        if _octet_at(octets, at) != _NEWLINE:
-            prob, at = _parse_number(octets, at, powers)
+    while at < len(data):
+        at = opening = _skip_blanks(data, at)
+        if _octet_at(data, at) != _NEWLINE:
+            prob, at = _parse_number(data, at, powers)
             for word in range(order):
-                start = at = _skip_blanks(octets, at)
-                while not _ends_field(octets, at):  # a form feed is part of a word here
-                    at = word_stop(octets, at + 1, len(octets))
+                start = at = _skip_blanks(data, at)
+                while not _ends_field(data, at):  # a form feed is part of a word here
+                    at = word_stop(data, at + 1, len(data))
                 if at == start or count == len(lines.probs):
                     return ~opening
-                write(lines.keys, count * order + word, word_key(octets, start, at))
+                write(lines.keys, count * order + word, word_key(data, start, at))
                 if word == 0:
                     lines.spans[count, 0], lines.spans[count, 1] = start, at
-            backoff, at = 0.0, _skip_blanks(octets, at)
-            if _octet_at(octets, at) != _NEWLINE:
-                backoff, at = _parse_number(octets, at, powers)
-                at = _skip_blanks(octets, at)
-            if np.isnan(prob + backoff) or prob > _ROUNDING or _octet_at(octets, at) != _NEWLINE:
+            backoff, at = 0.0, _skip_blanks(data, at)
+            if _octet_at(data, at) != _NEWLINE:
+                backoff, at = _parse_number(data, at, powers)
+                at = _skip_blanks(data, at)
+            if np.isnan(prob + backoff) or prob > _ROUNDING or _octet_at(data, at) != _NEWLINE:
                 return ~opening
             lines.probs[count], lines.backoffs[count] = prob, backoff
             count += 1

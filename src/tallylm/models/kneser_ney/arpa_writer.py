@@ -28,7 +28,7 @@ def write_arpa(trie: Trie, tokenizer: Tokenizer, file: BinaryIO) -> None:
         "ARPA holds a model of single lines; fit this one with --docs line",
     )
     names = symbol_names(tokenizer)
-    octets = np.frombuffer(names.data + bytes(8), np.uint8)
+    data = np.frombuffer(names.data + bytes(8), np.uint8)
     offsets = np.append(names.starts, len(names.data))
     sizes = trie.sizes
     lacks_unknown = tokenizer.unknown == NO_TOKEN
@@ -39,7 +39,7 @@ def write_arpa(trie: Trie, tokenizer: Tokenizer, file: BinaryIO) -> None:
         symbols = np.empty((span[1] - span[0], level + 1), np.int32)
         size = _list_ngrams(trie, level, span[0], offsets, symbols, np.zeros(level + 1, np.int64))
         text = np.empty(size + len(symbols) * (2 * _NUMBER_BYTES + level) + 16, np.uint8)
-        return text[: _print_ngrams(trie, level, span[0], symbols, octets, offsets, text)]
+        return text[: _print_ngrams(trie, level, span[0], symbols, data, offsets, text)]
 
     for level in progress.track(range(len(sizes)), "Writing", len(sizes)):
         file.write(b"\n\\%d-grams:\n" % (level + 1))
@@ -109,7 +109,7 @@ def _print_number(value: float, text: Array, at: int) -> int:
 
 @kernel
 def _print_ngrams(
-    trie: Trie, level: int, first: int, symbols: Array, octets: Array, offsets: Array, text: Array
+    trie: Trie, level: int, first: int, symbols: Array, data: Array, offsets: Array, text: Array
 ) -> int:
     origin, stride = node_origin(trie, level)
     at = int64(0)
@@ -119,12 +119,12 @@ def _print_ngrams(
         for i in range(line * (level + 1), (line + 1) * (level + 1)):
             keep_rolled()
             prefetch(offsets, read(symbols, min(i + 2 * LOOK_AHEAD, symbols.size - 1)))
-            prefetch(octets, read(offsets, read(symbols, min(i + LOOK_AHEAD, symbols.size - 1))))
+            prefetch(data, read(offsets, read(symbols, min(i + LOOK_AHEAD, symbols.size - 1))))
             write(text, at, ord("\t") if i == line * (level + 1) else ord(" "))
             start, stop = read(offsets, read(symbols, i)), read(offsets, read(symbols, i) + 1)
-            for place in range(start, stop, 8):
+            for position in range(start, stop, 8):
                 keep_rolled()
-                store_word(text, at + 1 + place - start, load_word(octets, place))
+                store_word(text, at + 1 + position - start, load_word(data, position))
             at += 1 + stop - start
         if stride > BACKOFF:
             write(text, at, ord("\t"))

@@ -65,8 +65,8 @@ class Contexts:
             ending = self._children(level, np.arange(len(read)), read)
             self._nodes.append(np.where(opens, NO_NODE, np.roll(ending, 1)))
 
-    def _children(self, level: int, places: Array, symbols: Array) -> Array:
-        parents = self._nodes[level][places]
+    def _children(self, level: int, positions: Array, symbols: Array) -> Array:
+        parents = self._nodes[level][positions]
         return children_of(self._trie, level, parents, symbols) if level else symbols
 
     def _rows(self, level: int) -> tuple[Array, Array, Array]:
@@ -84,13 +84,13 @@ class Contexts:
         values[known] = 10.0 ** self._trie.column(level, column)[nodes[known]].astype(np.float64)
         return values
 
-    def parts(self, places: Array, symbols: Array) -> Array:
+    def parts(self, positions: Array, symbols: Array) -> Array:
         """`[places, orders]`: what each order adds to the symbol's probability."""
-        parts = np.zeros((len(places), len(self._nodes)))
+        parts = np.zeros((len(positions), len(self._nodes)))
         for level, contexts in enumerate(self._nodes):
             if level:
-                parts *= self._column(level - 1, BACKOFF, contexts[places], 1)[:, None]
-            lower, nodes = parts.sum(axis=1), self._children(level, places, symbols)
+                parts *= self._column(level - 1, BACKOFF, contexts[positions], 1)[:, None]
+            lower, nodes = parts.sum(axis=1), self._children(level, positions, symbols)
             probs = self._column(level, PROB, nodes, lower)
             parts[probs < lower] = 0  # an imported model need not be interpolated
             parts[:, level] = probs - parts.sum(axis=1)
@@ -118,8 +118,8 @@ class Contexts:
         return pairs >> 32, pairs & SYMBOL_MASK
 
     def evidence(self, counted: Iterable[Array] | None) -> Evidence:
-        places, levels = np.arange(len(self.symbols)), range(len(self._nodes))
-        parts = self.parts(places, self.symbols)
+        positions, levels = np.arange(len(self.symbols)), range(len(self._nodes))
+        parts = self.parts(positions, self.symbols)
         shares = parts / np.maximum(parts.sum(axis=1, keepdims=True), 1e-300)
         evidence = Evidence(list(map(context_name, levels)), "share", shares, backs_off=True)
         if counted is None:
@@ -127,7 +127,7 @@ class Contexts:
             return evidence._replace(sentences=["Its entry for {token} alone", *entries])
         own, totals = np.zeros((2, *parts.shape))
         for level, tallies in enumerate(counted):
-            nodes = self._children(level, places, self.symbols)
+            nodes = self._children(level, positions, self.symbols)
             starts, widths, which = self._rows(level)
             own[nodes != NO_NODE, level] = tallies[nodes[nodes != NO_NODE]]
             sums = sums_between(tallies[ranges(starts, widths)], offsets_of(widths), np.int64)
@@ -286,9 +286,9 @@ class KneserNeyModel:
 
     def leaders(self, docs: Documents, count: int, floor: float) -> Leaders:
         contexts = Contexts(self.trie, docs, self._lead)
-        places, symbols = contexts.candidates(count, floor)
-        probs = contexts.parts(places, symbols).sum(axis=1)
-        return best_of(self.log_probs(docs), places, symbols - 1, probs, count)
+        positions, symbols = contexts.candidates(count, floor)
+        probs = contexts.parts(positions, symbols).sum(axis=1)
+        return best_of(self.log_probs(docs), positions, symbols - 1, probs, count)
 
     def evidence(self, docs: Documents) -> Evidence:
         large = self.large_tallies

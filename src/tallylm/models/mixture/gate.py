@@ -80,7 +80,7 @@ def tune(logs: Array, highest: Array, last: Array, seed: int) -> Gate:
     best = tune_fixed(logs)
     if len(logs) < _TOO_FEW:
         return best
-    chance, features = np.random.default_rng(seed), _features(highest)
+    rng, features = np.random.default_rng(seed), _features(highest)
     is_aside = np.arange(len(logs)) * 48 // len(logs) % 6 == 5
     taught, aside = np.flatnonzero(~is_aside), np.flatnonzero(is_aside)
     tokens, counts = np.unique(last[taught], return_counts=True)
@@ -89,7 +89,7 @@ def tune(logs: Array, highest: Array, last: Array, seed: int) -> Gate:
         np.maximum(
             best.bias, np.log(0.02)
         ),  # a model that is rarely the best may still have its day
-        chance.normal(0, 0.3, (features.shape[1], _HIDDEN)),
+        rng.normal(0, 0.3, (features.shape[1], _HIDDEN)),
         np.zeros((1 + len(common), _HIDDEN)),
         np.zeros((_HIDDEN, logs.shape[1])),
         common,
@@ -98,7 +98,7 @@ def tune(logs: Array, highest: Array, last: Array, seed: int) -> Gate:
     least = -log_sum(best.bias + logs[aside]).mean()
     moments = [np.zeros((2, *weights.shape)) for weights in gate[:4]]
     for step in range(1, _STEPS + 1):
-        batch = chance.choice(taught, _BATCH)
+        batch = rng.choice(taught, _BATCH)
         gradients = _gradients(gate, features[batch], rows[batch], logs[batch])
         rate = _RATE * (1 - step / _STEPS) * np.sqrt(1 - 0.999**step) / (1 - 0.9**step)
         for weights, gradient, (first, second) in zip(gate, gradients, moments, strict=False):
@@ -152,26 +152,28 @@ def find_hits(
     own = (weights * probs).sum(1) * _TIE
     hits: Array = (weights * np.minimum(highest, 1 - probs)).sum(1) <= own
     misses = (weights * highest * (highest > PEAK_FLOOR)).max(1) > own
-    places = np.flatnonzero(~hits & ~misses & docs.predicted())
-    starts = docs.offsets[np.searchsorted(docs.offsets, places, "right") - 1]
+    positions = np.flatnonzero(~hits & ~misses & docs.predicted())
+    starts = docs.offsets[np.searchsorted(docs.offsets, positions, "right") - 1]
     states, begun, read = [model.start() for model in models], 0, 0
-    for place, start in zip(places.tolist(), starts.tolist(), strict=True):
+    for position, start in zip(positions.tolist(), starts.tolist(), strict=True):
         for state in states:
             if start != begun:
                 state.rewind(read - begun)
-            for token in docs.tokens[max(start, read) : place].tolist():
+            for token in docs.tokens[max(start, read) : position].tolist():
                 state.push(token)
-        begun, read = start, place
-        known = [_from_batch(each, place) for each in peaks]
-        hits[place] = _decide(states, known, weights[place], int(docs.tokens[place]), own[place])
+        begun, read = start, position
+        known = [_from_batch(each, position) for each in peaks]
+        hits[position] = _decide(
+            states, known, weights[position], int(docs.tokens[position]), own[position]
+        )
     return hits
 
 
-def _from_batch(peaks: Peaks, place: int) -> _Known:
+def _from_batch(peaks: Peaks, position: int) -> _Known:
     if peaks.leaders is None or peaks.leader_probs is None:
-        return _Known(_NONE, _NONE, peaks.highest[place])
-    probs = peaks.leader_probs[place]
-    return _Known(peaks.leaders[place], probs, probs[-1])
+        return _Known(_NONE, _NONE, peaks.highest[position])
+    probs = peaks.leader_probs[position]
+    return _Known(peaks.leaders[position], probs, probs[-1])
 
 
 def _decide(

@@ -86,12 +86,12 @@ class Layout(nn.Module):
 
         return view(None, 0), view(wanted, self.shape.heads // 2)
 
-    def _turns(self, places: Tensor) -> Tensor | None:
+    def _turns(self, positions: Tensor) -> Tensor | None:
         if not self.shape.rotary_base:
             return None
         pairs = self.shape.width // self.shape.heads // 2
-        rates = self.shape.rotary_base ** -(torch.arange(pairs, device=places.device) / pairs)
-        angles = places[:, None] * rates
+        rates = self.shape.rotary_base ** -(torch.arange(pairs, device=positions.device) / pairs)
+        angles = positions[:, None] * rates
         return torch.complex(angles.cos(), angles.sin())
 
     def _counting_mask(

@@ -175,12 +175,12 @@ class CausalModel(ABC):
         leaders, leader_logs = np.zeros((size, count), np.int32), np.zeros((size, count), "f")
         rows = _NORMALISED_AT_ONCE if self.device.type == "cpu" else _LOGITS_AT_ONCE
         with torch_threads(), torch.inference_mode():
-            for places, logits in self._logits(docs):
-                for span in spans(len(places), max(1, rows // logits.shape[1])):
+            for positions, logits in self._logits(docs):
+                for span in spans(len(positions), max(1, rows // logits.shape[1])):
                     part = slice(*span)
-                    wanted = places[part] >= 0
-                    chosen = places[part][wanted]
-                    targets = torch.tensor(docs.tokens[places[part], None], device=self.device)
+                    wanted = positions[part] >= 0
+                    chosen = positions[part][wanted]
+                    targets = torch.tensor(docs.tokens[positions[part], None], device=self.device)
                     normalised = logits[part].float().log_softmax(1)
                     logs[chosen] = normalised.gather(1, targets.long()).cpu().numpy()[wanted, 0]
                     if count:
@@ -195,17 +195,17 @@ class CausalModel(ABC):
         at_once = max(1, min(at_once, _LOGITS_AT_ONCE // len(self.tokenizer)))
         for starts, stops, given in _batches(self._blocks(docs), at_once, self.least_read):
             width = int((stops - starts).max())
-            places = starts[:, None] + np.arange(width)
+            positions = starts[:, None] + np.arange(width)
             # Padding follows the text, where a causal network cannot see it.
-            inputs = docs.tokens[np.clip(places - 1, 0, stops[:, None] - 1)].astype(np.int64)
+            inputs = docs.tokens[np.clip(positions - 1, 0, stops[:, None] - 1)].astype(np.int64)
             inputs[:, 0] = self.start_token
-            places[(places >= stops[:, None]) | (places < (starts + given)[:, None])] = -1
+            positions[(positions >= stops[:, None]) | (positions < (starts + given)[:, None])] = -1
             first = max(at_once, int(self.least_read(stops - starts)[0]))
             reader = self.reader(width > first)
             for start, stop in pairwise([0, *range(first, width, at_once), width]):
                 keep = int(np.clip(stop - given.min(), 1, stop - start))
                 logits = reader.read(torch.tensor(inputs[:, start:stop], device=self.device), keep)
-                yield places[:, stop - keep : stop].ravel(), logits.flatten(0, 1)
+                yield positions[:, stop - keep : stop].ravel(), logits.flatten(0, 1)
 
     def _blocks(self, docs: Documents) -> Blocks:
         starts, stops, overlap = blocks_of(docs.none_given(), self.window, self.stride)
@@ -286,4 +286,4 @@ def shared_length(one: list[int], other: list[int]) -> int:
     if one == other[: len(one)]:
         return len(one)
     pairs = enumerate(zip(one, other, strict=False))
-    return next((place for place, (a, b) in pairs if a != b), len(other))
+    return next((position for position, (a, b) in pairs if a != b), len(other))

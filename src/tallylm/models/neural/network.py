@@ -229,9 +229,9 @@ class _Halting:
         """The output, were this the last loop."""
         return self.output.addcmul((1 - self._spent) * self._running, state)
 
-    def add(self, state: Tensor, chance: Tensor, last: bool) -> Tensor:
-        stops = (self._spent + chance >= _HALT_AT) | last
-        weight = torch.where(stops, 1 - self._spent, chance) * self._running
+    def add(self, state: Tensor, rng: Tensor, last: bool) -> Tensor:
+        stops = (self._spent + rng >= _HALT_AT) | last
+        weight = torch.where(stops, 1 - self._spent, rng) * self._running
         self.output = self.output.addcmul(weight, state)
         self._spent, self._running = self._spent + weight, self._running & ~stops
         return weight
@@ -284,13 +284,13 @@ class Network(nn.Module):
         start = cache.length if cache else 0
         stop = start + tokens.shape[1]
         require(stop <= self.shape.context, f"the input passes the context of {self.shape.context}")
-        places = torch.arange(start, stop, device=tokens.device)
-        x = self._embed(tokens, places)  # [rows, tokens, width]
+        positions = torch.arange(start, stop, device=tokens.device)
+        x = self._embed(tokens, positions)  # [rows, tokens, width]
         view, last_view = self.layout(tokens, wanted, cache)
         for block in self.prelude:
             x = block(x, view)
         if self.loop:
-            real = None if wanted is None else places - start <= wanted.amax(1, keepdim=True)
+            real = None if wanted is None else positions - start <= wanted.amax(1, keepdim=True)
             x = self.loop(x, view, loops, real, trace)
         logits = self._read_out(x, last_view)
         if trace:
@@ -312,12 +312,14 @@ class Network(nn.Module):
         for name, tensor in self.state_dict().items():
             tensor.copy_(torch.tensor(arrays[name].reshape(tensor.shape)))
 
-    def _embed(self, tokens: Tensor, places: Tensor) -> Tensor:
+    def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         x = embedding(tokens, self.tokens)
         if self.shape.positions == "learned":
-            x = x + embedding(places, self.places)
+            x = x + embedding(positions, self.places)
         elif self.shape.positions == "digits":
-            x = x + embedding(torch.stack([places % 10, 10 + places // 10]), self.places).sum(0)
+            x = x + embedding(torch.stack([positions % 10, 10 + positions // 10]), self.places).sum(
+                0
+            )
         return dropout(x, self.shape.dropout, self.training)
 
     def _read_out(self, x: Tensor, view: View) -> Tensor:

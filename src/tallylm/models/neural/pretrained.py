@@ -306,7 +306,7 @@ class SentenceEmbedder:
     def __call__(self, texts: Sequence[str]) -> Array:
         order, parts = np.argsort(list(map(len, texts))), []
         for span in spans(len(texts), _AT_ONCE):
-            output, mask = self._encoder.run([texts[place] for place in order[slice(*span)]])
+            output, mask = self._encoder.run([texts[position] for position in order[slice(*span)]])
             parts.append((output.last_hidden_state * mask[..., None]).sum(1).numpy())
         sums = np.concatenate(parts)[np.argsort(order)]
         vectors: Array = sums / np.linalg.norm(sums, axis=1, keepdims=True)

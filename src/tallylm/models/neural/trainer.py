@@ -272,13 +272,13 @@ class _Run:
         network, team, step = self.network, self.team, self.state.step
         if not network.training:
             network.train()
-        chance = random.Random(f"{self.seed} {step}")
+        rng = random.Random(f"{self.seed} {step}")
         loops = network.shape.loops
         if self.recipe.vary_loops and loops:
-            deep = network.shape.shared and done > 0.5 and chance.random() < _DEEP_SHARE
-            loops = chance.randint(loops + 1, 3 * loops) if deep else chance.randint(1, loops)
+            deep = network.shape.shared and done > 0.5 and rng.random() < _DEEP_SHARE
+            loops = rng.randint(loops + 1, 3 * loops) if deep else rng.randint(1, loops)
         if network.shape.dropout:
-            torch.manual_seed(chance.getrandbits(62) + team.rank)
+            torch.manual_seed(rng.getrandbits(62) + team.rank)
         count = max(1, sum(int((rows.targets != IGNORED).sum()) for rows in batch))
         total, all_rows = (
             torch.zeros((), device=team.device),

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tallylm._base.arrays import Array, ranges, spans
-from tallylm._io.store import CHECKPOINT_SECONDS, Checkpoint, mark_of
+from tallylm._io.store import CHECKPOINT_SECONDS, Checkpoint, fingerprint
 from tallylm._runtime.budget import MEGABYTE, require_memory
 from tallylm._runtime.devices import Team, choose_device
 from tallylm.interface import Stored
@@ -50,10 +50,10 @@ class Stream(NamedTuple):
         return Stream(self.tokens[kept], targets, np.flatnonzero(opens))
 
     def rows(self, starts: Array, length: int) -> Rows:
-        places = starts[:, None] + np.arange(length)
+        positions = starts[:, None] + np.arange(length)
         last = len(self.tokens) - 1
-        targets = np.where(places < last, self.targets[np.minimum(places + 1, last)], IGNORED)
-        return Rows(self.tokens[np.minimum(places, last)], targets)
+        targets = np.where(positions < last, self.targets[np.minimum(positions + 1, last)], IGNORED)
+        return Rows(self.tokens[np.minimum(positions, last)], targets)
 
 
 class TextBatches:
@@ -78,8 +78,8 @@ class TextBatches:
 
     def __call__(self, step: int, done: float) -> list[Rows]:
         stream = self._training
-        chance = np.random.default_rng([self._seed, step])
-        starts = chance.integers(max(1, len(stream.tokens) - self._length), size=self._rows)
+        rng = np.random.default_rng([self._seed, step])
+        starts = rng.integers(max(1, len(stream.tokens) - self._length), size=self._rows)
         # A short document is read from its start, as it will be when it is scored.
         openings = stream.openings[np.searchsorted(stream.openings, starts, "right") - 1]
         starts = np.where(starts - openings < self._length, openings, starts)
@@ -164,19 +164,21 @@ class TransformerModel(CausalModel):
         **settings: Any,
     ) -> Self:
         """`settings` are fields of `Shape` and `Recipe`, such as `steps`, `seconds` and `loops`."""
-        design, place = design_of(cls.kind, preset, **settings), choose_device(device)
+        design, position = design_of(cls.kind, preset, **settings), choose_device(device)
         batches = TextBatches(docs, tokenizer, design, seed)
         recipe = design.recipe.for_data(batches.steps_in_a_pass, 2 * design.recipe.warmup)
         keeper = None
         if checkpoint:
-            run = mark_of(
+            run = fingerprint(
                 (design, seed, extra_loss, tokenizer.vocabulary), docs.tokens, docs.offsets
             )
             keeper = Checkpoint(Path(checkpoint), run, checkpoint_seconds)
         network = Network.seeded(design.shape, int((batches.counts > 0).sum()), seed)
-        state = train(network, recipe, batches, batches.validate, seed, place, keeper, extra_loss)
+        state = train(
+            network, recipe, batches, batches.validate, seed, position, keeper, extra_loss
+        )
         best = state.best
-        team = Team.join(place)
+        team = Team.join(position)
         training = {
             "preset": preset,
             "steps": state.step,

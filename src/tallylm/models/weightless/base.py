@@ -85,13 +85,13 @@ class BitWiring:
         clusters = tuple(tuple(map(wires, own)) for own in widths.tolist())
         return BitWiring(self.context, self.token_bits, clusters)
 
-    def rows(self, docs: Documents, places: Array, history: Array) -> Array:
+    def rows(self, docs: Documents, positions: Array, history: Array) -> Array:
         """The input bits for the tokens at `places`. Before a document, every bit is 1."""
         back = np.arange(1, self.context + 1)
-        ids = docs.tokens.take(places[:, None] - back, mode="clip")
-        ids[history[places, None] < back] = -1
-        octets = (ids << 32 - self.token_bits).astype(">i4").view(np.uint8).reshape(-1, 4)
-        return np.unpackbits(octets, 1, self.token_bits).reshape(len(places), self.inputs)
+        ids = docs.tokens.take(positions[:, None] - back, mode="clip")
+        ids[history[positions, None] < back] = -1
+        data = (ids << 32 - self.token_bits).astype(">i4").view(np.uint8).reshape(-1, 4)
+        return np.unpackbits(data, 1, self.token_bits).reshape(len(positions), self.inputs)
 
 
 # --- What both weightless models share: fitting, storage and the two paths.
@@ -104,10 +104,10 @@ Result = TypeVar("Result")
 
 def split_places(docs: Documents, tokenizer: Tokenizer, most: int) -> tuple[Array, Array]:
     """The places to write, and up to `most` held out in blocks. Long copies are in neither."""
-    places = original_places(docs, tokenizer)
-    share = min(_HELD_SHARE, most / len(places))
-    held = np.arange(len(places)) * _BLOCKS / len(places) % 1 >= 1 - share
-    return places[~held], places[held]
+    positions = original_places(docs, tokenizer)
+    share = min(_HELD_SHARE, most / len(positions))
+    held = np.arange(len(positions)) * _BLOCKS / len(positions) % 1 >= 1 - share
+    return positions[~held], positions[held]
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +132,7 @@ class WeightlessModel(ABC):
     def new_layer(cls, wiring: BitWiring, ids: int, tokens: int) -> Any: ...
 
     @abstractmethod
-    def write(self, docs: Documents, places: Array) -> None: ...
+    def write(self, docs: Documents, positions: Array) -> None: ...
 
     @abstractmethod
     def verdict(self, rows: Array, tokens: Array) -> Verdict: ...
@@ -234,22 +234,24 @@ class WeightlessModel(ABC):
     def log_probs_and_hits(self, docs: Documents) -> tuple[Array, Array]:
         logs, hits = np.empty(len(docs.tokens)), np.empty(len(docs.tokens), np.bool_)
 
-        def score(places: Array, rows: Array) -> None:
-            verdict = self.verdict(rows, docs.tokens[places])
-            logs[places], hits[places] = verdict.log_probs(self.gain), verdict.hits(self.gain)
+        def score(positions: Array, rows: Array) -> None:
+            verdict = self.verdict(rows, docs.tokens[positions])
+            logs[positions], hits[positions] = verdict.log_probs(self.gain), verdict.hits(self.gain)
 
         self._map(docs, score)
         return logs, hits
 
     def leaders(self, docs: Documents, count: int, floor: float) -> Leaders:
-        def propose(places: Array, rows: Array) -> Leaders:
-            logs = self.verdict(rows, docs.tokens[places]).log_probs(self.gain)
+        def propose(positions: Array, rows: Array) -> Leaders:
+            logs = self.verdict(rows, docs.tokens[positions]).log_probs(self.gain)
             return best_of(logs, *self.likely(rows, floor), count)
 
         return Leaders(*map(np.concatenate, zip(*self._map(docs, propose), strict=True)))
 
     def evidence(self, docs: Documents) -> Evidence:
-        parts = self._map(docs, lambda places, rows: self.testimony(rows, docs.tokens[places]))
+        parts = self._map(
+            docs, lambda positions, rows: self.testimony(rows, docs.tokens[positions])
+        )
         say, own, totals = map(np.concatenate, zip(*(part[2:5] for part in parts), strict=True))
         return parts[0]._replace(say=say, own=own, totals=totals)
 

@@ -51,8 +51,8 @@ class TokenClusters(WeightlessModel):
     def new_layer(cls, wiring: BitWiring, ids: int, tokens: int) -> LabelClusters:
         return LabelClusters(wiring.inputs, wiring.neurons, ids)
 
-    def write(self, docs: Documents, places: Array) -> None:
-        self.layer.write(self.wiring.rows(docs, places, docs.history()), docs.tokens[places])
+    def write(self, docs: Documents, positions: Array) -> None:
+        self.layer.write(self.wiring.rows(docs, positions, docs.history()), docs.tokens[positions])
 
     def verdict(self, rows: Array, tokens: Array) -> Verdict:
         return token_outcomes(self.layer.ballots(rows, tokens), tokens)
@@ -60,8 +60,8 @@ class TokenClusters(WeightlessModel):
     def likely(self, rows: Array, floor: float) -> tuple[Array, Array, Array]:
         spread = self.layer.ballots(rows, np.zeros(len(rows), np.int32)).spread
         by_votes = np.exp(log_shares(np.arange(spread.shape[1])[:, None], spread, self.gain))
-        places, tokens, votes = self.layer.with_votes(rows, (by_votes < floor).sum(axis=0))
-        return places, tokens, by_votes[votes, places]
+        positions, tokens, votes = self.layer.with_votes(rows, (by_votes < floor).sum(axis=0))
+        return positions, tokens, by_votes[votes, positions]
 
     def testimony(self, rows: Array, tokens: Array) -> Evidence:
         """A neuron's vote is shared among the tokens that it holds TRUE for."""
@@ -138,10 +138,10 @@ class BitClusters(WeightlessModel):
     def _sizes(self) -> Array:
         return np.array(list(map(len, self.wiring.clusters)))
 
-    def write(self, docs: Documents, places: Array) -> None:
+    def write(self, docs: Documents, positions: Array) -> None:
         history, sizes = docs.history(), self._sizes
-        for span in spans(len(places), _ROWS_AT_ONCE):
-            part = places[slice(*span)]
+        for span in spans(len(positions), _ROWS_AT_ONCE):
+            part = positions[slice(*span)]
             targets = to_bits(docs.tokens[part], len(sizes)).repeat(sizes, axis=1)
             self.layer.write(self.wiring.rows(docs, part, history), targets)
 

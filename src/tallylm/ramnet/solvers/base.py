@@ -107,7 +107,7 @@ class Sorter(Solver):
     def _answer(self, prompts: Sequence[Symbols]) -> list[Answer]:
         orders = (self.attention.order(self._bits(prompt)) for prompt in prompts)
         return [
-            None if order is None else tuple(prompt[place] for place in order)
+            None if order is None else tuple(prompt[position] for position in order)
             for prompt, order in zip(prompts, orders, strict=True)
         ]
 

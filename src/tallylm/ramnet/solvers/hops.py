@@ -41,16 +41,16 @@ class Stories(NamedTuple):
         owners, questions = np.repeat(np.arange(len(lengths)), lengths), np.cumsum(lengths) - 1
         keys = owners[:, None] * (sentences.max() + 1) + sentences[:, :-1]
         latest = np.zeros(keys.max(initial=0) + 1, np.int64)
-        places = np.arange(len(owners))[:, None]
-        np.maximum.at(latest, keys, places * (places != questions[owners, None]))
-        newest = (latest[keys] == places) & (sentences[:, :-1] > 0)
+        positions = np.arange(len(owners))[:, None]
+        np.maximum.at(latest, keys, positions * (positions != questions[owners, None]))
+        newest = (latest[keys] == positions) & (sentences[:, :-1] > 0)
         starts = (questions + 1 - lengths)[owners]
         return cls(sentences, starts, owners, questions, newest, np.array(classes, np.int64))
 
     def follow(self, chains: Array, hop: Hop) -> Array:
         mode, needed, keys = hop
-        room = len(chains) * (_MOST_FOR_EVERY if mode == EVERY else 1)
-        longer = np.empty((room, chains.shape[1] + 1), np.int64)
+        capacity = len(chains) * (_MOST_FOR_EVERY if mode == EVERY else 1)
+        longer = np.empty((capacity, chains.shape[1] + 1), np.int64)
         table = np.array(keys, np.int64).reshape(-1, 4)
         count = _follow(self.sentences, self.starts, chains, mode, needed, table, longer)
         return longer[:count].copy()
@@ -152,11 +152,11 @@ def _follow(
 def _rename_by_first_place(values: Array) -> None:
     """Leave only which words of a row are equal, and which are missing."""
     for row in values:
-        for place in range(len(row) - 1, -1, -1):
+        for position in range(len(row) - 1, -1, -1):
             first = 0
-            while row[first] != row[place]:
+            while row[first] != row[position]:
                 first += 1
-            row[place] = first + 1 if row[place] else 0
+            row[position] = first + 1 if row[position] else 0
 
 
 # --- The search for a story reader's neurons: which hops each follows, and what it reads.

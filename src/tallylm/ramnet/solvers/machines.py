@@ -56,14 +56,14 @@ class Chainer(Solver):
         held: set[Any] = set()
 
         def matches(sentence: Symbols) -> int:
-            return sum((symbol in held) << place for place, symbol in enumerate(sentence))
+            return sum((symbol in held) << position for position, symbol in enumerate(sentence))
 
         size = -1
         while size < len(held):
             size = len(held)
             for sentence in prompt[:-1]:
-                places = [(place, 0) for place in range(len(sentence))]
-                yielded = sentence[read((len(sentence), _YIELDS, 0), places)]
+                positions = [(position, 0) for position in range(len(sentence))]
+                yielded = sentence[read((len(sentence), _YIELDS, 0), positions)]
                 if yielded not in held and read(
                     (len(sentence), _FIRES, matches(sentence)), _NO_YES
                 ):
@@ -161,11 +161,11 @@ def _parse(words: list[int], joiner: int, read: Read) -> _Node | None:
 def _write(node: _Node, read: Read, output: list[int], wanted: list[int] | None) -> bool:
     """Fill in templates from the left, and stop at the first symbol that is not `wanted`."""
     pieces = [(_STOP, 0), *((_FIRST_ARGUMENT + n, 1) for n in range(len(node.arguments)))]
-    for place in range(_LONGEST_TEMPLATE):
+    for position in range(_LONGEST_TEMPLATE):
         due = wanted[len(output) : len(output) + 1] if wanted else []
         # An operator that writes a symbol of its own is the less likely story.
         symbols = [(_FIRST_SYMBOL + symbol, 3 if node.arguments else 1) for symbol in due]
-        piece = read((node.word, _TEMPLATE, place), pieces + symbols)
+        piece = read((node.word, _TEMPLATE, position), pieces + symbols)
         if piece == _STOP:
             break
         if piece < _FIRST_SYMBOL:
@@ -291,10 +291,10 @@ class TreeFolder(Solver):
 
     def _picked(self, arguments: Array, plans: Array) -> Array:
         """The two sorted arguments that each plan reads."""
-        orders, places = np.divmod(np.maximum(plans - 1, 0), len(_PLACES))
+        orders, positions = np.divmod(np.maximum(plans - 1, 0), len(_PLACES))
         ranks = np.where(arguments < 0, len(self.values), self.ranks[orders[:, None], arguments])
         ordered = np.take_along_axis(arguments, ranks.argsort(1), 1)
-        return np.take_along_axis(ordered, np.array(_PLACES)[places], 1).T
+        return np.take_along_axis(ordered, np.array(_PLACES)[positions], 1).T
 
     def _count(self, operators: Array, arguments: Array, results: Array) -> None:
         for table in (self.pairs, self.picks, self.plans):
@@ -324,8 +324,8 @@ class TreeFolder(Solver):
                 guesses = table.best(list(picked[:, aside]))
             return int((guesses == results[aside]).sum())
 
-        places = [n for n, pair in enumerate(_PLACES) if pair[1] < arguments.shape[1]]
-        places.sort(key=lambda n: len(set(_PLACES[n])))  # of equals, the simplest is taken
+        positions = [n for n, pair in enumerate(_PLACES) if pair[1] < arguments.shape[1]]
+        positions.sort(key=lambda n: len(set(_PLACES[n])))  # of equals, the simplest is taken
         return max(
-            [_FOLD, *(1 + int(o) * len(_PLACES) + n for n in places for o in orders)], key=merit
+            [_FOLD, *(1 + int(o) * len(_PLACES) + n for n in positions for o in orders)], key=merit
         )

@@ -78,8 +78,8 @@ def _classes(groups: Sequence[Sequence[_Coded]]) -> dict[int, int]:
     fillers = defaultdict(set)
     for number, group in enumerate(groups):
         for sentence in group:
-            for place, word in enumerate(sentence):
-                fillers[number, sentence[:place], sentence[place + 1 :]].add(word)
+            for position, word in enumerate(sentence):
+                fillers[number, sentence[:position], sentence[position + 1 :]].add(word)
     members: dict[int, frozenset[int]] = {}
     for words in {frozenset(words) for words in fillers.values() if len(words) > 1}:
         merged = words.union(*(members.get(word, ()) for word in words))
@@ -102,8 +102,8 @@ def _next_join(sentences: Sequence[_Coded], classes: dict[int, int]) -> tuple[in
 
 
 def _joined(sentence: _Coded, word: int, side: int) -> _Coded:
-    taken = {place + side for place, own in enumerate(sentence) if own == word}
-    return tuple(own for place, own in enumerate(sentence) if place not in taken)
+    taken = {position + side for position, own in enumerate(sentence) if own == word}
+    return tuple(own for position, own in enumerate(sentence) if position not in taken)
 
 
 # --- Answering a question about a story by hops over its sentences.
@@ -137,8 +137,11 @@ class StoryReader(Solver):
         copied = [own.all() and row[own].all() for row, own in zip(present, words, strict=True)]
         recalled = {answer for answer, own in zip(wanted, copied, strict=True) if not own}
         commonest = [answer for answer, _ in Counter(wanted).most_common() if answer in recalled]
-        room = MAX_ACTIONS - MOST_SLOTS
-        require(len(commonest) <= room, f"at most {room} answers may be absent from their stories")
+        capacity = MAX_ACTIONS - MOST_SLOTS
+        require(
+            len(commonest) <= capacity,
+            f"at most {capacity} answers may be absent from their stories",
+        )
         self.answers = commonest
         self.lists = any(len(answer) > 1 for answer in wanted if answer not in recalled)
         copies = np.zeros_like(present)

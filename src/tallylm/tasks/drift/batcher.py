@@ -165,7 +165,7 @@ class SharedModel:
         passes = offsets_of([len(own.inputs) - own.kept for own in leaders])[:-1] // _TOKENS_AT_ONCE
         with torch_threads(), torch.inference_mode():
             for number in np.unique(passes):
-                self._pass([leaders[place] for place in np.flatnonzero(passes == number)])
+                self._pass([leaders[position] for position in np.flatnonzero(passes == number)])
             for leader, *others in groups.values():
                 assert leader.cache is not None
                 new = slice(leader.kept, len(leader.inputs))
@@ -181,7 +181,7 @@ class SharedModel:
         offsets = offsets_of([len(state.inputs) - state.kept for state in states]).tolist()
         self._passing = list(zip(states, offsets, offsets[1:], strict=False))
         tokens = [token for state in states for token in state.inputs[state.kept :]]
-        places = [place for state in states for place in range(state.kept, len(state.inputs))]
+        places = [position for state in states for position in range(state.kept, len(state.inputs))]
         inputs, positions = (torch.tensor([own], device=device) for own in (tokens, places))
         transformers.AttentionInterface.register(_PACKED, self._attend)
         with attending_by(network.config, _PACKED):

@@ -56,11 +56,11 @@ def open_prompts(folder: Path | None) -> Prompts:
 
 def questions(folder: Path | None, distracted: bool) -> list[Prompt]:
     """From the test articles. A distractor is a passage of another article, before or after."""
-    rows, chance = list(_xquad(folder)), random.Random(0)
+    rows, rng = list(_xquad(folder)), random.Random(0)
     asked = []
     for title, passage, question, answer in rows:
-        passages = [passage, chance.choice([other for own, other, *_ in rows if own != title])]
-        chance.shuffle(passages)
+        passages = [passage, rng.choice([other for own, other, *_ in rows if own != title])]
+        rng.shuffle(passages)
         facts = "\n\n".join(passages) if distracted else passage
         text = f"{facts}\n\nAnswer in a few words.\nQuestion: {question}\nAnswer:"
         asked.append(Prompt(text, title, answer=answer))
@@ -68,8 +68,8 @@ def questions(folder: Path | None, distracted: bool) -> list[Prompt]:
 
 
 def text_of(folder: Path | None, name: str) -> str:
-    places = (folder / name, folder / Path(name).name) if folder else (datasets.fetch(name),)
-    if not (path := next((place for place in places if place.is_file()), None)):
+    positions = (folder / name, folder / Path(name).name) if folder else (datasets.fetch(name),)
+    if not (path := next((position for position in positions if position.is_file()), None)):
         raise InputError(f"there is no {Path(name).name} in {folder}")
     return path.read_text("utf-8-sig")
 
@@ -107,11 +107,11 @@ def _by_article(prompts: list[Prompt]) -> Prompts:
 
 
 def _with_rivals(prompts: list[Prompt]) -> list[Prompt]:
-    chance = random.Random(0)
+    rng = random.Random(0)
 
     def rivals(own: Prompt) -> tuple[str, ...]:
         others = [other.text for other in prompts if other.article != own.article]
-        return tuple(chance.sample(others, min(_RIVALS, len(others))))
+        return tuple(rng.sample(others, min(_RIVALS, len(others))))
 
     return [prompt._replace(rivals=rivals(prompt)) for prompt in prompts]
 
@@ -201,10 +201,10 @@ class Method:
         return max(outputs, key=nearness)._replace(generated=sum(own.generated for own in outputs))
 
 
-def _by_chance(chance: random.Random, rate: float, *arguments: Any) -> gates.Signals:
+def _by_chance(rng: random.Random, rate: float, *arguments: Any) -> gates.Signals:
     """Drop Nodes as often as the gates do, but blindly."""
     signals = gates.assess(*arguments)
-    signals.fired = [chance.choice(["way", "wdt"])] * (chance.random() < rate)
+    signals.fired = [rng.choice(["way", "wdt"])] * (rng.random() < rate)
     return signals
 
 

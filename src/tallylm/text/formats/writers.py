@@ -70,28 +70,28 @@ def _repeated(text: bytes, rows: int) -> Texts:
 
 @kernel
 def _append_column(
-    octets: Array, starts: Array, stops: Array, joined: Array, filled: Array, limits: Array
+    data: Array, starts: Array, stops: Array, joined: Array, filled: Array, limits: Array
 ) -> None:
     for row in range(len(starts)):
         source, target, size = starts[row], filled[row], stops[row] - starts[row]
         filled[row] += size
         # Whole words may spill over, as long as a later column of this row overwrites the spill.
-        if source + size + 8 <= len(octets) and target + size + 8 <= limits[row]:
+        if source + size + 8 <= len(data) and target + size + 8 <= limits[row]:
             for i in range(0, size, 8):
-                store_word(joined, target + i, load_word(octets, source + i))
+                store_word(joined, target + i, load_word(data, source + i))
         else:
             for i in range(size):
-                write(joined, target + i, read(octets, source + i))
+                write(joined, target + i, read(data, source + i))
 
 
 @kernel
 def _escape(
-    octets: Array, starts: Array, stops: Array, escapes: Array, escaped: Array, offsets: Array
+    data: Array, starts: Array, stops: Array, escapes: Array, escaped: Array, offsets: Array
 ) -> None:
     size = 0
     for text in range(len(starts)):
         for index in range(starts[text], stops[text]):
-            spelling = read(escapes, read(octets, index))
+            spelling = read(escapes, read(data, index))
             store_word(escaped, size, spelling)
             size += int64(spelling >> np.uint64(56))
         offsets[text + 1] = size

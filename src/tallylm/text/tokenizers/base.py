@@ -174,14 +174,14 @@ class Tokenizer(ABC):
 
     def arrays(self) -> dict[str, Array]:
         """What the model file holds of this tokenizer."""
-        return {"pieces": self._piece_octets(), "sizes": self.pieces.sizes.astype(np.uint32)}
+        return {"pieces": self._piece_bytes(), "sizes": self.pieces.sizes.astype(np.uint32)}
 
-    def _piece_octets(self) -> Array:
-        octets, starts, stops = self.pieces.arrays
+    def _piece_bytes(self) -> Array:
+        data, starts, stops = self.pieces.arrays
         if len(starts) and np.array_equal(starts[1:], stops[:-1]):
-            return octets[starts[0] : stops[-1]]
+            return data[starts[0] : stops[-1]]
         parts = (self.pieces[part] for part in scratch.slices(len(starts)))
-        return scratch.concatenate((octets[ranges(p.starts, p.sizes)] for p in parts), np.uint8)
+        return scratch.concatenate((data[ranges(p.starts, p.sizes)] for p in parts), np.uint8)
 
     def _markers(self, framed: Framed) -> tuple[int, int]:
         return self.end if framed.opened else NO_TOKEN, self.end if framed.closed else NO_TOKEN
@@ -193,7 +193,7 @@ class Tokenizer(ABC):
     @cached_property
     def _spelling_costs(self) -> Array:
         """Nats for each byte of an unknown token and for its end, from the known tokens' bytes."""
-        counts = np.append(scratch.histogram(self._piece_octets(), 256), len(self)) + 1.0
+        counts = np.append(scratch.histogram(self._piece_bytes(), 256), len(self)) + 1.0
         return frozen(np.log(counts.sum() / counts), np.float64)
 
 
@@ -225,7 +225,7 @@ class CharacterTokenizer(Tokenizer):
             first = [UNKNOWN_PIECE, end_piece(unit)]
         else:
             self.end = 256 if unit == "record" else ord("\n")
-            first = [bytes([octet]) for octet in range(256)]
+            first = [bytes([byte]) for byte in range(256)]
             first += [RECORD_END_PIECE] * (unit == "record")
         self.pieces = Texts.of_bytes(first) if pieces is None else pieces
         if list(self.pieces[: len(first)]) != first:
@@ -267,31 +267,31 @@ class CharacterTokenizer(Tokenizer):
 
 
 @inlined
-def character_at(octets: Array, index: int) -> tuple[int, int]:
+def character_at(data: Array, index: int) -> tuple[int, int]:
     """The code point that starts here in valid UTF-8, and its length."""
-    point = int64(read(octets, index))
+    point = int64(read(data, index))
     if point < 0x80:
         return point, 1
     length = 2 + int(point >= 0xE0) + int(point >= 0xF0)
     point &= 0x7F >> length
     for following in range(index + 1, index + length):
-        point = point << 6 | read(octets, following) & 0x3F
+        point = point << 6 | read(data, following) & 0x3F
     return point, length
 
 
 @kernel
-def _count_characters(octets: Array, starts: Array, stops: Array, counts: Array) -> None:
+def _count_characters(data: Array, starts: Array, stops: Array, counts: Array) -> None:
     for text in range(len(starts)):
         index = starts[text]
         while index < stops[text]:
-            point, length = character_at(octets, index)
+            point, length = character_at(data, index)
             counts[point] += 1
             index += length
 
 
 @kernel
 def _encode(
-    octets: Array,
+    data: Array,
     starts: Array,
     stops: Array,
     ids: Array,
@@ -307,22 +307,22 @@ def _encode(
         size += lead != NO_TOKEN
         index = starts[text]
         while index < stops[text]:
-            point, length = character_at(octets, index)
+            point, length = character_at(data, index)
             token = read(ids, min(point, len(ids) - 1))
             if token != NO_TOKEN:
                 write(out.tokens, size, token)
                 size += 1
             elif unknown == NO_TOKEN:
-                for octet in range(index, index + length):
-                    write(out.tokens, size, octets[octet])
+                for byte in range(index, index + length):
+                    write(out.tokens, size, data[byte])
                     size += 1
             else:
                 write(out.tokens, size, unknown)
                 size += 1
                 out.oov[text] += 1
                 out.spelling[text] += costs[SPELLING_STOP]
-                for octet in range(index, index + length):
-                    out.spelling[text] += costs[octets[octet]]
+                for byte in range(index, index + length):
+                    out.spelling[text] += costs[data[byte]]
             index += length
         write(out.tokens, size, end)
         size += end != NO_TOKEN

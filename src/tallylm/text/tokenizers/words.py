@@ -98,9 +98,11 @@ class WordTokenizer(Tokenizer):
 
     def _scan(self, framed: Framed) -> _Scan:
         texts = framed.texts
-        room = int(texts.sizes.sum()) + 2 * len(texts) + 1
+        capacity = int(texts.sizes.sum()) + 2 * len(texts) + 1
         scan = _Scan(
-            np.empty(room, np.uint64), np.empty(room, np.int64), np.zeros(len(texts) + 1, np.int64)
+            np.empty(capacity, np.uint64),
+            np.empty(capacity, np.int64),
+            np.zeros(len(texts) + 1, np.int64),
         )
         ends = framed.opened, framed.closed, self.unit != "record"
         start_marker, end_marker = self._skipped_keys
@@ -111,8 +113,8 @@ class WordTokenizer(Tokenizer):
         scan = self._scan(framed)
         buffers = TokenBuffers.allocate(len(scan.keys), len(framed.texts))
         buffers = buffers._replace(offsets=scan.offsets)
-        octets, _, stops = framed.texts.arrays
-        _look_up(scan, octets, stops, self.slots, self._spelling_costs, buffers)
+        data, _, stops = framed.texts.arrays
+        _look_up(scan, data, stops, self.slots, self._spelling_costs, buffers)
         return buffers.encoded(framed)
 
     def token_stops(self, text: bytes) -> Array:
@@ -123,8 +125,8 @@ class WordTokenizer(Tokenizer):
         """The texts less the markers that `encode` skips, so that their bytes are not counted."""
         if not (self._skipped and b">" in texts.data):
             return texts
-        closing = np.flatnonzero(texts.octets == ord(">"))  # far faster than a search for "s>"
-        if not (texts.octets[closing - 1] == ord("s")).any():
+        closing = np.flatnonzero(texts.array == ord(">"))  # far faster than a search for "s>"
+        if not (texts.array[closing - 1] == ord("s")).any():
             return texts
         return Texts.of_bytes([_SPACED_MARKERS.sub(b"", text) for text in texts])
 
@@ -133,7 +135,7 @@ class WordTokenizer(Tokenizer):
 
     def learn(self, batches: Iterable[Framed]) -> tuple[Self, Documents]:
         """Threads split and hash the text, and this one hands out ids in a single pass."""
-        lexicon = _Lexicon(self._keys(), self._piece_octets(), self.pieces.sizes)
+        lexicon = _Lexicon(self._keys(), self._piece_bytes(), self.pieces.sizes)
         scanned = map_shards(lambda framed: (framed, self._scan(framed)), batches)
         docs = Documents.join(lexicon.encode(*pair) for pair in scanned)
         return self.with_pieces(lexicon.finish()), docs
@@ -166,13 +168,13 @@ class WordTokenizer(Tokenizer):
 class _Lexicon:
     """A vocabulary as it grows."""
 
-    def __init__(self, keys: Array, octets: Array, sizes: Array) -> None:
-        self._keys, self._spellings, self._sizes = [keys], [octets], [sizes]
+    def __init__(self, keys: Array, data: Array, sizes: Array) -> None:
+        self._keys, self._spellings, self._sizes = [keys], [data], [sizes]
         self._known, self._slots = len(keys), np.zeros(0, np.uint64)
 
     def encode(self, framed: Framed, scan: _Scan) -> Documents:
         tokens = np.empty(len(scan.keys), np.int32)
-        octets, _, stops = framed.texts.arrays
+        data, _, stops = framed.texts.arrays
         for start, stop in spans(len(tokens), _INTERN_AT_ONCE):
             self._make_room(stop - start)
             firsts = np.empty(stop - start, np.int64)
@@ -180,11 +182,11 @@ class _Lexicon:
             firsts = firsts[: _intern(keys, self._slots, self._known, own, firsts)] + start
             limits = stops[np.searchsorted(scan.offsets, firsts, "right") - 1]
             sizes = np.empty(len(firsts), np.int64)
-            _measure_words(octets, scan.starts[firsts], limits, sizes)
+            _measure_words(data, scan.starts[firsts], limits, sizes)
             self._known += len(firsts)
             self._keys.append(scratch.keep(scan.keys[firsts]))
             self._sizes.append(scratch.keep(sizes))
-            self._spellings.append(scratch.keep(octets[ranges(scan.starts[firsts], sizes)]))
+            self._spellings.append(scratch.keep(data[ranges(scan.starts[firsts], sizes)]))
         return Documents(tokens, scan.offsets, np.full(len(framed.texts), framed.opened, np.int64))
 
     def _make_room(self, more: int) -> None:
@@ -200,8 +202,8 @@ class _Lexicon:
         """The words. Their map is given up."""
         del self._slots, self._keys
         offsets = offsets_of(scratch.concatenate(self._sizes, np.int64))
-        octets = scratch.concatenate(self._spellings, np.uint8)
-        return Texts(octets.tobytes(), offsets[:-1], offsets[1:])
+        data = scratch.concatenate(self._spellings, np.uint8)
+        return Texts(data.tobytes(), offsets[:-1], offsets[1:])
 
 
 def word_map(words: Texts, values: Array) -> Array:
@@ -215,8 +217,8 @@ def _keys_of(words: Texts) -> Array:
     return keys
 
 
-def _map_of(keys: Array, room: int, values: Array | None = None) -> Array:
-    slots = new_map(room)
+def _map_of(keys: Array, capacity: int, values: Array | None = None) -> Array:
+    slots = new_map(capacity)
     _enter(keys, np.arange(len(keys)) if values is None else values.astype(np.int64), slots)
     return slots
 
@@ -231,62 +233,62 @@ def _enter(keys: Array, values: Array, slots: Array) -> None:
 
 
 @inlined
-def is_space(octet: int) -> bool:
-    return (octet == 32) | ((octet >= 9) & (octet <= 13))
+def is_space(byte: int) -> bool:
+    return (byte == 32) | ((byte >= 9) & (byte <= 13))
 
 
 @inlined
-def _eight_bytes(octets: Array, index: int) -> np.uint64:
+def _eight_bytes(data: Array, index: int) -> np.uint64:
     """Like `load_word`, with zeros past the end of the array."""
     word = np.uint64(0)
-    if index + 8 <= len(octets):
-        word = load_word(octets, index)
+    if index + 8 <= len(data):
+        word = load_word(data, index)
     else:
-        for place in range(len(octets) - index):
-            word |= np.uint64(read(octets, index + place)) << np.uint64(8 * place)
+        for position in range(len(data) - index):
+            word |= np.uint64(read(data, index + position)) << np.uint64(8 * position)
     return word
 
 
 @inlined
-def word_stop(octets: Array, index: int, limit: int) -> int:
+def word_stop(data: Array, index: int, limit: int) -> int:
     """The first white space from `index` on, or `limit`."""
     while index < limit:
-        word = _eight_bytes(octets, index)
+        word = _eight_bytes(data, index)
         # Marks the first of the eight bytes that is a space or a control character.
         low = (word - _EACH_BYTE * np.uint64(33)) & ~word & _EACH_BYTE * np.uint64(128)
         index += trailing_zeros(low) >> 3
         if low != 0 and index < limit:
-            if is_space(read(octets, index)):
+            if is_space(read(data, index)):
                 break
             index += 1
     return min(index, limit)
 
 
 @inlined
-def word_key(octets: Array, start: int, stop: int) -> np.uint64:
+def word_key(data: Array, start: int, stop: int) -> np.uint64:
     state = GOLDEN
     while stop - start >= 8:
-        state = mix(mix(state, load_word(octets, start)), GOLDEN)
+        state = mix(mix(state, load_word(data, start)), GOLDEN)
         start += 8
     marker = np.uint64(1) << np.uint64(8 * (stop - start))
-    return finish(mix(state, _eight_bytes(octets, start) & (marker - np.uint64(1)) | marker))
+    return finish(mix(state, _eight_bytes(data, start) & (marker - np.uint64(1)) | marker))
 
 
 @kernel
-def _key_pieces(octets: Array, starts: Array, stops: Array, keys: Array) -> None:
+def _key_pieces(data: Array, starts: Array, stops: Array, keys: Array) -> None:
     for piece in range(len(starts)):
-        keys[piece] = word_key(octets, starts[piece], stops[piece])
+        keys[piece] = word_key(data, starts[piece], stops[piece])
 
 
 @kernel
-def _measure_words(octets: Array, starts: Array, limits: Array, sizes: Array) -> None:
+def _measure_words(data: Array, starts: Array, limits: Array, sizes: Array) -> None:
     for word in range(len(starts)):
-        sizes[word] = max(1, word_stop(octets, starts[word], limits[word]) - starts[word])
+        sizes[word] = max(1, word_stop(data, starts[word], limits[word]) - starts[word])
 
 
 @kernel
 def _scan_words(
-    octets: Array,
+    data: Array,
     starts: Array,
     stops: Array,
     opened: bool,
@@ -302,21 +304,21 @@ def _scan_words(
         size += opened
         index, limit = starts[text], stops[text]
         while index < limit:
-            octet = read(octets, index)
+            byte = read(data, index)
             stop = index + 1
-            if octet == _NEWLINE:
-                write(scan.keys, size, _END_KEY if newline_ends else word_key(octets, index, stop))
+            if byte == _NEWLINE:
+                write(scan.keys, size, _END_KEY if newline_ends else word_key(data, index, stop))
                 write(scan.starts, size, index)
                 size += 1
-            elif octet == 32:  # indentation goes by eight bytes at a time
-                stop = index + max(1, trailing_zeros(_eight_bytes(octets, index) ^ _SPACES) >> 3)
-            elif not is_space(octet):
-                stop = word_stop(octets, index, limit)
-                key = word_key(octets, index, stop)
+            elif byte == 32:  # indentation goes by eight bytes at a time
+                stop = index + max(1, trailing_zeros(_eight_bytes(data, index) ^ _SPACES) >> 3)
+            elif not is_space(byte):
+                stop = word_stop(data, index, limit)
+                key = word_key(data, index, stop)
                 write(scan.keys, size, key)
                 write(scan.starts, size, index)
                 size += (key != start_marker) & (key != end_marker)
-                stop += read(octets, min(stop, limit - 1)) == 32
+                stop += read(data, min(stop, limit - 1)) == 32
             index = stop
         write(scan.keys, size, _END_KEY)
         size += closed
@@ -341,7 +343,7 @@ def _intern(keys: Array, slots: Array, known: int, tokens: Array, firsts: Array)
 
 @kernel
 def _look_up(
-    scan: _Scan, octets: Array, stops: Array, slots: Array, costs: Array, out: TokenBuffers
+    scan: _Scan, data: Array, stops: Array, slots: Array, costs: Array, out: TokenBuffers
 ) -> None:
     """The keys are used up: the positions of unknown words are listed in their place."""
     unknown = 0
@@ -357,7 +359,7 @@ def _look_up(
         while read(scan.offsets, text + 1) <= i:
             text += 1
         start, cost = read(scan.starts, i), costs[SPELLING_STOP]
-        for index in range(start, word_stop(octets, start, stops[text])):
-            cost += read(costs, read(octets, index))
+        for index in range(start, word_stop(data, start, stops[text])):
+            cost += read(costs, read(data, index))
         out.oov[text] += 1
         out.spelling[text] += cost

@@ -11,7 +11,7 @@ from typing import Any, cast, get_args
 from tallylm._base.errors import require
 from tallylm._io.files import Output, beside, refuse_overwriting
 from tallylm._runtime.budget import limit_memory
-from tallylm.api.generate import regulariser_of
+from tallylm.api.generation import regulariser_of
 from tallylm.api.model import Model, load
 from tallylm.api.options import (
     FitOptions,

@@ -22,10 +22,10 @@ from tallylm.analysis.comparison_page import Comparison, comparison_page
 from tallylm.analysis.explanation import Aside, Explanation, explain
 from tallylm.analysis.explanation_page import explanation_page
 from tallylm.analysis.pages import check_page_destination, write_page
-from tallylm.api.fit import checked_kind, fit
 from tallylm.api.model import Model, load_among
 from tallylm.api.options import ReadOptions, paths_among, reading_with
 from tallylm.api.storage import size_of
+from tallylm.api.trainer import checked_kind, fit
 from tallylm.decoding.regulators import trace
 from tallylm.interface import BUILT_IN_KINDS, LanguageModel
 from tallylm.text.documents import Texts

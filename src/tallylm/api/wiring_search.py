@@ -11,13 +11,13 @@ import numpy as np
 
 from tallylm._base.errors import require
 from tallylm._io.files import Output, beside, refuse_overwriting
-from tallylm._io.store import CHECKPOINT_SECONDS, Checkpoint, mark_of
+from tallylm._io.store import CHECKPOINT_SECONDS, Checkpoint, fingerprint
 from tallylm._kernels.jit import compile_seconds
 from tallylm._runtime.parallel import Local
-from tallylm.api.fit import fit_after
 from tallylm.api.model import Model
 from tallylm.api.options import paths_among
 from tallylm.api.storage import check_model_destination, check_side_file
+from tallylm.api.trainer import fit_after
 from tallylm.models.common import WiringSource
 from tallylm.models.ram.counting import Text
 from tallylm.models.ram.efforts import choose_plan
@@ -64,7 +64,7 @@ class TextSearch:
         keeper = None
         if self.checkpoint:
             start = self.kind, self.settings.course, effort, problem.settings_of(problem.start)
-            run = mark_of((*start, tokenizer.vocabulary), docs.tokens, docs.offsets)
+            run = fingerprint((*start, tokenizer.vocabulary), docs.tokens, docs.offsets)
             keeper = Checkpoint(self.checkpoint, run, CHECKPOINT_SECONDS)
         self.outcome = run_search(Spread(made), self.settings, keeper, spent)
         kept = {"effort": effort} if self.kind == "ram" else {}
