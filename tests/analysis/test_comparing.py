@@ -117,7 +117,7 @@ def test_mistakes_are_found_before_any_fit(cli, monkeypatch):
     write("a.txt", "a b"), write("empty.txt", "  ")
     command = "compare", "--train", "a.txt", "--on"
     assert "beam,orders=3" in cli(*command, "a.txt", "beam,orders=3,vocab-size=9")
-    monkeypatch.setattr("tallylm.api.analysis.fit", None)
+    monkeypatch.setattr("tallylm.api.comparison.fit", None)
     assert "not an option" in cli.refuses(*command, "a.txt", "kn", "beam,order=3")
     assert "no file b.tally" in cli.refuses(*command, "a.txt", "kn", "b.tally")
     assert "no text" in cli.refuses(*command, "empty.txt", "kn")
@@ -143,7 +143,7 @@ def test_the_first_model_does_not_pay_for_start_up(monkeypatch):
         time.sleep(next(delays, 0))
         return tallylm.fit(*arguments, **options)
 
-    monkeypatch.setattr("tallylm.api.analysis.fit", slow_at_first)
+    monkeypatch.setattr("tallylm.api.comparison.fit", slow_at_first)
     result = tallylm.compare(["kn", "beam"], "a b\n", train=["a b c"])
     assert max(model.fit_seconds for model in result.models) < 0.5
 

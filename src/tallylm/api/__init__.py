@@ -2,7 +2,7 @@
 
 from tallylm.analysis.comparison_page import Comparison
 from tallylm.analysis.explanation import Explanation
-from tallylm.api.analysis import compare
+from tallylm.api.comparison import compare
 from tallylm.api.corpus import filter_scored
 from tallylm.api.generation import regulated
 from tallylm.api.mixture import mix

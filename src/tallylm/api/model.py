@@ -14,8 +14,8 @@ from tallylm._io.files import Output, refuse_overwriting
 from tallylm._io.store import FileWatch
 from tallylm._runtime.parallel import Cluster, limit_threads, map_anywhere, on_cluster
 from tallylm.analysis.explanation import Explanation
-from tallylm.api.analysis import explained
 from tallylm.api.corpus import clear_stale_outputs, filtered, judge_of, refuse_rejects_among
+from tallylm.api.explanation import explained
 from tallylm.api.generation import GenerateOptions, generate
 from tallylm.api.options import (
     FitOptions,
