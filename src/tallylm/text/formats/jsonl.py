@@ -23,6 +23,7 @@ from tallylm.text.formats.records import (
     RecordError,
     encode_text,
     find_field,
+    on_one_line,
     text_field,
 )
 from tallylm.text.formats.sources import (
@@ -35,7 +36,6 @@ from tallylm.text.formats.sources import (
 
 _ARRAY = re.compile(rb'\s*\[\s*[{\]"]')
 _INDENTED = re.compile(rb'\s*\{[ \t\r]*\n\s*"')
-_LINE_BREAK = re.compile(rb"[\r\n]\s*")
 _SPACE = re.compile(r"[ \t\r\n]*")
 _SAMPLED_RECORDS = 32
 _LONGEST_LITERAL = 16  # an error this near the end of a block may only be a value cut short
@@ -78,11 +78,6 @@ def holds_records(source: Source, reading: Reading) -> bool:
             text_field(parse_record(data.decode(errors="replace").encode()), reading.field, True)
             return True
     return False
-
-
-def on_one_line(record: bytes) -> bytes:
-    """A JSON string cannot hold a bare line break, so none of these is part of a value."""
-    return _LINE_BREAK.sub(b" ", record.strip())
 
 
 def _opening(source: Source, reading: Reading) -> tuple[bytes, Iterator[bytes]]:

@@ -17,6 +17,7 @@ from tallylm.text.formats.sources import FORMATS, Source, check_encoding
 
 # --- Finding fields in records, whatever format they came in.
 
+_LINE_BREAK = re.compile(rb"[\r\n]\s*")
 CHOOSING = "choose one with --field, or narrow a folder with --include"
 
 _LISTS = (list, tuple, np.ndarray)
@@ -257,3 +258,8 @@ class Batch:
 
 def _selected(records: Callable[[], list[dict[str, Any]]], chosen: Array) -> list[dict[str, Any]]:
     return list(compress(records(), chosen))
+
+
+def on_one_line(record: bytes) -> bytes:
+    """A JSON string cannot hold a bare line break, so none of these is part of a value."""
+    return _LINE_BREAK.sub(b" ", record.strip())

@@ -12,9 +12,8 @@ import numpy as np
 from tallylm._base.arrays import Array
 from tallylm._base.errors import InputError, require
 from tallylm.text.formats.columnar import cast_to, retyped
-from tallylm.text.formats.jsonl import on_one_line
 from tallylm.text.formats.outputs import open_output
-from tallylm.text.formats.records import Batch, Reading, Storage, encode_text
+from tallylm.text.formats.records import Batch, Reading, Storage, encode_text, on_one_line
 from tallylm.text.formats.sources import Source, format_of, without_compression
 from tallylm.text.formats.writers import Columns, JsonArray, join_rows, place_of, records_of
 

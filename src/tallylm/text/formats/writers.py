@@ -21,8 +21,7 @@ from tallylm._base.errors import InputError
 from tallylm._kernels.jit import int64, kernel
 from tallylm._kernels.memory import load_word, read, store_word, write
 from tallylm.text.documents import Texts, without_line_ends
-from tallylm.text.formats.jsonl import on_one_line
-from tallylm.text.formats.records import Batch
+from tallylm.text.formats.records import Batch, on_one_line
 
 # --- Building output a column at a time, with no Python object for each row.
 
