@@ -1,0 +1,75 @@
+site_name: tallylm
+site_description: Language models that fit on a CPU in seconds.
+site_dir: build/site
+use_directory_urls: false  # the built site also opens straight from disk
+
+theme:
+  name: material
+  font: false  # the site loads nothing from other hosts
+  features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+
+nav:
+  - Start:
+      - Overview: index.md
+      - Tutorial: tutorial.md
+      - Coming from KenLM: kenlm.md
+  - Using a model:
+      - Text and tokens: text.md
+      - Evaluating: evaluating.md
+      - Scoring and filtering: filtering.md
+      - Generating: generating.md
+      - Explaining and comparing: explaining.md
+      - Python: python.md
+      - Large corpora and clusters: scale.md
+      - Speech recognition: speech.md
+  - Models:
+      - Count models: models.md
+      - How ram works: ram.md
+      - Wiring search: search.md
+      - Transformers: transformers.md
+      - Mixing: mixing.md
+  - Research:
+      - The regulators: regulators.md
+      - Tasks: tasks.md
+      - Weightless networks: ramnet.md
+  - Reference:
+      - Commands: reference/commands.md
+      - Python API: reference/api.md
+      - The model file: model-file.md
+      - Limits: limits.md
+      - Benchmarks: benchmarks.md
+      - Credits: credits.md
+
+validation:
+  anchors: warn
+  unrecognized_links: warn
+
+markdown_extensions:
+  - attr_list
+  - mkdocs-click
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      toc_depth: 3
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            # Signatures are built from the option classes on import, so the source alone lacks them.
+            force_inspection: true
+            heading_level: 3
+            members_order: source
+            separate_signature: true
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
