@@ -4,6 +4,7 @@ import random
 import re
 import secrets
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,32 @@ import tallylm
 from tallylm import cli as command_line
 
 from support import SMALL_WIRING, prose, sentences
+
+# Left out of `make test-quick`: these train networks, start processes or fit on much text.
+SLOW_PATHS = [
+    "analysis/test_pages.py",
+    "kernels/test_cache.py",
+    "models/neural/test_training.py",
+    "models/test_ram_efforts.py",
+    "models/test_ram_quality.py",
+    "tasks/test_prompted.py",
+    "test_budget.py",
+    "test_cluster.py",
+    "test_docs.py",
+    "test_fuzz.py",
+    "test_update.py",
+]
+
+
+def pytest_collection_modifyitems(items):
+    """Mark as quick the first case of each test function, outside `SLOW_PATHS`."""
+    slow = [Path(__file__).parent / path for path in SLOW_PATHS]
+    first_cases = {}
+    for item in items:
+        if not any(map(item.path.is_relative_to, slow)):
+            first_cases.setdefault((item.path, item.originalname), item)
+    for item in first_cases.values():
+        item.add_marker("quick")
 
 
 def pytest_configure(config):
