@@ -32,9 +32,9 @@ def kneser_ney(sentences, order, prune=None):
             found = [k - (k + 1) * t[1] / (t[1] + 2 * t[2]) * t[k + 1] / t[k] for k in (1, 2, 3)]
             cuts = [0, *found] if all(0 < d <= k for k, d in enumerate(found, 1)) else cuts
         total = sum(adjusted[gram] for gram in rows[context])
-        own = {g: adjusted[g] - cuts[min(adjusted[g], 3)] for g in rows[context] if kept(g)}
-        backoffs[context] = 1 - sum(own.values()) / total
-        for gram, count in own.items():
+        discounted = {g: adjusted[g] - cuts[min(adjusted[g], 3)] for g in rows[context] if kept(g)}
+        backoffs[context] = 1 - sum(discounted.values()) / total
+        for gram, count in discounted.items():
             probs[gram] = count / total + backoffs[context] * probs[gram[1:]]
     del probs[()]
     probs["<s>",] = 1

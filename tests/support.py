@@ -1,6 +1,5 @@
 import json
 import lzma
-import os
 from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -54,10 +53,7 @@ def public(name):
 
 def labelled(name):
     """Records with `text` and `label`. These sets have no public address in this form."""
-    path = Path(os.environ.get("TALLYLM_DATA", "")) / "labelled" / f"{name}.jsonl.xz"
-    if not path.is_file():
-        pytest.skip(f"labelled/{path.name} is not under $TALLYLM_DATA")
-    return rows(lzma.decompress(path.read_bytes()).decode())
+    return rows(lzma.decompress(public(f"labelled/{name}.jsonl.xz").read_bytes()).decode())
 
 
 def shakespeare():
@@ -101,7 +97,7 @@ ARPA_FILES = [
 
 
 def word_salad(entries, count=150):
-    """Lines strung together from a model's own n-grams, with some unknown words."""
+    """Lines strung together from a model's n-grams, with some unknown words."""
     rng, grams = np.random.default_rng(0), [*entries, ("zzz",), ("<unk>",)]
     lines = (sum((grams[i] for i in rng.integers(len(grams), size=3)), ()) for _ in range(count))
     return [" ".join(word for word in line if word not in ("<s>", "</s>")) for line in lines]
