@@ -7,10 +7,10 @@ from pathlib import Path
 
 from benchmarks.tools import describe_machine
 
-QUICK = ["quality", "speed", "against_kenlm", "filtering"]
+DEFAULT = ["quality", "speed", "against_kenlm", "filtering"]
 NEURAL = ["compute", "sizes", "gpt", "looped", "follow_ups", "pretrained", "mixing"]
 SEARCH = ["efforts", "neurons", "frontier", "searching", "population"]
-SUITES = [*QUICK, *NEURAL, "reasoning", "ramnet", *SEARCH, "drift", "scale", "everything"]
+SUITES = [*DEFAULT, *NEURAL, "reasoning", "ramnet", *SEARCH, "drift", "scale", "everything"]
 
 
 def main():
@@ -34,7 +34,7 @@ def main():
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {min(unknown)}")
     print(describe_machine())
-    for name in options.suites or QUICK:
+    for name in options.suites or DEFAULT:
         with tempfile.TemporaryDirectory() as folder:
             import_module(f"benchmarks.{name}").run(options, Path(folder))
 

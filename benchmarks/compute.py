@@ -30,11 +30,11 @@ def run(options, folder):
     train, test = shakespeare()
     columns = "Parameters", "GFLOP to fit", "FLOP a prediction", "GFLOP in all", "Seconds in all"
     table("Compute on Tiny Shakespeare", "Model", *columns, "Nats", "Accuracy")
-    for kind, own in KINDS.items():
-        warm = own | {"steps": 1} if kind == "gpt" else own
+    for kind, settings in KINDS.items():
+        warm = settings | {"steps": 1} if kind == "gpt" else settings
         tallylm.fit(train[:2000], kind, tokens="char", **warm).evaluate(test[:100])
         started = time.perf_counter()
-        model = tallylm.fit(train, kind, tokens="char", **own)
+        model = tallylm.fit(train, kind, tokens="char", **settings)
         result = model.evaluate(test, **{"window": 33, "stride": 32} if kind == "gpt" else {})
         seconds = time.perf_counter() - started
         parameters, fitting, each = operations(model, len(train))

@@ -15,6 +15,6 @@ def run(options, folder):
         detail = dict(tallylm.task("drift", model=model, parts=parts, output=output).detail)
         means = detail.pop("means")
         table(model, "Method", *means["greedy"])
-        for name, own in means.items():
-            row(name, *(f"{value:.3f}" for value in own.values()))
+        for name, figures in means.items():
+            row(name, *(f"{value:.3f}" for value in figures.values()))
         print(json.dumps(detail, indent=1))

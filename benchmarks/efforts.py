@@ -38,8 +38,8 @@ def letters(train, test, folder, repeats):
     table("Tiny Shakespeare, nats", "Model", "Seconds", "MB", "Scoring, MB/s", *columns)
     protocols = [{"window": 256}, {}, {"recency": False}, {"adapt": True}]
     kinds = {"kn": {"model": "kn", "order": 7, "docs": "file"}}
-    for name, own in (kinds | {effort: {"effort": effort} for effort in EFFORTS}).items():
-        model, *cost = timed_fit(folder, train, tokens="char", **own)
+    for name, settings in (kinds | {effort: {"effort": effort} for effort in EFFORTS}).items():
+        model, *cost = timed_fit(folder, train, tokens="char", **settings)
         results = (model.evaluate(test, **p) for p in (*protocols, protocols[2] | protocols[3]))
         losses = [f"{result.cross_entropy:.3f}" for result in results]
         row(name, *cost, speed(model, test.splitlines(), 3 * repeats), *losses)
@@ -49,8 +49,8 @@ def words(folder, repeats):
     columns = "Seconds", "MB", "Scoring, MB/s", "Perplexity", "Accuracy", "Adapting"
     table("WikiText-2, words", "Model", *columns)
     lines = wikitext("test").read_text("utf-8").splitlines()[:1000]
-    for name, own in ({"kn": {"model": "kn"}} | {e: {"effort": e} for e in EFFORTS}).items():
-        model, *cost = timed_fit(folder, wikitext("train"), tokens="word", **own)
+    for name, settings in ({"kn": {"model": "kn"}} | {e: {"effort": e} for e in EFFORTS}).items():
+        model, *cost = timed_fit(folder, wikitext("train"), tokens="word", **settings)
         result, adapted = model.evaluate(wikitext("test")), ""
         if name == "default":
             adapted = f"{model.evaluate(wikitext('test'), adapt=True).perplexity:.1f}"
@@ -62,8 +62,8 @@ def subwords(folder):
     columns = "Seconds", "MB", "Nats", "Perplexity", "Accuracy"
     table("WikiText-2, GPT-2 tokens, window 1,024", "Model", *columns)
     kinds = {kind: {"model": kind} for kind in ("bit-clusters", "token-clusters")}
-    for name, own in (kinds | {e: {"effort": e} for e in EFFORTS[1:]}).items():
-        model, *cost = timed_fit(folder, wikitext("train"), tokens=GPT2, **own)
+    for name, settings in (kinds | {e: {"effort": e} for e in EFFORTS[1:]}).items():
+        model, *cost = timed_fit(folder, wikitext("train"), tokens=GPT2, **settings)
         result = model.evaluate(wikitext("test"), window=WINDOW)
         row(
             name,
@@ -84,6 +84,6 @@ def fast_against_default(repeats):
     ):
         models = (tallylm.fit(train, tokens=tokens, effort=effort) for effort in EFFORTS[:2])
         fast, default = seconds(
-            3 * repeats, *(partial(own.score, test.splitlines()) for own in models)
+            3 * repeats, *(partial(model.score, test.splitlines()) for model in models)
         )
         row(name, f"{default / fast:.1f}")

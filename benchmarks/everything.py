@@ -30,7 +30,7 @@ def run(options, folder):
             rows = {name: calls(name, train, test, folder) for name in KINDS}
         table(f"From Python, seconds: {title}", "Kind", *rows["ram"])
         for name, times in rows.items():
-            row(f"`{name}`", *("" if own is None else f"{own:.3g}" for own in times.values()))
+            row(f"`{name}`", *("" if taken is None else f"{taken:.3g}" for taken in times.values()))
         if not number:
             commands(train, test, folder, options.repeats)
 

@@ -34,9 +34,9 @@ def report(name, result, prefixes=("cap", "peak")):
         for column in result.table[splits[0]]
     }
     trained = result.detail["settings"]["loops"]
-    own = list(means).index({0: "accuracy", 1: "1 loop"}.get(trained, f"{trained} loops"))
+    as_trained = list(means).index({0: "accuracy", 1: "1 loop"}.get(trained, f"{trained} loops"))
     by_seed = (
-        np.mean([run["splits"][split]["accuracy"][own] for split in splits])
+        np.mean([run["splits"][split]["accuracy"][as_trained] for split in splits])
         for run in result.detail["runs"]
     )
     cells = [f"{100 * means[column]:.1f}" if column in means else "" for column in COLUMNS]

@@ -24,13 +24,13 @@ def run(options, folder):
     for kind, runs in RUNS.items():
         tallylm.fit(train[:2000], kind, **({"steps": 1} if "seconds" in runs[0] else {}))
         points = []
-        for own in runs:
+        for settings in runs:
             started = time.perf_counter()
-            model = tallylm.fit(train, kind, tokens="char", **own)
+            model = tallylm.fit(train, kind, tokens="char", **settings)
             points.append(
                 (time.perf_counter() - started, model.evaluate(test, window=256).cross_entropy)
             )
-            row(kind, own or "", f"{points[-1][0]:.2f}", f"{points[-1][1]:.3f}")
+            row(kind, settings or "", f"{points[-1][0]:.2f}", f"{points[-1][1]:.3f}")
         lines[kind] = tuple(zip(*points, strict=True))
     path, title = (options.keep or folder) / "quality-by-time.png", "Tiny Shakespeare, window 256"
     plots.curves(path, title, "seconds to fit on two cores", "nats a character", lines, False, True)

@@ -18,7 +18,7 @@ def run(options, folder):
         started = time.perf_counter()
         model = tallylm.fit(train, "gpt", tokens=tokens, preset=preset)
         seconds, facts = time.perf_counter() - started, model.info()
-        # nanoGPT scores every place of a window, each from the tokens before it in that window.
+        # nanoGPT scores every position of a window, each from the tokens before it there.
         blocks = model.evaluate(test, window=facts["context"] + 1, stride=facts["context"])
         result = model.evaluate(test)
         losses = blocks.cross_entropy, result.cross_entropy, result.bits_per_byte

@@ -20,8 +20,8 @@ class Cluster:
         return self.processes[-1]
 
     def add_worker(self):
-        own = ["--nthreads", "1", "--no-nanny", "--memory-limit", "0", "--local-directory", "."]
-        return self.start("worker", *own)
+        flags = ["--nthreads", "1", "--no-nanny", "--memory-limit", "0", "--local-directory", "."]
+        return self.start("worker", *flags)
 
 
 @contextmanager

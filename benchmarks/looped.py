@@ -34,8 +34,8 @@ def run(options, folder):
 def reference_speed():
     task = Brackets(preset="reference", steps=STEPS, validations=1, curriculum=0.0)
     coder, (shape, recipe) = Coder(task.symbols), (task.study.shape, task.study.recipe)
-    chances = (Random(f"train 0 {step}") for step in range(STEPS))
-    steps = [[task.draw(rng, 1.0) for _ in range(recipe.batch)] for rng in chances]
+    rngs = (Random(f"train 0 {step}") for step in range(STEPS))
+    steps = [[task.draw(rng, 1.0) for _ in range(recipe.batch)] for rng in rngs]
     tokens = sum(length_of(example) for examples in steps for example in examples)
 
     def ours():

@@ -37,9 +37,9 @@ def run(options, folder):
     tokens = tokens_of(gpt2, wikitext("test").read_text("utf-8"))
     docs = Documents.of([tokens[at : at + WINDOW] for at in range(0, len(tokens), WINDOW)])
     table(f"{len(docs.tokens):,} test tokens", "Model", "Perplexity", "Against GPT-2")
-    own = np.exp(-gpt2.log_probs(docs).mean())
+    baseline = np.exp(-gpt2.log_probs(docs).mean())
     for name, model in models.items():
         perplexity = np.exp(-model.log_probs(docs).mean())
-        row(name, f"{perplexity:.2f}", f"{perplexity / own - 1:+.1%}")
+        row(name, f"{perplexity:.2f}", f"{perplexity / baseline - 1:+.1%}")
     hits = gpt2.core.peaks(docs).leaders[:, 0] == docs.tokens
     print(f"\nGPT-2's accuracy is {hits.mean():.1%}.")

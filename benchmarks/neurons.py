@@ -40,6 +40,6 @@ def losses(tokens, train, valid):
     known = {repr(full): -model.log_probs(docs).mean()}
     for wiring in wirings.values():
         if repr(wiring) not in known:
-            own = tallylm.fit(train, tokens=tokens, wiring=wiring)
-            known[repr(wiring)] = -own.log_probs(docs).mean()
+            rewired = tallylm.fit(train, tokens=tokens, wiring=wiring)
+            known[repr(wiring)] = -rewired.log_probs(docs).mean()
     return {name: known[repr(wiring)] for name, wiring in wirings.items()}

@@ -25,7 +25,7 @@ def run(options, folder):
 
     def problem_on(device):
         problem = BitClustersProblem(docs, model.tokenizer, wiring, rng, device)
-        problem.score([tuple(own[:1] for own in problem.start)])  # leaves out compiling
+        problem.score([tuple(cluster[:1] for cluster in problem.start)])  # leaves out compiling
         return problem
 
     problem = problem_on(None)
@@ -42,9 +42,9 @@ def run(options, folder):
     runs = [("50 unrelated ones", problem, parents), ("50 of their children", problem, children)]
     if find_spec("torch"):
         runs.append(("one, through PyTorch", problem_on("auto"), parents[:1]))
-    for name, own, genomes in runs:
+    for name, scorer, genomes in runs:
         started = time.perf_counter()
-        own.score(genomes)
+        scorer.score(genomes)
         each = (time.perf_counter() - started) / len(genomes)
         row(name, f"{1 / each:.2f}", f"{plain / each:,.0f}×")
 

@@ -17,10 +17,13 @@ PUBLISHED_BEAM = {
     1_003_854: (1.596, 2_753_581, 3_199_496),
 }
 TEXT_BYTES = 1_500_000
+RECENCY = {"": True, ", recency off": False}
+LENGTHS = {"10 kB": 10**4, "100 kB": 10**5, "1 MB": 10**6, "4 MB": 4 * 10**6, "10 MB": 10**7}
 
 
 def run(options, folder):
     headline()
+    file_size(folder)
     by_training_size()
     updating()
     against_xz(options.texts)
@@ -28,22 +31,37 @@ def run(options, folder):
 
 def headline():
     train, test = shakespeare()
+    table("Quality", "Test", "ram", "Top-1 accuracy")
     model = tallylm.fit(train, tokens="char")
-    words = tallylm.fit(wikitext("train"), tokens="word").evaluate(wikitext("test"))
-    table("Quality", "Test", "ram", "Top-1 accuracy", "Target")
-    for name, options, target in [
-        ("window 256", {"window": 256}, "≤ 1.42"),
-        ("no window", {}, "≤ 1.30"),
-        ("no window, recency off", {"recency": False}, ""),
-    ]:
-        result = model.evaluate(test, **options)
+    for name, window in (("window 256", 256), ("no window", None)):
+        for suffix, recency in RECENCY.items():
+            result = model.evaluate(test, window=window, recency=recency)
+            figures = f"{result.cross_entropy:.3f} nats", f"{result.accuracy:.1%}"
+            row(f"Tiny Shakespeare, {name}{suffix}", *figures)
+    model = tallylm.fit(wikitext("train"), tokens="word")
+    for suffix, recency in RECENCY.items():
+        result = model.evaluate(wikitext("test"), recency=recency)
+        figures = f"perplexity {result.perplexity:.1f}", f"{result.accuracy:.1%}"
+        row(f"WikiText-2, words{suffix}", *figures)
+
+
+def file_size(folder):
+    texts = {
+        "Tiny Shakespeare": shakespeare()[0],
+        "WikiText-2": wikitext("train").read_text("utf-8"),
+    }
+    source, saved = folder / "start.txt", folder / "start.tally"
+
+    def bytes_a_character(text):
+        source.write_text(text, "utf-8")
+        tallylm.fit(source, output=saved)
+        return f"{saved.stat().st_size / len(text):.0f}"
+
+    table("Bytes of model file for each character", "Text", *LENGTHS)
+    for name, text in texts.items():
         row(
-            f"Tiny Shakespeare, {name}",
-            f"{result.cross_entropy:.3f} nats",
-            f"{result.accuracy:.1%}",
-            target,
+            name, *(bytes_a_character(text[:n]) if n <= len(text) else "" for n in LENGTHS.values())
         )
-    row("WikiText-2, words", f"perplexity {words.perplexity:.1f}", f"{words.accuracy:.1%}", "≤ 99")
 
 
 def by_training_size():

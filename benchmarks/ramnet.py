@@ -37,10 +37,10 @@ def speed(count, bits, repeats):
     listed, listed_probes, names = x.tolist(), probes.tolist(), list(map(str, labels))
     wires, few = wiring.tolist(), min(count, 500)
 
-    def address(own, neuron):
+    def address(inputs, neuron):
         value = 0
         for wire in wires[neuron]:
-            value = 2 * value + own[wire]
+            value = 2 * value + inputs[wire]
         return neuron, value
 
     def fit_ours():
@@ -49,14 +49,14 @@ def speed(count, bits, repeats):
 
     def fit_plain():
         fitted["plain"] = cells = defaultdict(Counter)
-        for own, name, neuron in (
+        for inputs, name, neuron in (
             (a, b, n) for a, b in zip(listed[:few], names, strict=False) for n in range(len(wires))
         ):
-            cells[address(own, neuron)][name] += 1
+            cells[address(inputs, neuron)][name] += 1
 
     def ask_plain():
-        for own in listed_probes[:few]:
-            cells = (fitted["plain"].get(address(own, n), {}) for n in range(len(wires)))
+        for inputs in listed_probes[:few]:
+            cells = (fitted["plain"].get(address(inputs, n), {}) for n in range(len(wires)))
             Counter(name for cell in cells for name in cell).most_common(1)
 
     def fit_peer():

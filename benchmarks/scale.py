@@ -71,21 +71,21 @@ def ram_in_4g(options, folder):
         return
     lines = text.splitlines(keepends=True)
     for path, held in ((train, False), (test, True)):
-        own = (line for n, line in enumerate(lines) if (n // 2000 % 100 == 99) == held)
-        path.write_text("".join(own), "utf-8")
+        chosen = (line for n, line in enumerate(lines) if (n // 2000 % 100 == 99) == held)
+        path.write_text("".join(chosen), "utf-8")
     tenth, path = sample(train, folder / "part.txt", 10), folder / "model.tally"
     tallylm.fit(text[:50_000])  # this compiles
     size = f"{train.stat().st_size / 1e6:.0f} MB"
     table(f"The dictionary text, {size}", "Fit", "Time", "Peak memory", "File", "Bits a byte")
-    for kind, memory, own in (
+    for kind, memory, source in (
         ("kn", "4G", train),
         ("ram", "4G", train),
         ("ram", "1G", train),
         ("ram", "4G", tenth),
     ):
-        cost = measured("fit", own, "--model", kind, "--memory", memory, "-o", path)
+        cost = measured("fit", source, "--model", kind, "--memory", memory, "-o", path)
         bits = tallylm.load(path).evaluate(test).bits_per_byte
-        name = f"`{kind} --memory {memory}`" + ", a tenth" * (own is tenth)
+        name = f"`{kind} --memory {memory}`" + ", a tenth" * (source is tenth)
         row(name, *cells(*cost), f"{path.stat().st_size / 1e6:.0f} MB", f"{bits:.3f}")
 
 
@@ -100,11 +100,11 @@ def on_workers(options, folder):
             sample(options.corpus, folder / kind / f"{number}.txt", one_in, 1 + 2 * number)
     jobs = [(kind, output) for kind in models for output in ("folder/", "file.jsonl")]
 
-    def score(kind, output, position, **how):
+    def score(kind, output, where, **how):
         model, times = tallylm.load(models[kind]), []
-        job = partial(model.score_files, folder / kind, f"{folder / position}/{output}", **how)
+        job = partial(model.score_files, folder / kind, f"{folder / where}/{output}", **how)
         for _ in range(options.repeats):
-            shutil.rmtree(folder / position, ignore_errors=True), (folder / position).mkdir()
+            shutil.rmtree(folder / where, ignore_errors=True), (folder / where).mkdir()
             times += seconds(1, job)
         return statistics.median(times)
 
@@ -127,5 +127,5 @@ def on_workers(options, folder):
     table("Scoring 24 files", "Job", "One worker", "Two workers", "Ratio", "Two threads")
     for (kind, output), (one, two, here) in times.items():
         size = sum(path.stat().st_size for path in (folder / kind).iterdir()) / 1e6
-        rates = [f"{size / own:.2f} MB/s" for own in (one, two, here)]
+        rates = [f"{size / taken:.2f} MB/s" for taken in (one, two, here)]
         row(f"`{kind}`, {size:.0f} MB to `{output}`", *rates[:2], f"{one / two:.2f}×", rates[2])

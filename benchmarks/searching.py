@@ -1,4 +1,4 @@
-"""Whether the search beats chance, and the default wiring on a corpus that it was not made for."""
+"""Whether a search beats random search, and the default wiring on a new corpus."""
 
 import math
 import time
@@ -14,12 +14,12 @@ METHODS, SEEDS = ("random", "genetic", "tabu"), range(5)
 
 
 def run(options, folder):
-    against_chance()
+    against_random()
     for path in options.texts:
         against_default(path)
 
 
-def against_chance():
+def against_random():
     text = shakespeare()[0]
     train, test = text[:80_000], text[900_000:950_000]
 
@@ -42,7 +42,7 @@ def against_chance():
     for name, trial in trials.items():
         losses = np.array([[trial(method, seed) for seed in SEEDS] for method in METHODS])
         won = ", ".join(map(str, (losses[1:] < losses[0]).sum(axis=1)))
-        row(name, *(f"{own.mean():.3f}" for own in losses), won)
+        row(name, *(f"{by_seed.mean():.3f}" for by_seed in losses), won)
 
 
 def on_bits(method, seed):

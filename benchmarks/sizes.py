@@ -13,8 +13,10 @@ def run(options, folder):
         alphabet, before = "".join(sorted(set(train + test))), {}
         for size in (10**power for power in range(3, 8) if 10**power <= len(train)):
             cells = []
-            for kind, own in KINDS.items():
-                model = tallylm.fit(train[:size], kind, tokens="char", vocab_from=alphabet, **own)
+            for kind, settings in KINDS.items():
+                model = tallylm.fit(
+                    train[:size], kind, tokens="char", vocab_from=alphabet, **settings
+                )
                 loss = model.evaluate(test, recency=False).cross_entropy
                 cells.append(
                     f"{loss:.3f}" + (f" ({before[kind] - loss:.2f})" if size > 1000 else "")

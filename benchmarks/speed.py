@@ -34,7 +34,7 @@ def run(options, folder):
     repeats, (train, test) = options.repeats, shakespeare()
     text, saved = folder / "train.txt", folder / "model.tally"
     text.write_text(train)
-    table("Speed", "Task", "Measured", "Target")
+    table("Speed", "Task", "Measured")
 
     def xz():
         xz_size(train + test)
@@ -42,13 +42,9 @@ def run(options, folder):
     fit = process(*TALLYLM, "fit", text, "-o", saved, "--tokens", "char")
     fit()
     ours, theirs = seconds(repeats, fit, xz)
-    row("`xz -9e` on Tiny Shakespeare", f"{theirs:.2f} s", "")
-    row(
-        "`fit` on Tiny Shakespeare, whole process",
-        f"{ours:.2f} s, {ours / theirs:.1f} × xz",
-        "≤ 8 × xz",
-    )
-    row("Its file", f"{saved.stat().st_size / 1e6:.1f} MB", "≤ 40 MB")
+    row("`xz -9e` on Tiny Shakespeare", f"{theirs:.2f} s")
+    row("`fit` on Tiny Shakespeare, whole process", f"{ours:.2f} s, {ours / theirs:.1f} × xz")
+    row("Its file", f"{saved.stat().st_size / 1e6:.1f} MB")
 
     model, lines = tallylm.load(saved), test.splitlines()
     model.score(lines), model.evaluate(lines[:9]), model.generate(), model.generate(top_p=0.9)
@@ -57,35 +53,32 @@ def run(options, folder):
     row(
         "`score` of its test lines, from Python",
         f"{len(test) / ours / 1e6:.2f} MB/s, {ratio:.2f} × xz",
-        "≥ 0.5 × xz",
     )
     [ours] = seconds(repeats, lambda: model.evaluate(test))
-    row("`evaluate`, with recency and accuracy", f"{len(test) / ours / 1e6:.2f} MB/s", "")
-    for name, settings, target in [("", {}, "≥ 50,000"), (" with top-p 0.9", {"top_p": 0.9}, "")]:
+    row("`evaluate`, with recency and accuracy", f"{len(test) / ours / 1e6:.2f} MB/s")
+    for name, settings in [("", {}), (" with top-p 0.9", {"top_p": 0.9})]:
         [ours] = seconds(repeats, lambda s=settings: model.generate(length=50_000, seed=0, **s))
-        row(f"Generation{name}", f"{round(50_000 / ours, -3):,.0f} characters/s", target)
+        row(f"Generation{name}", f"{round(50_000 / ours, -3):,.0f} characters/s")
 
     tallylm.fit("ab", "beam").evaluate("a")
     [ours] = seconds(repeats, lambda: tallylm.fit(train, "beam").evaluate(test))
-    row("`beam`, fit and evaluation, in process", f"{ours:.2f} s", "≤ 1 s")
+    row("`beam`, fit and evaluation, in process", f"{ours:.2f} s")
 
     command = [*TALLYLM, "fit", wikitext("train"), "-o", saved, "--tokens", "word"]
     peak = peak_bytes(*command)
     [ours] = seconds(repeats, process(*command))
-    row(
-        "`fit` on WikiText-2, whole process", f"{ours:.1f} s, {peak / 1e9:.2f} GB", "≤ 20 s, ≤ 2 GB"
-    )
+    row("`fit` on WikiText-2, whole process", f"{ours:.1f} s, {peak / 1e9:.2f} GB")
     model = tallylm.load(saved)
     size = len(model.generate(length=3000, seed=0))
     [ours] = seconds(repeats, lambda: model.generate(length=3000, seed=0))
-    row("Generation from it", f"{round(size / ours, -3):,.0f} characters/s", "")
+    row("Generation from it", f"{round(size / ours, -3):,.0f} characters/s")
 
     [ours] = seconds(3 * repeats, process(*TALLYLM, "--help"))
-    row("`--help`", f"{ours:.2f} s", "≤ 0.3 s")
-    for name, code, target in [
-        ("First-run compilation of `ram` and `beam`", EVERY_COMMAND, "≤ 30 s"),
-        ("Then of `kn`, ARPA and `tallylm.kenlm`", KNESER_NEY, ""),
+    row("`--help`", f"{ours:.2f} s")
+    for name, code in [
+        ("First-run compilation of `ram` and `beam`", EVERY_COMMAND),
+        ("Then of `kn`, ARPA and `tallylm.kenlm`", KNESER_NEY),
     ]:
         script = [sys.executable, "-c", code, text, folder / "scores.jsonl"]
         first, second = seconds(1, *[process(*script, NUMBA_CACHE_DIR=str(folder / "cache"))] * 2)
-        row(name, f"{first - second:.0f} s", target)
+        row(name, f"{first - second:.0f} s")

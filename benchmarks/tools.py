@@ -80,11 +80,11 @@ def seconds(repeats, *functions):
     """The median time of each. They take turns, so that a slow spell of the machine hits all."""
     times = [[] for _ in functions]
     for _ in range(repeats):
-        for function, own in zip(functions, times, strict=True):
+        for function, taken in zip(functions, times, strict=True):
             started = time.perf_counter()
             function()
-            own.append(time.perf_counter() - started)
-    return [statistics.median(own) for own in times]
+            taken.append(time.perf_counter() - started)
+    return [statistics.median(taken) for taken in times]
 
 
 def table(title, *columns):
