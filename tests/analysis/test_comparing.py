@@ -27,13 +27,13 @@ def kn():
 def test_each_figure_is_that_of_eval_on_the_same_bytes(ram, beam, kn, hf, here, docs):
     models, path = {"ram": ram, "beam": beam, "kn": kn, "hf": tallylm.load(hf)}, write("a", TEST)
     result = tallylm.compare(models, path, docs=docs)
-    for own in result.models:
-        alone = models[own.name].evaluate(path, docs=docs)
-        assert (own.tokens, result.bytes, own.oov) == (alone.tokens, alone.bytes, alone.oov)
-        assert own.bits_per_byte == pytest.approx(alone.bits_per_byte, rel=1e-5)
-        assert own.accuracy == pytest.approx(alone.accuracy)
-        assert own.interval[0] < own.bits_per_byte < own.interval[1]
-        assert own.perplexity is None
+    for row in result.models:
+        alone = models[row.name].evaluate(path, docs=docs)
+        assert (row.tokens, result.bytes, row.oov) == (alone.tokens, alone.bytes, alone.oov)
+        assert row.bits_per_byte == pytest.approx(alone.bits_per_byte, rel=1e-5)
+        assert row.accuracy == pytest.approx(alone.accuracy)
+        assert row.interval[0] < row.bits_per_byte < row.interval[1]
+        assert row.perplexity is None
     best, *_, worst = result.models
     assert (best.name, best.recency, best.behind_interval, worst.name) == (
         "ram",
@@ -49,7 +49,7 @@ def test_pairing_narrows_the_interval_and_equals_tie(beam):
     text = TEST.encode("ascii", "ignore").decode()
     other = tallylm.fit(prose()[:60_000], "beam", alpha=0.06)
     result = tallylm.compare({"a": beam, "b": beam, "c": other}, text, window=64)
-    rows = {own.name: own for own in result.models}
+    rows = {row.name: row for row in result.models}
     assert rows["a"].behind_interval == rows["b"].behind_interval
     assert np.ptp(result.models[-1].behind_interval) < np.ptp(result.models[-1].interval) / 5
     assert rows["a"].perplexity == pytest.approx(beam.evaluate(text, window=64).perplexity)
@@ -60,8 +60,8 @@ def test_windows_cut_every_tokenizer_at_the_same_bytes(ram, kn, hf):
     cuts = cuts_in(batch.texts, 100, True)
     assert np.diff(cuts).mean() == pytest.approx(100, abs=2)
     for model in (ram, kn, tallylm.load(hf)):
-        own = placed(model.tokenizer, batch)
-        assert own.stops[cut_at(own, cuts).offsets[1:-1] - 1].tolist() == cuts.tolist()
+        tokens = placed(model.tokenizer, batch)
+        assert tokens.stops[cut_at(tokens, cuts).offsets[1:-1] - 1].tolist() == cuts.tolist()
     lines = placed(kn.tokenizer, compacted(Batch(Texts.of(["a b\nc d\n"]), False)))
     assert cut_at(lines, np.array([4])).given.tolist() == [1, 1]
 
@@ -70,7 +70,7 @@ def test_kinds_are_fitted_on_one_text_beside_a_saved_model(cli, ram_file):
     write("train.txt", prose()[:9000]), write("test.jsonl", jsonl([{"text": prose()[:3000]}]))
     entrants = "kn,order=2,prune=0,1", "beam", "unigram_plugin:Unigram", ram_file
     command = "compare", *entrants, "--train", "train.txt", "--on", "test.jsonl"
-    rows = {own["name"]: own for own in json.loads(cli(*command, "--json"))["models"]}
+    rows = {row["name"]: row for row in json.loads(cli(*command, "--json"))["models"]}
     assert [rows[name]["training_bytes"] for name in entrants[1:3]] == [
         len(prose()[:9000].encode())
     ] * 2
@@ -84,7 +84,7 @@ def test_kinds_are_fitted_on_one_text_beside_a_saved_model(cli, ram_file):
 
 def test_no_model_pays_for_a_newline_that_is_not_there(kn):
     result = tallylm.compare([kn, kn], ["a b", "c d\n", "", "e"])
-    assert [(own.name, own.tokens) for own in result.models] == [("kn", 6), ("kn (2)", 6)]
+    assert [(row.name, row.tokens) for row in result.models] == [("kn", 6), ("kn (2)", 6)]
     assert result.bytes == 8
 
 

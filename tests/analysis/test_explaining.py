@@ -47,10 +47,10 @@ def test_it_keeps_the_text_and_agrees_with_the_model(models, kind):
     assert "".join(found.texts) == TEXT + "\n"
     assert len(found.texts) == result.tokens
     assert found.bits_per_byte == pytest.approx(result.bits_per_byte, rel=1e-4)
-    for place in (1, 2):
-        probs = np.exp(model.next_log_probs("".join(found.texts[:place])))
+    for position in (1, 2):
+        probs = np.exp(model.next_log_probs("".join(found.texts[:position])))
         best = np.sort(probs[probs >= 0.01])[::-1][:5]
-        (record,) = found.records([place])
+        (record,) = found.records([position])
         tolerance = 0.004 if kind == "mix" else 1e-5
         assert [p for _, p in record["alternatives"]] == pytest.approx(best, abs=tolerance)
     assert (found.evidence is None) == (kind == "hf")
@@ -110,7 +110,7 @@ def test_records_and_saved_forms_read_alike(cli, ram_file):
     found = [json.loads(cli("explain", ram_file, n, "--docs", "line", "--json")) for n in names]
     assert [each.pop("files")[0]["name"] for each in found] == list(names)
     assert found[0] == found[1] == found[2]
-    assert [own["text"] for own in found[0]["by_token"]] == list("a b\nc\n")
+    assert [token["text"] for token in found[0]["by_token"]] == list("a b\nc\n")
 
 
 def test_a_trace_shows_what_was_dropped_where(cli, here, repeats_are_faults):
@@ -208,3 +208,13 @@ def test_refusals(cli, ram_file, monkeypatch):
     assert "no text" in cli.refuses("explain", ram_file, "empty.txt")
     monkeypatch.setattr(explaining, "MAX_TOKENS", 1000)
     assert "up to 1,000 tokens" in cli.refuses("explain", ram_file, "a.html")
+
+
+def test_a_page_replaces_a_page_but_no_other_kind_of_file(cli, ram_file):
+    text = write("a.txt", "some text")
+    for name, content in {"model.html": ram_file.read_bytes(), "rows.html": b'{"a": 1}\n'}.items():
+        Path(name).write_bytes(content)
+        assert "is no web page" in cli.refuses("explain", ram_file, text, "-o", name)
+        assert Path(name).read_bytes() == content
+    for _ in range(2):
+        cli("explain", ram_file, text, "-o", "page.html")

@@ -171,8 +171,8 @@ def test_pointer_and_keys_reach_any_of_100_000_tokens(visit):
     assert "".join(page.locator("#text samp").all_text_contents()) == text + "\n"
     assert page.locator("img").count() == 0
 
-    def shows(place):
-        detail, (record,) = page.text_content("#detail"), found.records([place])
+    def shows(position):
+        detail, (record,) = page.text_content("#detail"), found.records([position])
         witness = record["decided_by"][0]
         bits = float(re.search(r"([\d.]+) bits", detail)[1])
         assert bits == pytest.approx(record["bits"], abs=0.006)
@@ -181,9 +181,9 @@ def test_pointer_and_keys_reach_any_of_100_000_tokens(visit):
 
     units(page).nth(20).hover()
     shows(20)
-    for key, place in (("ArrowRight", 21), ("End", len(found.texts) - 1), ("Home", 0)):
+    for key, position in (("ArrowRight", 21), ("End", len(found.texts) - 1), ("Home", 0)):
         page.keyboard.press(key)
-        shows(place)
+        shows(position)
     page.keyboard.press("ArrowDown")
     shows(len(HOSTILE))
     page.evaluate("dispatchEvent(new Event('beforeprint'))")

@@ -16,7 +16,7 @@ from matplotlib.ticker import EngFormatter
 from tallylm._io.files import replacing
 
 _LABEL_POINTS, _LONGEST_LABEL = 13, 24
-_INK = "#010203"  # stands for the page's own
+_INK = "#010203"  # a placeholder, replaced by the page's text colour
 _IN_A_PAGE: Any = {
     **dict.fromkeys(
         ["text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"], _INK
@@ -27,7 +27,7 @@ _IN_A_PAGE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "tallylm",
 }
-_MARK = "#4c8df6"
+_BLUE = "#4c8df6"
 
 Line = tuple[Sequence[float], Sequence[float]]
 
@@ -61,12 +61,8 @@ def curves(
         colours = matplotlib.colormaps["tab20" if len(lines) > 10 else "tab10"]
         for index, (name, line) in enumerate(lines.items()):
             axes.plot(*line, ".-", label=name, color=colours(index % colours.N))
-        axes.set(
-            xlabel=x,
-            ylabel=y,
-            xscale="log" if log_x else "linear",
-            yscale="log" if log_y else "linear",
-        )
+        axes.set(xlabel=x, xscale="log" if log_x else "linear")
+        axes.set(ylabel=y, yscale="log" if log_y else "linear")
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter("{x:g}")
             axis.set_minor_formatter("")
@@ -79,8 +75,8 @@ def intervals(names: Sequence[str], ranges: Sequence[tuple[float, float, float]]
 
     def draw(axes: Any) -> None:
         values, lows, highs = zip(*ranges, strict=True)
-        axes.hlines(range(len(names)), lows, highs, _MARK)
-        axes.plot(values, range(len(names)), "o", color=_MARK, markersize=4)
+        axes.hlines(range(len(names)), lows, highs, _BLUE)
+        axes.plot(values, range(len(names)), "o", color=_BLUE, markersize=4)
         axes.set_yticks(range(len(names)), list(map(_shortened, names)))
         axes.set(xlabel="Bits a byte", ylim=(len(names) - 0.5, -0.5))
 
@@ -94,7 +90,7 @@ def points(x: str, y: str, names: Sequence[str], xs: Sequence[Any], ys: Sequence
     height = max(3.0, 0.4 * len(known))
 
     def draw(axes: Any) -> None:
-        axes.plot(across, up, "o", color=_MARK)
+        axes.plot(across, up, "o", color=_BLUE)
         axes.set(xlabel=x, ylabel=y, xscale="log", xlim=(min(across) / 4, max(across) * 4))
         axes.xaxis.set_major_formatter(EngFormatter() if min(across) > 100 else "{x:g}")
         axes.xaxis.set_minor_formatter("")
@@ -102,14 +98,17 @@ def points(x: str, y: str, names: Sequence[str], xs: Sequence[Any], ys: Sequence
         axes.autoscale_view()
         to_axes = axes.transData + axes.transAxes.inverted()
         lefts, heights = to_axes.transform(np.column_stack([across, up])).T
-        # Each label has a line of its own, so that none is printed over another.
+        # Each label has a separate line, so that none is printed over another.
         steps = np.arange(len(known)) * _LABEL_POINTS / (72 * (height - 0.6))
         lines = np.minimum(np.maximum.accumulate(heights - steps), 0.97 - steps[-1]) + steps
-        for label, point, left, line in zip(
-            labels, zip(across, up, strict=True), lefts, lines, strict=True
-        ):
+        for label, left, line, *point in zip(labels, lefts, lines, across, up, strict=True):
             side, shift = ("left", 0.05) if left < 0.5 else ("right", -0.05)
-            tie = {"arrowstyle": "-", "color": _MARK, "linewidth": 0.6, "relpos": (shift < 0, 0.5)}
+            tie = {
+                "arrowstyle": "-",
+                "color": _BLUE,
+                "linewidth": 0.6,
+                "relpos": (shift < 0, 0.5),
+            }
             text = axes.annotate(
                 _shortened(label),
                 point,

@@ -8,8 +8,20 @@ from tallylm.analysis.comparison import Standing
 from tallylm.analysis.pages import render, visible
 from tallylm.text.sketch import leak_warning
 
-_FEW_UNKNOWN = 0.001
-_FEW_BLOCKS = 20
+_FEW_UNKNOWN = 0.001  # the share of unknown tokens that is not worth a column
+_FEW_BLOCKS = 20  # with fewer blocks of text, bootstrap intervals are not to be trusted
+_MEANINGS = {
+    "Bits a byte": "How surprised the model was, for each byte of the text. Fewer is better.",
+    "Behind the best (95%)": "The gap in bits a byte, and the range in which it likely lies.",
+    "Tokens": "The units that the model predicts, such as characters or words.",
+    "Unknown": "The share of its tokens that the model does not know.",
+    "Perplexity": "Among how many equally likely tokens it chose, in effect. Lower is better.",
+    "Accuracy": "How often its first guess of the next token was right.",
+    "Scores": "How much text it scores in a second.",
+    "Fit": "The time that it took to learn the training text.",
+    "Context": "How many tokens it looks back.",
+    "Recency": "Whether it also learns from the earlier part of the text that it scores.",
+}
 
 
 @dataclass(frozen=True)
@@ -26,7 +38,10 @@ class Comparison:
         object.__setattr__(self, "verdict", _verdict(self.models, self.protocol["blocks"]))
 
     def __str__(self) -> str:
-        return _text(self)
+        rows = _table(self)
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return "\n".join([*lines, "", self.verdict, *_notes(self)])
 
 
 def _size(size: float) -> str:
@@ -67,15 +82,16 @@ def _verdict(models: list[Standing], blocks: int) -> str:
     return f"{_name(best)} predicts this text best, with {gap}. The gap is real: {interval}."
 
 
-def _gap(own: Standing) -> str:
-    low, high = own.behind_interval
+def _gap(model: Standing) -> str:
+    low, high = model.behind_interval
     tie = ", a tie" * (low <= 0)
-    return f"+{own.behind_best:.3f} ({low:.3f} to {high:.3f}){tie}"
+    return f"+{model.behind_best:.3f} ({low:.3f} to {high:.3f}){tie}"
 
 
+# By title: the attribute that a column shows, and how.
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "Tokens": ("tokenizer", str),
-    "Perplexity": ("perplexity", lambda own: f"{own:.2f}" if own < 1e6 else f"{own:.3g}"),
+    "Perplexity": ("perplexity", lambda value: f"{value:.2f}" if value < 1e6 else f"{value:.3g}"),
     "Accuracy": ("accuracy", "{:.1%}".format),
     "Size": ("model_bytes", _size),
     "Scores": ("bytes_per_second", lambda speed: _size(speed) + "/s"),
@@ -84,38 +100,26 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "Recency": ("recency", lambda on: "on" if on else "off"),
     "Trained on": ("training_bytes", _size),
 }
-_MEANINGS = {
-    "Bits a byte": "How surprised the model was, for each byte of the text. Fewer is better.",
-    "Behind the best (95%)": "The gap in bits a byte, and the range in which it likely lies.",
-    "Tokens": "The units that the model predicts, such as characters or words.",
-    "Unknown": "The share of its tokens that the model does not know.",
-    "Perplexity": "Among how many equally likely tokens it chose, in effect. Lower is better.",
-    "Accuracy": "How often its first guess of the next token was right.",
-    "Scores": "How much text it scores in a second.",
-    "Fit": "The time that it took to learn the training text.",
-    "Context": "How many tokens it looks back.",
-    "Recency": "Whether it also learns from the earlier part of the text that it scores.",
-}
 
 
 def _table(comparison: Comparison) -> list[list[str]]:
     models = comparison.models
     columns = [
-        ["Model", *(own.name for own in models)],
-        ["Bits a byte", *(f"{own.bits_per_byte:.3f}" for own in models)],
+        ["Model", *(model.name for model in models)],
+        ["Bits a byte", *(f"{model.bits_per_byte:.3f}" for model in models)],
         ["Behind the best (95%)", "", *map(_gap, models[1:])],
     ]
     for title, (attribute, text_of) in _COLUMNS.items():
-        values = [getattr(own, attribute) for own in models]
+        values = [getattr(model, attribute) for model in models]
         if any(value is not None for value in values):
             columns.append([title, *("-" if v is None else text_of(v) for v in values)])
     if _has_unknown(comparison):
-        columns.insert(4, ["Unknown", *(f"{own.oov / own.tokens:.1%}" for own in models)])
+        columns.insert(4, ["Unknown", *(f"{model.oov / model.tokens:.1%}" for model in models)])
     return [[visible(" ".join(c.splitlines())) for c in row] for row in zip(*columns, strict=True)]
 
 
 def _has_unknown(comparison: Comparison) -> bool:
-    return any(own.oov > _FEW_UNKNOWN * own.tokens for own in comparison.models)
+    return any(model.oov > _FEW_UNKNOWN * model.tokens for model in comparison.models)
 
 
 def _notes(comparison: Comparison) -> Iterator[str]:
@@ -131,28 +135,21 @@ def _notes(comparison: Comparison) -> Iterator[str]:
         yield "The models' tokens differ, so only bits a byte compare, and accuracy does not."
     if _has_unknown(comparison):
         yield "Only bits a byte pay to spell an unknown token. Guessing one counts as accurate."
-    for own in comparison.models:
-        if warning := leak_warning(own.name, own.seen):
+    for model in comparison.models:
+        if warning := leak_warning(model.name, model.seen):
             yield visible(warning)
-
-
-def _text(comparison: Comparison) -> str:
-    rows = _table(comparison)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    return "\n".join([*lines, "", comparison.verdict, *_notes(comparison)])
 
 
 def comparison_page(comparison: Comparison) -> str:
     from tallylm._io import plots
 
     (header, *rows), models = _table(comparison), comparison.models
-    names, bits = [row[0] for row in rows], [own.bits_per_byte for own in models]
-    gaps = [(own.behind_best, *own.behind_interval) for own in models]
+    names, bits = [row[0] for row in rows], [model.bits_per_byte for model in models]
+    gaps = [(model.behind_best, *model.behind_interval) for model in models]
     costs: dict[str, list[Any]] = {
-        "Bytes scored a second": [own.bytes_per_second for own in models],
-        "Bytes of model": [own.model_bytes for own in models],
-        "Seconds to fit": [own.fit_seconds for own in models],
+        "Bytes scored a second": [model.bytes_per_second for model in models],
+        "Bytes of model": [model.model_bytes for model in models],
+        "Seconds to fit": [model.fit_seconds for model in models],
     }
     figures = {
         "How far each is behind the best; the lines are 95% intervals": plots.intervals(names, gaps)

@@ -1,4 +1,8 @@
-"""A text coloured by surprise, as a page and for a terminal."""
+"""A text coloured by surprise, as a page and for a terminal.
+
+Both colour *units*: tokens, joined wherever they split a grapheme. The page holds the text as it
+is, and its numbers as packed columns, which `templates/explanation.js` reads.
+"""
 
 import base64
 import zlib
@@ -17,12 +21,16 @@ from tallylm.analysis.pages import render, visible, visible_offsets
 from tallylm.decoding.regulators.trace import abridged
 from tallylm.text.tokenizers import NO_TOKEN
 
-# --- A text in the units that a view colours: tokens, joined wherever they split a grapheme.
+_LEVELS = (1, 2, 4, 7, 11, 16)  # the bits from which each colour starts
+# Details cost ten times as much as scores, so a long text gets them for its greatest surprises.
+LONG_TEXT, DETAILED_IF_LONG = 150_000, 50_000  # units
+_TERMINAL_COLOURS = (None, 230, 229, 222, 215, 209, 203)
+_BLOCK, _LONGEST_LINE = 1000, 20_000  # characters; a browser lays out only the blocks in view
+_LISTED_ON_PAGE, _LISTED_IN_TERMINAL = 20, 10
+_RANKED_AT_ONCE = 1 << 13
 
-LEVELS = (1, 2, 4, 7, 11, 16)  # the bits from which each colour starts
 
-
-class Mark(NamedTuple):
+class _Mark(NamedTuple):
     """What stands between two units."""
 
     kind: str  # section, prompt or dropped
@@ -30,13 +38,13 @@ class Mark(NamedTuple):
     aside: Aside | None = None
 
 
-class Units(NamedTuple):
+class _Units(NamedTuple):
     firsts: Array  # each unit's first token, and then the number of tokens
     offsets: Array  # likewise in characters
     bits: Array
 
     @classmethod
-    def of(cls, explanation: Explanation) -> "Units":
+    def of(cls, explanation: Explanation) -> "_Units":
         docs, tokenizer = explanation.scored.docs, explanation.scored.model.tokenizer
         offsets = np.append(np.int32(0), explanation.stops)
         # An end marker may have no text, and is still no part of the character before it.
@@ -50,55 +58,27 @@ class Units(NamedTuple):
     def holding(self, tokens: Array | list[int]) -> Array:
         return np.searchsorted(self.firsts, tokens, "right") - 1
 
-    def marks(self, explanation: Explanation) -> dict[int, list[Mark]]:
+    def marks(self, explanation: Explanation) -> dict[int, list[_Mark]]:
         """By the unit before which they stand."""
         sections = explanation.sections if len(explanation.sections) > 1 else []
         named = sum(bool(title) for _, title in sections) > 1
-        listed = [(token, Mark("section", title * named)) for token, title in sections]
+        listed = [(token, _Mark("section", title * named)) for token, title in sections]
         if explanation.prompt_tokens is not None:
-            listed.append((explanation.prompt_tokens, Mark("prompt", "End of the prompt")))
+            listed.append((explanation.prompt_tokens, _Mark("prompt", "End of the prompt")))
         for aside in explanation.asides:
             shown = aside._replace(text=abridged(aside.text))
-            listed.append((aside.before, Mark("dropped", f"Dropped: {aside.reason}", shown)))
+            listed.append((aside.before, _Mark("dropped", f"Dropped: {aside.reason}", shown)))
         marks = defaultdict(list)
         units = np.searchsorted(self.firsts, [token for token, _ in listed]).tolist()
         for unit, (_, mark) in zip(units, listed, strict=True):
-            if unit or mark != Mark("section"):
+            if unit or mark != _Mark("section"):
                 marks[unit].append(mark)
         return dict(marks)
 
 
-# --- A text coloured by surprise, as a page and for a terminal.
-
-# Details cost ten times as much as scores, so a long text gets them for its greatest surprises.
-LONG_TEXT, DETAILED_IF_LONG = 150_000, 50_000  # units
-_TERMINAL_COLOURS = (None, 230, 229, 222, 215, 209, 203)
-_BLOCK, _LONGEST_LINE = 1000, 20_000  # characters; a browser lays out only the blocks in view
-_LISTED_ON_PAGE, _LISTED_IN_TERMINAL = 20, 10
-_RANKED_AT_ONCE = 1 << 13
-
-
-def _noun(explanation: Explanation) -> str:
-    tokenizer = explanation.scored.model.tokenizer
-    return "word" if tokenizer.spec == "word" else "character" if tokenizer.by_letters else "piece"
-
-
-def _summary(explanation: Explanation) -> str:
-    unknown = f", {count:,} unknown" if (count := int(explanation.unknown.sum())) else ""
-    tokens = f"{len(explanation.bits):,} tokens{unknown}"
-    return f"{tokens}; {explanation.bits_per_byte:.3f} bits a byte"
-
-
-def _distinct_words(explanation: Explanation, count: int) -> list[Word]:
-    worst: dict[str, Word] = {}
-    for word in explanation.words:
-        worst.setdefault(word.text, word)
-    return list(worst.values())[:count]
-
-
 def explanation_page(explanation: Explanation) -> str:
     """The text is plain in the page, and its script colours the part that is in view."""
-    units = Units.of(explanation)
+    units = _Units.of(explanation)
     if len(units.bits) > LONG_TEXT:
         detailed = np.sort(np.argpartition(units.bits, -DETAILED_IF_LONG)[-DETAILED_IF_LONG:])
     else:
@@ -106,32 +86,25 @@ def explanation_page(explanation: Explanation) -> str:
     tokens = _worst_tokens(explanation, units, detailed)
     columns, data = _detail_columns(explanation.scored.details(tokens))
     packed = {name: _packed(columns.pop(name)) for name in list(columns)}
-    packed |= {
-        name: _packed(column) for name, column in _columns(explanation, units, detailed, tokens)
-    }
-    listed = _distinct_words(explanation, _LISTED_ON_PAGE)
+    for name, column in _columns(explanation, units, detailed, tokens):
+        packed[name] = _packed(column)
+    noun, listed = _noun(explanation), _distinct_words(explanation, _LISTED_ON_PAGE)
+    listed_units = units.holding([word.token for word in listed]).tolist()
+    start = "line" if explanation.scored.model.tokenizer.unit == "line" else "text"
     return render(
         "explanation.html",
         "explanation.js",
         title=f"What surprised {explanation.model}",
         summary=[_summary(explanation), *explanation.trace_summary],
-        noun=_noun(explanation),
-        levels=LEVELS,
-        words=list(
-            zip(listed, units.holding([word.token for word in listed]).tolist(), strict=True)
-        ),
+        noun=noun,
+        levels=_LEVELS,
+        words=list(zip(listed, listed_units, strict=True)),
         blocks=_blocks(explanation, units),
-        data=data
-        | {
-            "levels": LEVELS,
-            "noun": _noun(explanation),
-            "start": "line" if explanation.scored.model.tokenizer.unit == "line" else "text",
-            "columns": packed,
-        },
+        data=data | {"levels": _LEVELS, "noun": noun, "start": start, "columns": packed},
     )
 
 
-def _worst_tokens(explanation: Explanation, units: Units, chosen: Array) -> Array:
+def _worst_tokens(explanation: Explanation, units: _Units, chosen: Array) -> Array:
     """The most surprising token of each of these units."""
     sizes = np.diff(units.firsts)[chosen]
     tokens = ranges(units.firsts[chosen].astype(np.int64), sizes)
@@ -141,19 +114,22 @@ def _worst_tokens(explanation: Explanation, units: Units, chosen: Array) -> Arra
 
 
 def _columns(
-    explanation: Explanation, units: Units, detailed: Array, tokens: Array
+    explanation: Explanation, units: _Units, detailed: Array, tokens: Array
 ) -> Iterator[tuple[str, Array]]:
-    """One at a time, which keeps a long text's memory low. `tokens` are those of `detailed`."""
+    """The page's columns by unit, one at a time, which keeps a long text's memory low.
+
+    `tokens` has the most surprising token of each unit in `detailed`.
+    """
     docs, firsts = explanation.scored.docs, units.firsts[:-1]
-    yield "widths", np.diff(visible_offsets(explanation.text, units.offsets))
-    yield "sizes", np.diff(units.firsts)
+    yield "widths", np.diff(visible_offsets(explanation.text, units.offsets))  # in UTF-16 units
+    yield "sizes", np.diff(units.firsts)  # in tokens
     yield "bits", units.bits.clip(0, 4e6) * 1000
     yield "spelling", np.add.reduceat(explanation.spelling_bits, firsts).clip(0, 4e6) * 1000
     yield "unknown", np.logical_or.reduceat(explanation.unknown, firsts)
-    yield "gaps", np.diff(detailed, prepend=0)
-    yield "within", tokens - firsts[detailed]
+    yield "gaps", np.diff(detailed, prepend=0)  # from one detailed unit to the next
+    yield "within", tokens - firsts[detailed]  # which of its tokens the details are about
     yield "history", np.minimum(docs.history()[docs.predicted()][tokens], 255)
-    yield "opens", np.cumsum(docs.lengths - docs.given)
+    yield "opens", np.cumsum(docs.lengths - docs.given)  # the first token of each later document
     yield "stops", np.unique(units.holding([word.token for word in explanation.words]))
 
 
@@ -171,9 +147,8 @@ def _detail_columns(details: Details) -> tuple[dict[str, Array], dict[str, Any]]
     if evidence.own is not None and evidence.totals is not None:
         for name, tallies in (("counts", evidence.own), ("totals", evidence.totals)):
             # An occurrence that has faded with age still happened.
-            columns[name] = np.ceil(np.take_along_axis(tallies, sources, 1) - 0.01).astype(
-                np.uint32
-            )
+            listed = np.take_along_axis(tallies, sources, 1)
+            columns[name] = np.ceil(listed - 0.01).astype(np.uint32)
     if evidence.backs_off:
         columns["matched"] = ((evidence.say > 0) * np.arange(len(evidence.names))).max(axis=1)
     sentences = list(map(visible, evidence.sentences or evidence.names))
@@ -182,16 +157,14 @@ def _detail_columns(details: Details) -> tuple[dict[str, Array], dict[str, Any]]
 
 def _packed(column: Array) -> tuple[int, str]:
     """Whole numbers: the bytes that each takes, and their planes of bytes, deflated."""
-    numbers = (column.ravel() + 0.5 if column.dtype.kind == "f" else column.ravel()).astype(
-        np.uint32
-    )
+    numbers = (column + 0.5 if column.dtype.kind == "f" else column).ravel().astype(np.uint32)
     width = np.min_scalar_type(int(numbers.max(initial=0))).itemsize
     planes = numbers.astype(f"<u{width}").view(np.uint8).reshape(-1, width).T.tobytes()
     deflater = zlib.compressobj(1, strategy=zlib.Z_RLE)
     return width, base64.b64encode(deflater.compress(planes) + deflater.flush()).decode()
 
 
-def _blocks(explanation: Explanation, units: Units) -> Iterator[list[Any]]:
+def _blocks(explanation: Explanation, units: _Units) -> Iterator[list[Any]]:
     """Each is a list of marks and of runs: a first unit, the one after the last, and their text."""
     text, marks, offsets = explanation.text, units.marks(explanation), units.offsets
     sections = {unit for unit, listed in marks.items() if listed[0].kind == "section"}
@@ -227,9 +200,9 @@ def explanation_text(explanation: Explanation, colour: bool) -> Iterator[str]:
         lines = (text[:-1] + " \n" if text.endswith("\n") else text).split("\n")
         return "\n".join(line and click.style(line, **colours) for line in lines)
 
-    text, units = explanation.text, Units.of(explanation)
+    text, units = explanation.text, _Units.of(explanation)
     marks, offsets = units.marks(explanation), units.offsets
-    levels = np.searchsorted(LEVELS, units.bits, "right") * colour
+    levels = np.searchsorted(_LEVELS, units.bits, "right") * colour
     changes = np.flatnonzero(np.diff(levels)) + 1
     for first, last in pairwise(sorted({0, len(levels), *changes.tolist(), *marks})):
         for mark in marks.get(first, ()):
@@ -237,14 +210,14 @@ def explanation_text(explanation: Explanation, colour: bool) -> Iterator[str]:
         yield coloured(visible(text[offsets[first] : offsets[last]]), levels[first])
     closing = marks.get(len(levels), ())
     yield from (_marked(mark, False) for mark in closing)
-    key = " ".join(coloured(f" {bits}+ ", level) for level, bits in enumerate(LEVELS, 1))
+    key = " ".join(coloured(f" {bits}+ ", level) for level, bits in enumerate(_LEVELS, 1))
     yield "\n" * (2 - (text.endswith("\n") and not closing))
     yield f"{_summary(explanation)}." + f" Surprise in bits: {key}" * colour + "\n"
     yield from (visible(line) + "\n" for line in explanation.trace_summary)
     yield from _word_lines(explanation)
 
 
-def _marked(mark: Mark, starts_line: bool) -> str:
+def _marked(mark: _Mark, starts_line: bool) -> str:
     title = visible(mark.title)
     if mark.aside:
         return f" [{title}: {click.style(visible(mark.aside.text), dim=True, strikethrough=True)}]"
@@ -267,3 +240,21 @@ def _word_lines(explanation: Explanation) -> Iterator[str]:
         start = explanation.stops[word.token - 1] if word.token else 0
         expected = likely and f"after {text[max(0, start - 24) : start]!r} it expected {likely}"
         yield f"{word.bits:5.1f} bits  {word.text[:40]:{width}}  {expected}".rstrip() + "\n"
+
+
+def _noun(explanation: Explanation) -> str:
+    tokenizer = explanation.scored.model.tokenizer
+    return "word" if tokenizer.spec == "word" else "character" if tokenizer.by_letters else "piece"
+
+
+def _summary(explanation: Explanation) -> str:
+    unknown = f", {count:,} unknown" if (count := int(explanation.unknown.sum())) else ""
+    tokens = f"{len(explanation.bits):,} tokens{unknown}"
+    return f"{tokens}; {explanation.bits_per_byte:.3f} bits a byte"
+
+
+def _distinct_words(explanation: Explanation, count: int) -> list[Word]:
+    worst: dict[str, Word] = {}
+    for word in explanation.words:
+        worst.setdefault(word.text, word)
+    return list(worst.values())[:count]

@@ -1,4 +1,4 @@
-"""Self-contained HTML pages. Every value is escaped, and only the page's own script may run."""
+"""Self-contained HTML pages. Every value is escaped, and only the page's script may run."""
 
 import base64
 import hashlib
@@ -14,7 +14,8 @@ import orjson
 
 from tallylm._base.arrays import Array
 from tallylm._base.errors import require
-from tallylm._io.files import check_destination, is_within, refuse_overwriting, replacing
+from tallylm._io.files import is_within, replacing
+from tallylm.text.formats.outputs import Kind, check_output
 
 # Controls, line separators, and the marks that turn the direction of what follows.
 _UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -35,10 +36,10 @@ def visible_offsets(text: str, offsets: Array) -> Array:
 
 
 def check_page_destination(path: Path, inputs: Sequence[Path]) -> None:
+    """`check_output`, and a page must be named as one and lie outside the input folders."""
     named = path.suffix.lower() in (".html", ".htm")
     require(named, f"the name {path} must end in .html; --json prints the figures")
-    check_destination(path)
-    refuse_overwriting(inputs, [path])
+    check_output(path, Kind.PAGE, inputs)
     require(not (path.exists() and is_within(path, inputs)), f"{path} is in an input folder")
 
 
@@ -48,9 +49,8 @@ def write_page(path: Path, page: str) -> None:
 
 
 def render(name: str, script: str | None = None, **values: Any) -> str:
-    code = (
-        files("tallylm.analysis").joinpath("templates", script).read_text("utf-8") if script else ""
-    )
+    """The template `name`, filled in. The page's security policy allows `script` by its hash."""
+    code = (files("tallylm.analysis") / "templates" / script).read_text("utf-8") if script else ""
     digest = base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()
     return str(_templates().get_template(name).render(script=code, digest=digest, **values))
 

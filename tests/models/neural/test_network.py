@@ -53,7 +53,7 @@ def test_presets_have_their_published_sizes(kind, preset, vocabulary, size):
 
 def plain_reference(network, tokens, loops):
     """The reference model on one row, with nothing skipped, batched or fused."""
-    places = torch.arange(len(tokens))
+    positions = torch.arange(len(tokens))
 
     def norm(layer, x):
         return rms_norm(x, x.shape[-1:], layer.weight, 1e-6)
@@ -63,7 +63,7 @@ def plain_reference(network, tokens, loops):
         return linear(silu(gate) * value, layer.out.weight)
 
     def rotate(x):
-        angles = places[:, None] * 10_000 ** -(torch.arange(6) / 6)
+        angles = positions[:, None] * 10_000 ** -(torch.arange(6) / 6)
         a, b, cos, sin = x[:, ::2], x[:, 1::2], angles.cos(), angles.sin()
         return torch.cat([a * cos - b * sin, a * sin + b * cos], 1)
 
@@ -72,7 +72,7 @@ def plain_reference(network, tokens, loops):
         heads = []
         for head, query in enumerate(queries):
             scores = rotate(query) @ rotate(pairs[head // 2]).T / math.sqrt(12)
-            weights = scores.masked_fill(places > places[:, None], -math.inf).softmax(1)
+            weights = scores.masked_fill(positions > positions[:, None], -math.inf).softmax(1)
             heads.append(weights @ pairs[2 + head // 2])
         return layer.out(torch.cat(heads, 1))
 
@@ -96,8 +96,8 @@ def plain_reference(network, tokens, loops):
         u = block(loop.blocks[0], norm(loop.norm, h + signal + e), mixture)
         u = u + loop.lora_up(loop.lora_down(u) * loop.lora_gains[min(t, 3)])
         h = torch.exp(-torch.exp(loop.keep + loop.delta)) * h + loop.inject * e + u
-        for i, chance in enumerate(loop.halt(h).sigmoid()[:, 0].tolist()):
-            weight = 1 - spent[i] if spent[i] + chance >= 0.99 or t == loops - 1 else chance
+        for i, halt_prob in enumerate(loop.halt(h).sigmoid()[:, 0].tolist()):
+            weight = 1 - spent[i] if spent[i] + halt_prob >= 0.99 or t == loops - 1 else halt_prob
             output[i] += weight * h[i]
             spent[i] += weight
     x = block(network.coda, output if loops else e, swiglu)
@@ -126,8 +126,8 @@ def test_a_cache_agrees_in_chunks_and_after_a_rewind(name):
 @pytest.mark.parametrize("name", DESIGNS)
 def test_padding_and_other_rows_change_nothing(name):
     network, wanted = scrambled(name), torch.tensor([[2, 3], [12, 13], [0, 7]])
-    for row, places, logits in zip(TOKENS, wanted, network(TOKENS, wanted), strict=True):
-        close(logits, network(row[None, : places[-1] + 1])[0, places])
+    for row, positions, logits in zip(TOKENS, wanted, network(TOKENS, wanted), strict=True):
+        close(logits, network(row[None, : positions[-1] + 1])[0, positions])
 
 
 @pytest.mark.parametrize("name", ["looped", "halting", "reference"])

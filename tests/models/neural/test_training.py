@@ -100,7 +100,7 @@ def test_a_text_twice_gives_the_model_of_it_once():
 )
 def test_a_killed_run_resumes_to_the_same_model(options, here, monkeypatch):
     options = TINY | options | {"checkpoint_seconds": 0}
-    whole, step, taken = tallylm.fit(TEXT, **options), training._Run._step, []
+    whole, step, taken = tallylm.fit(TEXT, **options), training._Trainer._step, []
 
     def step_or_die(run, *arguments):
         taken.append(run.state.step)
@@ -108,7 +108,7 @@ def test_a_killed_run_resumes_to_the_same_model(options, here, monkeypatch):
             raise KeyboardInterrupt
         step(run, *arguments)
 
-    monkeypatch.setattr(training._Run, "_step", step_or_die)
+    monkeypatch.setattr(training._Trainer, "_step", step_or_die)
     with pytest.raises(KeyboardInterrupt):
         tallylm.fit(TEXT, output="m.tally", **options)
     with pytest.raises(tallylm.OptionError, match="other data or settings"):
@@ -183,13 +183,13 @@ def test_mistakes_are_named(options, cause, cli):
 
 
 def test_a_late_divergence_keeps_the_best_weights(monkeypatch):
-    step = training._Run._step
+    step = training._Trainer._step
 
     def step_then_blow_up(run, *arguments):
         step(run, *arguments)
         run.optimizer.weights *= torch.nan if run.state.step == 7 else 1
 
-    monkeypatch.setattr(training._Run, "_step", step_then_blow_up)
+    monkeypatch.setattr(training._Trainer, "_step", step_then_blow_up)
     model = tallylm.fit(TEXT, "gpt", validations=4, **TINY)
     assert model.info()["kept_step"] == 6
     assert np.isfinite(scores(model))

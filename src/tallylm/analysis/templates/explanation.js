@@ -153,10 +153,10 @@ function contextOf(unit, row) {
   }
 
   const inWord = begun && ["in a word that begins ", quoted(begun)];
-  const own = column.unknown[unit] ? NAMED["<unk>"] : quoted(textOf(unit));
+  const name = column.unknown[unit] ? NAMED["<unk>"] : quoted(textOf(unit));
   return {
     quote,
-    token: column.sizes[unit] > 1 ? ["this part of ", quoted(textOf(unit))] : own,
+    token: column.sizes[unit] > 1 ? ["this part of ", quoted(textOf(unit))] : name,
     word: inWord || "between words",
     word_or_last: inWord || ["after ", ...quote(1, 1)],
     last_word: earlier(1),

@@ -1,1 +1,1 @@
-"""Models on PyTorch: our own `gpt` and `looped`, and those of Hugging Face."""
+"""Models on PyTorch: `gpt` and `looped`, which are trained here, and those of Hugging Face."""

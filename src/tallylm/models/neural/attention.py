@@ -14,11 +14,14 @@ from torch.nn.functional import embedding, scaled_dot_product_attention
 from tallylm.models.neural.causal import Probe, active_probe
 from tallylm.models.neural.design import Shape
 
-# --- What a network remembers of the tokens that it has read.
+_MASKED = -1e9  # the score of a key that a query may not see
 
 
 class Cache:
-    """Tensors that grow along their last axis but one. Lowering `length` rewinds them all."""
+    """The key-value cache: tensors that grow along their last axis but one.
+
+    Lowering `length` rewinds them all.
+    """
 
     def __init__(self, loops: int) -> None:
         self.loops = loops
@@ -32,15 +35,10 @@ class Cache:
         return new
 
 
-# --- Causal attention, by softmax or by stick-breaking.
-
-_HIDDEN = -1e9
-
-
 class View(NamedTuple):
-    """How queries and keys lie, which is the same for many blocks."""
+    """The positions and masks of one pass, which its blocks share."""
 
-    wanted: Tensor | None  # [B, Q]: which of the new tokens ask; None for all
+    wanted: Tensor | None  # [B, Q]: which of the new tokens are queries; None for all
     key_turns: Tensor | None  # rotary angles as complex numbers
     query_turns: Tensor | None
     mask: Tensor | None  # added to scores, in the order of each head's search; None is causal
@@ -60,7 +58,7 @@ class Layout(nn.Module):
         self.shape = shape
         if shape.attention == "stick":
             self.steps = nn.Parameter(0.05 * torch.randn(vocabulary, shape.heads))
-            self.leanings = nn.Parameter(torch.linspace(0, -3, shape.heads))
+            self.leanings = nn.Parameter(torch.linspace(0, -3, shape.heads))  # score biases
 
     def forward(
         self, tokens: Tensor, wanted: Tensor | None, cache: Cache | None
@@ -81,8 +79,8 @@ class Layout(nn.Module):
                 mask = self._counting_mask(counts, queries, keys, from_start)
             elif past or wanted is not None:
                 mask = keys <= queries[:, None, :, None]
-            own = turns if turns is None or wanted is None else turns[wanted][:, None]
-            return View(wanted, turns, own, mask, from_start, cache)
+            query_turns = turns if turns is None or wanted is None else turns[wanted][:, None]
+            return View(wanted, turns, query_turns, mask, from_start, cache)
 
         return view(None, 0), view(wanted, self.shape.heads // 2)
 
@@ -98,12 +96,13 @@ class Layout(nn.Module):
         self, counts: Tensor, queries: Tensor, keys: Tensor, from_start: int
     ) -> Tensor:
         rows, heads, _ = counts.shape
-        own = counts.gather(2, queries[:, None].expand(rows, heads, -1)) + self.leanings[:, None]
+        at_query = counts.gather(2, queries[:, None].expand(rows, heads, -1))
+        at_query = (at_query + self.leanings[:, None])[..., None]
         nearest = heads - from_start
-        hidden = (keys >= queries[:, None, :, None]) * _HIDDEN  # a token does not attend to itself
-        mask = own[:, :nearest, :, None] - counts[:, :nearest, None].flip(3) + hidden.flip(3)
-        if from_start:  # these do not count, and start out reluctant so as to reach far
-            mask = torch.cat([mask, (hidden - 2).expand(rows, from_start, -1, -1)], 1)
+        masked = (keys >= queries[:, None, :, None]) * _MASKED  # a token does not attend to itself
+        mask = at_query[:, :nearest] - counts[:, :nearest, None].flip(3) + masked.flip(3)
+        if from_start:  # these do not count, and a low score lets them reach far
+            mask = torch.cat([mask, (masked - 2).expand(rows, from_start, -1, -1)], 1)
         return mask
 
 
@@ -178,13 +177,13 @@ class _StickBreaking(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Tensor:
         shares, weights = context.saved_tensors
-        pulls: Tensor = gradients[0] * weights
-        sums = pulls.cumsum(-1)
-        return pulls.addcmul_(shares, (sums - sums[..., -1:]).sub_(pulls))
+        weighted: Tensor = gradients[0] * weights
+        sums = weighted.cumsum(-1)
+        return weighted.addcmul_(shares, (sums - sums[..., -1:]).sub_(weighted))
 
 
 def pick(x: Tensor, wanted: Tensor | None) -> Tensor:
-    """The `wanted` places of each row."""
+    """The `wanted` positions of each row."""
     return x if wanted is None else x.gather(1, wanted[..., None].expand(-1, -1, x.shape[2]))
 
 

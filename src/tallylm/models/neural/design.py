@@ -1,4 +1,8 @@
-"""The settings of a network and of its training, and the presets that give them values."""
+"""The settings of `gpt` and `looped`. This needs no PyTorch.
+
+A `Design` is a network's `Shape` and the `Recipe` that trains it. `PRESETS` names some designs, and
+`design_of` takes one and applies the user's changes.
+"""
 
 import math
 from dataclasses import dataclass, fields, replace
@@ -6,11 +10,20 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from tallylm._base.errors import require
 
-# --- The settings of a network and of its training. `presets` gives them values.
-
 MAX_LOOPS = 1024
 MAX_CONTEXT = 1 << 16
 MAX_PARAMETERS = 10**9
+
+# Settings that several presets share.
+_NANOGPT: dict[str, Any] = {"positions": "learned", "init": "scaled"}
+_NANOGPT_TRAINING: dict[str, Any] = {
+    "rate": 1e-3,
+    "warmup": 100,
+    "schedule": "cosine",
+    "final_rate": 0.1,
+}
+_QUICK: dict[str, Any] = {"biases": True, "tied": False}
+_QUICK_TRAINING: dict[str, Any] = {"beta2": 0.98, "weight_decay": 0.01, "curriculum": 0.2}
 
 
 @dataclass(frozen=True)
@@ -122,8 +135,8 @@ class Design(NamedTuple):
         names = [[field.name for field in fields(part)] for part in self]
         unknown = min(settings.keys() - {*names[0], *names[1]}, default=None)
         require(unknown is None, f"a transformer has no option {unknown!r}")
-        own = [{name: settings[name] for name in part if name in settings} for part in names]
-        return Design(replace(self.shape, **own[0]), replace(self.recipe, **own[1]))
+        shape, recipe = ({key: settings[key] for key in part if key in settings} for part in names)
+        return Design(replace(self.shape, **shape), replace(self.recipe, **recipe))
 
 
 def _check_fields(settings: Any, at_least_one: tuple[str, ...]) -> None:
@@ -138,22 +151,6 @@ def _check_fields(settings: Any, at_least_one: tuple[str, ...]) -> None:
             fits = isinstance(value, int if kind is int else int | float) and least <= value < 2**31
             require(fits and not isinstance(value, bool), f"{name} must be {what}, {least} or more")
 
-
-# --- Named designs for `gpt` and `looped`.
-
-_NANOGPT: dict[str, Any] = {"positions": "learned", "init": "scaled"}
-_NANOGPT_TRAINING: dict[str, Any] = {
-    "rate": 1e-3,
-    "warmup": 100,
-    "schedule": "cosine",
-    "final_rate": 0.1,
-}
-_QUICK: dict[str, Any] = {"biases": True, "tied": False}
-_QUICK_TRAINING: dict[str, Any] = {
-    "beta2": 0.98,
-    "weight_decay": 0.01,
-    "curriculum": 0.2,
-}
 
 PRESETS = {
     "gpt": {

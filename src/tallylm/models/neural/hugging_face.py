@@ -1,10 +1,17 @@
-"""Loading and running any Hugging Face network."""
+"""Loading and running any Hugging Face network, with the logits of one plain forward pass.
+
+`NetworkReader` reads a text in pieces through the network's key-value cache. Architectures differ
+in what their caches can do, and some go wrong without an error. So `checked_cache_use` tries each
+use of a cache once against a plain pass, and a use that fails is replaced by whole passes.
+
+Architectures also name the same setting differently, so some attributes are looked up by name.
+"""
 
 import inspect
 import json
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +26,17 @@ from tallylm.text.tokenizers.subwords import split_revision
 
 _PROBED = "tallylm_probed"
 _WEIGHT_FILES = ("*.safetensors", "*model*.bin")
+# What configurations call their longest input, and the length past which attention is sparse.
+_CONTEXT_NAMES = (
+    "max_position_embeddings",
+    "max_target_positions",
+    "max_seq_len",
+    "seq_length",
+    "context_length",
+)
+_SPARSE_NAMES = ("index_topk", "keep_window_size")
+_TRIAL_LENGTH, _TRIAL_SLIDING_WINDOW = 12, 4
+_ROUNDING = 2e-5  # of the largest logit, in float32
 
 
 @contextmanager
@@ -76,17 +94,20 @@ def probing(config: Any) -> AbstractContextManager[None]:
     return attending_by(config, _PROBED if probed else None)
 
 
+def attending_by(config: Any, name: str | None) -> AbstractContextManager[None]:
+    """Use the attention function that is registered under this name, if one is given."""
+    return _overridden(config, "_attn_implementation", name) if name else nullcontext()
+
+
 @contextmanager
-def attending_by(config: Any, name: str | None) -> Iterator[None]:
-    """For one pass only, since the network may be the caller's own."""
-    if name is None:
-        yield
-        return
-    before, config._attn_implementation = config._attn_implementation, name
+def _overridden(config: Any, name: str, value: object) -> Iterator[None]:
+    """For one pass only, since the network may belong to the caller."""
+    before = getattr(config, name)
+    setattr(config, name, value)
     try:
         yield
     finally:
-        config._attn_implementation = before
+        setattr(config, name, before)
 
 
 def attend(
@@ -98,7 +119,7 @@ def attend(
     mask: Tensor | None,
     **options: Any,
 ) -> Tensor:
-    """The library's own SDPA, under the probe if this is the middle layer."""
+    """The library's SDPA, under the probe if this is the middle layer."""
     if not (probe and getattr(module, "layer_idx", None) == module.config.num_hidden_layers // 2):
         output: Tensor = _sdpa(module, query, key, value, mask, **options)[0]
         return output
@@ -120,23 +141,6 @@ transformers.AttentionInterface.register(_PROBED, _probed)
 transformers.AttentionMaskInterface.register(_PROBED, transformers.AttentionMaskInterface()["sdpa"])
 
 
-# --- Reading a Hugging Face network in pieces, with the logits of one plain forward pass.
-#
-# Architectures differ in what their caches can do, and some go wrong without an error. So each use
-# of a cache is tried once against a plain pass, and a use that fails is replaced by whole passes.
-
-_CONTEXT_NAMES = (
-    "max_position_embeddings",
-    "max_target_positions",
-    "max_seq_len",
-    "seq_length",
-    "context_length",
-)
-_SPARSE_NAMES = ("index_topk", "keep_window_size")
-_TRIAL_LENGTH, _TRIAL_SLIDING_WINDOW = 12, 4
-_ROUNDING = 2e-5  # of the largest logit, in float32
-
-
 class CacheUse(NamedTuple):
     """What a network's cache may be used for."""
 
@@ -148,7 +152,7 @@ class CacheUse(NamedTuple):
 
 
 class NetworkReader:
-    """A causal network's own logits."""
+    """A causal network's logits, for a text that comes a piece at a time."""
 
     def __init__(self, network: Any, use: CacheUse) -> None:
         self._network, self._use, self._switch = network, use, rope_switch(network)
@@ -222,22 +226,15 @@ def _reach(network: Any, use: CacheUse) -> float:
     window = getattr(config, "sliding_window", None)
     if not window or window >= (context_of(network) or math.inf):
         return reach
-    with suppress(Exception), _sliding_by(config, _TRIAL_SLIDING_WINDOW):
+    with suppress(Exception), _overridden(config, "sliding_window", _TRIAL_SLIDING_WINDOW):
         if _Trial(network).agrees(use, -1):
             return reach
     return float(min(reach, window))
 
 
-@contextmanager
-def _sliding_by(config: Any, window: int) -> Iterator[None]:
-    before, config.sliding_window = config.sliding_window, window
-    try:
-        yield
-    finally:
-        config.sliding_window = before
-
-
 class _Trial:
+    """A plain pass over random tokens, to compare other ways of reading them with."""
+
     def __init__(self, network: Any) -> None:
         self._network = network
         length = min(_TRIAL_LENGTH, context_of(network) or _TRIAL_LENGTH)

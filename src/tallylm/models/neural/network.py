@@ -1,4 +1,10 @@
-"""The network of `gpt` and `looped`, from its blocks and its loop up to the logits."""
+"""The network of `gpt` and `looped`, built up from its blocks to its logits.
+
+    embedding -> prelude blocks -> loop (`looped` only) -> coda block -> norm -> logits
+
+The loop runs one block again and again, with its input injected each time. Model files store the
+names of the parameters and buffers here, so those must not change.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,19 +20,20 @@ from tallylm._base.errors import require
 from tallylm.models.neural.attention import Attention, Cache, Layout, View, pick
 from tallylm.models.neural.design import Shape
 
-# --- A transformer block, and its norms and feed-forward layers.
-
 _EXPERTS_A_TOKEN = 2
-_BALANCING_STEP = 1e-3
+_BALANCING_STEP = 1e-3  # of an expert's routing bias, after each training step
+_HALT_AT = 0.99  # the total halting probability at which a token stops looping
+_SIGNAL_PAIRS = 16  # sines and cosines that tell the block which loop it is in
+_LEAST_DECAY = -12.0  # below this, the share of the state that is kept rounds to 1
 
 
-def new_norm(shape: Shape) -> nn.Module:
+def _new_norm(shape: Shape) -> nn.Module:
     if shape.norm == "rms":
         return nn.RMSNorm(shape.width, 1e-6)
     return nn.LayerNorm(shape.width, elementwise_affine=shape.norm == "layer", bias=False)
 
 
-class FeedForward(nn.Module):
+class _FeedForward(nn.Module):
     def __init__(self, shape: Shape, hidden: int) -> None:
         super().__init__()
         self.activation = shape.activation
@@ -54,9 +61,9 @@ class Experts(nn.Module):
         super().__init__()
         self.router = nn.Linear(shape.width, shape.experts, False)
         self.routed = nn.ModuleList(
-            FeedForward(shape, shape.expert_hidden) for _ in range(shape.experts)
+            _FeedForward(shape, shape.expert_hidden) for _ in range(shape.experts)
         )
-        self.always = FeedForward(shape, _EXPERTS_A_TOKEN * shape.expert_hidden)
+        self.always = _FeedForward(shape, _EXPERTS_A_TOKEN * shape.expert_hidden)
         self.register_buffer("balance", torch.zeros(shape.experts))
         self.register_buffer("load", torch.zeros(shape.experts), persistent=False)
 
@@ -83,16 +90,16 @@ class Experts(nn.Module):
         return shares
 
 
-class Block(nn.Module):
+class _Block(nn.Module):
     def __init__(self, shape: Shape, experts: bool = False) -> None:
         super().__init__()
         self.dropout = shape.dropout
-        self.attention_norm, self.attention = new_norm(shape), Attention(shape)
-        self.feed_norm = new_norm(shape)
-        self.feed = Experts(shape) if experts else FeedForward(shape, shape.hidden)
+        self.attention_norm, self.attention = _new_norm(shape), Attention(shape)
+        self.feed_norm = _new_norm(shape)
+        self.feed = Experts(shape) if experts else _FeedForward(shape, shape.hidden)
 
     def forward(self, x: Tensor, view: View, loop: int = 0, needed: Tensor | None = None) -> Tensor:
-        """`needed` masks the places whose output will be read. The rest skip the feed-forward."""
+        """`needed` masks the positions whose output is read. The rest skip the feed-forward."""
         x = pick(x, view.wanted) + self._dropped(self.attention(self.attention_norm(x), view, loop))
         if needed is None:
             return x + self._dropped(self.feed(self.feed_norm(x)))
@@ -106,13 +113,6 @@ class Block(nn.Module):
         return dropout(x, self.dropout) if self.dropout and self.training else x
 
 
-# --- One block run again and again, with its input injected each time.
-
-_HALT_AT = 0.99
-_SIGNAL_PAIRS = 16
-_LEAST_DECAY = -12.0  # below this, the share of the state that is kept rounds to 1
-
-
 @dataclass
 class Trace:
     """What the loop did, for those who study it."""
@@ -124,7 +124,7 @@ class Trace:
     weights: list[Tensor] = field(default_factory=list)  # of each loop in the output, if it halts
 
 
-class Loop(nn.Module):
+class _Loop(nn.Module):
     """With input e and state h, one loop is
 
     gated:  h = Norm(Block(sigmoid(a) h + b e))
@@ -135,8 +135,8 @@ class Loop(nn.Module):
         super().__init__()
         self.shape, width = shape, shape.width
         count = 1 if shape.shared else shape.loops
-        self.blocks = nn.ModuleList(Block(shape, shape.experts > 0) for _ in range(count))
-        self.norm = new_norm(shape)
+        self.blocks = nn.ModuleList(_Block(shape, shape.experts > 0) for _ in range(count))
+        self.norm = _new_norm(shape)
         self.keep = nn.Parameter(torch.zeros(width))
         self.inject = nn.Parameter(torch.full([width], 1.0 if shape.loop == "gated" else 0.1))
         if shape.loop == "stable":
@@ -151,7 +151,7 @@ class Loop(nn.Module):
     def forward(
         self, x: Tensor, view: View, loops: int, real: Tensor | None, trace: Trace | None
     ) -> Tensor:
-        """`real` masks the places that are not padding."""
+        """`real` masks the positions that are not padding."""
         given = state = self.norm(x) if self.shape.loop == "gated" else x
         injected = self.inject * given
         halting = _Halting(state, real) if self.shape.halting and loops else None
@@ -165,9 +165,8 @@ class Loop(nn.Module):
                 if not view.cache and not needed.any():
                     break
             # However deep a run is, gradients go through as many loops as the shape has.
-            with torch.set_grad_enabled(
-                torch.is_grad_enabled() and loops - loop <= self.shape.loops
-            ):
+            learns = torch.is_grad_enabled() and loops - loop <= self.shape.loops
+            with torch.set_grad_enabled(learns):
                 state = self._once(state, given, injected, view, loop, needed)
             if trace and loop + 1 in trace.counts:
                 trace.outputs[loop + 1] = halting.stopped(state) if halting else state
@@ -229,15 +228,12 @@ class _Halting:
         """The output, were this the last loop."""
         return self.output.addcmul((1 - self._spent) * self._running, state)
 
-    def add(self, state: Tensor, rng: Tensor, last: bool) -> Tensor:
-        stops = (self._spent + rng >= _HALT_AT) | last
-        weight = torch.where(stops, 1 - self._spent, rng) * self._running
+    def add(self, state: Tensor, halt_prob: Tensor, last: bool) -> Tensor:
+        stops = (self._spent + halt_prob >= _HALT_AT) | last
+        weight = torch.where(stops, 1 - self._spent, halt_prob) * self._running
         self.output = self.output.addcmul(weight, state)
         self._spent, self._running = self._spent + weight, self._running & ~stops
         return weight
-
-
-# --- The whole network, from token ids to logits.
 
 
 class Network(nn.Module):
@@ -246,18 +242,18 @@ class Network(nn.Module):
         self.shape = shape
         self.tokens = nn.Parameter(torch.randn(vocabulary, shape.width))
         if shape.positions != "none":
-            # As digits, ten rows are the units of the index and the rest are its tens.
+            # The position embeddings. As digits, ten rows are units and the rest are tens.
             rows = shape.context if shape.positions == "learned" else 11 + shape.context // 10
             self.places = nn.Parameter(0.3 * torch.randn(rows, shape.width))
         self.layout = Layout(shape, vocabulary)
-        self.prelude = nn.ModuleList(Block(shape) for _ in range(shape.layers - 1))
-        self.loop = None if shape.loop == "none" else Loop(shape)
-        self.coda = Block(shape)
-        self.norm = new_norm(shape)
+        self.prelude = nn.ModuleList(_Block(shape) for _ in range(shape.layers - 1))
+        self.loop = None if shape.loop == "none" else _Loop(shape)
+        self.coda = _Block(shape)
+        self.norm = _new_norm(shape)
         self.head = None if shape.tied else nn.Linear(shape.width, vocabulary, shape.biases)
         blocks: list[Any] = [*self.prelude, self.coda]
         middle = self.loop.blocks[-1] if self.loop else blocks[(len(blocks) - 1) // 2]
-        cast(Block, middle).attention.is_middle = True
+        cast(_Block, middle).attention.is_middle = True
         self._initialise()
 
     @classmethod
@@ -274,7 +270,7 @@ class Network(nn.Module):
         cache: Cache | None = None,
         trace: Trace | None = None,
     ) -> Tensor:
-        """The logits after each token, or after the `wanted` places of each row.
+        """The logits after each token, or after the `wanted` positions of each row.
 
         Any padding must follow the text.
         """
@@ -317,9 +313,8 @@ class Network(nn.Module):
         if self.shape.positions == "learned":
             x = x + embedding(positions, self.places)
         elif self.shape.positions == "digits":
-            x = x + embedding(torch.stack([positions % 10, 10 + positions // 10]), self.places).sum(
-                0
-            )
+            digits = torch.stack([positions % 10, 10 + positions // 10])
+            x = x + embedding(digits, self.places).sum(0)
         return dropout(x, self.shape.dropout, self.training)
 
     def _read_out(self, x: Tensor, view: View) -> Tensor:
