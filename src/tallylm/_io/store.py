@@ -157,7 +157,9 @@ def _content_of(file: BinaryIO) -> memoryview:
     size = file.seek(0, os.SEEK_END)
     limits = budget.active()
     # A process on each core must be able to afford its own.
-    affordable = (limits.room if limits else budget.machine_memory()) // 4 // (os.cpu_count() or 1)
+    affordable = (
+        (limits.usable if limits else budget.machine_memory()) // 4 // (os.cpu_count() or 1)
+    )
     if size > min(LARGEST_COPY, affordable):
         return memoryview(budget.releasable(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
     buffer = np.empty(size + 64, np.uint8)

@@ -1,4 +1,9 @@
-"""The decorators that turn a function into a GIL-free kernel, and the cache of their code."""
+"""The decorators that compile a function into a GIL-free kernel, and the cache of that code.
+
+Numba's cache watches only the file that defines a kernel. It would keep stale code after an
+upgrade that changes a subroutine, a constant or a named tuple in another file. So the cache here
+is keyed by every source file that a kernel can depend on.
+"""
 
 import os
 import re
@@ -17,15 +22,64 @@ from numba.core import caching, config, event
 
 from tallylm._base import progress
 
-# --- Compiled kernels on disk, keyed by every source file that they can depend on.
-#
-# Numba's own cache watches only the file that defines a kernel. It would keep stale code after an
-# upgrade that changes a subroutine, a constant or a named tuple in another file.
-
 _IMPORT = re.compile(r"^from (tallylm[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 
-class KernelCache(caching.FunctionCache):  # type: ignore[misc]
+# Widens a number in a kernel, and keeps a constant from compiling a callee once more for its value.
+int64 = cast(Callable[[Any], int], np.int64)
+
+# Without the runtime a kernel cannot allocate, and pays for no reference counts.
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
+_NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that Python calls. The caller allocates every array."""
+    return _cached(function, no_cfunc_wrapper=True)
+
+
+def exclusive_kernel(function: Function) -> Function:
+    """A kernel that keeps the GIL: too short to gain by releasing it, and free to share scratch."""
+    return _cached(function, nogil=False)
+
+
+def subroutine(function: Function) -> Function:
+    """Compile a function that only kernels call."""
+    return cast(Function, numba.njit(**_OPTIONS, **_NO_WRAPPERS)(function))
+
+
+def inlined(function: Function) -> Function:
+    """A subroutine that is always expanded where it is called."""
+    return cast(Function, numba.njit(forceinline=True, **_OPTIONS, **_NO_WRAPPERS)(function))
+
+
+def specialised(function: Function, *arguments: Any) -> Function:
+    """The kernel's compiled form for arguments of these very types, which it does not check.
+
+    A kernel with many arrays spends longer choosing its form than running, if it is called for
+    every token.
+    """
+    if numba.config.DISABLE_JIT:
+        return function
+    return cast(Function, cast(Any, function).compile(tuple(map(numba.typeof, arguments))))
+
+
+def compile_seconds(since: float) -> float:
+    """The time spent compiling after this reading of `time.monotonic`."""
+    return sum(stop - start for start, stop in _watch.intervals if start >= since)
+
+
+def _cached(function: Function, **options: bool) -> Function:
+    dispatcher = numba.njit(**_OPTIONS | options)(function)
+    try:
+        dispatcher._cache = _KernelCache(function)
+    except (RuntimeError, OSError):  # a read-only install with no home compiles on every run
+        _watch.outlook = "To keep them, set NUMBA_CACHE_DIR to a folder that can be written."
+    return cast(Function, dispatcher)
+
+
+class _KernelCache(caching.FunctionCache):  # type: ignore[misc]
     """Raises `RuntimeError` where Numba finds no folder that it may write."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -65,81 +119,28 @@ def _fingerprint(module: str) -> str:
     return digest.hexdigest()
 
 
-# --- The decorators that turn a function into a cached, GIL-free kernel.
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-# Widens a number in a kernel, and keeps a constant from compiling a callee once more for its value.
-int64 = cast(Callable[[Any], int], np.int64)
-
-# Without the runtime a kernel cannot allocate, and pays for no reference counts.
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
-_NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-
-
-def kernel(function: Function) -> Function:
-    """Compile a function that Python calls. The caller allocates every array."""
-    return _cached(function, no_cfunc_wrapper=True)
-
-
-def exclusive_kernel(function: Function) -> Function:
-    """A kernel that keeps the GIL: too short to gain by releasing it, and free to share scratch."""
-    return _cached(function, nogil=False)
-
-
-def _cached(function: Function, **options: bool) -> Function:
-    dispatcher = numba.njit(**_OPTIONS | options)(function)
-    try:
-        dispatcher._cache = KernelCache(function)
-    except (RuntimeError, OSError):  # a read-only install with no home compiles on every run
-        _watch.outlook = "To keep them, set NUMBA_CACHE_DIR to a folder that can be written."
-    return cast(Function, dispatcher)
-
-
-def subroutine(function: Function) -> Function:
-    """Compile a function that only kernels call."""
-    return cast(Function, numba.njit(**_OPTIONS, **_NO_WRAPPERS)(function))
-
-
-def inlined(function: Function) -> Function:
-    """A subroutine that is always expanded where it is called."""
-    return cast(Function, numba.njit(forceinline=True, **_OPTIONS, **_NO_WRAPPERS)(function))
-
-
-def specialised(function: Function, *arguments: Any) -> Function:
-    """The kernel's compiled form for arguments of these very types, which it does not check.
-
-    A kernel with many arrays spends longer choosing its form than running, if it is called for
-    every token.
-    """
-    if numba.config.DISABLE_JIT:
-        return function
-    return cast(Function, cast(Any, function).compile(tuple(map(numba.typeof, arguments))))
-
-
 class _CompileWatch(event.Listener):  # type: ignore[misc]
+    """Tells the user once that kernels are compiling, and records how long they take."""
+
     def __init__(self) -> None:
-        self.given, self.depth, self.began = False, 0, 0.0
+        self.announced, self.depth, self.began = False, 0, 0.0
         self.outlook = "Later runs start at once."
-        self.spells: list[tuple[float, float]] = []
+        self.intervals: list[tuple[float, float]] = []
 
     def on_start(self, started: Any) -> None:
         self.began = self.began if self.depth else time.monotonic()
         self.depth += 1
-        if not self.given and started.data["dispatcher"].py_func.__module__.startswith("tallylm"):
-            self.given = True
+        if not self.announced and started.data["dispatcher"].py_func.__module__.startswith(
+            "tallylm"
+        ):
+            self.announced = True
             progress.notice(f"Compiling kernels for this machine. {self.outlook}")
 
     def on_end(self, ended: Any) -> None:
         self.depth -= 1
         if not self.depth:
-            self.spells.append((self.began, time.monotonic()))
+            self.intervals.append((self.began, time.monotonic()))
 
 
 _watch = _CompileWatch()
 event.register("numba:compile", _watch)
-
-
-def compile_seconds(since: float) -> float:
-    """The time spent compiling after this reading of `time.monotonic`."""
-    return sum(stop - start for start, stop in _watch.spells if start >= since)

@@ -2,11 +2,16 @@
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils, config
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
+
+# For treating a word as eight bytes at once. `EACH_BYTE * n` has n in every byte.
+EACH_BYTE = np.uint64(0x0101010101010101)
+HIGH_BITS = EACH_BYTE * np.uint64(128)
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 
@@ -68,7 +73,7 @@ def as_bytes(typing: Any, text: Any) -> Any:
 
 @intrinsic
 def load_word(typing: Any, data: Any, index: Any) -> Any:
-    """The eight bytes from `octets[index]`, as a little-endian uint64."""
+    """The eight bytes from `data[index]`, as a little-endian uint64."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pointer = element_pointer(context, builder, signature, args, 8)
@@ -79,7 +84,7 @@ def load_word(typing: Any, data: Any, index: Any) -> Any:
 
 @intrinsic
 def store_word(typing: Any, data: Any, index: Any, word: Any) -> Any:
-    """Write a uint64 over the eight bytes from `octets[index]`."""
+    """Write a uint64 over the eight bytes from `data[index]`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pointer = element_pointer(context, builder, signature, args, 8)
@@ -173,6 +178,8 @@ def first_of_eight(typing: Any, words: Any, index: Any, low: Any, high: Any) -> 
 
 @intrinsic
 def trailing_zeros(typing: Any, word: Any) -> Any:
+    """The index of the lowest set bit, or 64 if there is none."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return call_llvm(builder, "llvm.cttz.i64", _I64, [args[0], cgutils.false_bit])
 

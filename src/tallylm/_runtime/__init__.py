@@ -1,1 +1,1 @@
-"""Where work runs: the memory budget, scratch arrays, threads and Dask."""
+"""Where work runs: the memory budget, scratch arrays, threads, Dask and PyTorch devices."""

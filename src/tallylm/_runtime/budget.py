@@ -1,7 +1,7 @@
 """The cores and memory that a job may take, and how they are shared out.
 
 Beside the interpreter, a third of the memory is for long-lived arrays and a quarter for threads.
-Arrays that find no room are mapped from scratch files, whose pages are let go near the limit.
+Arrays that do not fit are mapped from scratch files, whose pages are released near the limit.
 """
 
 import ctypes
@@ -31,6 +31,8 @@ MEGABYTE = 1 << 20
 SMALLEST = 256 * MEGABYTE
 _INTERPRETER = 170 * MEGABYTE  # with NumPy, Numba and the kernels
 _DEFAULT_SHARE = 0.75
+# Shares of the usable memory: for long-lived arrays, for threads, for what a job cannot spill,
+# and left free when mapped pages are released.
 _HELD, _WORKING, _REQUIRED, _HEADROOM = 1 / 3, 1 / 4, 1 / 2, 1 / 3
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d*)?)\s*(?:(%)|([kmgt]?)(?:i?b)?)\s*", re.IGNORECASE)
 _FASTEST_GROWTH = 2e10  # bytes a second, as pages are mapped
@@ -42,27 +44,30 @@ _mappings_lock = threading.Lock()
 
 
 class Budget:
-    """What the calling program already holds is not counted."""
+    """A limit of `total` bytes, and the `folder` for scratch files.
+
+    What the calling program already holds is not counted.
+    """
 
     def __init__(self, total: int, folder: Path) -> None:
         self.total, self.folder = total, folder
-        self.room = total - _INTERPRETER
-        self.may_hold = int(self.room * _HELD)
+        self.usable = total - _INTERPRETER
+        self.may_hold = int(self.usable * _HELD)
         self._process = psutil.Process()
         self._lowest = self._resident()
-        self._mark = max(self._lowest, _INTERPRETER) + self.room * (1 - _HEADROOM)
+        self._high_water = max(self._lowest, _INTERPRETER) + self.usable * (1 - _HEADROOM)
 
     def _resident(self) -> int:
         return self._process.memory_info().rss
 
     def relieve(self) -> float:
-        """Let go of mapped pages if the limit is near. Return how far off that point is."""
+        """Release mapped pages if the limit is near. Return the bytes left until that point."""
         resident = self._resident()
         self._lowest = min(self._lowest, resident)
-        if resident > max(self._mark, self._lowest + self.room / 16):
+        if resident > max(self._high_water, self._lowest + self.usable / 16):
             _release_pages()
             resident = self._lowest = self._resident()
-        return self._mark - resident
+        return self._high_water - resident
 
     def watch(self, done: threading.Event) -> None:
         while not done.wait(min(max(self.relieve() / _FASTEST_GROWTH, 0.001), 0.1)):
@@ -70,6 +75,7 @@ class Budget:
 
 
 def active() -> Budget | None:
+    """The budget of the innermost `limit_memory` block, if there is one."""
     return _active.get()
 
 
@@ -80,7 +86,7 @@ def limit_memory(memory: Size | None, folder: Path | None) -> Iterator[None]:
     if outer and memory is None and folder is None:
         yield
         return
-    total = default_memory() if memory is None else parse_size(memory)
+    total = _default_memory() if memory is None else parse_size(memory)
     if total < SMALLEST:
         raise _needs("any fit", SMALLEST, total)
     require(folder is None or folder.is_dir(), f"there is no folder {folder} for scratch files")
@@ -101,12 +107,12 @@ def limit_memory(memory: Size | None, folder: Path | None) -> Iterator[None]:
 
 def working_bytes() -> int:
     """What all the threads together may work on at once."""
-    return int(budget.room * _WORKING) if (budget := active()) else 1 << 50
+    return int(budget.usable * _WORKING) if (budget := active()) else 1 << 50
 
 
 def has_memory_for(size: float) -> bool:
     budget = active()
-    return not budget or size <= budget.room * _REQUIRED
+    return not budget or size <= budget.usable * _REQUIRED
 
 
 def require_memory(size: float, what: str) -> None:
@@ -116,6 +122,7 @@ def require_memory(size: float, what: str) -> None:
 
 
 def too_little(what: str, size: float) -> SpaceError:
+    """The error for a job that must hold more bytes than the active budget allows."""
     budget = active()
     assert budget
     return _needs(what, _INTERPRETER + size / _REQUIRED, budget.total)
@@ -144,7 +151,7 @@ def _needs(what: str, size: float, total: int) -> SpaceError:
 
 
 def parse_size(memory: Size) -> int:
-    """No more than the machine has, whatever is asked."""
+    """A size in bytes, capped at the memory that the machine has."""
     if not (match := _SIZE.fullmatch(str(memory))):
         raise OptionError(f"--memory takes a size such as 4G, 500M or 50%, not {memory!r}")
     machine = machine_memory()
@@ -160,7 +167,7 @@ def size_text(size: float) -> str:
     return f"{rounded:g}{'BKMGT'[power]}"
 
 
-def default_memory() -> int:
+def _default_memory() -> int:
     return int(_DEFAULT_SHARE * machine_memory() / _local_processes())
 
 
@@ -216,7 +223,7 @@ def releasable(mapping: mmap.mmap) -> mmap.mmap:
 
 
 def relieve() -> None:
-    """For loops that map pages faster than the watching thread can follow."""
+    """Check the budget now, in a loop that maps pages faster than the watching thread polls."""
     if _mappings and (budget := active()):
         budget.relieve()
 

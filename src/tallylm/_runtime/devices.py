@@ -15,9 +15,9 @@ from torch import Tensor, distributed
 from tallylm._base.errors import OptionError, require
 from tallylm._runtime.parallel import thread_count
 
-# --- Choosing where PyTorch runs.
+_torch_lock = threading.RLock()
 
-_turn = threading.RLock()
+Value = TypeVar("Value")
 
 
 @cache
@@ -39,12 +39,12 @@ def choose_device(name: str = "auto") -> torch.device:
 @contextmanager
 def torch_threads() -> Iterator[None]:
     """Give PyTorch our thread count. It uses them all for one caller, so callers take turns."""
-    with _turn:
+    with _torch_lock:
         before = torch.get_num_threads()
         torch.set_num_threads(thread_count())
         try:
             yield
-        except RuntimeError as error:  # each device has its own way to say so
+        except RuntimeError as error:  # each device has a different way to say so
             if not re.search("out of memory|can't allocate memory|not enough memory", str(error)):
                 raise
             raise OptionError(
@@ -55,12 +55,9 @@ def torch_threads() -> Iterator[None]:
             torch.set_num_threads(before)
 
 
-# --- The processes of a `torchrun` job. Each takes a share of a batch, and gradients are summed.
-
-Value = TypeVar("Value")
-
-
 class Team(NamedTuple):
+    """The processes of a `torchrun` job. Each takes a share of a batch; gradients are summed."""
+
     rank: int
     size: int
     device: torch.device

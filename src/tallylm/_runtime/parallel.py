@@ -1,4 +1,8 @@
-"""Where shards run: an ordered map over threads or a Dask cluster, with the same results on any."""
+"""Where shards run: an ordered map over threads or a Dask cluster, with the same results on any.
+
+`map_shards` uses the threads that `limit_threads` allows. Inside `on_cluster`, `map_anywhere` sends
+its shards to Dask, which does the scheduling and repeats whatever a worker loses.
+"""
 
 import logging
 import pickle
@@ -15,7 +19,7 @@ from contextvars import ContextVar, copy_context
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from tallylm import __version__
 from tallylm._base import progress
@@ -23,68 +27,25 @@ from tallylm._base.errors import ClusterError, needing_extra, require
 from tallylm._runtime import budget
 from tallylm._runtime.budget import default_threads, working_bytes
 
-# --- Where shards run: an ordered map over threads or a cluster, with the same results on any.
-
 Shard = TypeVar("Shard")
 Result = TypeVar("Result")
 
 _threads: ContextVar[int | None] = ContextVar("threads", default=None)
+_cluster: ContextVar["_Workers | None"] = ContextVar("cluster", default=None)
 _worker = threading.local()
 
+Cluster = Any
+"""A scheduler's address, its scheduler file, or a `distributed.Client`."""
 
-class Workers(Protocol):
-    def size(self) -> int: ...
-
-    def map(
-        self, work: Callable[[Any], Any], shards: Iterable[Any], ahead: int
-    ) -> Iterator[Any]: ...
-
-
-_cluster: ContextVar[Workers | None] = ContextVar("cluster", default=None)
-
-
-class _Team:
-    """Threads that share one queue. Whoever waits for a result works meanwhile, the caller too."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.pool = ThreadPoolExecutor(size - 1)
-        self._queue: deque[tuple[Callable[[Any], Any], Any, Future[Any]]] = deque()
-
-    def submit(self, work: Callable[[Shard], Result], shard: Shard) -> Future[Result]:
-        future = Future[Result]()
-        context = copy_context()
-        self._queue.append((lambda own: context.run(work, own), shard, future))
-        self.pool.submit(self._run_one)
-        return future
-
-    def result(self, future: Future[Result]) -> Result:
-        while not future.done():
-            if not self._run_one():
-                wait([future], timeout=0.002)  # its shard may yet hand out work of its own
-        return future.result()
-
-    def _run_one(self) -> bool:
-        try:
-            work, shard, future = self._queue.popleft()
-        except IndexError:
-            return False
-        before, _worker.team = getattr(_worker, "team", None), self
-        try:
-            if future.set_running_or_notify_cancel():
-                future.set_result(work(shard))
-        except BaseException as error:
-            future.set_exception(error)
-            if not isinstance(error, Exception):  # Ctrl-C must not wait for its turn
-                raise
-        finally:
-            _worker.team = before
-        return True
+_CONNECT_SECONDS, _PATIENCE_SECONDS = 10, 5
+_TASK_SECONDS = 0.5  # shorter shards are bundled, since each task costs the scheduler milliseconds
+_LARGEST_BUNDLE = 32
+_WORKER_SHARE = 0.7  # of a worker's memory limit; Dask pauses it at 0.8
 
 
 def thread_count() -> int:
-    if team := getattr(_worker, "team", None):
-        return int(team.size)
+    if pool := getattr(_worker, "pool", None):
+        return int(pool.size)
     return _threads.get() or default_threads()
 
 
@@ -99,15 +60,6 @@ def cluster_size() -> int:
 
 
 @contextmanager
-def sending_to(workers: Workers) -> Iterator[None]:
-    token = _cluster.set(workers)
-    try:
-        yield
-    finally:
-        _cluster.reset(token)
-
-
-@contextmanager
 def limit_threads(count: int | None) -> Iterator[None]:
     """Run the maps inside the block on `count` threads. `None` changes nothing."""
     require(count is None or count >= 1, f"--threads must be at least 1, not {count}")
@@ -118,6 +70,25 @@ def limit_threads(count: int | None) -> Iterator[None]:
         _threads.reset(token)
 
 
+@contextmanager
+def on_cluster(cluster: Cluster | None) -> Iterator[None]:
+    """Send the block's `map_anywhere` calls to the cluster. `None` changes nothing."""
+    if cluster is None:
+        yield
+        return
+    with needing_extra("cluster", "--cluster"):
+        import distributed
+    with ExitStack() as stack:
+        if not isinstance(cluster, distributed.Client):
+            stack.enter_context(_quiet_dask())
+            cluster = stack.enter_context(_connect(cluster))
+        workers = _Workers(cluster)
+        stack.callback(_cluster.reset, _cluster.set(workers))
+        yield
+    if not workers.used:
+        progress.notice("No part of this job can run on a cluster, so it ran here.")
+
+
 def map_shards(work: Callable[[Shard], Result], shards: Iterable[Shard]) -> Iterator[Result]:
     """Yield `work(shard)` in order, reading only a few shards ahead.
 
@@ -125,25 +96,25 @@ def map_shards(work: Callable[[Shard], Result], shards: Iterable[Shard]) -> Iter
     """
     remaining = iter(shards)
     first = list(islice(remaining, 2))
-    outer: _Team | None = getattr(_worker, "team", None)
+    outer: _ThreadPool | None = getattr(_worker, "pool", None)
     count = thread_count()
     if count == 1 or len(first) < 2:
         yield from map(work, chain(first, remaining))
         return
-    team = outer or _Team(count)
+    pool = outer or _ThreadPool(count)
     waiting: deque[Future[Result]] = deque()
     try:
         for shard in chain(first, remaining):
-            waiting.append(team.submit(work, shard))
+            waiting.append(pool.submit(work, shard))
             if len(waiting) > 2 * count:
-                yield team.result(waiting.popleft())
+                yield pool.result(waiting.popleft())
         while waiting:
-            yield team.result(waiting.popleft())
+            yield pool.result(waiting.popleft())
     finally:
         for future in waiting:
             future.cancel()
         if not outer:
-            team.pool.shutdown(cancel_futures=True)
+            pool.executor.shutdown(cancel_futures=True)
 
 
 def map_anywhere(
@@ -155,22 +126,6 @@ def map_anywhere(
     """
     workers = _cluster.get()
     return workers.map(work, shards, ahead) if workers else map_shards(work, shards)
-
-
-class Local(Generic[Result]):
-    """A value that each process makes for itself, once, since it is too large to send."""
-
-    def __init__(self, make: Callable[[], Result]) -> None:
-        self._make, self._lock = make, threading.Lock()
-        self._made: list[Result] = []
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._make,)
-
-    def __call__(self) -> Result:
-        with self._lock:
-            self._made = self._made or [self._make()]
-        return self._made[0]
 
 
 def map_processes(work: Callable[[Shard], Result], shards: Sequence[Shard]) -> Iterator[Result]:
@@ -197,38 +152,62 @@ def _on_threads(count: int, work: Callable[[Shard], Result], shard: Shard) -> Re
         return work(shard)
 
 
-# --- Running shards on a Dask cluster. Dask does the scheduling, and repeats what a worker loses.
+class Local(Generic[Result]):
+    """A value that each process makes for itself, once, since it is too large to send."""
 
-Cluster = Any
-"""A scheduler's address, its scheduler file, or a `distributed.Client`."""
+    def __init__(self, make: Callable[[], Result]) -> None:
+        self._make, self._lock = make, threading.Lock()
+        self._made: list[Result] = []
 
-_CONNECT_SECONDS, _PATIENCE_SECONDS = 10, 5
-_TASK_SECONDS = 0.5  # shorter shards are bundled, since each task costs the scheduler milliseconds
-_LARGEST_BUNDLE = 32
-_WORKER_SHARE = 0.7  # of a worker's memory limit; Dask pauses it at 0.8
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._make,)
+
+    def __call__(self) -> Result:
+        with self._lock:
+            self._made = self._made or [self._make()]
+        return self._made[0]
+
+
+class _ThreadPool:
+    """Threads that share one queue. Whoever waits for a result works meanwhile, the caller too."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.executor = ThreadPoolExecutor(size - 1)
+        self._queue: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+
+    def submit(self, work: Callable[[Shard], Result], shard: Shard) -> Future[Result]:
+        future = Future[Result]()
+        self._queue.append((partial(copy_context().run, work, shard), future))
+        self.executor.submit(self._run_one)
+        return future
+
+    def result(self, future: Future[Result]) -> Result:
+        while not future.done():
+            if not self._run_one():
+                wait([future], timeout=0.002)  # its shard may yet hand out more work
+        return future.result()
+
+    def _run_one(self) -> bool:
+        try:
+            task, future = self._queue.popleft()
+        except IndexError:
+            return False
+        before, _worker.pool = getattr(_worker, "pool", None), self
+        try:
+            if future.set_running_or_notify_cancel():
+                future.set_result(task())
+        except BaseException as error:
+            future.set_exception(error)
+            if not isinstance(error, Exception):  # Ctrl-C must not wait for its turn
+                raise
+        finally:
+            _worker.pool = before
+        return True
 
 
 @contextmanager
-def on_cluster(cluster: Cluster | None) -> Iterator[None]:
-    """Send the block's `map_anywhere` calls to the cluster. `None` changes nothing."""
-    if cluster is None:
-        yield
-        return
-    with needing_extra("cluster", "--cluster"):
-        import distributed
-    with ExitStack() as stack:
-        if not isinstance(cluster, distributed.Client):
-            stack.enter_context(_quiet())
-            cluster = stack.enter_context(_connect(cluster))
-        workers = _Workers(cluster)
-        stack.enter_context(sending_to(workers))
-        yield
-    if not workers.used:
-        progress.notice("No part of this job can run on a cluster, so it ran here.")
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
+def _quiet_dask() -> Iterator[None]:
     """What goes wrong is raised, and need not be logged with a traceback too."""
     with ExitStack() as stack:
         for logger in map(logging.getLogger, ("distributed", "distributed.client")):
@@ -252,6 +231,8 @@ def _connect(address: object) -> Any:
 
 
 class _Workers:
+    """The workers of a Dask cluster, as an ordered map."""
+
     def __init__(self, client: Any) -> None:
         self._client, self.used = client, False
         self._shipped: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -271,7 +252,7 @@ class _Workers:
         try:
             while True:
                 while len(waiting) < ahead * size and (bundle := [*islice(remaining, bundle_size)]):
-                    waiting.append(self._submit(_run, self._ship(work), _dumps(bundle)))
+                    waiting.append(self._submit(_run_bundle, self._ship(work), _dumps(bundle)))
                 if not waiting:
                     return
                 seconds, results = self._result(waiting.popleft())
@@ -294,7 +275,7 @@ class _Workers:
     def _ship(self, work: Callable[[Any], Any]) -> Any:
         """As a task and not as data, so that it outlives the worker that held it."""
         if work not in self._shipped:
-            self._shipped[work] = self._submit(_Parcel, __version__, _dumps(work))
+            self._shipped[work] = self._submit(_PickledWork, __version__, _dumps(work))
         return self._shipped[work]
 
     def _submit(self, *call: Any) -> Any:
@@ -305,6 +286,7 @@ class _Workers:
 
 @contextmanager
 def _reported(client: Any) -> Iterator[None]:
+    """Turn Dask's failures into one-line errors."""
     from concurrent.futures import CancelledError
 
     from distributed import KilledWorker
@@ -329,7 +311,7 @@ def _dumps(value: object) -> bytes:
     return bytes(cloudpickle.dumps(value, protocol=5))
 
 
-class _Parcel:
+class _PickledWork:
     """A shard function, which each worker unpacks once."""
 
     def __init__(self, version: str, packed: bytes) -> None:
@@ -346,10 +328,10 @@ class _Parcel:
         return self._work
 
 
-def _run(parcel: _Parcel, bundle: bytes) -> tuple[float, list[Any]]:
+def _run_bundle(pickled: _PickledWork, bundle: bytes) -> tuple[float, list[Any]]:
     from distributed import get_worker
 
-    worker, work = get_worker(), parcel.unpacked()
+    worker, work = get_worker(), pickled.unpacked()
     limit = worker.memory_manager.memory_limit or budget.machine_memory()
     share = max(budget.SMALLEST, int(_WORKER_SHARE * limit / worker.state.nthreads))
     started = time.perf_counter()

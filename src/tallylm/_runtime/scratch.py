@@ -1,6 +1,7 @@
-"""Arrays that grow with the text: in memory while the budget has room, and else on disk.
+"""Arrays that grow with the text: in memory while the budget allows, and else on disk.
 
-A scratch file has no name, so nothing is left behind however the process ends.
+The functions mirror NumPy's, but work a slice at a time, so that a mapped array is never resident
+all at once. A scratch file has no name, so nothing is left behind however the process ends.
 """
 
 import errno
@@ -22,12 +23,12 @@ from tallylm._base.arrays import Array, spans
 from tallylm._runtime import budget
 from tallylm._runtime.budget import MEGABYTE, Budget
 
-_BRIEF = 4 * MEGABYTE  # a smaller array is part of a thread's work, unless it is kept
+_SMALLEST_TRACKED = 4 * MEGABYTE  # a smaller array is part of a thread's work, unless it is kept
 _SMALLEST_FILE = 16 * MEGABYTE
 _CHUNK = 1 << 18
 
 
-class _Ledger:
+class _Allocations:
     """One budget's arrays. Small ones share files, since each mapping takes a descriptor."""
 
     def __init__(self) -> None:
@@ -98,22 +99,22 @@ def _reserve(file: Any, size: int) -> None:
         file.write(bytes(min(MEGABYTE, size - file.tell())))
 
 
-_ledgers: weakref.WeakKeyDictionary[Budget, _Ledger] = weakref.WeakKeyDictionary()
+_allocations: weakref.WeakKeyDictionary[Budget, _Allocations] = weakref.WeakKeyDictionary()
 
 
-def _ledger_of(limits: Budget) -> _Ledger:
-    return _ledgers.get(limits) or _ledgers.setdefault(limits, _Ledger())
+def _allocations_of(limits: Budget) -> _Allocations:
+    return _allocations.get(limits) or _allocations.setdefault(limits, _Allocations())
 
 
 def _allocate(shape: int | Sequence[int], dtype: DTypeLike, new: Any) -> Array:
     count, kind = int(math.prod(shape) if isinstance(shape, Sequence) else shape), np.dtype(dtype)
     size, limits = count * kind.itemsize, budget.active()
-    if size >= _BRIEF and limits:
-        ledger = _ledger_of(limits)
-        with ledger.lock:
-            if ledger.in_memory + size > limits.may_hold:
-                return ledger.mapped(count, kind, limits).reshape(shape)
-            ledger.hold(array := new(shape, kind), size, limits)
+    if size >= _SMALLEST_TRACKED and limits:
+        allocations = _allocations_of(limits)
+        with allocations.lock:
+            if allocations.in_memory + size > limits.may_hold:
+                return allocations.mapped(count, kind, limits).reshape(shape)
+            allocations.hold(array := new(shape, kind), size, limits)
     else:
         array = new(shape, kind)
     return np.asarray(array)
@@ -134,20 +135,20 @@ def full(size: int, value: float, dtype: DTypeLike) -> Array:
 
 
 def keep(array: Array) -> Array:
-    """One of many arrays that wait together: as it is if there is room, or else moved to disk."""
+    """One of many arrays that wait together: as it is if it fits, or else moved to disk."""
     if not (limits := budget.active()):
         return array
-    ledger, owner = _ledger_of(limits), array
+    allocations, owner = _allocations_of(limits), array
     while isinstance(owner.base, np.ndarray):
         owner = owner.base
     is_mapped = isinstance(getattr(owner.base, "obj", None), mmap.mmap)
-    if is_mapped or id(owner) in ledger.held:
+    if is_mapped or id(owner) in allocations.held:
         return array
     if array.nbytes < owner.nbytes // 2:
         array = owner = array.copy()
-    if ledger.hold(owner, owner.nbytes, limits):
+    if allocations.hold(owner, owner.nbytes, limits):
         return array
-    moved = ledger.mapped(array.size, array.dtype, limits).reshape(array.shape)
+    moved = allocations.mapped(array.size, array.dtype, limits).reshape(array.shape)
     moved[...] = array
     return moved
 
@@ -176,14 +177,13 @@ def concatenate(parts: Iterable[Array], dtype: DTypeLike) -> Array:
 
 
 def select(values: Array | None, mask: Array) -> Array:
-    """`values[mask]`, or without values the places where the mask is set."""
+    """`values[mask]`, or without values the positions where the mask is set."""
     chosen, filled = empty(int(np.count_nonzero(mask)), getattr(values, "dtype", np.int64)), 0
     for part in slices(len(mask)):
-        own = (
-            np.flatnonzero(mask[part]) + part.start if values is None else values[part][mask[part]]
-        )
-        chosen[filled : filled + len(own)] = own
-        filled += len(own)
+        wanted = mask[part]
+        piece = np.flatnonzero(wanted) + part.start if values is None else values[part][wanted]
+        chosen[filled : filled + len(piece)] = piece
+        filled += len(piece)
     return chosen
 
 
@@ -206,10 +206,10 @@ def histogram(values: Array, size: int) -> Array:
 
 
 def inserted(values: Array, positions: Array, marker: int) -> Array:
-    """`values` with the marker before each of the places, which are in rising order."""
+    """`values` with the marker before each of the positions, which are in rising order."""
     longer = full(len(values) + len(positions), marker, values.dtype)
     for part in slices(len(values)):
         first, last = np.searchsorted(positions, [part.start, part.stop])
-        own = np.insert(values[part], positions[first:last] - part.start, marker)
-        longer[part.start + first : part.stop + last] = own
+        piece = np.insert(values[part], positions[first:last] - part.start, marker)
+        longer[part.start + first : part.stop + last] = piece
     return longer

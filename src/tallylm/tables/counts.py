@@ -1,4 +1,9 @@
-"""Addressing, counting and merging. A shard becomes sorted `Counts`; any set merges into one."""
+"""Addressing, counting and merging.
+
+A table's taps say what it reads before each token, and their values hash into a 64-bit address.
+An address and the symbol that follows it make a key. Each shard of text becomes sorted `Counts`
+of keys, and any number of those merge into one.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -13,10 +18,11 @@ from tallylm._kernels.memory import read, write
 from tallylm._runtime import budget, scratch
 from tallylm._runtime.parallel import thread_bytes
 
-# --- Addresses: what a table is wired to read before each token, hashed into 64 bits.
-
 NO_ADDRESS = np.uint64(0)  # a tap reaches back past the start of the document
-_IN_CACHE = 1 << 15
+_IN_CACHE = 1 << 15  # addresses made at once
+
+SHARD_TOKENS = 1 << 22
+MAX_TALLY = 2**32 - 1
 
 
 class Tap(NamedTuple):
@@ -30,8 +36,8 @@ class Tap(NamedTuple):
 class Taps(NamedTuple):
     """The taps of several tables. Table `j` owns `wires[bounds[j]:bounds[j + 1]]`."""
 
-    wires: Array
-    bounds: Array
+    wires: Array  # int64[taps, 3]: a `Tap` in each row
+    bounds: Array  # int64[tables + 1]
 
     @classmethod
     def of(cls, tables: Sequence[Sequence[Tap]]) -> "Taps":
@@ -76,16 +82,11 @@ def fill_addresses(
 
 
 def addresses_of(taps: Taps, table: int, fields: Array, history: Array) -> Array:
+    """The address that one table reads before each token."""
     addresses = scratch.empty(len(history), np.uint64)
     for start, stop in spans(len(history), _IN_CACHE):
         fill_addresses(taps, table, fields, history, start, addresses[start:stop])
     return addresses
-
-
-# --- Counting and merging. A shard becomes sorted `Counts`; any set of them merges into one.
-
-SHARD_TOKENS = 1 << 22
-MAX_TALLY = 2**32 - 1
 
 
 class KeyShape(NamedTuple):
@@ -101,10 +102,10 @@ class KeyShape(NamedTuple):
 
 
 class Counts(NamedTuple):
-    """Distinct uint64 keys in rising order, and how often each was seen."""
+    """Distinct keys in rising order, and how often each was seen."""
 
-    keys: Array
-    tallies: Array
+    keys: Array  # uint64[n]
+    tallies: Array  # uint32[n]
 
     @classmethod
     def allocate(cls, size: int) -> "Counts":
@@ -120,7 +121,7 @@ def shard_spans(size: int) -> list[tuple[int, int]]:
 
 
 def count_keys(keys: Array) -> Counts:
-    """Tally the keys. The array is used up."""
+    """Tally the keys. The array is overwritten."""
     keys.sort()
     counts = Counts(keys, np.empty(len(keys), np.uint32))
     return counts.head(_collapse_runs(keys, counts.tallies))
@@ -134,7 +135,7 @@ def count_successors(addresses: Array, positions: Array, symbols: Array, shape: 
 
 
 def merge(parts: Iterable[Counts]) -> Counts:
-    """The sum of the parts. Like sizes merge first, so few are held at a time."""
+    """The sum of the parts. Similar sizes merge first, so few are held at a time."""
     stack: list[Counts] = []
     for part in parts:
         while stack and len(stack[-1].keys) < 1.5 * len(part.keys):
@@ -155,18 +156,17 @@ def leave_out(total: Counts, part: Counts, shape: KeyShape) -> Counts:
 
 def rekeyed(counts: Counts, old: KeyShape, new: KeyShape, symbols: Array | None = None) -> Counts:
     """The counts in a shape with no more address bits, their symbols mapped in rising order."""
-    parts = (
-        Counts(*(own[slice(*span)] for own in counts)) for span in shard_spans(len(counts.keys))
-    )
+    keys, tallies = counts
+    parts = (Counts(keys[a:b], tallies[a:b]) for a, b in shard_spans(len(keys)))
     return merge(_rekeyed(part, old, new, symbols) for part in parts)
 
 
 def _rekeyed(counts: Counts, old: KeyShape, new: KeyShape, symbols: Array | None) -> Counts:
-    own = counts.keys & np.uint64((1 << old.symbol_bits) - 1)
+    successors = counts.keys & np.uint64((1 << old.symbol_bits) - 1)
     if symbols is not None:
-        own = symbols.take(own.view(np.int64), mode="clip").astype(np.uint64)
+        successors = symbols.take(successors.view(np.int64), mode="clip").astype(np.uint64)
     rows = counts.keys >> np.uint64(old.symbol_bits + old.address_bits - new.address_bits)
-    keys = rows << np.uint64(new.symbol_bits) | own
+    keys = rows << np.uint64(new.symbol_bits) | successors
     if (keys[1:] > keys[:-1]).all():
         return Counts(keys, counts.tallies)
     distinct, ranks = np.unique(keys, return_inverse=True)  # shorter addresses made two rows one

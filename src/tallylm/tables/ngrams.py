@@ -33,65 +33,12 @@ from tallylm.tables.counts import (
 )
 from tallylm.text.documents import Documents
 
-# --- Random access to an array that may not fit in memory: a window of it at a time.
-
-_AT_ONCE = 1 << 18
-
-
-def windows(size: int, item_bytes: int) -> list[tuple[int, int]]:
-    return list(spans(size, thread_bytes() // item_bytes))
-
-
-def gather(table: Array, indices: Array, out: Array) -> None:
-    """`out[:] = table[indices]`, for entries of four bytes.
-
-    `out` may be `indices` if no entry is below its own index, since the last window goes first.
-    """
-    table, out = table.view(np.int32), out.view(np.int32)
-
-    def fill(low: int, high: int, span: tuple[int, int]) -> None:
-        _gather(table[low:high], low, indices[slice(*span)], out[slice(*span)])
-
-    for window in reversed(windows(len(table), 4)):
-        list(map_shards(partial(fill, *window), spans(len(indices), _AT_ONCE)))
-
-
-def count_into(table: Array, indices: Array) -> None:
-    for low, high in windows(len(table), table.itemsize):
-        _count_into(table[low:high], low, indices)
-
-
-@inlined
-def _place(window: Array, low: int, indices: Array, i: int) -> tuple[int, bool]:
-    """Where index `i` falls in the window, or 0 if it is outside."""
-    position = int64(read(indices, min(i, len(indices) - 1))) - low
-    inside = (position >= 0) & (position < len(window))
-    return choose(inside, position, 0), inside
-
-
-@kernel
-def _gather(window: Array, low: int, indices: Array, out: Array) -> None:
-    for i in range(len(indices)):
-        prefetch(window, _place(window, low, indices, i + 2 * LOOK_AHEAD)[0])
-        position, inside = _place(window, low, indices, i)
-        write(out, i, choose(inside, read(window, position), read(out, i)))
-
-
-@kernel
-def _count_into(window: Array, low: int, indices: Array) -> None:
-    for i in range(len(indices)):
-        prefetch(window, _place(window, low, indices, i + 2 * LOOK_AHEAD)[0])
-        position, inside = _place(window, low, indices, i)
-        write(window, position, read(window, position) + inside)
-
-
-# --- Counting n-grams exactly, for models that must be able to list them again.
-
 SYMBOL_BITS = 24
 SYMBOL_MASK = (1 << SYMBOL_BITS) - 1
 MAX_NGRAMS = 2**31 - 2  # of one order
 _SHARD_BITS = 20
 _MERGED_AT_ONCE = 1 << 17
+_GATHERED_AT_ONCE = 1 << 18
 _MOST_MERGED = 64
 _BYTES_FOR_A_RUN = 16 * MEGABYTE  # the pages that stay mapped while it is merged
 _SAMPLED = 1 << 16
@@ -103,9 +50,9 @@ class Level(NamedTuple):
     In the end level 1 lists every symbol, seen or not, so that a symbol is its own rank.
     """
 
-    keys: Array
-    tallies: Array
-    suffixes: Array  # the rank of each n-gram without its first symbol
+    keys: Array  # uint64[n], rising
+    tallies: Array  # uint32[n]
+    suffixes: Array  # int32[n]: the rank of each n-gram without its first symbol
 
     @classmethod
     def allocate(cls, size: int) -> "Level":
@@ -128,10 +75,10 @@ def count_ngrams(
 
     Counts are exact, so the sizes of shards and merges can follow the memory that there is.
     """
-    place_bits = min(_SHARD_BITS, (thread_bytes() // 64).bit_length() - 1)
-    shards = -(-len(docs.tokens) // ((1 << place_bits) - order))
+    position_bits = min(_SHARD_BITS, (thread_bytes() // 64).bit_length() - 1)
+    shards = -(-len(docs.tokens) // ((1 << position_bits) - order))
     bounds = list(spans(len(docs.tokens), -(-len(docs.tokens) // shards)))
-    count = partial(_count_shard, (symbols - 1).bit_length(), order, place_bits)
+    count = partial(_count_shard, (symbols - 1).bit_length(), order, position_bits)
     counted = map_anywhere(count, (docs.section(*span, order - 1) for span in bounds))
     runs: Iterator[list[Level]] = (
         list(map(Level.kept, run)) for run in progress.track(counted, "Counting", len(bounds))
@@ -154,7 +101,7 @@ def estimate_ngrams(docs: Documents, order: int) -> int:
         part = docs.section(*span, order)
         field, history = token_field(part.tokens), part.history()
         hashes = (addresses_of(taps, table, field, history) for table in range(order))
-        return np.concatenate([np.unique(own[own <= (2**64 - 1) // step]) for own in hashes])
+        return np.concatenate([np.unique(keys[keys <= (2**64 - 1) // step]) for keys in hashes])
 
     sampled = np.concatenate(list(map_shards(sample, shard_spans(len(docs.tokens)))))
     return step * int(np.count_nonzero(np.unique(sampled) != NO_ADDRESS))
@@ -165,23 +112,23 @@ def _groups(runs: Iterator[list[Level]], size: int) -> Iterator[list[list[Level]
         yield group
 
 
-def _count_shard(symbol_bits: int, order: int, place_bits: int, docs: Documents) -> list[Level]:
+def _count_shard(symbol_bits: int, order: int, position_bits: int, docs: Documents) -> list[Level]:
     """Sort (context rank, symbol, position) as one 64-bit number, an order at a time."""
     history, levels = docs.history(), []
-    # For each place: the rank of the n-gram that ends there, doubled, plus 1 if it counts.
+    # For each position: the rank of the n-gram that ends there, doubled, plus 1 if it counts.
     ranks = docs.predicted().astype(np.int32)
     packed = np.empty(len(ranks), np.uint64)
     for length in range(1, order + 1):
-        used = _pack_ngrams(docs.tokens, history, ranks, length, symbol_bits, place_bits, packed)
+        used = _pack_ngrams(docs.tokens, history, ranks, length, symbol_bits, position_bits, packed)
         packed[:used].sort()
         level = Level(*(np.empty(used, kind) for kind in (np.uint64, np.uint32, np.int32)))
-        distinct = _rank_ngrams(packed[:used], symbol_bits, place_bits, ranks, level)
+        distinct = _rank_ngrams(packed[:used], symbol_bits, position_bits, ranks, level)
         levels.append(Level(*(column[:distinct] for column in level)).kept())
     return levels
 
 
 def _merge_runs(runs: list[list[Level]]) -> list[Level]:
-    """The runs are used up."""
+    """Merge the levels of several shards, emptying their lists to free memory."""
     if len(runs) == 1:
         return runs[0]
     merged: list[Level] = []
@@ -217,13 +164,13 @@ def _merge_level(levels: Sequence[Level]) -> tuple[Level, list[Array]]:
         raise InputError(f"the text has more than {MAX_NGRAMS:,} n-grams of one order")
     total = Level.allocate(offsets[-1])
 
-    def place(piece: int) -> None:
+    def copy_piece(piece: int) -> None:
         start, stop = offsets[piece : piece + 2].tolist()
         total.keys[start:stop], total.tallies[start:stop] = pieces[piece]
-        for level, own, part in zip(levels, ranks, slices(piece), strict=True):
-            _locate(level.keys[part], level.suffixes[part], total, start, stop, own[part])
+        for level, moved_to, part in zip(levels, ranks, slices(piece), strict=True):
+            _locate(level.keys[part], level.suffixes[part], total, start, stop, moved_to[part])
 
-    list(map_shards(place, range(len(pieces))))
+    list(map_shards(copy_piece, range(len(pieces))))
     return total, ranks
 
 
@@ -240,27 +187,27 @@ def _pack_ngrams(
     ranks: Array,
     length: int,
     symbol_bits: int,
-    place_bits: int,
+    position_bits: int,
     packed: Array,
 ) -> int:
     size = 0
     for i in range(len(tokens)):
         key = int64(read(ranks, max(i - 1, 0)) >> 1) << symbol_bits | read(tokens, i)
-        write(packed, size, np.uint64(key) << np.uint64(place_bits) | np.uint64(i))
+        write(packed, size, np.uint64(key) << np.uint64(position_bits) | np.uint64(i))
         size += read(history, i) >= length - 1
     return size
 
 
 @kernel
 def _rank_ngrams(
-    packed: Array, symbol_bits: int, place_bits: int, ranks: Array, level: Level
+    packed: Array, symbol_bits: int, position_bits: int, ranks: Array, level: Level
 ) -> int:
     """Fill `level` from the sorted n-grams, and move `ranks` on to it. Return its size."""
-    positions = np.uint64((1 << place_bits) - 1)
+    positions = np.uint64((1 << position_bits) - 1)
     rank, tally, previous = -1, 0, -1
     for i in range(len(packed)):
         prefetch(ranks, int64(read(packed, min(i + 2 * LOOK_AHEAD, len(packed) - 1)) & positions))
-        key, position = int64(packed[i] >> np.uint64(place_bits)), int64(packed[i] & positions)
+        key, position = int64(packed[i] >> np.uint64(position_bits)), int64(packed[i] & positions)
         shorter = read(ranks, position)
         rank += key != previous
         tally = tally * (key == previous) + (shorter & 1)
@@ -294,3 +241,52 @@ def _locate(
         start += before
         ranks[i] = start
         write(total.suffixes, start, suffixes[i])
+
+
+def windows(size: int, item_bytes: int) -> list[tuple[int, int]]:
+    """Cut an array that may not fit in memory into spans, for random access to one at a time."""
+    return list(spans(size, thread_bytes() // item_bytes))
+
+
+def gather(table: Array, indices: Array, out: Array) -> None:
+    """`out[:] = table[indices]`, for entries of four bytes.
+
+    `out` may be `indices` if no entry is below its index, since the last window goes first.
+    """
+    table, out = table.view(np.int32), out.view(np.int32)
+
+    def fill(low: int, high: int, span: tuple[int, int]) -> None:
+        _gather(table[low:high], low, indices[slice(*span)], out[slice(*span)])
+
+    for window in reversed(windows(len(table), 4)):
+        list(map_shards(partial(fill, *window), spans(len(indices), _GATHERED_AT_ONCE)))
+
+
+def count_into(table: Array, indices: Array) -> None:
+    """Add 1 to `table` at each of the indices."""
+    for low, high in windows(len(table), table.itemsize):
+        _count_into(table[low:high], low, indices)
+
+
+@inlined
+def _in_window(window: Array, low: int, indices: Array, i: int) -> tuple[int, bool]:
+    """Where index `i` falls in the window, or 0 if it is outside."""
+    position = int64(read(indices, min(i, len(indices) - 1))) - low
+    inside = (position >= 0) & (position < len(window))
+    return choose(inside, position, 0), inside
+
+
+@kernel
+def _gather(window: Array, low: int, indices: Array, out: Array) -> None:
+    for i in range(len(indices)):
+        prefetch(window, _in_window(window, low, indices, i + 2 * LOOK_AHEAD)[0])
+        position, inside = _in_window(window, low, indices, i)
+        write(out, i, choose(inside, read(window, position), read(out, i)))
+
+
+@kernel
+def _count_into(window: Array, low: int, indices: Array) -> None:
+    for i in range(len(indices)):
+        prefetch(window, _in_window(window, low, indices, i + 2 * LOOK_AHEAD)[0])
+        position, inside = _in_window(window, low, indices, i)
+        write(window, position, read(window, position) + inside)

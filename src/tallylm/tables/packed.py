@@ -27,9 +27,9 @@ _ONE = np.uint64(1)
 class Tables(NamedTuple):
     """Several tables in three arrays."""
 
-    layout: Array
-    directory: Array
-    entries: Array
+    layout: Array  # int64[tables, 8]: the columns named above
+    directory: Array  # uint32[buckets]: the first entry of each bucket, table after table
+    entries: Array  # uint8[bytes]
 
     @classmethod
     def join(cls, parts: Sequence["Tables"]) -> "Tables":
@@ -86,7 +86,7 @@ class Tables(NamedTuple):
         return KeyShape(bucket_bits + check_bits, symbol_bits)
 
     def tallies(self, table: int, addresses: Array, symbols: Array) -> Array:
-        """`[2, places]`: the tally of each symbol at its address, and the total there."""
+        """`[2, addresses]`: the tally of each symbol at its address, and the total there."""
         rows, spare = np.empty((2, len(addresses), 2), np.int64)
         find_rows(self, table, addresses, rows, spare)
         found = np.zeros((2, len(addresses)))
@@ -100,7 +100,7 @@ class Tables(NamedTuple):
 
 
 def pack(counts: Counts, shape: KeyShape) -> Tables:
-    """One table."""
+    """The counts as a single table."""
     rows, highest = _measure_rows(counts, np.uint64(shape.symbol_bits))
     size = len(counts.keys)
     if max(highest, size) > MAX_TALLY:
@@ -119,6 +119,29 @@ def pack(counts: Counts, shape: KeyShape) -> Tables:
     return table
 
 
+def prune_to(tables: list[Tables], size: int) -> list[int]:
+    """Make single tables fit in `size` bytes, in place, by dropping their rarest addresses.
+
+    The largest is pruned again and again. Return the least row total that each one keeps.
+    """
+    least = [1] * len(tables)
+    while sum(table.nbytes for table in tables) > size:
+        largest = max(range(len(tables)), key=lambda number: tables[number].nbytes)
+        if not tables[largest].describe()["contexts"]:
+            break
+        least[largest] += -(-least[largest] // 2)
+        tables[largest] = pruned(tables[largest], least[largest])
+    return least
+
+
+def pruned(table: Tables, least: int) -> Tables:
+    """A single table without the rows that counted fewer than `least` tokens."""
+    if least <= 1:
+        return table
+    counts, shape = table.unpack(0), table.shape(0)
+    return pack(counts.head(_keep_rows(counts, np.uint64(shape.symbol_bits), least)), shape)
+
+
 def _entry_bytes(bits: int) -> int:
     return (bits + 7) // 8
 
@@ -126,8 +149,8 @@ def _entry_bytes(bits: int) -> int:
 class Cursor(NamedTuple):
     """One table's layout, worked out for reading its entries."""
 
-    origin: int
-    width: int
+    origin: int  # the byte where the entries start
+    width: int  # bytes in an entry
     key_mask: np.uint64
     symbol_bits: np.uint64
     total_shift: np.uint64
@@ -160,7 +183,7 @@ def symbol_at(entries: Array, cursor: Cursor, entry: int) -> int:
 
 @inlined
 def total_at(entries: Array, cursor: Cursor, entry: int) -> int:
-    """The tallies of the entry's row, up to and including its own."""
+    """The tallies of the entry's row, up to and including this one."""
     word = load_word(entries, cursor.origin + (entry + 1) * cursor.width - 8)
     return int64(word >> cursor.total_shift)
 
@@ -286,29 +309,6 @@ def _unpack(tables: Tables, table: int, counts: Counts) -> None:
             counts.keys[entry] = key
             counts.tallies[entry] = total - before * (key >> cursor.symbol_bits == previous)
             previous, before = key >> cursor.symbol_bits, total
-
-
-# --- Making tables fit a size, by dropping the rows of their rarest addresses.
-
-
-def prune_to(tables: list[Tables], size: int) -> list[int]:
-    """Prune the largest again and again, in place. Return the least total that each one keeps."""
-    least = [1] * len(tables)
-    while sum(table.nbytes for table in tables) > size:
-        largest = max(range(len(tables)), key=lambda number: tables[number].nbytes)
-        if not tables[largest].describe()["contexts"]:
-            break
-        least[largest] += -(-least[largest] // 2)
-        tables[largest] = pruned(tables[largest], least[largest])
-    return least
-
-
-def pruned(table: Tables, least: int) -> Tables:
-    """A single table without the rows that counted fewer than `least` tokens."""
-    if least <= 1:
-        return table
-    counts, shape = table.unpack(0), table.shape(0)
-    return pack(counts.head(_keep_rows(counts, np.uint64(shape.symbol_bits), least)), shape)
 
 
 @kernel

@@ -1,4 +1,7 @@
-"""Many documents as one flat array plus offsets: `Texts` of bytes, `Documents` of tokens."""
+"""Many documents as one flat array plus offsets: `Texts` of bytes, `Documents` of tokens.
+
+The functions after the two classes find and cut the lines of `Texts`.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,22 +14,7 @@ from tallylm._base.errors import InputError
 from tallylm._kernels.jit import kernel
 from tallylm._runtime import scratch
 
-# --- Many documents as one flat array plus offsets: `Texts` of bytes, `Documents` of tokens.
-
-
-def utf8(string: str) -> bytes:
-    try:
-        return string.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(
-            f"the text holds {string[error.start]!a}, half of a surrogate pair"
-        ) from None
-
-
-def open_characters(data: bytes | Array) -> Array:
-    """A mask of the UTF-8 bytes that start a character."""
-    opens: Array = np.frombuffer(memoryview(data), np.uint8) & 0xC0 != 0x80  # type: ignore[arg-type]
-    return opens
+_NEWLINE, _RETURN = ord("\n"), ord("\r")
 
 
 @dataclass(frozen=True)
@@ -34,8 +22,8 @@ class Texts:
     """UTF-8 texts. Text `i` is `data[starts[i]:stops[i]]`; bytes between texts mean nothing."""
 
     data: bytes
-    starts: Array
-    stops: Array
+    starts: Array  # int64[texts]
+    stops: Array  # int64[texts]
 
     @classmethod
     def of(cls, strings: Iterable[str]) -> "Texts":
@@ -91,9 +79,9 @@ class Documents:
     outcomes and evaluation ignores their scores, so a model may skip them.
     """
 
-    tokens: Array
-    offsets: Array
-    given: Array
+    tokens: Array  # int32[tokens]
+    offsets: Array  # int64[documents + 1]
+    given: Array  # int64[documents]
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tokens", frozen(self.tokens, np.int32))
@@ -170,14 +158,24 @@ class Documents:
 @kernel
 def _fill_history(offsets: Array, history: Array) -> None:
     for document in range(len(offsets) - 1):
-        own = history[offsets[document] : offsets[document + 1]]
-        for i in range(len(own)):
-            own[i] = i
+        counts = history[offsets[document] : offsets[document + 1]]
+        for i in range(len(counts)):
+            counts[i] = i
 
 
-# --- Finding lines in bytes.
+def utf8(string: str) -> bytes:
+    try:
+        return string.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"the text holds {string[error.start]!a}, half of a surrogate pair"
+        ) from None
 
-_NEWLINE, _RETURN = ord("\n"), ord("\r")
+
+def open_characters(data: bytes | Array) -> Array:
+    """A mask of the UTF-8 bytes that start a character."""
+    opens: Array = np.frombuffer(memoryview(data), np.uint8) & 0xC0 != 0x80  # type: ignore[arg-type]
+    return opens
 
 
 def count_newlines(data: bytes) -> int:
@@ -206,10 +204,10 @@ def without_line_ends(texts: Texts) -> Texts:
 
 def normalised(texts: Texts) -> Texts:
     """Each text with LF for CRLF, and with no byte-order mark."""
-    mark = "\ufeff".encode()
-    if b"\r" not in texts.data and (mark[0] not in texts.data or mark not in texts.data):
+    bom = "\ufeff".encode()
+    if b"\r" not in texts.data and (bom[0] not in texts.data or bom not in texts.data):
         return texts
-    return Texts.of_bytes([text.removeprefix(mark).replace(b"\r\n", b"\n") for text in texts])
+    return Texts.of_bytes([text.removeprefix(bom).replace(b"\r\n", b"\n") for text in texts])
 
 
 def split_lines(texts: Texts) -> tuple[Texts, Array]:

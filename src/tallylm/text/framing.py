@@ -1,4 +1,9 @@
-"""Preparing documents for a model: their Unicode form, their end markers and their windows."""
+"""Preparing documents for a model, in three steps.
+
+1. `normalize` brings text to a Unicode form, at almost no cost for text that needs no change.
+2. `frame` decides where the end markers go, whatever unit the model was fitted on.
+3. `windows` cuts tokenized documents into blocks that start with no context.
+"""
 
 import unicodedata
 from collections.abc import Iterator
@@ -10,21 +15,20 @@ import numpy as np
 from tallylm._base.arrays import Array, offsets_of, ranges, spans
 from tallylm._base.errors import require
 from tallylm._kernels.jit import kernel
-from tallylm._kernels.memory import load_word, read
+from tallylm._kernels.memory import HIGH_BITS, load_word, read
 from tallylm.text.documents import Documents, Texts, normalised, split_lines, without_line_ends
 from tallylm.text.formats.records import Batch
 from tallylm.text.tokenizers import Framed, Tokenizer, Unit
 from tallylm.text.tokenizers.base import character_at
 
-# --- Unicode normalization, at almost no cost for text that needs none.
-
 Normalization = Literal["nfc", "none"]
 
 _UNSEEN, _STABLE, _UNSTABLE = range(3)
 _PAGE = 256
-_HIGH_BITS = np.uint64(0x8080808080808080)
 # Whether NFC can touch each code point. Pages are filled in as text needs them.
 _stability = np.zeros(0x110000, np.uint8)
+
+_TOKENS_AT_ONCE = 1 << 20
 
 
 def normalize(texts: Texts, form: str) -> Texts:
@@ -61,7 +65,7 @@ def _find_unstable(data: Array, starts: Array, stops: Array, stability: Array, f
     for text in range(len(starts)):
         index, stop = starts[text], stops[text]
         while index < stop:
-            if index + 8 <= len(data) and load_word(data, index) & _HIGH_BITS == 0:
+            if index + 8 <= len(data) and load_word(data, index) & HIGH_BITS == 0:
                 index += 8
                 continue
             point, length = character_at(data, index)
@@ -74,10 +78,9 @@ def _find_unstable(data: Array, starts: Array, stops: Array, stability: Array, f
     return -1
 
 
-# --- Fitting documents to a model: where its end markers go, whatever it was fitted on.
-
-
 class Framing(NamedTuple):
+    """A batch as the texts that a tokenizer takes."""
+
     framed: Framed
     offsets: Array | None  # if documents were cut into lines, which lines each became
 
@@ -102,6 +105,7 @@ def as_scored(batch: Batch, tokenizer: Tokenizer) -> Batch:
 
 
 def frame(batch: Batch, unit: Unit) -> Framing:
+    """Place the end markers, and cut documents into lines for a model of lines."""
     texts = batch.texts
     if unit != "line":
         opened = batch.closed or (unit == "record" and not batch.continues)
@@ -121,15 +125,9 @@ def prompt_tokens(tokenizer: Tokenizer, prompt: str) -> list[int]:
     texts = normalize(normalised(Texts.of([prompt])), tokenizer.normalization)
     if tokenizer.unit == "line":
         texts = split_lines(texts)[0][-1:]
-    tokens: list[int] = tokenizer.encode(
-        Framed(texts, tokenizer.unit != "stream")
-    ).documents.tokens.tolist()
+    framed = Framed(texts, opened=tokenizer.unit != "stream")
+    tokens: list[int] = tokenizer.encode(framed).documents.tokens.tolist()
     return tokens
-
-
-# --- Cutting documents into blocks that start with no context.
-
-_TOKENS_AT_ONCE = 1 << 20
 
 
 def check_window(window: int | None, stride: int | None) -> None:
@@ -141,15 +139,15 @@ def check_window(window: int | None, stride: int | None) -> None:
 class Blocks(NamedTuple):
     """Stretches of a token array. The first `given` tokens of each are context alone."""
 
-    starts: Array
-    stops: Array
-    given: Array
+    starts: Array  # int64[blocks]
+    stops: Array  # int64[blocks]
+    given: Array  # int64[blocks]
 
 
 def blocks_of(docs: Documents, window: int, stride: int) -> Blocks:
     """Blocks of `window` tokens, `stride` apart. Where they overlap, the overlap is given.
 
-    A document's own given tokens stay in front of its first block.
+    A document's given tokens stay in front of its first block.
     """
     counts = 1 + np.maximum(0, -((window + docs.given - docs.lengths) // stride))
     owner = np.repeat(np.arange(len(docs)), counts)
@@ -161,7 +159,7 @@ def blocks_of(docs: Documents, window: int, stride: int) -> Blocks:
 
 
 def windows(docs: Documents, window: int | None, stride: int | None) -> Iterator[Documents]:
-    """Each of `blocks_of` as a document of its own."""
+    """Each of `blocks_of` as a separate document."""
     if window is None:
         yield docs
         return
@@ -170,9 +168,8 @@ def windows(docs: Documents, window: int | None, stride: int | None) -> Iterator
     for span in spans(len(starts), max(1, _TOKENS_AT_ONCE // max(longest, 1))):
         part = slice(*span)
         lengths = stops[part] - starts[part]
-        yield Documents(
-            docs.tokens[ranges(starts[part], lengths)], offsets_of(lengths), given[part]
-        )
+        tokens = docs.tokens[ranges(starts[part], lengths)]
+        yield Documents(tokens, offsets_of(lengths), given[part])
 
 
 def last_window(tokens: list[int], given: int, window: int | None, stride: int | None) -> list[int]:

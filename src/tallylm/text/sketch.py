@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tallylm._base.arrays import Array
-from tallylm._kernels.hashing import GOLDEN
+from tallylm._kernels.hashing import GOLDEN, roll
 from tallylm._kernels.jit import kernel
 from tallylm._kernels.memory import read, write
 from tallylm.text.documents import Texts
@@ -17,14 +17,10 @@ _ALL = 2**64 - 1
 
 
 class Sketch(NamedTuple):
-    """The distinct passage hashes up to `limit`, in order, from `size` bytes of text."""
+    """The lowest passage hashes of `size` bytes of text, distinct and in order."""
 
-    hashes: Array
+    hashes: Array  # uint64[n]
     size: int
-
-    @property
-    def limit(self) -> int:
-        return _limit(self.size)
 
     @classmethod
     def of(cls, texts: Texts, size: int) -> "Sketch":
@@ -38,13 +34,13 @@ class Sketch(NamedTuple):
 
     def overlap(self, texts: Texts) -> tuple[int, int]:
         """How many sampled passages of `texts` the sketched text has, and how many there are."""
-        hashes = _sample(texts, self.limit)
+        hashes = _sample(texts, _limit(self.size))
         return int(np.isin(hashes, self.hashes).sum()), len(hashes)
 
 
 def share_seen(sketch: Sketch | None, texts: Iterable[Texts]) -> float | None:
     """About how much of the texts the sketched one has, if that can be told."""
-    overlaps = [sketch.overlap(own) for own in texts] if sketch else []
+    overlaps = [sketch.overlap(part) for part in texts] if sketch else []
     repeated, sampled = np.sum([(0, 0), *overlaps], axis=0).tolist()
     return repeated / sampled if sampled else None
 
@@ -54,6 +50,7 @@ def leak_warning(model: str, seen: float | None, text: str = "this text") -> str
 
 
 def _limit(size: int) -> int:
+    """The highest hash that is kept, so that about `_SAMPLE` are."""
     return min(_ALL, _ALL * _SAMPLE // max(size, 1))
 
 
@@ -75,8 +72,7 @@ def _hash_passages(
         rolling, length = np.uint64(0), 0
         for index in range(starts[text], stops[text] + 1):
             if index < stops[text] and read(data, index) != ord("\n"):
-                # Each shift pushes the oldest byte's last two bits out.
-                rolling = (rolling << np.uint64(2)) + np.uint64(read(data, index)) * GOLDEN
+                rolling = roll(rolling, read(data, index), np.uint64(64 // _PASSAGE_BYTES))
                 length += 1
                 passage, whole = rolling, length >= _PASSAGE_BYTES
             else:

@@ -19,13 +19,12 @@ from tallylm.text.tokenizers.base import (
 )
 from tallylm.text.tokenizers.words import WordTokenizer
 
-# --- Tokenizers by the name that `--tokens` takes.
-
 __all__ = [
     "MAX_VOCABULARY",
     "NO_TOKEN",
     "Encoded",
     "Framed",
+    "SharedVocabulary",
     "Tokenizer",
     "Unit",
     "new_tokenizer",
@@ -64,9 +63,6 @@ def restore_tokenizer(spec: str, unit: Unit, arrays: dict[str, Array]) -> Tokeni
     from tallylm.text.tokenizers.subwords import SubwordTokenizer
 
     return SubwordTokenizer(spec, unit, arrays["definition"].tobytes().decode())
-
-
-# --- One vocabulary for models that are set against each other.
 
 
 class SharedVocabulary(NamedTuple):

@@ -16,17 +16,19 @@ from tallylm._runtime import scratch
 from tallylm._runtime.parallel import map_shards
 from tallylm.text.documents import Documents, Texts, open_characters
 
-# --- What every tokenizer offers.
-
 Unit = Literal["stream", "line", "record"]
-"""What a model was fitted on. A record may hold newlines, so it needs an end marker of its own."""
+"""What a model was fitted on. A record may hold newlines, so it needs a separate end marker."""
 
 NO_TOKEN = -1
 MAX_VOCABULARY = 2**24 - 3
 UNKNOWN_PIECE = b"<unk>"
-END_NAME = "</s>"
+_END_NAME = "</s>"
 RECORD_END_PIECE = b"\n\n"  # no splitter yields it, and it prints as a paragraph break
-SPELLING_STOP = 256
+SPELLING_STOP = 256  # follows the bytes of an unknown token when it is spelled out
+
+_CODE_POINTS = 0x110000
+# A character seen once stays in bytes, which teaches the model how new ones are spelled.
+_MIN_COUNT = {"char": 1, "char+byte": 2, "byte": np.inf}
 
 
 class Framed(NamedTuple):
@@ -38,18 +40,20 @@ class Framed(NamedTuple):
 
 
 class Encoded(NamedTuple):
+    """Token ids, and the cost of whatever the vocabulary lacks."""
+
     documents: Documents
-    oov: Array  # unknown words or characters in each document
-    spelling: Array  # the nats that it takes to spell them out
+    oov: Array  # int64[documents]: unknown words or characters
+    spelling: Array  # float64[documents]: the nats that it takes to spell them out
 
 
 class TokenBuffers(NamedTuple):
     """What an encoding kernel fills."""
 
-    tokens: Array
-    offsets: Array
-    oov: Array
-    spelling: Array
+    tokens: Array  # int32[capacity]
+    offsets: Array  # int64[texts + 1]
+    oov: Array  # int64[texts]
+    spelling: Array  # float64[texts]
 
     @classmethod
     def allocate(cls, tokens: int, texts: int) -> "TokenBuffers":
@@ -80,7 +84,7 @@ class Tokenizer(ABC):
     unknown: int = NO_TOKEN
     by_subwords: bool = False
     joins_line_end: bool = False  # a line's newline is tokenized with it, and is no marker
-    leads: bool = True  # not for a model with a start token of its own
+    leads: bool = True  # whether `end` opens a document; not if the model has a start token
     normalization: str = "none"  # the Unicode form that text is brought to before `encode`
 
     @abstractmethod
@@ -134,7 +138,7 @@ class Tokenizer(ABC):
     def vocabulary(self) -> Sequence[str]:
         names = self._names()
         if self.unit != "stream":
-            names[self.end] = END_NAME
+            names[self.end] = _END_NAME
         return tuple(names)
 
     def has_tokens_of(self, other: "Tokenizer") -> bool:
@@ -145,6 +149,12 @@ class Tokenizer(ABC):
         if not alike or abs(len(self) - len(other)) != extra:
             return False
         return self._names()[:shared] == other._names()[:shared]
+
+    def _set_pieces(self, fixed: list[bytes], pieces: Texts | None) -> None:
+        """Take a vocabulary that starts with the `fixed` tokens, or else just those."""
+        self.pieces = Texts.of_bytes(fixed) if pieces is None else pieces
+        if list(self.pieces[: len(fixed)]) != fixed:
+            raise ValueError("the vocabulary lacks its fixed tokens")
 
     def _names(self) -> list[str]:
         return [
@@ -183,9 +193,6 @@ class Tokenizer(ABC):
         parts = (self.pieces[part] for part in scratch.slices(len(starts)))
         return scratch.concatenate((data[ranges(p.starts, p.sizes)] for p in parts), np.uint8)
 
-    def _markers(self, framed: Framed) -> tuple[int, int]:
-        return self.end if framed.opened else NO_TOKEN, self.end if framed.closed else NO_TOKEN
-
     def spelling_cost(self, piece: bytes) -> float:
         """The nats that it takes to spell out an unknown token."""
         return float(self._spelling_costs[[*piece, SPELLING_STOP]].sum())
@@ -208,13 +215,6 @@ def stored_pieces(arrays: dict[str, Array]) -> Texts:
     return Texts(arrays["pieces"].tobytes(), offsets[:-1], offsets[1:])
 
 
-# --- The `char`, `byte` and `char+byte` tokenizers.
-
-_CODE_POINTS = 0x110000
-# A character seen once stays in bytes, which teaches the model how new ones are spelled.
-_MIN_COUNT = {"char": 1, "char+byte": 2, "byte": np.inf}
-
-
 class CharacterTokenizer(Tokenizer):
     """One token a known character. Any other is `<unk>` for `char`, and else its UTF-8 bytes."""
 
@@ -227,9 +227,7 @@ class CharacterTokenizer(Tokenizer):
             self.end = 256 if unit == "record" else ord("\n")
             first = [bytes([byte]) for byte in range(256)]
             first += [RECORD_END_PIECE] * (unit == "record")
-        self.pieces = Texts.of_bytes(first) if pieces is None else pieces
-        if list(self.pieces[: len(first)]) != first:
-            raise ValueError("the vocabulary lacks its fixed tokens")
+        self._set_pieces(first, pieces)
 
     @cached_property
     def _ids(self) -> Array:
@@ -261,7 +259,7 @@ class CharacterTokenizer(Tokenizer):
     def encode(self, framed: Framed) -> Encoded:
         texts = framed.texts
         buffers = TokenBuffers.allocate(int(texts.sizes.sum()) + 2 * len(texts), len(texts))
-        lead, end = self._markers(framed)
+        lead, end = (self.end if marked else NO_TOKEN for marked in (framed.opened, framed.closed))
         _encode(*texts.arrays, self._ids, self._spelling_costs, self.unknown, lead, end, buffers)
         return buffers.encoded(framed)
 

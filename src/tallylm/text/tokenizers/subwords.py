@@ -149,9 +149,8 @@ class SubwordTokenizer(Tokenizer):
         strings = list(chain.from_iterable(chunked))
         encodings = iter(encode(strings, add_special_tokens=False))
         # One look at the whole batch clears most text.
-        may_erase = (
-            self._may_erase if self._may_erase and self._may_erase("\n".join(strings)) else None
-        )
+        suspect = self._may_erase and self._may_erase("\n".join(strings))
+        may_erase = self._may_erase if suspect else None
         tokens: list[int] = []
         lengths, oov = np.zeros((2, len(chunked)), np.int64)
         spelling = np.zeros(len(chunked))
@@ -195,8 +194,8 @@ class SubwordTokenizer(Tokenizer):
         encodings = self._backend.encode_batch(chunks, add_special_tokens=False)
         ends = [
             start + stop
-            for start, own in zip(accumulate(map(len, ["", *chunks])), encodings, strict=False)
-            for _, stop in own.offsets
+            for start, encoding in zip(accumulate(map(len, ["", *chunks])), encodings, strict=False)
+            for _, stop in encoding.offsets
         ]
         characters = np.flatnonzero(open_characters(text + b" "))
         return characters[np.maximum.accumulate(np.array(ends, np.int64))]
@@ -215,7 +214,7 @@ class SubwordTokenizer(Tokenizer):
 
 
 def split_revision(name: str) -> tuple[str, str | None]:
-    """NAME@REVISION in two. A folder's name may hold an @ of its own."""
+    """NAME@REVISION in two. A folder's name may itself hold an @."""
     source, _, revision = name.partition("@")
     return (source, revision) if revision and not Path(name).exists() else (name, None)
 

@@ -1,6 +1,6 @@
 """The `word` tokenizer: runs of bytes between ASCII white space. A newline is a token too.
 
-`<s>` and `</s>` in a text are skipped, as by `lmplz --skip_symbols`: models add their own markers.
+`<s>` and `</s>` in a text are skipped, as by `lmplz --skip_symbols`: models add the markers.
 """
 
 import re
@@ -16,13 +16,15 @@ from tallylm._kernels.hashing import (
     GOLDEN,
     find_slot,
     finish,
+    map_setdefault,
+    map_update,
     mix,
     new_map,
     prefetch_slot,
     slots_for,
 )
 from tallylm._kernels.jit import inlined, int64, kernel
-from tallylm._kernels.memory import load_word, read, trailing_zeros, write
+from tallylm._kernels.memory import EACH_BYTE, HIGH_BITS, load_word, read, trailing_zeros, write
 from tallylm._runtime import scratch
 from tallylm._runtime.budget import has_memory_for
 from tallylm._runtime.parallel import map_shards
@@ -41,8 +43,7 @@ from tallylm.text.tokenizers.base import (
 _UNKNOWN, _END = 0, 1
 _END_KEY = np.uint64(2)  # even, so that no word has it
 _NEWLINE = ord("\n")
-_EACH_BYTE = np.uint64(0x0101010101010101)
-_SPACES = _EACH_BYTE * np.uint64(32)
+_SPACES = EACH_BYTE * np.uint64(32)
 _INTERN_AT_ONCE = 1 << 16
 _TOKEN = re.compile(rb"\S+|\n")
 _SENTENCE_MARKERS = (b"<s>", b"</s>")
@@ -57,9 +58,9 @@ class TooManyWords(SpaceError):  # noqa: N818
 class _Scan(NamedTuple):
     """Each token of some texts as a key, with where it starts."""
 
-    keys: Array
-    starts: Array
-    offsets: Array
+    keys: Array  # uint64[tokens]
+    starts: Array  # int64[tokens]: in the bytes of the texts
+    offsets: Array  # int64[texts + 1]: in the tokens
 
 
 class WordTokenizer(Tokenizer):
@@ -70,15 +71,12 @@ class WordTokenizer(Tokenizer):
 
     def __init__(self, unit: Unit, pieces: Texts | None = None) -> None:
         self.unit = unit
-        first = [UNKNOWN_PIECE, end_piece(unit)]
-        self.pieces = Texts.of_bytes(first) if pieces is None else pieces
-        if list(self.pieces[:2]) != first:
-            raise ValueError("the vocabulary lacks its fixed tokens")
+        self._set_pieces([UNKNOWN_PIECE, end_piece(unit)], pieces)
 
     @cached_property
     def slots(self) -> Array:
         """The map from word keys to ids."""
-        return _map_of(self._keys(), len(self))
+        return _map_of(self._keys(), np.arange(len(self)))
 
     @cached_property
     def _skipped(self) -> tuple[bytes, ...]:
@@ -176,10 +174,10 @@ class _Lexicon:
         tokens = np.empty(len(scan.keys), np.int32)
         data, _, stops = framed.texts.arrays
         for start, stop in spans(len(tokens), _INTERN_AT_ONCE):
-            self._make_room(stop - start)
+            self._reserve(stop - start)
             firsts = np.empty(stop - start, np.int64)
-            keys, own = scan.keys[start:stop], tokens[start:stop]
-            firsts = firsts[: _intern(keys, self._slots, self._known, own, firsts)] + start
+            keys, ids = scan.keys[start:stop], tokens[start:stop]
+            firsts = firsts[: _intern(keys, self._slots, self._known, ids, firsts)] + start
             limits = stops[np.searchsorted(scan.offsets, firsts, "right") - 1]
             sizes = np.empty(len(firsts), np.int64)
             _measure_words(data, scan.starts[firsts], limits, sizes)
@@ -189,14 +187,14 @@ class _Lexicon:
             self._spellings.append(scratch.keep(data[ranges(scan.starts[firsts], sizes)]))
         return Documents(tokens, scan.offsets, np.full(len(framed.texts), framed.opened, np.int64))
 
-    def _make_room(self, more: int) -> None:
+    def _reserve(self, more: int) -> None:
         if not has_memory_for(LEAST_BYTES_FOR_A_WORD * self._known):
             raise TooManyWords("the vocabulary needs a larger --memory")
         if (size := slots_for(self._known + more)) > len(self._slots):
             del self._slots
             self._slots, entered = np.zeros(size, np.uint64), 0
             for keys in self._keys:
-                _enter(keys, np.arange(entered, entered := entered + len(keys)), self._slots)
+                map_update(self._slots, keys, np.arange(entered, entered := entered + len(keys)))
 
     def finish(self) -> Texts:
         """The words. Their map is given up."""
@@ -208,7 +206,7 @@ class _Lexicon:
 
 def word_map(words: Texts, values: Array) -> Array:
     """A map from the key of each word to its value."""
-    return _map_of(_keys_of(words), len(words), values)
+    return _map_of(_keys_of(words), values.astype(np.int64))
 
 
 def _keys_of(words: Texts) -> Array:
@@ -217,19 +215,10 @@ def _keys_of(words: Texts) -> Array:
     return keys
 
 
-def _map_of(keys: Array, capacity: int, values: Array | None = None) -> Array:
-    slots = new_map(capacity)
-    _enter(keys, np.arange(len(keys)) if values is None else values.astype(np.int64), slots)
+def _map_of(keys: Array, values: Array) -> Array:
+    slots = new_map(len(keys))
+    map_update(slots, keys, values)
     return slots
-
-
-@kernel
-def _enter(keys: Array, values: Array, slots: Array) -> None:
-    for i in range(len(keys)):
-        prefetch_slot(slots, keys, i)
-        slot = find_slot(slots, keys[i])
-        write(slots, slot, keys[i])
-        write(slots, slot + 1, values[i])
 
 
 @inlined
@@ -255,7 +244,7 @@ def word_stop(data: Array, index: int, limit: int) -> int:
     while index < limit:
         word = _eight_bytes(data, index)
         # Marks the first of the eight bytes that is a space or a control character.
-        low = (word - _EACH_BYTE * np.uint64(33)) & ~word & _EACH_BYTE * np.uint64(128)
+        low = (word - EACH_BYTE * np.uint64(33)) & ~word & HIGH_BITS
         index += trailing_zeros(low) >> 3
         if low != 0 and index < limit:
             if is_space(read(data, index)):
@@ -266,6 +255,7 @@ def word_stop(data: Array, index: int, limit: int) -> int:
 
 @inlined
 def word_key(data: Array, start: int, stop: int) -> np.uint64:
+    """The hash by which the word `data[start:stop]` is known."""
     state = GOLDEN
     while stop - start >= 8:
         state = mix(mix(state, load_word(data, start)), GOLDEN)
@@ -331,13 +321,10 @@ def _intern(keys: Array, slots: Array, known: int, tokens: Array, firsts: Array)
     added = 0
     for i in range(len(keys)):
         prefetch_slot(slots, keys, i)
-        slot = find_slot(slots, keys[i])
-        if read(slots, slot) == 0:
-            write(slots, slot, keys[i])
-            write(slots, slot + 1, known + added)
+        tokens[i] = token = map_setdefault(slots, keys[i], known + added)
+        if token == known + added:
             write(firsts, added, i)
             added += 1
-        tokens[i] = read(slots, slot + 1)
     return added
 
 
@@ -345,7 +332,7 @@ def _intern(keys: Array, slots: Array, known: int, tokens: Array, firsts: Array)
 def _look_up(
     scan: _Scan, data: Array, stops: Array, slots: Array, costs: Array, out: TokenBuffers
 ) -> None:
-    """The keys are used up: the positions of unknown words are listed in their place."""
+    """Find each key's id, and spell out the unknown words. Their positions overwrite the keys."""
     unknown = 0
     for i in range(len(scan.keys)):
         prefetch_slot(slots, scan.keys, i)
