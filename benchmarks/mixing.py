@@ -6,15 +6,18 @@ import numpy as np
 
 import tallylm
 from benchmarks.tools import GPT2, WINDOW, row, table, tokens_of, wikitext
-from tallylm.interface import Peaks
+from tallylm.interface import LanguageModel, Peaks
 from tallylm.text.documents import Documents
 
 
-class Remembering:
+class Remembering(LanguageModel):
     """GPT-2 is the slow part, so each block goes through it once."""
 
     def __init__(self, model):
-        self.tokenizer, self.start, self.model, self.known = model.tokenizer, model.start, model, {}
+        self.tokenizer, self.model, self.known = model.tokenizer, model, {}
+
+    def start(self):
+        return self.model.start()
 
     def peaks(self, docs):
         for tokens in docs:

@@ -5,6 +5,7 @@ import numpy as np
 import tallylm
 from tallylm.api.generation import generate
 from tallylm.decoding.regulators.gates import words_of
+from tallylm.interface import LanguageModel
 
 REQUEST = "Why is a tomato both a fruit and a vegetable ?"
 GOOD = [
@@ -25,7 +26,7 @@ def embed(texts):
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
-class Scripted:
+class Scripted(LanguageModel):
     """`script` lists the sentences that may come at each place, the likeliest first."""
 
     def __init__(self, script, heads=None):
@@ -33,6 +34,9 @@ class Scripted:
         words = [REQUEST, *(own for place in script for own in place)]
         self.tokenizer = tallylm.fit(" ".join(words), "beam", tokens="word").tokenizer
         self.heads, self.temperatures = heads, []
+
+    def log_probs(self, docs):
+        raise NotImplementedError
 
     def start(self):
         return (HeadedState if self.heads else State)(self)

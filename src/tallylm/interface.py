@@ -2,9 +2,11 @@
 
 import os
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import (
+    TYPE_CHECKING,
     Any,
     BinaryIO,
     ClassVar,
@@ -12,7 +14,6 @@ from typing import (
     NamedTuple,
     Protocol,
     Self,
-    cast,
     runtime_checkable,
 )
 
@@ -21,6 +22,10 @@ from tallylm._base.errors import OptionError
 from tallylm._base.plugins import Registry
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
+from tallylm.text.tokenizers.words import LEAST_BYTES_FOR_A_WORD
+
+if TYPE_CHECKING:
+    from tallylm.search.genomes import Genome, Score, Space
 
 BUILT_IN_KINDS = {
     "ram": "tallylm.models.ram:RamModel",
@@ -50,57 +55,12 @@ class State(Protocol):
         """Forget the last `count` tokens."""
 
 
-class LanguageModel(Protocol):
-    @property
-    def tokenizer(self) -> Tokenizer: ...
-
-    def log_probs(self, docs: Documents) -> Array:
-        """The batch path: the natural log of each token's probability, as float64."""
-
-    def start(self) -> State:
-        """A state with no context."""
-
-
 @dataclass(frozen=True)
 class Stored:
     """A model as a file holds it: JSON values and arrays."""
 
     settings: Mapping[str, Any] = field(default_factory=dict)
     arrays: Mapping[str, Array] = field(default_factory=dict)
-
-
-class ModelKind(LanguageModel, Protocol):
-    """A model class that `fit` and `load` can build."""
-
-    default_tokens: ClassVar[str]
-    default_docs: ClassVar[str]
-
-    @classmethod
-    def fit(cls, docs: Documents, tokenizer: Tokenizer, *, seed: int) -> Self:
-        """Any further keyword-only parameters are the kind's own options."""
-
-    @classmethod
-    def restore(cls, stored: Stored, tokenizer: Tokenizer) -> Self:
-        """Raise `ValueError` or `KeyError` for anything that `stored` did not produce."""
-
-    def stored(self) -> Stored: ...
-
-
-@runtime_checkable
-class Adjustable(Protocol):
-    """A model with run-time settings."""
-
-    @property
-    def options(self) -> Mapping[str, Any]: ...
-
-    def with_options(self, **options: Any) -> Self:
-        """The same model under other settings. Names that it does not have are ignored."""
-
-
-@runtime_checkable
-class Describable(Protocol):
-    def describe(self) -> Mapping[str, Any]:
-        """Facts for `info`."""
 
 
 @runtime_checkable
@@ -158,12 +118,6 @@ class Evidence(NamedTuple):
         return self._replace(say=self.say[chosen], own=own, totals=totals)
 
 
-@runtime_checkable
-class Explains(Protocol):
-    def evidence(self, docs: Documents) -> Evidence:
-        """What each neuron, order or member had to say of each token."""
-
-
 class Inspection(NamedTuple):
     tokens: Array  # [positions, count], as in `Leaders`
     probs: Array
@@ -181,21 +135,6 @@ class Inspects(Protocol):
         """`leaders` and `evidence` at these rising positions, at the cost of these alone."""
 
 
-@runtime_checkable
-class Reframable(Protocol):
-    def over(self, tokenizer: Tokenizer) -> LanguageModel:
-        """This model for a tokenizer with the same tokens and another kind of document."""
-
-
-@runtime_checkable
-class Updatable(Protocol):
-    def check_updatable(self) -> None:
-        """Raise `OptionError` if this very model cannot take more text."""
-
-    def updated(self, docs: Documents, tokenizer: Tokenizer, *, seed: int) -> Self:
-        """A model of the old text and this. `tokenizer` is the old one, perhaps grown."""
-
-
 class Adaptation(RanksTokens, Protocol):
     """Scores text in the order that it comes, and learns from each token after its score."""
 
@@ -204,42 +143,154 @@ class Adaptation(RanksTokens, Protocol):
         """How many tokens it reads, at first, before it learns from them."""
 
 
-@runtime_checkable
-class Adapts(Protocol):
-    def adapting(self) -> Adaptation:
-        """A copy that learns. The model itself stays as it is."""
+class WiringProblem(Protocol):
+    """A `tallylm.search` problem whose genomes are a model's wirings."""
+
+    space: "Space"
+    start: "Genome"
+    final_fit_cost: float
+    """Fitting the best wiring takes about so many times as long as set-up and one score."""
+    kept_options: Mapping[str, Any]
+    """What that fit takes beside `wiring`."""
+
+    def score(self, genomes: Sequence["Genome"]) -> list["Score"]:
+        """A genome's score depends on nothing but the genome."""
+
+    def settings_of(self, genome: "Genome") -> Mapping[str, Any]:
+        """What `fit` takes as `wiring`."""
 
 
-@runtime_checkable
-class Borrows(Protocol):
-    """A model that does not store all its weights."""
-
-    def borrowed(self) -> Iterable[Array]: ...
-
-
-@runtime_checkable
-class Wired(Protocol):
-    def wiring_settings(self) -> Mapping[str, Any]:
-        """What its `fit` takes as `wiring`."""
-
-
-@runtime_checkable
-class WritesArpa(Protocol):
-    def write_arpa(self, file: BinaryIO) -> None: ...
-
-
-@runtime_checkable
-class Converses(Protocol):
-    """A pretrained model: it can end its own text, and may have a chat template."""
+class BatchScorer(Protocol):
+    """All that scoring text needs: a `LanguageModel`, or the `tallylm.Model` around one."""
 
     @property
-    def stop_tokens(self) -> Collection[int]: ...
+    def tokenizer(self) -> Tokenizer: ...
 
-    @property
-    def chats(self) -> bool: ...
+    def log_probs(self, docs: Documents) -> Array: ...
+
+
+class LanguageModel(ABC):
+    """A model over token ids. It must give `log_probs` and `start`; the rest has defaults."""
+
+    tokenizer: Tokenizer
+    reveals_text: bool = False
+    """Whether it stores n-grams of its training text, which `info` then warns of."""
+    pretrained: ClassVar[bool] = False
+    """Whether it writes fluent text, which the regulators judge by meaning and not by words."""
+    stop_tokens: Collection[int] = ()
+    """The tokens at which generation ends."""
+    chats: bool = False
+    """Whether it has `chat_tokens`."""
+    writes_arpa: ClassVar[bool] = False
+    """Whether it has `write_arpa`."""
+
+    @abstractmethod
+    def log_probs(self, docs: Documents) -> Array:
+        """The batch path: the natural log of each token's probability, as float64."""
+
+    @abstractmethod
+    def start(self) -> State:
+        """The step path: a state with no context."""
+
+    def stored(self) -> Stored:
+        """All that `restore` needs, apart from the tokenizer."""
+        raise OptionError("this kind of model cannot be saved")
+
+    @classmethod
+    def restore(cls, stored: Stored, tokenizer: Tokenizer) -> Self:
+        """Raise `ValueError` or `KeyError` for anything that `stored` did not produce."""
+        raise OptionError("this kind of model cannot be loaded")
+
+    def borrowed(self) -> Iterable[Array]:
+        """The weights that `stored` only names. They count towards its size and identity."""
+        return ()
+
+    def describe(self) -> Mapping[str, Any]:
+        """Facts for `info`, as JSON values."""
+        return {}
+
+    def runtime_options(self) -> Mapping[str, Any]:
+        """The settings that `with_options` can change, with their values."""
+        return {}
+
+    def with_options(self, **options: Any) -> Self:
+        """The same model under other run-time settings. Names that it lacks are ignored."""
+        return self
+
+    def with_tokenizer(self, tokenizer: Tokenizer) -> Self | None:
+        """This model for the same tokens and another kind of document, if it can read those."""
+        return None
+
+    def evidence(self, docs: Documents) -> Evidence | None:
+        """What each neuron, order or member contributed to each token, for `explain`."""
+        return None
+
+    def check_updatable(self) -> None:
+        """Raise `OptionError` unless `updated` would work. It is called before text is read."""
+        raise OptionError("this kind of model cannot be updated; fit it again")
+
+    def updated(self, docs: Documents, tokenizer: Tokenizer, *, seed: int) -> Self:
+        """A new model of the old text and this. `tokenizer` is the old one, perhaps grown."""
+        raise NotImplementedError
+
+    def adapting(self) -> Adaptation | None:
+        """A copy that learns as it scores. Without one, `eval --adapt` calls `updated`."""
+        return None
+
+    def wiring_settings(self) -> Mapping[str, Any] | None:
+        """What its `fit` takes as `wiring`, if it has one."""
+        return None
+
+    def write_arpa(self, file: BinaryIO) -> None:
+        raise NotImplementedError
 
     def chat_tokens(self, prompt: str, system: str | None) -> list[int]:
         """The context in which it answers a user's turn."""
+        raise NotImplementedError
+
+
+class ModelKind(LanguageModel):
+    """A model class that `tallylm.fit` can build."""
+
+    Options: ClassVar[type[Any] | None] = None
+    """A frozen dataclass of `fit`'s options. With `None`, keywords are passed on unchecked."""
+    default_tokens: ClassVar[str] = "char"
+    default_docs: ClassVar[str] = "file"
+    bytes_for_a_word: ClassVar[int] = LEAST_BYTES_FOR_A_WORD
+    """The memory that fitting needs for each word of the vocabulary."""
+    repeats_across_threads: ClassVar[bool] = True
+    """Whether the same seed gives the same model on any number of threads."""
+    takes_checkpoint: ClassVar[bool] = False
+    """Whether `fit` takes `checkpoint`, the path of a file from which a cut run resumes."""
+    takes_extra_loss: ClassVar[bool] = False
+    """Whether `fit` takes `extra_loss`, through which `--regulate` acts on a network."""
+    searchable: ClassVar[bool] = False
+    """Whether it has `wiring_problem`."""
+
+    @classmethod
+    @abstractmethod
+    def fit(cls, docs: Documents, tokenizer: Tokenizer, *, seed: int) -> Self:
+        """Any further keywords are the kind's options."""
+
+    @classmethod
+    def check_options(cls, **options: Any) -> None:
+        """Raise `OptionError` for a bad value. It is called before text is read."""
+        if cls.Options:
+            cls.Options(**options)
+
+    @classmethod
+    def wiring_problem(
+        cls,
+        docs: Documents,
+        tokenizer: Tokenizer,
+        *,
+        seed: int,
+        from_random: bool,
+        device: str | None,
+        **options: Any,
+    ) -> WiringProblem:
+        """What `search` optimises. `options` are `fit`'s, and give the wiring to start from."""
+        raise NotImplementedError
 
 
 @runtime_checkable
@@ -270,11 +321,12 @@ class Groups(Protocol):
         """
 
 
-def adjusted(model: LanguageModel, **options: Any) -> LanguageModel:
-    """`model` under those of the run-time settings that it has."""
-    if isinstance(model, Adjustable):
-        return cast(LanguageModel, model.with_options(**options))
-    return model
+def with_defaults(kind: type) -> type[ModelKind]:
+    """Give a class that does not inherit from `ModelKind` the defaults that it lacks."""
+    for name, default in (vars(LanguageModel) | vars(ModelKind)).items():
+        if not (issubclass(kind, LanguageModel) or name.startswith("_") or hasattr(kind, name)):
+            setattr(kind, name, default)
+    return kind
 
 
 def find_kind(name: str, may_import: bool = True) -> type[ModelKind]:
@@ -294,4 +346,4 @@ def find_kind(name: str, may_import: bool = True) -> type[ModelKind]:
     kinds = Registry(
         "model kind", "tallylm.models", ASSEMBLED_KINDS if assembled else BUILT_IN_KINDS
     )
-    return cast(type[ModelKind], kinds.find(name, ["restore"] if assembled else ["fit", "restore"]))
+    return with_defaults(kinds.find(name, ["restore"] if assembled else ["fit", "restore"]))

@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.testing import assert_allclose
@@ -37,7 +37,7 @@ def check_model(
         fitted = model
     else:
         fitted = fit(texts, model, threads=1, **options)
-        threads = 3 if getattr(fitted.core, "repeats_across_threads", True) else 1
+        threads = 3 if cast(ModelKind, fitted.core).repeats_across_threads else 1
         again = fit(texts, model, threads=threads, **options)
     probes = [*(text[:300] for text in texts[:2]), *_made_up_texts(2, seed=1), "", "zebra ☃"]
     opened = fitted.tokenizer.unit != "stream"

@@ -15,7 +15,7 @@ from tallylm._base.arrays import Array
 from tallylm._runtime.parallel import map_shards
 from tallylm.analysis.alignment import compacted, cut_at, cuts_in, placed
 from tallylm.evaluation.metrics import log_probs_and_hits, score_batch
-from tallylm.interface import Adjustable, LanguageModel
+from tallylm.interface import LanguageModel
 from tallylm.text.documents import Texts
 from tallylm.text.formats.records import Batch
 from tallylm.text.framing import normalize
@@ -215,7 +215,7 @@ def standings(entries: Sequence[Entry], course: Course) -> list[Standing]:
             bytes_per_second=course.speed(model),
             fit_seconds=entry.fit_seconds,
             context=info.get("context"),
-            recency=model.options.get("recency") if isinstance(model, Adjustable) else None,
+            recency=model.runtime_options().get("recency"),
             training_tokens=info["training_tokens"],
             training_bytes=info["training_tokens"] and info["training_bytes"],
             seen=course.seen(entry.trained_on, model.tokenizer.normalization),

@@ -13,7 +13,7 @@ import regex
 from tallylm._base.arrays import Array, spans
 from tallylm._base.errors import InputError
 from tallylm.analysis.alignment import compacted, placed
-from tallylm.interface import Evidence, Explains, Inspection, Inspects, LanguageModel, Leaders
+from tallylm.interface import Evidence, Inspection, Inspects, LanguageModel, Leaders
 from tallylm.models.common import leaders_of
 from tallylm.text.documents import Documents, Texts, open_characters
 from tallylm.text.formats.records import Batch
@@ -150,9 +150,8 @@ class Scored:
         model, docs = self.model, self.docs
         if isinstance(model, Inspects):
             return model.inspect(docs, positions, ALTERNATIVES, _LEAST_ALTERNATIVE)
-        found = (
-            model.evidence(docs).of(positions) if evidence and isinstance(model, Explains) else None
-        )
+        found = model.evidence(docs) if evidence else None
+        found = found and found.of(positions)
         return Inspection(self._leaders.tokens[positions], self._leaders.probs[positions], found)
 
 

@@ -12,7 +12,7 @@ from tallylm._runtime.parallel import Cluster, on_cluster
 from tallylm.api.options import ReadOptions, as_paths, reading_with
 from tallylm.corpus.filter import FilterReport, Judge, filter_files, plan_filtering
 from tallylm.corpus.score import clear_stale
-from tallylm.interface import LanguageModel
+from tallylm.interface import BatchScorer
 from tallylm.text.formats.outputs import Job
 from tallylm.text.formats.readers import Inputs, list_sources
 
@@ -39,8 +39,8 @@ def filter_scored(
 
 
 def judge_of(
-    model: LanguageModel | None,
-    against: LanguageModel | None,
+    model: BatchScorer | None,
+    against: BatchScorer | None,
     reused_prefix: str | None,
     by: str | None,
     keep_repetitive: bool,

@@ -15,7 +15,6 @@ from tallylm._io.files import Output, refuse_overwriting
 from tallylm.api.model import Model, load
 from tallylm.api.options import ReadOptions, paths_among, reading_with
 from tallylm.api.storage import NO_ARPA, Origin, check_model_destination, names_arpa
-from tallylm.interface import adjusted
 from tallylm.models.mixture.gate import Gate
 from tallylm.models.mixture.model import Mixture, sample_of, shared_tokenizer, tuned
 from tallylm.text.formats.readers import Inputs, read_inputs
@@ -62,7 +61,7 @@ def mix(
     own_loops = any("loops" in dict(model.chosen) for model in loaded)
     require(not own_loops, "a member runs the loops that it trained with; set loops on the mixture")
     placed = {"device": device} if device else {}
-    members = [adjusted(model.core, **dict(model.chosen) | placed) for model in loaded]
+    members = [model.core.with_options(**dict(model.chosen) | placed) for model in loaded]
     tokenizer = shared_tokenizer(members)
     docs = next(model.origin.docs for model in loaded if model.tokenizer is tokenizer)
     if any(model.tokenizer.normalization == "nfc" for model in loaded):

@@ -42,7 +42,7 @@ from tallylm.corpus.filter import FilterReport
 from tallylm.corpus.score import plan_scoring, write_scores
 from tallylm.decoding.generation import state_after
 from tallylm.evaluation.metrics import Evaluation, Scores, adaptation_of, evaluate, score_batch
-from tallylm.interface import Adjustable, Describable, LanguageModel, State, Stored, Wired, adjusted
+from tallylm.interface import LanguageModel, State, Stored
 from tallylm.text.documents import Documents
 from tallylm.text.formats.outputs import Kind, kind_of_file
 from tallylm.text.formats.readers import Inputs, list_sources, read_inputs
@@ -250,16 +250,12 @@ class Model:
 
     def with_options(self, **options: Any) -> "Model":
         """The same model with other run-time settings: `recency`, `loops` or `device`."""
-        known = {
-            "recency",
-            "device",
-            *(self.core.options if isinstance(self.core, Adjustable) else ()),
-        }
+        known = {"recency", "device", *self.core.runtime_options()}
         refuse_unknown(options, known, f"this {self.kind} model has")
         chosen = tuple(
             pair for pair in (dict(self.chosen) | options).items() if pair[1] is not None
         )
-        adjusted(self.core, **dict(chosen))  # refuses a bad value now
+        self.core.with_options(**dict(chosen))  # refuses a bad value now
         return replace(self, chosen=chosen)
 
     def info(self) -> dict[str, Any]:
@@ -273,11 +269,11 @@ class Model:
             "docs": self.origin.docs,
             "training_tokens": self.origin.tokens,
             "training_bytes": sketch and sketch.size,
-            **(self.core.describe() if isinstance(self.core, Describable) else {}),
+            **self.core.describe(),
         }
         if self.path:
             facts["file_bytes"] = self.path.stat().st_size
-        return facts | ({"privacy": _RECOVERABLE} if sketch or "contexts" in facts else {})
+        return facts | ({"privacy": _RECOVERABLE} if sketch or self.core.reveals_text else {})
 
     def save(self, path: Output) -> None:
         """Write a `.tally` file, or ARPA if the name ends in `.arpa`, compressed or not.
@@ -296,9 +292,9 @@ class Model:
 
     def wiring(self) -> Mapping[str, Any]:
         """What each neuron reads, as `fit` takes it."""
-        if not isinstance(self.core, Wired):
+        if (settings := self.core.wiring_settings()) is None:
             raise OptionError(f"a {self.kind} model has no wiring")
-        return self.core.wiring_settings()
+        return settings
 
     def update(self, texts: Inputs, *, seed: int = 0, **options: Unpack[FitOptions]) -> "Model":
         """A new model that has also learned from this text. The old text is not needed."""
@@ -310,7 +306,7 @@ class Model:
 
     def _core(self, recency: bool | None, default: bool) -> LanguageModel:
         options = {"recency": default, **dict(self.chosen)}
-        return adjusted(self.core, **options | ({} if recency is None else {"recency": recency}))
+        return self.core.with_options(**options | ({} if recency is None else {"recency": recency}))
 
     @cached_property
     def running(self) -> LanguageModel:

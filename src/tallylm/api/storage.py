@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, cast, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from tallylm._base.errors import ModelFileError, OptionError, require
 from tallylm._io import store
 from tallylm._io.files import Output, is_within, refuse_overwriting, replacing
 from tallylm._io.store import fingerprint
-from tallylm.interface import Borrows, LanguageModel, ModelKind, Stored, WritesArpa, find_kind
+from tallylm.interface import LanguageModel, Stored, find_kind
 from tallylm.models.common import wiring_text
 from tallylm.text.formats.outputs import Kind, check_output, kind_of_file, open_output
 from tallylm.text.formats.records import DOCS
@@ -70,7 +70,7 @@ class Origin:
 
 
 def flatten(model: LanguageModel, origin: Origin) -> Stored:
-    own, tokenizer = cast(ModelKind, model).stored(), model.tokenizer
+    own, tokenizer = model.stored(), model.tokenizer
     settings = {
         "written_by": __version__,
         "kind": origin.kind,
@@ -94,13 +94,13 @@ def identity_of(model: LanguageModel, origin: Origin, checksum: str | None) -> l
     if checksum is None:
         stored = flatten(model, origin)
         checksum = fingerprint(stored.settings, *stored.arrays.values())
-    borrowed = model.borrowed() if isinstance(model, Borrows) else ()
+    borrowed = model.borrowed()
     return [checksum, model.tokenizer.spec, *(fingerprint(None, array) for array in borrowed)]
 
 
 def size_of(model: LanguageModel, origin: Origin) -> int:
     """The bytes of its arrays, with weights that it only names."""
-    borrowed = model.borrowed() if isinstance(model, Borrows) else ()
+    borrowed = model.borrowed()
     return sum(array.nbytes for array in chain(flatten(model, origin).arrays.values(), borrowed))
 
 
@@ -146,7 +146,7 @@ def write_model(path: Path, model: LanguageModel, origin: Origin, bases: dict[Pa
         checksum = store.write(path, stored.settings, stored.arrays, refuse_losing_an_update)
         if target in bases:
             bases[target] = checksum
-    elif isinstance(model, WritesArpa):
+    elif model.writes_arpa:
         with open_output(path) as file:
             model.write_arpa(file)
     else:

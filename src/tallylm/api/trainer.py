@@ -30,7 +30,7 @@ from tallylm.api.training_text import (
     sketch_of,
 )
 from tallylm.evaluation.metrics import Evaluation
-from tallylm.interface import ASSEMBLED_KINDS, ModelKind, WritesArpa, find_kind
+from tallylm.interface import ASSEMBLED_KINDS, ModelKind, find_kind, with_defaults
 from tallylm.text.documents import Documents
 from tallylm.text.formats.readers import Inputs
 from tallylm.text.formats.records import Reading
@@ -96,8 +96,8 @@ def fit_after(
         check_model_destination(
             Path(output), paths_among(texts) + paths_among(vocab_from), shared.get("rejects")
         )
-        require(not names_arpa(Path(output)) or issubclass(kind, WritesArpa), NO_ARPA)
-        if "checkpoint" in inspect.signature(kind.fit).parameters:
+        require(not names_arpa(Path(output)) or kind.writes_arpa, NO_ARPA)
+        if kind.takes_checkpoint:
             options.setdefault("checkpoint", beside(Path(output), "resume"))
     if checkpoint := options.get("checkpoint"):
         written = [Path(path) for path in (output, shared.get("rejects"), checkpoint) if path]
@@ -123,16 +123,15 @@ def checked_kind(
     name = model if isinstance(model, str) else f"{model.__module__}:{model.__qualname__}"
     assembled = name.partition(":")[0] in ASSEMBLED_KINDS
     require(not assembled, f"--model {name} is not fitted; `mix` adapts a model to text")
-    kind = find_kind(model) if isinstance(model, str) else model
+    kind = find_kind(model) if isinstance(model, str) else with_defaults(model)
     taken = {*FitOptions.__annotations__, *inspect.signature(fit).parameters}
     options = {key: value for key, value in given.items() if key not in taken}
     if regulariser := regulariser_of(options.pop("regulate", False)):
-        trained = "extra_loss" in inspect.signature(kind.fit).parameters
+        trained = kind.takes_extra_loss
         require(trained, "--regulate is for fitting gpt or looped; generate takes it for any model")
         options["extra_loss"] = regulariser
-    check_keywords(kind.fit, options, f"--model {name}")
-    if hasattr(kind, "check_options"):  # a mistake need not wait for gigabytes of text
-        kind.check_options(**options)
+    check_keywords(kind.Options or kind.fit, options, f"--model {name}")
+    kind.check_options(**options)  # a mistake need not wait for gigabytes of text
     return name, kind, options
 
 

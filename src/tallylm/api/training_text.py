@@ -9,19 +9,19 @@ from typing import cast
 import numpy as np
 
 from tallylm._base.arrays import Array
-from tallylm._base.errors import InputError, OptionError, require
+from tallylm._base.errors import InputError, require
 from tallylm._runtime import scratch
 from tallylm._runtime.budget import too_little
 from tallylm._runtime.parallel import map_shards
 from tallylm.api.storage import Origin
-from tallylm.interface import LanguageModel, Updatable
+from tallylm.interface import LanguageModel, ModelKind
 from tallylm.text.documents import Documents, Texts
 from tallylm.text.formats.readers import Inputs, read_inputs
 from tallylm.text.formats.records import Batch, Reading
 from tallylm.text.framing import frame, in_form
 from tallylm.text.sketch import Sketch
 from tallylm.text.tokenizers import MAX_VOCABULARY, Framed, Tokenizer, Unit
-from tallylm.text.tokenizers.words import LEAST_BYTES_FOR_A_WORD, TooManyWords, WordTokenizer
+from tallylm.text.tokenizers.words import TooManyWords, WordTokenizer
 
 # --- Text that is read once and gone through several times, whatever its size.
 
@@ -106,7 +106,9 @@ def refuse_unspaced(spool: Spool) -> None:
 
 
 @contextmanager
-def learning_words(tokenizer: Tokenizer, spool: Spool, kind: object) -> Iterator[None]:
+def learning_words(
+    tokenizer: Tokenizer, spool: Spool, kind: type[ModelKind] | None
+) -> Iterator[None]:
     """If the words outgrow the budget, say what all of them need. `kind` may spend more on each."""
     try:
         yield
@@ -114,7 +116,7 @@ def learning_words(tokenizer: Tokenizer, spool: Spool, kind: object) -> Iterator
     except TooManyWords:
         assert isinstance(tokenizer, WordTokenizer)
     words = tokenizer.estimate_size(spool.framed(tokenizer.unit), 1 + spool.size // _SAMPLED_BYTES)
-    size = getattr(kind, "bytes_for_a_word", LEAST_BYTES_FOR_A_WORD) * words * _ESTIMATE_MARGIN
+    size = (kind or ModelKind).bytes_for_a_word * words * _ESTIMATE_MARGIN
     raise too_little(f"a vocabulary of about {words:,} words", size)
 
 
@@ -156,18 +158,16 @@ def sketch_of(spool: Spool, earlier: Sketch | None = None) -> Sketch:
 def updated(
     model: LanguageModel, origin: Origin, texts: Inputs, reading: Reading, seed: int
 ) -> tuple[LanguageModel, Origin]:
-    if not isinstance(model, Updatable):
-        raise OptionError(f"a {origin.kind} model cannot be updated; fit it again")
     model.check_updatable()
     tokenizer, form = model.tokenizer, model.tokenizer.normalization
     spool = read_spool(texts, reading, tokenizer, form)
     if origin.fixed_vocabulary or tokenizer.by_subwords:
         docs = tokenizer.encode_all(spool.framed(tokenizer.unit))
     else:
-        with learning_words(tokenizer, spool, model):
+        with learning_words(tokenizer, spool, cast(type[ModelKind], type(model))):
             tokenizer, docs = tokenizer.learn(spool.framed(tokenizer.unit))
     docs = spool.rejoined(docs, tokenizer.unit)
     tokens = (origin.tokens or 0) + count_tokens(docs, tokenizer, spool)
     origin = replace(origin, tokens=tokens, sketch=sketch_of(spool, origin.sketch))
     del spool
-    return cast(LanguageModel, model.updated(docs, tokenizer.normalizing(form), seed=seed)), origin
+    return model.updated(docs, tokenizer.normalizing(form), seed=seed), origin

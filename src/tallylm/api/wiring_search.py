@@ -7,8 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from tallylm._base.errors import require
 from tallylm._io.files import Output, beside, refuse_overwriting
 from tallylm._io.store import CHECKPOINT_SECONDS, Checkpoint, fingerprint
@@ -18,24 +16,14 @@ from tallylm.api.model import Model
 from tallylm.api.options import paths_among
 from tallylm.api.storage import check_model_destination, check_side_file
 from tallylm.api.trainer import fit_after
+from tallylm.interface import find_kind
 from tallylm.models.common import WiringSource
-from tallylm.models.ram.counting import Text
-from tallylm.models.ram.efforts import choose_plan
-from tallylm.models.ram.room import require_room
-from tallylm.models.ram.search import RamProblem
-from tallylm.models.weightless import BitClusters, TokenClusters
-from tallylm.models.weightless.search import BitClustersProblem, TokenClustersProblem
 from tallylm.search.engine import Outcome, Settings, Spread, run_search
 from tallylm.text.documents import Documents
 from tallylm.text.formats.readers import Inputs
 from tallylm.text.tokenizers import Tokenizer
 
-SEARCHABLE = ("ram", "token-clusters", "bit-clusters")
-# The last fit takes about so many times as long as setting up and scoring the first genome.
-_LAST_FIT = {"fast": 2, "default": 4, "max": 30}
 _LEAST_SEARCH = 0.25  # of the time, however long the rest takes
-
-_Problem = RamProblem | TokenClustersProblem | BitClustersProblem
 
 
 @dataclass
@@ -53,39 +41,21 @@ class TextSearch:
     ) -> dict[str, Any]:
         """`options` are the kind's own, and come back with the wiring that was found."""
         prepared = time.monotonic()
-        made = Local(partial(self._problem, docs, tokenizer, options))
+        how = {"seed": self.settings.seed, "from_random": self.settings.from_random}
+        options = {**options, **how, "device": self.device, "wiring": self.wiring}
+        made = Local(partial(find_kind(self.kind).wiring_problem, docs, tokenizer, **options))
         problem = made()
         problem.score([problem.start])
-        effort, now = options.get("effort", "default"), time.monotonic()
-        last_fit = (
-            _LAST_FIT[effort] * (now - prepared - compile_seconds(prepared)) / problem.sampled
-        )
+        kept, now = dict(problem.kept_options), time.monotonic()
+        last_fit = problem.final_fit_cost * (now - prepared - compile_seconds(prepared))
         spent = min(now - self.began + last_fit, (1 - _LEAST_SEARCH) * (self.settings.seconds or 0))
         keeper = None
         if self.checkpoint:
-            start = self.kind, self.settings.course, effort, problem.settings_of(problem.start)
+            start = self.kind, self.settings.course, kept, problem.settings_of(problem.start)
             run = fingerprint((*start, tokenizer.vocabulary), docs.tokens, docs.offsets)
             keeper = Checkpoint(self.checkpoint, run, CHECKPOINT_SECONDS)
         self.outcome = run_search(Spread(made), self.settings, keeper, spent)
-        kept = {"effort": effort} if self.kind == "ram" else {}
         return kept | {"wiring": problem.settings_of(self.outcome.best)}
-
-    def _problem(
-        self, docs: Documents, tokenizer: Tokenizer, options: Mapping[str, Any]
-    ) -> _Problem:
-        seed, from_random = self.settings.seed, self.settings.from_random
-        rng = np.random.default_rng(seed)
-        if self.kind == "ram":
-            require(self.device is None, "--device is for bit-clusters alone")
-            require_room(docs, tokenizer, options.get("effort") == "max")
-            text = Text.of(docs, tokenizer)
-            plan = choose_plan(options.get("effort", "default"), self.wiring, text)
-            return RamProblem(text, plan, rng, from_random)
-        bits = self.kind == "bit-clusters"
-        model = BitClusters if bits else TokenClusters
-        wiring = model.wiring_for(docs, tokenizer, seed, self.wiring, **options)
-        problem = BitClustersProblem if bits else TokenClustersProblem
-        return problem(docs, tokenizer, wiring, rng if from_random else None, self.device)
 
 
 # --- From text to a model whose wiring was searched for it.
@@ -140,7 +110,7 @@ def search_wiring(
     gives the same result each time. `options` are those of `fit`.
     """
     began = time.monotonic()
-    require(model in SEARCHABLE, f"--model takes {', '.join(SEARCHABLE)} here")
+    require(find_kind(model).searchable, f"--model takes a kind with a wiring, not {model}")
     seconds = _SECONDS if seconds is None and evaluations is None else seconds
     settings = Settings(method, fitness, seconds, evaluations, population, from_random, seed)
     if output is not None:

@@ -19,7 +19,7 @@ from tallylm._base.errors import InputError, require
 from tallylm._io.files import Output, refuse_overwriting, temporary_file
 from tallylm._runtime.parallel import map_anywhere
 from tallylm.evaluation.metrics import score_batch
-from tallylm.interface import LanguageModel
+from tallylm.interface import BatchScorer
 from tallylm.text.documents import Texts
 from tallylm.text.filler import blank, degenerate
 from tallylm.text.formats.outputs import (
@@ -59,8 +59,8 @@ class Judged(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Judge:
-    model: LanguageModel | None  # none if every score is reused
-    against: LanguageModel | None = None
+    model: BatchScorer | None  # none if every score is reused
+    against: BatchScorer | None = None
     reuse: str | None = None  # the field that already holds the first model's score
     by: str | None = None
     keep_repetitive: bool = False
@@ -104,7 +104,7 @@ class Judge:
             self._check_scores(self.model, batch, scores)
         return scores
 
-    def _check_scores(self, model: LanguageModel, batch: Batch, stored: Array) -> None:
+    def _check_scores(self, model: BatchScorer, batch: Batch, stored: Array) -> None:
         """Score a few records of each batch again, to see that the scores are this model's."""
         rated = np.flatnonzero(np.isfinite(stored))
         for record in np.unique(rated[[0, len(rated) // 2, -1]]) if len(rated) else ():

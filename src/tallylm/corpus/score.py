@@ -23,7 +23,7 @@ from tallylm._io.store import fingerprint
 from tallylm._runtime import budget
 from tallylm._runtime.parallel import cluster_size, map_anywhere
 from tallylm.evaluation.metrics import Scores, score_batch
-from tallylm.interface import LanguageModel
+from tallylm.interface import BatchScorer
 from tallylm.text.formats.folders import listed
 from tallylm.text.formats.outputs import (
     Job,
@@ -246,7 +246,7 @@ def _require_space(jobs: Sequence[Job]) -> None:
 
 
 def write_scores(
-    model: LanguageModel,
+    model: BatchScorer,
     identity: Callable[[], object],
     jobs: Sequence[Job],
     reading: Reading,
@@ -282,7 +282,7 @@ def write_scores(
 
 @dataclass(frozen=True, eq=False)
 class _Mirror:
-    model: LanguageModel
+    model: BatchScorer
     reading: Reading
     strict: bool
     prefix: str
@@ -305,7 +305,7 @@ class _Mirror:
         return False
 
 
-def _write(model: LanguageModel, job: Job, reading: Reading, prefix: str) -> None:
+def _write(model: BatchScorer, job: Job, reading: Reading, prefix: str) -> None:
     sources, path, _ = job
     added = Scores.join([]).columns(prefix)
     with choosing_writer(path, sources, reading, added) as (writer, sources):
@@ -315,7 +315,7 @@ def _write(model: LanguageModel, job: Job, reading: Reading, prefix: str) -> Non
             writer.write(file, rendered)
 
 
-def _render(model: LanguageModel, writer: Writer, prefix: str, batch: Batch) -> Any:
+def _render(model: BatchScorer, writer: Writer, prefix: str, batch: Batch) -> Any:
     added = score_batch(model, batch).columns(prefix)
     refuse_clashes(batch, added)
     return writer.render(batch, added)

@@ -12,7 +12,7 @@ from tallylm._base.arrays import Array
 from tallylm._base.errors import require
 from tallylm._kernels.jit import kernel
 from tallylm.decoding.sampler import Draw, Outcomes, Sampler, Sampling, WholeVocabulary
-from tallylm.interface import ALL_TOKENS, Converses, Groups, LanguageModel, State
+from tallylm.interface import ALL_TOKENS, Groups, LanguageModel, State
 from tallylm.text.framing import prompt_tokens
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
 
@@ -214,9 +214,8 @@ def opening_tokens(
     model: LanguageModel, prompt: str, chat: bool | None = None, system: str | None = None
 ) -> tuple[list[int], bool]:
     """The context for a prompt, and whether it is a chat, as it is by default where it can be."""
-    talks = isinstance(model, Converses) and model.chats
-    require(talks or not chat, "this model has no chat template")
-    if isinstance(model, Converses) and talks and chat is not False:
+    require(model.chats or not chat, "this model has no chat template")
+    if model.chats and chat is not False:
         return model.chat_tokens(prompt, system), True
     text = f"{system}\n\n{prompt}" if system else prompt
     tokenizer = model.tokenizer
@@ -230,7 +229,7 @@ class Continuation:
         self, model: LanguageModel, context: list[int], sampling: Sampling, seed: int | None
     ) -> None:
         self.tokenizer, self.state = model.tokenizer, state_after(model, context)
-        self.stops: Collection[int] = model.stop_tokens if isinstance(model, Converses) else ()
+        self.stops: Collection[int] = model.stop_tokens
         self.tokens = list(context)
         self._groups = self.state.outcomes if isinstance(self.state, Groups) else None
         self._sampler = Sampler(sampling, seed)

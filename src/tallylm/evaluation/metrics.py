@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 from itertools import groupby
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from tallylm._base.errors import InputError, OptionError
 from tallylm._kernels.jit import kernel
 from tallylm._kernels.memory import read
 from tallylm._runtime.parallel import map_shards
-from tallylm.interface import Adaptation, Adapts, Adjustable, LanguageModel, RanksTokens, Updatable
+from tallylm.interface import Adaptation, BatchScorer, LanguageModel, RanksTokens
 from tallylm.models.common import distributions
 from tallylm.text.documents import Documents, Texts
 from tallylm.text.filler import blank, find_filler, padding_of
@@ -61,7 +61,7 @@ class Scores:
 
 
 def score_batch(
-    model: LanguageModel,
+    model: BatchScorer,
     batch: Batch,
     vocabulary: SharedVocabulary | None = None,
     *,
@@ -98,7 +98,7 @@ class _Totals(NamedTuple):
     sizes: Array
 
 
-def _totals(model: LanguageModel, batch: Batch, vocabulary: SharedVocabulary | None) -> _Totals:
+def _totals(model: BatchScorer, batch: Batch, vocabulary: SharedVocabulary | None) -> _Totals:
     tokenizer = model.tokenizer
     framing = frame(batch, tokenizer.unit)
     docs, oov, spelling = tokenizer.encode(framing.framed)
@@ -135,18 +135,19 @@ _CONTEXT = 1024
 
 def adaptation_of(model: LanguageModel, tokens: int) -> Adaptation:
     """`tokens` is the size of the model's training text. The model itself never changes."""
-    if isinstance(model, Adapts):
-        return model.adapting()
-    if not (isinstance(model, Updatable) and isinstance(model, RanksTokens)):
-        raise OptionError("--adapt needs a model whose tables can learn: ram, kn or beam")
-    model.check_updatable()
+    if adaptation := model.adapting():
+        return adaptation
+    try:
+        model.check_updatable()
+    except OptionError as error:
+        raise OptionError(f"--adapt needs a model that can learn, but {error}") from None
     return _ByUpdates(model, tokens)
 
 
 class _ByUpdates:
     """Scores a stretch of text, then updates the model with it."""
 
-    def __init__(self, model: Any, tokens: int) -> None:
+    def __init__(self, model: LanguageModel, tokens: int) -> None:
         self._model, self._tokens = model, tokens
         self._pending: list[Documents] = []
         self._unended = np.zeros(0, np.int32)  # a line or record is learned whole
@@ -160,7 +161,7 @@ class _ByUpdates:
                 self._update()
             stop = min(size, start + self._due)
             part = docs.section(start, stop, _CONTEXT)
-            found = self._model.log_probs_and_hits(part)
+            found = log_probs_and_hits(self._model, part)
             logs[start:stop], hits[start:stop] = (each[start - stop :] for each in found)
             self._pending.append(self._new_in(part))
             self._due -= stop - start
@@ -180,7 +181,7 @@ class _ByUpdates:
     def _update(self) -> None:
         docs, self._pending = Documents.join(self._pending), []
         if docs.predicted().any():
-            self._model = cast(Updatable, self._model).updated(docs, self._model.tokenizer, seed=0)
+            self._model = self._model.updated(docs, self._model.tokenizer, seed=0)
         self._tokens += len(docs.tokens)
         self._due = self._stretch()
 
@@ -258,7 +259,7 @@ def evaluate(
         bits_per_byte=(nats + spelling) / (size - erased) / math.log(2),
         accuracy=hits / tokens,
         seen=seen,
-        protocol=protocol | dict(model.options if isinstance(model, Adjustable) else {}),
+        protocol=protocol | dict(model.runtime_options()),
     )
 
 

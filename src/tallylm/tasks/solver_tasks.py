@@ -19,7 +19,8 @@ from tallylm._base import progress
 from tallylm._base.arrays import frozen
 from tallylm._base.errors import InputError, require
 from tallylm._runtime.parallel import map_processes
-from tallylm.interface import RanksTokens
+from tallylm.evaluation.metrics import log_probs_and_hits
+from tallylm.interface import LanguageModel
 from tallylm.models.kneser_ney import KneserNeyModel
 from tallylm.models.ram import RamModel
 from tallylm.ramnet import ComputedSortingAttention, Sorter, from_bits, to_bits
@@ -342,5 +343,5 @@ class Code(ControlledTask):
         return replace(result, detail=detail | result.detail)
 
 
-def _accuracy(model: RanksTokens, docs: Documents) -> float:
-    return float(model.log_probs_and_hits(docs)[1].mean())
+def _accuracy(model: LanguageModel, docs: Documents) -> float:
+    return float(log_probs_and_hits(model, docs)[1].mean())

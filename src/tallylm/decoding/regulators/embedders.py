@@ -22,7 +22,7 @@ from tallylm.decoding.regulators.gates import (
     words_of,
 )
 from tallylm.decoding.regulators.settings import Regulation
-from tallylm.interface import LanguageModel, adjusted
+from tallylm.interface import LanguageModel
 from tallylm.text.documents import Texts
 from tallylm.text.tokenizers import Framed
 
@@ -46,7 +46,7 @@ class TfIdf:
     name = "tfidf"
 
     def __init__(self, model: LanguageModel) -> None:
-        self._model = adjusted(model, recency=False)
+        self._model = model.with_options(recency=False)
         self._weights: dict[str, float] = {}
 
     def __call__(self, texts: Sequence[str]) -> Array:

@@ -29,7 +29,7 @@ from tallylm.decoding.regulators.nodes import Node, Pen, Spelling, Steering, Wri
 from tallylm.decoding.regulators.settings import MINILM, Regulation
 from tallylm.decoding.regulators.trace import Trace
 from tallylm.decoding.sampler import Sampling
-from tallylm.interface import Attends, Converses, LanguageModel
+from tallylm.interface import Attends, LanguageModel
 
 BUDGET = 2.5  # tokens that may be generated for each one of the limit
 _RETRIES, _REACH = 2, 3
@@ -320,7 +320,7 @@ def regulator_for(
     facts: dict[str, Any],
 ) -> Regulator:
     """`facts` go into the trace's header."""
-    pretrained = isinstance(model, Converses)
+    pretrained = model.pretrained
     embedder = open_embedder(settings.embedder or (MINILM if pretrained else "tfidf"), model)
     name = getattr(embedder, "name", "custom")
     calibrates = name != MINILM and None in (settings.delta_risk, settings.mu_wdt)

@@ -13,7 +13,7 @@ from tallylm._base.arrays import Array, frozen, spans
 from tallylm._base.errors import OptionError, require
 from tallylm._runtime import scratch
 from tallylm._runtime.parallel import map_anywhere, map_shards
-from tallylm.interface import PEAK_FLOOR, Evidence, Inspection, Leaders, Peaks, Stored
+from tallylm.interface import PEAK_FLOOR, Evidence, Inspection, Leaders, ModelKind, Peaks, Stored
 from tallylm.models.beam.formula import Beam, Survey, Work, blend, survey
 from tallylm.models.common import TokenState, best_of, context_name, count_sentence
 from tallylm.tables.counts import (
@@ -63,9 +63,8 @@ def _shard(docs: Documents) -> tuple[Documents, Array, Array]:
     return docs, scratch.keep(docs.history()), scratch.keep(np.flatnonzero(docs.predicted()))
 
 
-class BeamModel:
-    default_tokens = "char"
-    default_docs = "file"
+class BeamModel(ModelKind):
+    reveals_text = True
 
     def __init__(
         self, tokenizer: Tokenizer, settings: Settings, tables: Tables, reserved: Sequence[int]
@@ -75,8 +74,12 @@ class BeamModel:
         numbers = settings.alpha, settings.tau, settings.min_count
         self._beam = Beam.of(settings.orders, tables, len(tokenizer), len(reserved), numbers)
 
+    @classmethod
+    def check_options(cls, **options: Any) -> None:
+        cls._settings(**options)
+
     @staticmethod
-    def check_options(
+    def _settings(
         orders: int | Sequence[int] = _ORDERS,
         alpha: float = _ALPHA,
         tau: float = _TAU,
@@ -104,7 +107,7 @@ class BeamModel:
         # `score` ends each string with a newline, which must not be left all but impossible.
         as_lines = len(docs) > 1 and tokenizer.unit == "stream"
         as_lines &= not any(tokenizer.end in chunk for chunk in scratch.chunks(docs.tokens))
-        settings = replace(cls.check_options(orders, alpha, tau, min_count), as_lines=as_lines)
+        settings = replace(cls._settings(orders, alpha, tau, min_count), as_lines=as_lines)
         return cls._counted(docs, tokenizer, settings, None)
 
     def check_updatable(self) -> None:

@@ -16,7 +16,7 @@ from tallylm._base.errors import require
 from tallylm._io import store
 from tallylm._runtime.budget import has_disk_for, require_disk
 from tallylm._runtime.parallel import map_shards
-from tallylm.interface import PEAK_FLOOR, Evidence, Leaders, Peaks, Stored
+from tallylm.interface import PEAK_FLOOR, Evidence, Leaders, ModelKind, Peaks, Stored
 from tallylm.models.common import TokenState, best_of, context_name, count_sentence
 from tallylm.models.kneser_ney.arpa_reader import with_every_suffix
 from tallylm.models.kneser_ney.arpa_writer import write_arpa
@@ -144,9 +144,11 @@ _BYTES_FOR_AN_NGRAM = 48  # on disk at the peak, the model file included
 
 
 @dataclass(frozen=True, eq=False)
-class KneserNeyModel:
+class KneserNeyModel(ModelKind):
     default_tokens: ClassVar[str] = "word"
     default_docs: ClassVar[str] = "line"
+    reveals_text = True
+    writes_arpa = True
 
     tokenizer: Tokenizer
     trie: Trie
@@ -166,11 +168,15 @@ class KneserNeyModel:
     ) -> Self:
         """`prune` has a count for each order, the last standing for the rest. N-grams seen no
         more often than that are dropped."""
-        thresholds = cls.check_options(order, prune)
+        thresholds = cls._thresholds(order, prune)
         return cls._from_text(docs, tokenizer, thresholds, None)
 
+    @classmethod
+    def check_options(cls, **options: Any) -> None:
+        cls._thresholds(**options)
+
     @staticmethod
-    def check_options(order: int = _ORDER, prune: int | Sequence[int] = 0) -> list[int]:
+    def _thresholds(order: int = _ORDER, prune: int | Sequence[int] = 0) -> list[int]:
         """Return the count to prune at in each order."""
         prune = [prune] if isinstance(prune, int) else prune
         require(

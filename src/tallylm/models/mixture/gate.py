@@ -1,7 +1,8 @@
 """The weights of a blend: a small network on how sure each model is, and on the last token."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, cast
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -155,6 +156,7 @@ def find_hits(
     positions = np.flatnonzero(~hits & ~misses & docs.predicted())
     starts = docs.offsets[np.searchsorted(docs.offsets, positions, "right") - 1]
     states, begun, read = [model.start() for model in models], 0, 0
+    openers = [partial(_opened, s, s if isinstance(s, Groups) else None) for s in states]
     for position, start in zip(positions.tolist(), starts.tolist(), strict=True):
         for state in states:
             if start != begun:
@@ -164,7 +166,7 @@ def find_hits(
         begun, read = start, position
         known = [_from_batch(each, position) for each in peaks]
         hits[position] = _decide(
-            states, known, weights[position], int(docs.tokens[position]), own[position]
+            openers, known, weights[position], int(docs.tokens[position]), own[position]
         )
     return hits
 
@@ -177,7 +179,11 @@ def _from_batch(peaks: Peaks, position: int) -> _Known:
 
 
 def _decide(
-    states: Sequence[State], known: list[_Known], weights: Array, token: int, own: float
+    openers: Sequence[Callable[[float], _Known]],
+    known: list[_Known],
+    weights: Array,
+    token: int,
+    own: float,
 ) -> bool:
     """Bound every rival from both sides, and open the vaguest model until that is enough."""
     while True:
@@ -195,12 +201,12 @@ def _decide(
         # A model that listed nothing is a table model, and cheap to ask.
         unasked = [each.tokens is _NONE for each in known]
         vaguest = int((slack + unasked).argmax())
-        known[vaguest] = _opened(states[vaguest], min(known[vaguest].ceiling, own) / 8)
+        known[vaguest] = openers[vaguest](min(known[vaguest].ceiling, own) / 8)
 
 
-def _opened(state: State, floor: float) -> _Known:
-    if hasattr(state, "outcomes") and floor > _LEAST_FLOOR:
-        ids, probs = cast(Groups, state).outcomes(ALL_TOKENS, floor)
+def _opened(state: State, groups: Groups | None, floor: float) -> _Known:
+    if groups is not None and floor > _LEAST_FLOOR:
+        ids, probs = groups.outcomes(ALL_TOKENS, floor)
         if (ceiling := probs[ids < 0].max(initial=0)) < 4 * floor:  # or it has hardly opened
             return _Known(ids[ids >= 0], probs[ids >= 0], ceiling)
     probs = np.exp(state.next_log_probs())

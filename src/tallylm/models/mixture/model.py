@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,18 +12,12 @@ from tallylm._base.arrays import Array, spans, under
 from tallylm._base.errors import OptionError
 from tallylm.interface import (
     PEAK_FLOOR,
-    Adjustable,
-    Borrows,
-    Describable,
     Evidence,
     LanguageModel,
     Leaders,
-    ModelKind,
     Peaks,
-    Reframable,
     State,
     Stored,
-    adjusted,
     find_kind,
 )
 from tallylm.models.common import best_of, check_rewind, leaders_of, peaks_of
@@ -43,7 +37,7 @@ def shared_tokenizer(models: Sequence[LanguageModel]) -> Tokenizer:
     for model, own in zip(models, tokenizers, strict=True):
         if own.spec != chosen.spec and not own.has_tokens_of(chosen):
             cause = f"{own.spec} and {chosen.spec} differ; fit them with the same --tokens"
-        elif chosen.unit == "record" != own.unit and not isinstance(model, Reframable):
+        elif chosen.unit == "record" != own.unit and model.with_tokenizer(chosen) is None:
             cause = "only one was fitted on records; fit them on the same kind of --docs"
         elif not own.has_tokens_of(chosen):
             cause = "their vocabularies differ; fit them with the same --vocab-from FILE"
@@ -56,11 +50,11 @@ def shared_tokenizer(models: Sequence[LanguageModel]) -> Tokenizer:
 def brought_to(tokenizer: Tokenizer, model: LanguageModel) -> LanguageModel:
     if model.tokenizer.unit == tokenizer.unit:
         return model
-    return model.over(tokenizer) if isinstance(model, Reframable) else LineByLine(tokenizer, model)
+    return model.with_tokenizer(tokenizer) or LineByLine(tokenizer, model)
 
 
 @dataclass(frozen=True)
-class LineByLine:
+class LineByLine(LanguageModel):
     """A model of lines on a stream: it starts afresh after each newline."""
 
     tokenizer: Tokenizer
@@ -124,7 +118,7 @@ _PROPOSED = 32
 
 
 @dataclass(frozen=True, eq=False)
-class Mixture:
+class Mixture(LanguageModel):
     tokenizer: Tokenizer
     kinds: Sequence[str]
     members: Sequence[LanguageModel]
@@ -150,7 +144,7 @@ class Mixture:
     def stored(self) -> Stored:
         listed, parts = [], {f"gate{n}": gate._asdict() for n, gate in enumerate(self.gates)}
         for number, (kind, member) in enumerate(zip(self.kinds, self.members, strict=True)):
-            own, tokenizer = cast(ModelKind, member).stored(), member.tokenizer
+            own, tokenizer = member.stored(), member.tokenizer
             facts = {"kind": kind, "tokenizer": tokenizer.spec, "unit": tokenizer.unit}
             listed.append(facts | {"settings": dict(own.settings)})
             parts[f"{number}.model"] = dict(own.arrays)
@@ -159,20 +153,25 @@ class Mixture:
         return Stored({"members": listed, "tuning": self.tuning}, arrays)
 
     def borrowed(self) -> Iterator[Array]:
-        borrowing = (member for member in self.members if isinstance(member, Borrows))
-        return (array for member in borrowing for array in member.borrowed())
+        return (array for member in self.members for array in member.borrowed())
 
-    @property
-    def options(self) -> Mapping[str, Any]:
-        adjustable = (member for member in self.members if isinstance(member, Adjustable))
-        return {name: value for member in adjustable for name, value in member.options.items()}
+    def runtime_options(self) -> Mapping[str, Any]:
+        return {
+            name: value
+            for member in self.members
+            for name, value in member.runtime_options().items()
+        }
+
+    @cached_property
+    def reveals_text(self) -> bool:  # type: ignore[override]
+        return any(member.reveals_text for member in self.members)
 
     def with_options(self, **options: Any) -> Self:
-        return replace(self, members=[adjusted(member, **options) for member in self.members])
+        return replace(self, members=[member.with_options(**options) for member in self.members])
 
     def describe(self) -> Mapping[str, Any]:
         facts = {"members": list(self.kinds), **self.tuning}
-        own = [member.describe() for member in self.members if isinstance(member, Describable)]
+        own = [member.describe() for member in self.members]
         contexts = sum(each.get("contexts", 0) for each in own)
         facts["context"] = max((each["context"] for each in own if "context" in each), default=None)
         return facts | ({"contexts": contexts} if contexts else {})
@@ -183,7 +182,7 @@ class Mixture:
 
     @property
     def gate(self) -> Gate:
-        return self.gates[-1 if self.options.get("recency") else 0]
+        return self.gates[-1 if self.runtime_options().get("recency") else 0]
 
     def log_probs(self, docs: Documents) -> Array:
         if self.gate.is_fixed:
@@ -275,10 +274,10 @@ def tuned(mixture: Mixture, docs: Documents, fixed: bool, seed: int) -> Mixture:
     """Recency changes how far a model can be trusted, so each setting gets its own gate."""
     gates: list[Gate] = []
     peaks: dict[int, Peaks] = {}
-    for recency in (False, True)[: 1 + ("recency" in mixture.options)]:
+    for recency in (False, True)[: 1 + ("recency" in mixture.runtime_options())]:
         variant = mixture.with_options(recency=recency)
         for number, (member, model) in enumerate(zip(variant.members, variant.models, strict=True)):
-            if not recency or (isinstance(member, Adjustable) and "recency" in member.options):
+            if not recency or "recency" in member.runtime_options():
                 peaks[number] = _read(model, docs, f"Reading with {mixture.kinds[number]}")
         inputs = gate_inputs(docs, list(peaks.values()))
         logs, highest, last = (column[docs.predicted()] for column in inputs)

@@ -4,7 +4,7 @@ Past its context a network reads in windows that move on by half their size. Bot
 same windows, so they agree at any length.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from tallylm._base.arrays import Array, spans
 from tallylm._runtime.devices import torch_threads
-from tallylm.interface import PEAK_FLOOR, Leaders, Peaks
+from tallylm.interface import PEAK_FLOOR, LanguageModel, Leaders, Peaks
 from tallylm.models.common import check_rewind, check_token
 from tallylm.text.documents import Documents
 from tallylm.text.framing import Blocks, blocks_of, last_window
@@ -127,7 +127,7 @@ class FirstInput(int):
     """A token that, pushed first, takes the place of the start token. A chat opens with one."""
 
 
-class CausalModel(ABC):
+class CausalModel(LanguageModel):
     """The first input of every window is `start_token`."""
 
     tokenizer: Tokenizer

@@ -48,6 +48,8 @@ _DOCUMENT_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>")
 
 @dataclass(frozen=True, eq=False)
 class PretrainedModel(CausalModel):
+    pretrained = True
+
     tokenizer: Tokenizer
     name: str
     network: Any
@@ -115,11 +117,10 @@ class PretrainedModel(CausalModel):
     def borrowed(self) -> Iterator[Array]:
         return (weights.detach().float().cpu().numpy() for weights in self.network.parameters())
 
-    def over(self, tokenizer: Tokenizer) -> Self:
+    def with_tokenizer(self, tokenizer: Tokenizer) -> Self:
         return replace(self, tokenizer=tokenizer)
 
-    @property
-    def options(self) -> Mapping[str, Any]:
+    def runtime_options(self) -> Mapping[str, Any]:
         return {"device": str(self.device)}
 
     def with_options(self, **options: Any) -> Self:
@@ -147,13 +148,13 @@ class PretrainedModel(CausalModel):
         return np.where((lengths > sparse) & (sparse > 0), lengths, least)
 
     @property
-    def stop_tokens(self) -> Collection[int]:
+    def stop_tokens(self) -> Collection[int]:  # type: ignore[override]
         listed = getattr(self.network.generation_config, "eos_token_id", None)
         ends = listed if isinstance(listed, list | tuple) else [listed]
         return {self.stop_token, self.own_tokenizer.eos_token_id, *ends} - {None}
 
     @property
-    def chats(self) -> bool:
+    def chats(self) -> bool:  # type: ignore[override]
         return bool(self.own_tokenizer.chat_template)
 
     def chat_tokens(self, prompt: str, system: str | None) -> list[int]:

@@ -16,7 +16,7 @@ from tallylm._base.arrays import Array, ranges, spans
 from tallylm._io.store import CHECKPOINT_SECONDS, Checkpoint, fingerprint
 from tallylm._runtime.budget import MEGABYTE, require_memory
 from tallylm._runtime.devices import Team, choose_device
-from tallylm.interface import Stored
+from tallylm.interface import ModelKind, Stored
 from tallylm.models.common import later_copies
 from tallylm.models.neural.attention import Cache
 from tallylm.models.neural.causal import CausalModel
@@ -133,11 +133,13 @@ class _Placed(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class TransformerModel(CausalModel):
+class TransformerModel(CausalModel, ModelKind):
     kind: ClassVar[str]
     default_tokens: ClassVar[str] = "bpe:1024"
     default_docs: ClassVar[str] = "file"
     repeats_across_threads: ClassVar[bool] = False
+    takes_checkpoint = True
+    takes_extra_loss = True
 
     tokenizer: Tokenizer
     network: Network
@@ -213,8 +215,7 @@ class TransformerModel(CausalModel):
         settings = {"shape": asdict(self.network.shape), "training": self.training}
         return Stored(settings, self.network.arrays() | {"counts": self.counts})
 
-    @property
-    def options(self) -> Mapping[str, Any]:
+    def runtime_options(self) -> Mapping[str, Any]:
         return {"device": str(self.device)} | ({"loops": self.loops} if self.network.loop else {})
 
     def with_options(self, **options: Any) -> Self:

@@ -10,9 +10,10 @@ import numpy as np
 
 from tallylm._base import progress
 from tallylm._base.arrays import Array, spans, under
+from tallylm._base.errors import require
 from tallylm._io import store
 from tallylm._runtime.parallel import map_shards
-from tallylm.interface import Evidence, Inspection, Leaders, Peaks, Stored
+from tallylm.interface import Evidence, Inspection, Leaders, ModelKind, Peaks, Stored
 from tallylm.models.common import WiringSource
 from tallylm.models.ram.adapting import RamAdaptation
 from tallylm.models.ram.counting import Text
@@ -24,6 +25,7 @@ from tallylm.models.ram.member import Member
 from tallylm.models.ram.paths import floored_log
 from tallylm.models.ram.reading import Bar, Reader, score_sections, score_span
 from tallylm.models.ram.room import BYTES_FOR_A_WORD, least_counts, require_room
+from tallylm.models.ram.search import RamProblem
 from tallylm.models.ram.state import RamState
 from tallylm.models.ram.tape import HORIZON, Tape, read_tape
 from tallylm.models.ram.wiring import Wiring
@@ -38,10 +40,12 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, eq=False)
-class RamModel:
+class RamModel(ModelKind):
     default_tokens: ClassVar[str] = "char+byte"
     default_docs: ClassVar[str] = "file"
     bytes_for_a_word: ClassVar[int] = BYTES_FOR_A_WORD
+    reveals_text = True
+    searchable = True
 
     tokenizer: Tokenizer
     wiring: Wiring
@@ -63,6 +67,24 @@ class RamModel:
         require_room(docs, tokenizer, effort == "max")
         text = Text.of(docs, tokenizer)
         return cls(tokenizer, *fit_members(text, choose_plan(effort, wiring, text), seed))
+
+    @classmethod
+    def wiring_problem(
+        cls,
+        docs: Documents,
+        tokenizer: Tokenizer,
+        *,
+        seed: int,
+        from_random: bool,
+        device: str | None,
+        **options: Any,
+    ) -> RamProblem:
+        require(device is None, "--device is for bit-clusters alone")
+        effort = options.get("effort", "default")
+        require_room(docs, tokenizer, effort == "max")
+        text = Text.of(docs, tokenizer)
+        plan = choose_plan(effort, options.get("wiring"), text)
+        return RamProblem(text, plan, np.random.default_rng(seed), from_random, effort)
 
     def check_updatable(self) -> None:
         if self.pruned:
@@ -105,8 +127,7 @@ class RamModel:
     def wiring_settings(self) -> Mapping[str, Any]:
         return asdict(self.wiring)
 
-    @property
-    def options(self) -> Mapping[str, Any]:
+    def runtime_options(self) -> Mapping[str, Any]:
         return {"recency": self.recency}
 
     def with_options(self, **options: Any) -> Self:

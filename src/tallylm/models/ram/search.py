@@ -120,6 +120,7 @@ _FIRST_RATE, _RATE = 0.0015, 0.0007
 _FIRST_PASSES = 3
 _LESSONS = 1_500_000  # for the last fit: more neurons need a longer-trained gate
 _WARM_UP = 0.15
+_FINAL_FIT_COST = {"fast": 2, "default": 4, "max": 30}  # on a text that is not sampled
 _KEPT_NEURONS = 128
 _STRETCH = 128
 _UNCOUNTED = "1024 1024"  # a recency neuron needs a table beside it; this one stays empty
@@ -127,10 +128,16 @@ _UNCOUNTED = "1024 1024"  # a recency neuron needs a table beside it; this one s
 
 class RamProblem:
     def __init__(
-        self, text: Text, plan: Plan, rng: np.random.Generator, from_random: bool = False
+        self,
+        text: Text,
+        plan: Plan,
+        rng: np.random.Generator,
+        from_random: bool = False,
+        effort: str = "default",
     ) -> None:
         require(len(text.counted) >= 2000, TOO_LITTLE_TEXT)
-        self.sampled = min(1.0, _MOST_TOKENS / len(text.counted))
+        self.final_fit_cost = _FINAL_FIT_COST[effort] * max(1, len(text.counted) / _MOST_TOKENS)
+        self.kept_options: Mapping[str, Any] = {"effort": effort}
         text = text.sample(_MOST_TOKENS)
         self._genes = Genes(plan.wiring)
         self.space = self._genes.space

@@ -1,6 +1,6 @@
 """What both weightless models share: fitting, storage and the two paths."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar, Self, TypeVar
@@ -12,7 +12,7 @@ from tallylm._base.errors import require
 from tallylm._io import store
 from tallylm._runtime.budget import require_memory
 from tallylm._runtime.parallel import map_shards
-from tallylm.interface import Evidence, Leaders, Stored
+from tallylm.interface import Evidence, Leaders, ModelKind, Stored
 from tallylm.models.common import TokenState, WiringSource, best_of, original_places, read_wiring
 from tallylm.ramnet.clusters import Verdict, fit_gain
 from tallylm.ramnet.parts import flatten, rebuild
@@ -111,9 +111,10 @@ def split_places(docs: Documents, tokenizer: Tokenizer, most: int) -> tuple[Arra
 
 
 @dataclass(frozen=True, eq=False)
-class WeightlessModel(ABC):
+class WeightlessModel(ModelKind):
     default_tokens: ClassVar[str] = "char+byte"
     default_docs: ClassVar[str] = "file"
+    searchable = True
     name: ClassVar[str]
     bytes_for_a_token: ClassVar[int] = 100  # to fit
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from tallylm._base.arrays import Array, offsets_of, spans
 from tallylm._base.errors import require
-from tallylm.interface import Evidence, Stored
+from tallylm.interface import Evidence, Stored, WiringProblem
 from tallylm.models.weightless.base import BitWiring, WeightlessModel
 from tallylm.ramnet.clusters import (
     LOG_TALLIES,
@@ -37,6 +37,23 @@ def token_outcomes(ballots: Ballots, tokens: Array) -> Verdict:
 
 class TokenClusters(WeightlessModel):
     name: ClassVar[str] = "token-clusters"
+
+    @classmethod
+    def wiring_problem(
+        cls,
+        docs: Documents,
+        tokenizer: Tokenizer,
+        *,
+        seed: int,
+        from_random: bool,
+        device: str | None,
+        **options: Any,
+    ) -> WiringProblem:
+        from tallylm.models.weightless.search import TokenClustersProblem
+
+        wiring = cls.wiring_for(docs, tokenizer, seed, **options)
+        rng = np.random.default_rng(seed) if from_random else None
+        return TokenClustersProblem(docs, tokenizer, wiring, rng, device)
 
     @classmethod
     def widths(cls, ids: int, tokens: int, neurons: int | None, bits: int | None) -> Array:
@@ -113,6 +130,23 @@ def bit_outcomes(logits: Array, tokens: Array, ids: int) -> Verdict:
 
 class BitClusters(WeightlessModel):
     name: ClassVar[str] = "bit-clusters"
+
+    @classmethod
+    def wiring_problem(
+        cls,
+        docs: Documents,
+        tokenizer: Tokenizer,
+        *,
+        seed: int,
+        from_random: bool,
+        device: str | None,
+        **options: Any,
+    ) -> WiringProblem:
+        from tallylm.models.weightless.search import BitClustersProblem
+
+        wiring = cls.wiring_for(docs, tokenizer, seed, **options)
+        rng = np.random.default_rng(seed) if from_random else None
+        return BitClustersProblem(docs, tokenizer, wiring, rng, device)
 
     @classmethod
     def widths(cls, ids: int, tokens: int, neurons: int | None, bits: int | None) -> Array:

@@ -27,6 +27,7 @@ from tallylm.text.tokenizers import Tokenizer
 _MOST_WRITTEN, _MOST_HELD_OUT = 1_000_000, 10_000
 _WIDEST_DENSE = 18
 _KEPT_NEURONS = 160
+_FINAL_FIT_COST = 4  # on a text that is not sampled
 
 
 class _WeightlessProblem:
@@ -36,7 +37,8 @@ class _WeightlessProblem:
     def __init__(self, docs: Documents, tokenizer: Tokenizer, wiring: BitWiring) -> None:
         written, held = split_places(docs, tokenizer, _MOST_HELD_OUT)
         require(len(held) >= 100, TOO_LITTLE_TEXT)
-        self.sampled = min(1.0, _MOST_WRITTEN / len(written))
+        self.final_fit_cost = _FINAL_FIT_COST * max(1, len(written) / _MOST_WRITTEN)
+        self.kept_options: Mapping[str, Any] = {}
         written, history = written[:: -(-len(written) // _MOST_WRITTEN)], docs.history()
         self.wiring, self.ids = wiring, len(tokenizer)
         self.written, self.held = (wiring.rows(docs, own, history) for own in (written, held))

@@ -5,7 +5,7 @@ network as one sequence, and each attends to its own cache. Jobs with one text s
 """
 
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -17,9 +17,11 @@ from torch import Tensor
 from tallylm._base.arrays import Array, offsets_of
 from tallylm._base.errors import require
 from tallylm._runtime.devices import torch_threads
+from tallylm.interface import LanguageModel
 from tallylm.models.neural.causal import AttentionLog, FirstInput, shared_length
 from tallylm.models.neural.hugging_face import attend, attending_by
 from tallylm.models.neural.pretrained import PretrainedModel
+from tallylm.text.documents import Documents
 
 Result = TypeVar("Result")
 _PACKED = "tallylm_packed"
@@ -74,7 +76,9 @@ class SharedState(AttentionLog):
         return self.cache
 
 
-class SharedModel:
+class SharedModel(LanguageModel):
+    pretrained = True
+
     def __init__(self, own: PretrainedModel) -> None:
         self.own, self.tokenizer = own, own.tokenizer
         self._lock = threading.Lock()
@@ -82,9 +86,13 @@ class SharedModel:
         self._running = 1
         self._failure: BaseException | None = None
         self._passing: list[tuple[SharedState, int, int]] = []
-        self.log_probs, self.chat_tokens = own.log_probs, own.chat_tokens
-        self.chats: bool = own.chats
-        self.stop_tokens: Collection[int] = own.stop_tokens
+        self.chats, self.stop_tokens = own.chats, own.stop_tokens
+
+    def log_probs(self, docs: Documents) -> Array:
+        return self.own.log_probs(docs)
+
+    def chat_tokens(self, prompt: str, system: str | None) -> list[int]:
+        return self.own.chat_tokens(prompt, system)
 
     def start(self) -> SharedState:
         return SharedState(self)

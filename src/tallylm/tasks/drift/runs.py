@@ -18,7 +18,7 @@ from tallylm._base import progress
 from tallylm._base.arrays import Array
 from tallylm.decoding.regulators.embedders import Embedder
 from tallylm.decoding.regulators.gates import grams, words_of
-from tallylm.interface import Converses, LanguageModel
+from tallylm.interface import LanguageModel
 from tallylm.tasks.drift.methods import Job, Method, Output, Prompt
 
 # --- Measures that the gates do not optimise, and paired intervals.
@@ -96,7 +96,7 @@ class Bench:
             job() for job in jobs
         )
         self.batched = False
-        if isinstance(model, Converses):
+        if model.pretrained:
             from tallylm.tasks.drift.batcher import SharedModel
 
             if (shared := SharedModel(model)).agrees():  # type: ignore[arg-type]

@@ -18,7 +18,6 @@ from tallylm.analysis.comparison import paired, ratio
 from tallylm.api import Model, fit, load
 from tallylm.decoding.regulators.embedders import open_embedder
 from tallylm.decoding.regulators.settings import GATES, MINILM, prompt_rules
-from tallylm.interface import Converses, adjusted
 from tallylm.tasks.base import TaskResult
 from tallylm.tasks.drift import methods as sources
 from tallylm.tasks.drift.methods import BASELINES, GREEDY, REGULATED, SAMPLING, Job, Method, Prompt
@@ -76,7 +75,7 @@ class Drift:
             self._training_text = sources.text_of(self.data, _TRAINING_TEXT)[:2_000_000]
         few = max(2, self.examples // 5)
         self._test, self._few, self._seed = test[: self.examples], test[:few], seeds[0]
-        self._core = core = adjusted(load(self.name).core, device=self.device, recency=False)
+        self._core = core = load(self.name).core.with_options(device=self.device, recency=False)
         judge = Judge(open_embedder(self.judge, core), "query: " * ("e5-" in self.judge))
         path = folder and folder / "outputs.jsonl"
         self._bench = Bench(core, open_embedder(self.embedder, core), judge, self._seed, path)
@@ -226,7 +225,7 @@ class Drift:
         return found
 
     def _rules(self) -> dict[str, Any] | None:
-        if not (isinstance(self._core, Converses) and self._core.chats):
+        if not self._core.chats:
             return None
         rules = prompt_rules()
         neutral = (_NEUTRAL * 9)[: len(rules)].rpartition(" ")[0] + "."
