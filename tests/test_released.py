@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tallylm
@@ -11,6 +12,7 @@ from tallylm._io import store
 from tallylm._io.store import FORMAT_VERSION
 
 RELEASED = Path(__file__).parent / "released"
+PART_CALLS = json.loads((RELEASED / "1" / "ramnet.json").read_text())
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
@@ -27,6 +29,21 @@ def test_released_files(version):
     for name, (given, expected) in stored["ramnet"].items():
         part = ramnet.load(RELEASED / str(version) / f"ramnet-{name}.tally")
         assert list(map(list, part(given))) == expected
+
+
+@pytest.mark.parametrize("name", PART_CALLS)
+def test_a_released_part_gives_the_output_that_it_gave(name):
+    method, given, expected = PART_CALLS[name]
+    part = ramnet.load(RELEASED / "1" / f"{name}.tally")
+    assert np.array(getattr(part, method)(given)).tolist() == expected
+
+
+def test_every_kind_of_part_is_in_a_released_file():
+    """A file names the class of each part, so renaming a class would lose it."""
+    stored = "".join(json.dumps(store.read(path).settings) for path in RELEASED.glob("*/*.tally"))
+    kinds = {name for name in ramnet.Part._kinds if ":" not in name and name[0] != "_"}
+    only_inherited = {"Solver", "VotingAttention"}
+    assert {name for name in kinds if f'"part": "{name}"' not in stored} == only_inherited
 
 
 def names_in(value, path=""):
