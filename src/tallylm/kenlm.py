@@ -23,7 +23,14 @@ from tallylm._kernels.memory import array_at, as_bytes, read, write
 from tallylm.api import load
 from tallylm.models.kneser_ney import KneserNeyModel
 from tallylm.models.kneser_ney.arpa_syntax import symbol_names
-from tallylm.models.kneser_ney.scoring import BLOCK, LENGTHS, NODES, SYMBOLS, Block, score_block
+from tallylm.models.kneser_ney.scoring import (
+    BLOCK,
+    LENGTHS,
+    NODES,
+    SYMBOLS,
+    ScoringBlock,
+    score_block,
+)
 from tallylm.models.kneser_ney.trie import (
     BACKOFF,
     NO_NODE,
@@ -68,12 +75,19 @@ class SentenceScorer:
             )
         vocabulary = word_map(names, symbols + 1)
         self._report_block, out = (
-            Block.for_trie(trie),
+            ScoringBlock.for_trie(trie),
             np.zeros(_CONTEXT + len(trie.layout), np.int32),
         )
         keys = np.zeros(BLOCK, np.uint64)
         # Calls that report have scratch of their own, which other threads' plain calls leave alone.
-        self._arrays = (*trie, vocabulary, keys, out, *Block.for_trie(trie), *self._report_block)
+        self._arrays = (
+            *trie,
+            vocabulary,
+            keys,
+            out,
+            *ScoringBlock.for_trie(trie),
+            *self._report_block,
+        )
         self._unknown, self._out = tokenizer.unknown + 1, out.data
         numbers = [number for array in self._arrays for number in (array.ctypes.data, len(array))]
         self._handle = np.array([*numbers, self._unknown, tokenizer.end + 1])
@@ -108,7 +122,7 @@ def _score_words(address: int, text: bytes, context: bytes, flags: int) -> float
         array_at(handle[_SLOTS], handle[_SLOTS + 1], np.uint32),
     )
     scratch = _REPORT_BLOCK if flags & REPORT else _PLAIN_BLOCK
-    block = Block(
+    block = ScoringBlock(
         array_at(handle[scratch], (handle[scratch + 1], BLOCK), np.int32),
         array_at(handle[scratch + 2], BLOCK, np.float64),
         array_at(handle[scratch + 4], handle[scratch + 5], np.int64),

@@ -85,7 +85,7 @@ def test_label_clusters_vote_save_and_erase(tmp_path):
         [3, 2, 0],
         [2, 2, 0],
     ]
-    own, spread, leader = loaded.ballots([[1, 1, 0, 1]], [999])
+    own, spread, leader = loaded.vote_counts([[1, 1, 0, 1]], [999])
     assert (own.tolist(), spread.tolist(), leader.tolist()) == ([2], [[998, 0, 2, 0]], [7])
     loaded.erase()
     assert not loaded.votes([[0, 0, 1, 1]]).any()

@@ -10,7 +10,7 @@ from tallylm.models.weightless import BitClusters
 from tallylm.models.weightless.search import BitClustersProblem
 from tallylm.ramnet import RAMLayer
 from tallylm.ramnet.clusters import LOG_TALLIES
-from tallylm.ramnet.population import CompiledTallier, Rows
+from tallylm.ramnet.population import CompiledTallier, PopulationData
 from tallylm.ramnet.population_torch import TorchTallier
 from tallylm.search import search_layer
 from tallylm.search.genomes import crossover
@@ -23,7 +23,7 @@ def test_sums_are_those_of_a_trained_layer(tallier):
     rng = np.random.default_rng(0)
     x, labels = (rng.random((5000, 70)) < 0.04).astype(np.uint8), rng.integers(3, size=(2, 2500))
     neurons = [tuple(rng.permutation(70)[:n].tolist()) for n in (0, 1, 8, 9, 20, 21, 25, 49, 64)]
-    sums = tallier(Rows(x[:2500], labels, x[2500:], 3, LOG_TALLIES)).sums(
+    sums = tallier(PopulationData(x[:2500], labels, x[2500:], 3, LOG_TALLIES)).sums(
         [(1, neurons), (0, neurons[4:5])]
     )
     for found, task, wiring in zip(sums, (1, 0), (neurons, neurons[4:5]), strict=True):

@@ -18,7 +18,7 @@ from tallylm.api.storage import check_model_destination, check_side_file
 from tallylm.api.trainer import fit_after
 from tallylm.interface import find_kind
 from tallylm.models.common import WiringSource
-from tallylm.search.engine import Outcome, Settings, Spread, run_search
+from tallylm.search.engine import DistributedProblem, Outcome, Settings, run_search
 from tallylm.text.documents import Documents
 from tallylm.text.formats.readers import Inputs
 from tallylm.text.tokenizers import Tokenizer
@@ -51,10 +51,10 @@ class TextSearch:
         spent = min(now - self.began + last_fit, (1 - _LEAST_SEARCH) * (self.settings.seconds or 0))
         keeper = None
         if self.checkpoint:
-            start = self.kind, self.settings.course, kept, problem.settings_of(problem.start)
+            start = self.kind, self.settings.resume_key, kept, problem.settings_of(problem.start)
             run = fingerprint((*start, tokenizer.vocabulary), docs.tokens, docs.offsets)
             keeper = Checkpoint(self.checkpoint, run, CHECKPOINT_SECONDS)
-        self.outcome = run_search(Spread(made), self.settings, keeper, spent)
+        self.outcome = run_search(DistributedProblem(made), self.settings, keeper, spent)
         return kept | {"wiring": problem.settings_of(self.outcome.best)}
 
 

@@ -31,7 +31,7 @@ _MOST_LOGIT = 20.0
 _TOWARDS_ZERO = 1e-4  # breaks the tie of a cluster that has seen nothing
 
 
-class Verdict(NamedTuple):
+class Predictions(NamedTuple):
     """On some rows, as functions of the gain."""
 
     log_probs: Callable[[float], Array]
@@ -57,11 +57,11 @@ def fit_gain(log_probs: Callable[[float], Array]) -> float:
     return float(np.exp((left + right) / 2))
 
 
-def log_shares(own: Array, spread: Array, gain: float) -> Array:
-    """A softmax over shares of votes. `spread[row, v]` labels have `v` votes."""
-    most = spread.shape[1] - 1
+def log_shares(own: Array, histogram: Array, gain: float) -> Array:
+    """A softmax over shares of votes. `histogram[row, v]` labels have `v` votes."""
+    most = histogram.shape[1] - 1
     weights = np.exp(gain * np.arange(most + 1) / most)
-    logs: Array = gain * own / most - np.log(spread @ weights)
+    logs: Array = gain * own / most - np.log(histogram @ weights)
     return logs
 
 
@@ -123,11 +123,11 @@ def _over_ids(shares: Array, ids: int, combine: np.ufunc) -> Array:
 _ROWS_AT_ONCE, _VOTES_AT_ONCE = 512, 1 << 19
 
 
-class Ballots(NamedTuple):
+class VoteCounts(NamedTuple):
     """What a softmax over the labels needs to know of each row's votes."""
 
     own: Array  # the votes for the row's own label
-    spread: Array  # [rows, votes]: how many labels have so many
+    histogram: Array  # [rows, votes]: how many labels have so many
     leader: Array  # the first label with the most
 
 
@@ -184,19 +184,19 @@ class LabelClusters(Part):
         own, labels, votes = np.hstack(found)
         return own, labels, votes
 
-    def ballots(self, x: ArrayLike, labels: ArrayLike) -> Ballots:
+    def vote_counts(self, x: ArrayLike, labels: ArrayLike) -> VoteCounts:
         bits, wanted = as_bits(x, self.inputs), self._checked(labels)
         require(len(bits) == len(wanted), "give one label for each row")
         own, leader = np.zeros((2, len(bits)), np.int64)
-        ballots = Ballots(own, np.zeros((len(bits), len(self) + 1), np.int32), leader)
+        ballots = VoteCounts(own, np.zeros((len(bits), len(self) + 1), np.int32), leader)
 
         def count(span: tuple[int, int]) -> None:
             part, scratch = slice(*span), np.zeros((2, self._room + 1), np.int32)
-            mine = Ballots(*(column[part] for column in ballots))
+            mine = VoteCounts(*(column[part] for column in ballots))
             _count_ballots(self._tables, self._rows(bits[part]), wanted[part], scratch, mine)
 
         list(map_shards(count, spans(len(bits), _ROWS_AT_ONCE)))
-        ballots.spread[:, 0] = self.labels - ballots.spread.sum(axis=1)
+        ballots.histogram[:, 0] = self.labels - ballots.histogram.sum(axis=1)
         return ballots
 
     def tallies(self, x: ArrayLike, labels: ArrayLike) -> Array:
@@ -267,7 +267,7 @@ def _add_votes(tables: Tables, rows: Array, votes: Array) -> None:
 
 @kernel
 def _count_ballots(
-    tables: Tables, rows: Array, labels: Array, scratch: Array, ballots: Ballots
+    tables: Tables, rows: Array, labels: Array, scratch: Array, ballots: VoteCounts
 ) -> None:
     votes, named = scratch[0], scratch[1]
     for row in range(len(labels)):
@@ -282,11 +282,11 @@ def _count_ballots(
                 write(named, count, label)
                 count += before == 0
         ballots.own[row] = votes[labels[row]]
-        best, spread = 0xFFFFFFFF, ballots.spread[row]
+        best, histogram = 0xFFFFFFFF, ballots.histogram[row]
         for i in range(count):
             label = read(named, i)
             own = min(read(votes, label), len(rows))
-            write(spread, own, read(spread, own) + 1)
+            write(histogram, own, read(histogram, own) + 1)
             write(votes, label, 0)
             best = max(best, own << 32 | 0xFFFFFFFF - label)
         ballots.leader[row] = 0xFFFFFFFF - (best & 0xFFFFFFFF)

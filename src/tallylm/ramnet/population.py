@@ -17,7 +17,7 @@ from tallylm._kernels.hashing import GOLDEN
 from tallylm._kernels.jit import inlined, int64, kernel, subroutine
 from tallylm._kernels.memory import keep_rolled, read, write
 from tallylm._runtime.parallel import map_shards
-from tallylm.ramnet.clusters import SEEN, Verdict, fit_gain
+from tallylm.ramnet.clusters import SEEN, Predictions, fit_gain
 from tallylm.ramnet.layers import NO_WIRE, RAMLayer, as_bits, padded_wiring
 from tallylm.search.engine import Outcome, Settings, run_search
 from tallylm.search.genomes import Cluster, Genome, Neuron, Score, Space
@@ -32,7 +32,7 @@ _BLOCK = 2048
 _UNUSED = 8  # cells that take turns with the rows that no held-out row shares an address with
 
 
-class Rows(NamedTuple):
+class PopulationData(NamedTuple):
     """A problem's data."""
 
     written: Array  # [rows, inputs] bits
@@ -59,7 +59,7 @@ class _Scratch(NamedTuple):
 
 
 class CompiledTallier:
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: PopulationData) -> None:
         self._rows, self._local = rows, threading.local()
         self._targets = np.ascontiguousarray(rows.targets, np.int32)
         self._planes = _planes(rows.written), _planes(rows.held_out)
@@ -191,7 +191,7 @@ def selection_mask(size: int) -> Array:
     return mask
 
 
-def score_of(verdict: Verdict) -> Score:
+def score_of(verdict: Predictions) -> Score:
     """At the gain that suits the selection rows."""
     selects = selection_mask(len(verdict.hits(1.0)))
     gain = fit_gain(lambda gain: verdict.log_probs(gain)[selects])
@@ -209,7 +209,10 @@ class Population:
     """
 
     def __init__(
-        self, rows: Rows, verdict: Callable[[Genome, list[Array]], Verdict], device: str | None
+        self,
+        rows: PopulationData,
+        verdict: Callable[[Genome, list[Array]], Predictions],
+        device: str | None,
     ) -> None:
         self._verdict, self._tasks = verdict, len(rows.targets)
         self._lock = threading.Lock()  # the threads of a cluster's worker share one population
@@ -261,7 +264,7 @@ class Population:
         return best[1], list((own - best[0]).elements()), list((best[0] - own).elements())
 
 
-def _on(device: str, rows: Rows) -> Tallier:
+def _on(device: str, rows: PopulationData) -> Tallier:
     with needing_extra("neural", "--device"):
         from tallylm.ramnet.population_torch import TorchTallier
     return TorchTallier(rows, device)
@@ -292,17 +295,19 @@ class LayerProblem:
             np.ones(inputs),
         )
         self.start, self._truth = self.space.random(rng), labels[held]
-        rows = Rows(x[written], labels[None, written], x[held], count, SEEN)
+        rows = PopulationData(x[written], labels[None, written], x[held], count, SEEN)
         self._population = Population(rows, self._verdict, device)
 
     def score(self, genomes: Sequence[Genome]) -> list[Score]:
         return self._population.score(genomes)
 
-    def _verdict(self, genome: Genome, sums: list[Array]) -> Verdict:
+    def _verdict(self, genome: Genome, sums: list[Array]) -> Predictions:
         shares = np.sum(sums, axis=0).T / sum(map(len, genome))
         shares = np.ascontiguousarray(shares - shares[self._truth, np.arange(len(self._truth))])
         hits = (shares >= 0).sum(axis=0) == 1
-        return Verdict(lambda gain: -np.log(np.exp(gain * shares).sum(axis=0)), lambda gain: hits)
+        return Predictions(
+            lambda gain: -np.log(np.exp(gain * shares).sum(axis=0)), lambda gain: hits
+        )
 
 
 def search_layer(
@@ -334,7 +339,7 @@ def search_layer(
     own, wanted = Settings(**defaults | settings), wanted.astype(np.int64)
     keeper = None
     if checkpoint:
-        run = fingerprint((own.course, neurons, bits), np.ascontiguousarray(rows), wanted)
+        run = fingerprint((own.resume_key, neurons, bits), np.ascontiguousarray(rows), wanted)
         keeper = Checkpoint(Path(checkpoint), run, CHECKPOINT_SECONDS)
     outcome = run_search(LayerProblem(rows, wanted, neurons, bits, own.seed, device), own, keeper)
     wiring = [wires for cluster in outcome.best for wires in cluster]

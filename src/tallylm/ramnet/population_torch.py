@@ -9,14 +9,14 @@ from torch import Tensor
 from tallylm._base.arrays import Array, spans
 from tallylm._runtime.devices import choose_device, torch_threads
 from tallylm.ramnet.layers import padded_wiring
-from tallylm.ramnet.population import Rows
+from tallylm.ramnet.population import PopulationData
 from tallylm.search.genomes import Neuron
 
 _CELLS_AT_ONCE = {"cpu": 1 << 21, "gpu": 1 << 26}
 
 
 class TorchTallier:
-    def __init__(self, rows: Rows, device: str) -> None:
+    def __init__(self, rows: PopulationData, device: str) -> None:
         self._device, self._labels, self._held = (
             choose_device(device),
             rows.labels,

@@ -61,7 +61,7 @@ class Problem(Protocol):
         """A genome's score depends on nothing but the genome."""
 
 
-class Spread:
+class DistributedProblem:
     """A problem that each worker of a cluster sets up for itself, to score a share of a round."""
 
     def __init__(self, problem: Local[Any]) -> None:
@@ -99,7 +99,7 @@ class Settings:
         require(self.seed >= 0, "--seed must be 0 or more")
 
     @property
-    def course(self) -> tuple[object, ...]:
+    def resume_key(self) -> tuple[object, ...]:
         """All but the budget, which a resumed search may change."""
         return self.method, self.fitness, self.population, self.from_random, self.seed
 

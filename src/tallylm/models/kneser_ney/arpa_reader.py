@@ -28,7 +28,7 @@ from tallylm.models.kneser_ney.arpa_syntax import (
     words_named,
 )
 from tallylm.models.kneser_ney.estimation import keys_and_suffixes
-from tallylm.models.kneser_ney.scoring import LN_10, Block, score_tokens
+from tallylm.models.kneser_ney.scoring import LN_10, ScoringBlock, score_tokens
 from tallylm.models.kneser_ney.trie import (
     BACKOFF,
     NO_NODE,
@@ -140,7 +140,7 @@ def _score_added(trie: Trie, writable: Trie, level: int, ngrams: Array) -> None:
     """Each gets its context's back-off plus the score of its suffix."""
     tokens = frozen(ngrams[:, 1:] - 1, np.int32).ravel()
     offsets, logs = frozen(np.arange(len(ngrams) + 1) * level, np.int64), np.empty(len(tokens))
-    score_tokens(trie, tokens, offsets, NO_TOKEN, 0, Block.for_trie(trie), logs)
+    score_tokens(trie, tokens, offsets, NO_TOKEN, 0, ScoringBlock.for_trie(trie), logs)
     backoffs = trie.column(level - 1, BACKOFF)[_find_nodes(trie, ngrams[:, :-1])]
     writable.column(level, PROB)[_find_nodes(trie, ngrams)] = (
         backoffs + logs[level - 1 :: level] / LN_10

@@ -30,8 +30,8 @@ from tallylm.models.kneser_ney.estimation import (
 from tallylm.models.kneser_ney.scoring import (
     BLOCK,
     LN_10,
-    Block,
-    find_rivals,
+    ScoringBlock,
+    find_best_other,
     likeliest_children,
     score_tokens,
     spread_block,
@@ -265,7 +265,7 @@ class KneserNeyModel(ModelKind):
     def _lead(self) -> int:
         return NO_TOKEN if self.tokenizer.unit == "stream" else self.tokenizer.end
 
-    def _score(self, docs: Documents, start: int, block: Block, logs: Array) -> int:
+    def _score(self, docs: Documents, start: int, block: ScoringBlock, logs: Array) -> int:
         offsets = docs.offsets[np.searchsorted(docs.offsets, start - self.order) :]
         return score_tokens(self.trie, docs.tokens, offsets, self._lead, start, block, logs)
 
@@ -273,7 +273,7 @@ class KneserNeyModel(ModelKind):
         logs = np.empty(len(docs.tokens))
 
         def score(span: tuple[int, int]) -> None:
-            self._score(docs, span[0], Block.for_trie(self.trie), logs[slice(*span)])
+            self._score(docs, span[0], ScoringBlock.for_trie(self.trie), logs[slice(*span)])
 
         list(map_shards(score, spans(len(logs), _SHARD)))
         return logs
@@ -303,10 +303,10 @@ class KneserNeyModel(ModelKind):
 
     def _score_with_rivals(self, docs: Documents, floor: float) -> tuple[Array, Array]:
         logs, rivals = np.empty((2, len(docs.tokens)))
-        block = Block.for_trie(self.trie)
+        block = ScoringBlock.for_trie(self.trie)
         for start, stop in spans(len(logs), BLOCK - self.order):
             first = self._score(docs, start, block, logs[start:stop]) - (stop - start)
-            find_rivals(self.trie, self._likeliest, block, first, floor, rivals[start:stop])
+            find_best_other(self.trie, self._likeliest, block, first, floor, rivals[start:stop])
         rivals[docs.offsets[:-1][docs.lengths > 0]] = float(self._unigrams.max()) * LN_10
         return logs, rivals
 
@@ -315,7 +315,7 @@ class KneserNeyModel(ModelKind):
         return frozen(self.trie.column(0, PROB)[1:], np.float32)
 
     def start(self) -> TokenState:
-        block = Block.for_trie(self.trie)
+        block = ScoringBlock.for_trie(self.trie)
 
         def predict(context: list[int]) -> Array:
             # With one token more than the order reads, a cut context cannot seem to start at <s>.

@@ -23,11 +23,11 @@ from tallylm.tables.ngrams import SYMBOL_MASK
 
 BLOCK = 512
 LN_10 = float(np.log(10))
-# The rows of `Block.rows`. The nodes of each level follow them.
+# The rows of `ScoringBlock.rows`. The nodes of each level follow them.
 SYMBOLS, STARTS, LENGTHS, _PLACES, _QUERIES, _WANTED, NODES = range(7)
 
 
-class Block(NamedTuple):
+class ScoringBlock(NamedTuple):
     """Working memory. Row `NODES + n` is the node of the n+1 symbols that end at each place."""
 
     rows: Array
@@ -35,13 +35,13 @@ class Block(NamedTuple):
     work: Array
 
     @classmethod
-    def for_trie(cls, trie: Trie) -> "Block":
+    def for_trie(cls, trie: Trie) -> "ScoringBlock":
         rows = np.zeros((NODES + len(trie.layout), BLOCK), np.int32)
         return cls(rows, np.zeros(BLOCK), np.zeros(4 * BLOCK, np.int64))
 
 
 @subroutine
-def score_block(trie: Trie, block: Block, size: int) -> None:
+def score_block(trie: Trie, block: ScoringBlock, size: int) -> None:
     """Score the first `size` of the row `SYMBOLS`. `STARTS` marks those that have no context.
 
     `LENGTHS` gets the length of the n-gram that gave each score.
@@ -92,7 +92,13 @@ def score_block(trie: Trie, block: Block, size: int) -> None:
 
 @kernel
 def score_tokens(
-    trie: Trie, tokens: Array, offsets: Array, lead: int, start: int, block: Block, logs: Array
+    trie: Trie,
+    tokens: Array,
+    offsets: Array,
+    lead: int,
+    start: int,
+    block: ScoringBlock,
+    logs: Array,
 ) -> int:
     """Write the natural logs of the tokens from `start` on, and return the last block's size.
 
@@ -126,8 +132,8 @@ def score_tokens(
 
 
 @kernel
-def find_rivals(
-    trie: Trie, best: Array, block: Block, first: int, floor: float, logs: Array
+def find_best_other(
+    trie: Trie, best: Array, block: ScoringBlock, first: int, floor: float, logs: Array
 ) -> None:
     """For the places from `first` on in a scored block, write the natural log of a likelier symbol.
 
@@ -154,7 +160,7 @@ def find_rivals(
 def _rival(
     trie: Trie,
     best: Array,
-    block: Block,
+    block: ScoringBlock,
     i: int,
     level: int,
     longest: int,
@@ -212,7 +218,7 @@ def _find_likeliest(trie: Trie, best: Array) -> None:
 
 
 @kernel
-def spread_block(trie: Trie, block: Block, last: int, unigrams: Array, logs: Array) -> None:
+def spread_block(trie: Trie, block: ScoringBlock, last: int, unigrams: Array, logs: Array) -> None:
     """Write the natural log of every token after place `last` of a scored block, or after none."""
     levels = len(trie.layout) if last >= 0 else 1
     passed = 0.0

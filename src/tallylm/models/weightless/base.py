@@ -14,7 +14,7 @@ from tallylm._runtime.budget import require_memory
 from tallylm._runtime.parallel import map_shards
 from tallylm.interface import Evidence, Leaders, ModelKind, Stored
 from tallylm.models.common import TokenState, WiringSource, best_of, original_places, read_wiring
-from tallylm.ramnet.clusters import Verdict, fit_gain
+from tallylm.ramnet.clusters import Predictions, fit_gain
 from tallylm.ramnet.parts import flatten, rebuild
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
@@ -136,7 +136,7 @@ class WeightlessModel(ModelKind):
     def write(self, docs: Documents, positions: Array) -> None: ...
 
     @abstractmethod
-    def verdict(self, rows: Array, tokens: Array) -> Verdict: ...
+    def verdict(self, rows: Array, tokens: Array) -> Predictions: ...
 
     @abstractmethod
     def likely(self, rows: Array, floor: float) -> tuple[Array, Array, Array]:

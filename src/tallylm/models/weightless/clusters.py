@@ -11,9 +11,9 @@ from tallylm.interface import Evidence, Stored, WiringProblem
 from tallylm.models.weightless.base import BitWiring, WeightlessModel
 from tallylm.ramnet.clusters import (
     LOG_TALLIES,
-    Ballots,
     LabelClusters,
-    Verdict,
+    Predictions,
+    VoteCounts,
     bit_logits,
     bit_shares,
     id_log_probs,
@@ -30,9 +30,9 @@ from tallylm.text.tokenizers import Tokenizer
 _TOKEN_NEURONS = 32
 
 
-def token_outcomes(ballots: Ballots, tokens: Array) -> Verdict:
+def token_outcomes(ballots: VoteCounts, tokens: Array) -> Predictions:
     own, spread, leader = ballots
-    return Verdict(lambda gain: log_shares(own, spread, gain), lambda gain: leader == tokens)
+    return Predictions(lambda gain: log_shares(own, spread, gain), lambda gain: leader == tokens)
 
 
 class TokenClusters(WeightlessModel):
@@ -71,11 +71,11 @@ class TokenClusters(WeightlessModel):
     def write(self, docs: Documents, positions: Array) -> None:
         self.layer.write(self.wiring.rows(docs, positions, docs.history()), docs.tokens[positions])
 
-    def verdict(self, rows: Array, tokens: Array) -> Verdict:
-        return token_outcomes(self.layer.ballots(rows, tokens), tokens)
+    def verdict(self, rows: Array, tokens: Array) -> Predictions:
+        return token_outcomes(self.layer.vote_counts(rows, tokens), tokens)
 
     def likely(self, rows: Array, floor: float) -> tuple[Array, Array, Array]:
-        spread = self.layer.ballots(rows, np.zeros(len(rows), np.int32)).spread
+        spread = self.layer.vote_counts(rows, np.zeros(len(rows), np.int32)).histogram
         by_votes = np.exp(log_shares(np.arange(spread.shape[1])[:, None], spread, self.gain))
         positions, tokens, votes = self.layer.with_votes(rows, (by_votes < floor).sum(axis=0))
         return positions, tokens, by_votes[votes, positions]
@@ -120,9 +120,9 @@ def clusters_of(wiring: BitWiring, ids: int) -> int:
     return len(wiring.clusters)
 
 
-def bit_outcomes(logits: Array, tokens: Array, ids: int) -> Verdict:
+def bit_outcomes(logits: Array, tokens: Array, ids: int) -> Predictions:
     bits = np.ascontiguousarray(to_bits(tokens, len(logits)).T, np.bool_)
-    return Verdict(
+    return Predictions(
         lambda gain: id_log_probs(bit_shares(logits, gain), bits, ids),
         lambda gain: is_likeliest_id(bit_shares(logits, gain), bits, ids),
     )
@@ -183,7 +183,7 @@ class BitClusters(WeightlessModel):
         responses = LOG_TALLIES.take(self.layer.tallies(rows), mode="clip").swapaxes(0, 1)
         return bit_logits(np.add.reduceat(responses, offsets_of(self._sizes)[:-1]), self._sizes)
 
-    def verdict(self, rows: Array, tokens: Array) -> Verdict:
+    def verdict(self, rows: Array, tokens: Array) -> Predictions:
         return bit_outcomes(self._logits(rows), tokens, len(self.tokenizer))
 
     def likely(self, rows: Array, floor: float) -> tuple[Array, Array, Array]:

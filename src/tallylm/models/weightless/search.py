@@ -16,9 +16,9 @@ from tallylm.models.weightless.clusters import (
     clusters_of,
     token_outcomes,
 )
-from tallylm.ramnet.clusters import LOG_TALLIES, LabelClusters, Verdict, bit_logits
+from tallylm.ramnet.clusters import LOG_TALLIES, LabelClusters, Predictions, bit_logits
 from tallylm.ramnet.layers import to_bits
-from tallylm.ramnet.population import Population, Rows, score_of
+from tallylm.ramnet.population import Population, PopulationData, score_of
 from tallylm.search.engine import TOO_LITTLE_TEXT
 from tallylm.search.genomes import Genome, Neuron, Score, Space, genome_of
 from tallylm.text.documents import Documents
@@ -68,13 +68,15 @@ class BitClustersProblem(_WeightlessProblem):
         sizes = [(-(-len(own) // 2), len(own) + -(-len(own) // 2)) for own in wiring.clusters]
         self.space = self._space(sizes, _WIDEST_DENSE, bool(random))
         self.start = self.space.random(random) if random else genome_of(wiring.clusters)
-        rows = Rows(self.written, to_bits(self.targets, clusters).T, self.held, 2, LOG_TALLIES)
+        rows = PopulationData(
+            self.written, to_bits(self.targets, clusters).T, self.held, 2, LOG_TALLIES
+        )
         self._population = Population(rows, self._verdict, device)
 
     def score(self, genomes: Sequence[Genome]) -> list[Score]:
         return self._population.score(genomes)
 
-    def _verdict(self, genome: Genome, sums: list[Array]) -> Verdict:
+    def _verdict(self, genome: Genome, sums: list[Array]) -> Predictions:
         logits = bit_logits(np.array(sums), np.array(list(map(len, genome))))
         return bit_outcomes(logits, self.truth, self.ids)
 
@@ -105,7 +107,7 @@ class TokenClustersProblem(_WeightlessProblem):
     def score(self, genomes: Sequence[Genome]) -> list[Score]:
         def score(genome: Genome) -> Score:
             layer = LabelClusters.join(list(map_shards(self._trained, sum(genome, ()))))
-            return score_of(token_outcomes(layer.ballots(self.held, self.truth), self.truth))
+            return score_of(token_outcomes(layer.vote_counts(self.held, self.truth), self.truth))
 
         return list(map_shards(score, genomes))
 
