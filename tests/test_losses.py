@@ -1,6 +1,7 @@
 """No command loses a file or an update, and none scores from a file that changed under it."""
 
 import errno
+import gzip
 import io
 import logging
 import os
@@ -30,6 +31,8 @@ OTHERS = {
     "page.html": "<!DOCTYPE html><p>mine",
     "photo.png": b"\x89PNG\r\n\x1a\n",
     "table.parquet.bak": b"PAR1\x15\x04",
+    "train.py": "print(1)\n",
+    "package.json": '{\n  "name": "mine"\n}\n',
     "archive": b"PK\x03\x04\x14\0",
 }
 
@@ -175,13 +178,34 @@ def test_a_renamed_input_is_counted_once(model, inputs):
     assert texts == ["a b", "b c", "c a"]
 
 
-def test_filter_leaves_no_second_copy_of_a_renamed_input(model):
-    write("in/a.txt", "a b\n"), write("out/mine.txt", "Mine.\n")
-    model.filter("in", "out", keep=1)
-    Path("in/a.txt").rename("in/c.txt")
-    with pytest.warns(tallylm.TallyWarning, match=r"did not write: out/mine\.txt"):
+def test_an_input_that_is_renamed_and_extended_or_packed_is_counted_once(model):
+    write("in/a.txt", "a b\n"), write("in/b.txt", "b c\n"), model.score_files("in", "out")
+    Path("in/a.txt").unlink(), write("in/c.txt", "a b\nc a\n")
+    Path("in/b.txt").unlink(), write("in/b.txt.gz", gzip.compress(b"b c\n"))
+    model.score_files("in", "out")
+    assert tallylm.filter_scored("out", "all.jsonl", keep=1).records == 3
+
+
+def test_the_scores_of_an_input_that_is_still_there_are_kept(model, monkeypatch):
+    write("one/a.txt", "a b\n"), write("two/b.txt", "a b\n")
+    model.score_files("one/a.txt", "out/")
+    monkeypatch.chdir("two")
+    model.score_files("b.txt", "../out/")
+    assert Path("../out/a.txt.jsonl").exists()
+
+
+def test_a_rerun_replaces_text_that_opens_like_json(model):
+    write("a.txt", 'a b c\n{"zxq": 1}\n')
+    for _ in range(2):
+        model.filter("a.txt", "kept.txt", keep=0.5, dropped="rest.txt")
+    assert Path("rest.txt").read_text() == '{"zxq": 1}\n'
+
+
+def test_a_file_with_no_receipt_is_named_and_never_removed(model):
+    write("in/a.txt", "a b\n"), write("out/copy.txt", "a b\n")
+    with pytest.warns(tallylm.TallyWarning, match=r"did not write: out/copy\.txt"):
         model.filter("in", "out", keep=1)
-    assert sorted(os.listdir("out")) == ["c.txt", "mine.txt"]  # noqa: PTH208
+    assert sorted(os.listdir("out")) == ["a.txt", "copy.txt"]  # noqa: PTH208
 
 
 @pytest.mark.parametrize("output", ["out.txt", "new/folder/"])

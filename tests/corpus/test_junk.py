@@ -35,6 +35,7 @@ FILLERS = {
     "the unknown word": lambda text: text + " <unk>" * 100,
     "a phrase": lambda text: f"{COMMON[0]} " * 20 + text,
     "a few phrases": lambda text: f"{text} {shuffled(COMMON, 60, ' ')}",
+    "a few spaces": lambda text: " " * 7 + text,
     "a few lines": lambda text: f"{text}\n" + shuffled(COMMON, 60, "\n"),
     "numbered lines": lambda text: text + "".join(f"\n{FLUENT} {n}" for n in range(40)),
 }
@@ -48,12 +49,19 @@ def nfd(text):
 @pytest.mark.parametrize("kind", ["kn", "ram"])
 def test_filler_buys_no_rank(kn, ram, kind, filler):
     model, padded = {"kn": kn, "ram": ram}[kind], FILLERS[filler](JUNK)
-    plain, stuffed = model.score([JUNK, padded]).bits_per_byte
-    assert stuffed > 0.9 * plain
+    once, stuffed = model.score([f"{JUNK}\n{FLUENT}", padded]).bits_per_byte
+    assert stuffed > 0.9 * once
     path = write("a.jsonl", jsonl([{"text": padded}, {"text": FLUENT}]))
     for against in (None, tallylm.fit([JUNK, "qqq jjj"], "beam")):
         model.filter(path, "out.jsonl", keep=0.5, keep_repetitive=True, against=against)
         assert Path("out.jsonl").read_text() == jsonl([{"text": FLUENT}])
+
+
+def test_honest_text_that_repeats_is_not_judged_by_a_scrap(kn, ram):
+    verse = f"{FLUENT}\nIf the expression is true, the suite is executed.\n"
+    for model in (kn, ram):
+        *songs, junk = model.score([f"Zq:\n{verse * 2}", f"{verse * 3}(x2)", JUNK]).bits_per_byte
+        assert max(songs) < junk / 2
 
 
 def test_ordinary_text_has_the_rate_that_eval_gives(kn, ram):

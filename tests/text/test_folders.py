@@ -9,6 +9,7 @@ import pytest
 
 import tallylm
 from tallylm.text.formats import folders, sources
+from tallylm.text.formats.records import Reading
 
 from support import jsonl, read, rows, write
 
@@ -23,6 +24,11 @@ TOKEN = "ghp" + "_" + NOISE[:36]
 PROSE = "We met on the bridge and talked about the weather for a while.\n" * 3
 
 SECRETS = {
+    "run.sh": f"{PROSE}PGPASSWORD={NOISE[:4]}9a{NOISE[4:8]} psql -h db\n",
+    "connect.md": f"{PROSE}Server=db;User Id=sa;Password=Xk2{NOISE[:6]};\n",
+    "signs.md": f"{PROSE}password=!Wi2{NOISE[:6]}\n",
+    "request.md": f"{PROSE}Authorization: Bearer 7{NOISE[:31]}\n",
+    "prod.env~": "DB_PW=hunter\n",
     "prod.env": "MODE=fast\n",
     "id_ed25519": "anything",
     "server.PEM": "anything",
@@ -55,6 +61,10 @@ SECRETS = {
     "windows.txt": b"\xef\xbb\xbfDB_PASSWORD=swordfish\r\nDB_HOST=db\r\n",
 }
 HARMLESS = {
+    "tokens.py": 'eos_token = "<|endoftext|>"\nSORT_KEY = "created_at_v2"\n',
+    "tokenizer.yaml": "pad_token: PAD_\n",
+    "local.md": f"{PROSE}postgres://postgres:postgres@localhost/db\n",
+    "my_shadow.txt": "It goes\nin and out\nwith me\n",
     "passwords.md": "Choose a long password, and never share a token or a secret key.\n",
     "secrets.txt": PROSE,
     "env.py": "import os\npassword = os.environ['DB_PASSWORD']\ntoken = sha256sum\n",
@@ -106,6 +116,18 @@ def test_a_record_with_a_secret_is_left_out(beam):
     assert read(Path("chats/a.jsonl"))[1] == TOKEN
 
 
+def test_a_record_that_assigns_a_password_is_left_out(beam):
+    write("in/a.jsonl", jsonl([{"text": f"export DB_PASSWORD=Xk2{NOISE[:6]}"}, {"text": PROSE}]))
+    assert beam.score(Path("in")).tokens.tolist() == beam.score(PROSE).tokens.tolist()
+
+
+@pytest.mark.parametrize("header", ["id,text,created at", "id, text", "id|text"])
+def test_a_table_with_no_known_suffix_is_not_scored_raw(beam, header):
+    path = write("d.csv.1", f"{header}\n{header.upper()}\n")
+    with pytest.raises(tallylm.InputError, match="opens like CSV"):
+        beam.score(path)
+
+
 def test_links_that_leave_a_folder(cli, beam):
     write("notes/a.txt", "a"), write("notes/.private", "hidden")
     write("outside/b.txt", "b"), write("outside/more/c.txt", "c"), write("outside/x.env", "A=1")
@@ -145,6 +167,6 @@ def test_what_jobs_and_programs_leave_in_a_folder():
     write("out/part-1.csv", ""), write("out/_SUCCESS", ""), write("out/_temporary/0/p.txt", "b")
     write("out/menu.json", '[{"label": "Open"}]'), write("out/tsconfig.json", '{"strict": true}')
     write("out/book.ipynb", json.dumps({"cells": []}, indent=1))
-    found = folders.list_sources(["out"], tallylm.text.batches.Reading("line"))
+    found = folders.list_sources(["out"], Reading("line"))
     assert [source.path.name for source in found] == ["part-0.json", "part-1.csv"]
     assert read(Path("out")) == ["a"]

@@ -22,9 +22,9 @@ STANDARD_STREAM = Path("-")
 _LOCK_TRIES = 200
 
 
-def is_within(path: Path, places: Iterable[Path]) -> bool:
+def is_within(path: Path, paths: Iterable[Path]) -> bool:
     """Whether the path is one of these files, or lies in one of these folders."""
-    return any(path.resolve().is_relative_to(place.resolve()) for place in places)
+    return any(path.resolve().is_relative_to(each.resolve()) for each in paths)
 
 
 def check_destination(path: Path) -> None:

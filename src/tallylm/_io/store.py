@@ -23,8 +23,6 @@ from tallylm._io import store
 from tallylm._io.files import check_writable, replacing
 from tallylm._runtime import budget
 
-# --- The `.tally` file: JSON and arrays in the safetensors layout, with a version and a checksum.
-
 FORMAT_VERSION = 1
 LARGEST_COPY = 1 << 29
 KENLM_MAGIC = b"mmap lm http://kheafield.com/code"
@@ -43,6 +41,7 @@ _DTYPES = {
     **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+CHECKPOINT_SECONDS = 30.0
 
 
 class Contents(NamedTuple):
@@ -184,7 +183,7 @@ def _view(data: memoryview, entry: Mapping[str, Any]) -> Array:
     shape = list(map(count, entry["shape"]))
     array = np.frombuffer(data, _DTYPES[entry["dtype"]], math.prod(shape), start).reshape(shape)
     if not array.flags.aligned:  # kernels take that for granted
-        raise ValueError("an array is out of place")
+        raise ValueError("an array is not aligned")
     return array
 
 
@@ -204,11 +203,6 @@ def _pieces(*blocks: memoryview) -> Iterator[memoryview]:
             budget.relieve()
 
 
-# --- The state of a long run on disk, in the layout of a model file, so that it can resume.
-
-CHECKPOINT_SECONDS = 30.0
-
-
 def fingerprint(settings: object, *data: Array) -> str:
     digest = xxhash.xxh3_64(repr(settings).encode())
     for array in data:
@@ -217,7 +211,7 @@ def fingerprint(settings: object, *data: Array) -> str:
 
 
 class Checkpoint:
-    """`run` is a mark of the data and every setting, so that only the same run resumes."""
+    """`run` is a fingerprint of the data and every setting, so that only the same run resumes."""
 
     def __init__(self, path: Path, run: str, every: float) -> None:
         check_writable(path)

@@ -1,4 +1,8 @@
-"""Filtering files: keep the records that a model finds most like its text."""
+"""Filtering files: keep the records that a model finds most like its text.
+
+`Judge` scores each batch. Fixed thresholds then decide in one pass. To keep a share, a first
+pass writes the scores to disk, `find_cutoffs` selects among them, and a second pass copies.
+"""
 
 import json
 import math
@@ -35,15 +39,17 @@ from tallylm.text.formats.readers import read_sources
 from tallylm.text.formats.records import Batch, Reading, RecordError, find_field
 from tallylm.text.formats.sinks import check_formats, open_copier
 from tallylm.text.formats.sources import Source
-from tallylm.text.formats.writers import place_of, records_of
 from tallylm.text.tokenizers import SharedVocabulary
 
-# --- What a filter needs to know of each record: its score, its group, and any plain fault.
-
 _TOLERANCE = 0.002  # for rounded scores, and for a network on another device
+ENTRY = np.dtype([("score", "<f8"), ("group", "<u4"), ("decision", "u1")])
+"""What the first pass records of each record. Only those with decision 0 compete."""
+_AT_ONCE = 1 << 19
+_SIGN = np.uint64(1 << 63)
+MAX_GROUPS = 100_000
 
 
-class Verdict(IntEnum):
+class Decision(IntEnum):
     KEPT = 0
     BLANK = 1
     REPETITIVE = 2
@@ -53,7 +59,7 @@ class Verdict(IntEnum):
 
 class Judged(NamedTuple):
     scores: Array
-    verdicts: Array
+    decisions: Array
     groups: list[str] | None
 
 
@@ -69,23 +75,23 @@ class Judge:
 
     def __call__(self, batch: Batch) -> Judged:
         blanks = blank(batch.texts)
-        records = records_of(batch) if self.reuse or self.by else []
+        records = batch.fields() if self.reuse or self.by else []
         if self.reuse:
             scores = self._stored_scores(batch, _values(batch, records, self.reuse), blanks)
-        # A stored score charges unknown words by the model's own vocabulary.
+        # A stored score charges unknown words by its model's vocabulary alone.
         if self.model and (self._vocabulary or not self.reuse):
             scores = score_batch(self.model, batch, self._vocabulary).bits_per_byte
         if self.against:  # filler that it finds dear must not count in a record's favour
             other = score_batch(self.against, batch, self._vocabulary, lenient=True)
             scores = scores - other.bits_per_byte
-        verdicts = np.zeros(len(scores), np.uint8)
-        verdicts[scores > self.highest] = Verdict.TOO_HIGH
-        verdicts[scores < self.lowest] = Verdict.TOO_LOW
+        decisions = np.zeros(len(scores), np.uint8)
+        decisions[scores > self.highest] = Decision.TOO_HIGH
+        decisions[scores < self.lowest] = Decision.TOO_LOW
         if not self.keep_repetitive:
-            verdicts[degenerate(batch.texts)] = Verdict.REPETITIVE
-        verdicts[blanks] = Verdict.BLANK
+            decisions[degenerate(batch.texts)] = Decision.REPETITIVE
+        decisions[blanks | np.isnan(scores)] = Decision.BLANK  # it may hold only skipped markers
         groups = list(map(_group_name, _values(batch, records, self.by))) if self.by else None
-        return Judged(scores, verdicts, groups)
+        return Judged(scores, decisions, groups)
 
     @cached_property
     def _vocabulary(self) -> SharedVocabulary | None:
@@ -99,7 +105,7 @@ class Judge:
             except (TypeError, ValueError, OverflowError):
                 scores[record] = np.nan
             if not np.isfinite(scores[record]):
-                raise InputError(f"{place_of(batch, record)}: field {self.reuse!r} holds no score")
+                raise InputError(f"{batch.where(record)}: field {self.reuse!r} holds no score")
         if self.model:
             self._check_scores(self.model, batch, scores)
         return scores
@@ -117,7 +123,7 @@ class Judge:
                     break
             else:
                 raise InputError(
-                    f"{place_of(batch, record)}: {self.reuse} is {stored[record]:.4g} and this "
+                    f"{batch.where(record)}: {self.reuse} is {stored[record]:.4g} and this "
                     f"model gives {closest:.4g}; name the model and options that scored it, or none"
                 )
 
@@ -134,21 +140,12 @@ def _values(batch: Batch, records: list[dict[str, Any]], field: str) -> list[Any
     try:
         values.extend(find_field(record, field) for record in records)
     except RecordError as error:
-        raise InputError(f"{place_of(batch, len(values))}: {error}") from None
+        raise InputError(f"{batch.where(len(values))}: {error}") from None
     return values
 
 
 def _group_name(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str)
-
-
-# --- Finding each group's cut-off among more scores than memory holds.
-
-ENTRY = np.dtype([("score", "<f8"), ("group", "<u4"), ("verdict", "u1")])
-"""What the first pass records of each record. Only those with verdict 0 compete."""
-
-_AT_ONCE = 1 << 19
-_SIGN = np.uint64(1 << 63)
 
 
 class Cutoffs(NamedTuple):
@@ -191,17 +188,12 @@ def _sortable(entries: BinaryIO) -> Iterator[tuple[Array, Array]]:
     entries.seek(0)
     while data := entries.read(_AT_ONCE * ENTRY.itemsize):
         chunk = np.frombuffer(data, ENTRY)
-        competing = chunk["verdict"] == 0
+        competing = chunk["decision"] == 0
         bits = (chunk["score"][competing] + 0.0).view(np.uint64)  # -0.0 becomes 0.0
         yield (
             np.where(bits & _SIGN, ~bits, bits | _SIGN),
             chunk["group"][competing].astype(np.int64),
         )
-
-
-# --- Filtering files: keep the records that a model finds most like its text.
-
-MAX_GROUPS = 100_000
 
 
 @dataclass(frozen=True)
@@ -221,9 +213,9 @@ class FilterReport:
     groups: dict[str, "FilterReport"] | None = None
 
     @classmethod
-    def of(cls, verdicts: Array, cut_off: float) -> "FilterReport":
-        kept, blank, repetitive, too_low, too_high = verdicts.tolist()
-        records = int(verdicts.sum())
+    def of(cls, decisions: Array, cut_off: float) -> "FilterReport":
+        kept, blank, repetitive, too_low, too_high = decisions.tolist()
+        records = int(decisions.sum())
         limit = float(cut_off) if np.isfinite(cut_off) else None
         share = kept / max(records, 1)
         return cls(
@@ -231,27 +223,31 @@ class FilterReport:
         )
 
 
-class _Ledger:
-    """Numbers the groups as they appear, and counts each one's verdicts."""
+class _GroupCounts:
+    """Numbers the groups as they appear, and counts each one's decisions."""
 
     def __init__(self) -> None:
         self.numbers: dict[str, int] = {}
-        self.verdicts = np.zeros((1, len(Verdict)), np.int64)
+        self.decisions = np.zeros((1, len(Decision)), np.int64)
 
     def entries(self, judged: Judged) -> Array:
         entries = np.zeros(len(judged.scores), ENTRY)
-        entries["score"], entries["verdict"] = judged.scores, judged.verdicts
+        entries["score"], entries["decision"] = judged.scores, judged.decisions
         if judged.groups:
             numbers = self.numbers
             entries["group"] = [numbers.setdefault(name, len(numbers)) for name in judged.groups]
             if len(numbers) > MAX_GROUPS:
                 raise InputError(f"--by gives more than {MAX_GROUPS:,} groups")
-            self.verdicts = np.pad(self.verdicts, ((0, len(numbers) - len(self.verdicts)), (0, 0)))
+            self.decisions = np.pad(
+                self.decisions, ((0, len(numbers) - len(self.decisions)), (0, 0))
+            )
         return entries
 
     def count(self, entries: Array) -> None:
-        cells = entries["group"] * len(Verdict) + entries["verdict"]
-        self.verdicts += np.bincount(cells, minlength=self.verdicts.size).reshape(-1, len(Verdict))
+        cells = entries["group"] * len(Decision) + entries["decision"]
+        self.decisions += np.bincount(cells, minlength=self.decisions.size).reshape(
+            -1, len(Decision)
+        )
 
 
 def plan_filtering(
@@ -283,12 +279,12 @@ def filter_files(
     reading: Reading,
 ) -> FilterReport:
     """With `keep`, a first pass scores everything onto disk, to find one cut-off for all files."""
-    ledger = _Ledger()
+    counts = _GroupCounts()
     with ExitStack() as stack:
         sources = [source for job in jobs for source in job.sources]
         stamps = {}
         if keep is None:
-            limits, decide = None, partial(_by_thresholds, judge, ledger)
+            limits, decide = None, partial(_by_thresholds, judge, counts)
         else:
             saved = dict(zip(sources, stack.enter_context(rereadable(sources)), strict=True))
             jobs = [job._replace(sources=[saved[source] for source in job.sources]) for job in jobs]
@@ -297,7 +293,7 @@ def filter_files(
             batches = read_sources(
                 [saved[source] for source in sources], first_pass(reading), "Scoring"
             )
-            cutoffs = _rank(map_anywhere(judge, batches), keep, ledger, spool)
+            cutoffs = _rank(map_anywhere(judge, batches), keep, counts, spool)
             limits, decide = cutoffs.scores, partial(_by_cutoffs, spool, cutoffs)
             spool.seek(0)
         for number, job in enumerate(jobs):
@@ -305,15 +301,15 @@ def filter_files(
                 paths = [job.path, *([dropped_jobs[number].path] if dropped_jobs else [])]
                 kept, *rest = (outputs.enter_context(open_copier(path, reading)) for path in paths)
                 for batch, entries in decide(read_sources(job.sources, reading, "Filtering")):
-                    ledger.count(entries)
-                    kept.add(batch, entries["verdict"] == Verdict.KEPT)
+                    counts.count(entries)
+                    kept.add(batch, entries["decision"] == Decision.KEPT)
                     for copier in rest:
-                        copier.add(batch, entries["verdict"] != Verdict.KEPT)
+                        copier.add(batch, entries["decision"] != Decision.KEPT)
                 for source in job.sources:
                     if stamps and stamps[source] != _stamp(source):
                         raise InputError(f"{source.name} changed between the two passes")
     return _report(
-        ledger, np.full(len(ledger.verdicts), judge.highest) if limits is None else limits
+        counts, np.full(len(counts.decisions), judge.highest) if limits is None else limits
     )
 
 
@@ -322,15 +318,15 @@ def _stamp(source: Source) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _rank(judged: Iterable[Judged], keep: float, ledger: _Ledger, spool: BinaryIO) -> Cutoffs:
+def _rank(judged: Iterable[Judged], keep: float, counts: _GroupCounts, spool: BinaryIO) -> Cutoffs:
     """The share is of the records that have text, and only those with no other fault compete."""
     for part in judged:
-        entries = ledger.entries(part)
-        ledger.count(entries)
+        entries = counts.entries(part)
+        counts.count(entries)
         spool.write(entries.tobytes())
-    with_text = ledger.verdicts.sum(axis=1) - ledger.verdicts[:, Verdict.BLANK]
-    quotas = np.minimum(keep * with_text, ledger.verdicts[:, Verdict.KEPT])
-    ledger.verdicts[:] = 0
+    with_text = counts.decisions.sum(axis=1) - counts.decisions[:, Decision.BLANK]
+    quotas = np.minimum(keep * with_text, counts.decisions[:, Decision.KEPT])
+    counts.decisions[:] = 0
     return find_cutoffs(spool, _apportioned(quotas, spool))
 
 
@@ -349,7 +345,7 @@ def _apportioned(quotas: Array, spool: BinaryIO) -> Array:
 
 
 def _by_thresholds(
-    judge: Judge, ledger: _Ledger, batches: Iterable[Batch]
+    judge: Judge, counts: _GroupCounts, batches: Iterable[Batch]
 ) -> Iterator[tuple[Batch, Array]]:
     waiting = deque[Batch]()
 
@@ -358,7 +354,7 @@ def _by_thresholds(
         return batch
 
     for judged in map_anywhere(judge, map(noted, batches)):
-        yield waiting.popleft(), ledger.entries(judged)
+        yield waiting.popleft(), counts.entries(judged)
 
 
 def _by_cutoffs(
@@ -368,16 +364,16 @@ def _by_cutoffs(
         entries = np.frombuffer(spool.read(len(batch.texts) * ENTRY.itemsize), ENTRY).copy()
         if len(entries) < len(batch.texts):
             raise InputError("an input grew between the two passes")
-        competing = np.flatnonzero(entries["verdict"] == Verdict.KEPT)
+        competing = np.flatnonzero(entries["decision"] == Decision.KEPT)
         stays = apply_cutoffs(cutoffs, entries["score"][competing], entries["group"][competing])
-        entries["verdict"][competing[~stays]] = Verdict.TOO_HIGH
+        entries["decision"][competing[~stays]] = Decision.TOO_HIGH
         yield batch, entries
 
 
-def _report(ledger: _Ledger, limits: Array) -> FilterReport:
+def _report(counts: _GroupCounts, limits: Array) -> FilterReport:
     shared = limits[0] if (limits == limits[0]).all() else np.inf
     groups = {
-        name: FilterReport.of(ledger.verdicts[number], limits[number])
-        for name, number in ledger.numbers.items()
+        name: FilterReport.of(counts.decisions[number], limits[number])
+        for name, number in counts.numbers.items()
     }
-    return replace(FilterReport.of(ledger.verdicts.sum(axis=0), shared), groups=groups or None)
+    return replace(FilterReport.of(counts.decisions.sum(axis=0), shared), groups=groups or None)

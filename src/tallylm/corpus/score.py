@@ -1,14 +1,18 @@
-"""Scoring files into files: every record, in order, with its fields and its scores."""
+"""Scoring files into files: every record, in order, with its fields and its scores.
+
+A job into a folder can be restarted. Each finished output has a receipt beside it, a hidden file
+that says what it was made from.
+"""
 
 import base64
-import filecmp
 import hashlib
+import json
+import os
 import shutil
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -38,10 +42,13 @@ from tallylm.text.formats.readers import read_sources
 from tallylm.text.formats.records import BadRecord, Batch, Reading, refuse
 from tallylm.text.formats.sinks import ColumnarWriter, common_storage
 from tallylm.text.formats.sources import (
+    BUILT_IN_FORMATS,
     COLUMNAR,
     COMPRESSIONS,
+    HEAD_BYTES,
     Source,
     format_of,
+    head_of,
     without_compression,
 )
 from tallylm.text.formats.writers import (
@@ -49,20 +56,24 @@ from tallylm.text.formats.writers import (
     DelimitedWriter,
     JsonWriter,
     Writer,
-    records_of,
     refuse_clashes,
 )
 
-# --- Receipts: a hidden file beside each finished output, which says what it was made from.
+_TABULAR = ("csv", "tsv", *COLUMNAR)
+_FILES_AHEAD = 100  # so that one long file does not leave the other workers idle
 
 
 class Receipt:
-    """`run` is a mark of the model and the options. Files are known by their content."""
+    """`run` is a fingerprint of the model and the options. Files are known by their content."""
 
     def __init__(self, source: Source, output: Path, run: str) -> None:
         self._output, self._path = output, beside(output, "done")
         read_as = source.format + ", less secrets" * source.may_hold_secrets
-        self._made_from = [run, source.name, read_as, _digest(source.file)]
+        self._facts = {
+            "from": [run, source.name, read_as, _digest(source.file)],
+            "source": os.path.relpath(source.file, output.parent.resolve()),
+            "opening": _opening(source.file, HEAD_BYTES),
+        }
 
     def holds(self) -> bool:
         """Whether this very job made the output that is there now."""
@@ -79,7 +90,7 @@ class Receipt:
 
     def _text(self) -> bytes:
         made = [_digest(self._output), _digest(_rejects_of(self._output))]
-        return orjson.dumps({"from": self._made_from, "made": made})
+        return json.dumps(self._facts | {"made": made}).encode()
 
 
 @contextmanager
@@ -108,7 +119,7 @@ def kept_rejects(source: Source, output: Path) -> Iterator[BadRecord]:
 
 
 def clear_stale(folder: Path, outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
-    """Remove the earlier outputs of inputs that have since been renamed.
+    """Remove the earlier scores of inputs that have since been renamed, by their receipts.
 
     A reader of the folder would count their records twice. If the outputs mirror a whole
     folder, any other file is named too.
@@ -122,33 +133,43 @@ def clear_stale(folder: Path, outputs: Sequence[Path], inputs: Sequence[Path]) -
     ]
     if not others:
         return
-    contents = {receipt["from"][-1] for receipt in map(_read_receipt, outputs) if receipt}
-    by_size = defaultdict(list)
-    for path in outputs if whole else ():
-        by_size[path.stat().st_size].append(path)
+    receipts = {path: receipt for path in outputs if (receipt := _read_receipt(path))}
+    runs = {receipt["from"][0] for receipt in receipts.values()}
+
+    @cache
+    def openings(size: int) -> set[str]:
+        sources = (path.parent / receipt["source"] for path, receipt in receipts.items())
+        return {_opening(source, size)[1] for source in sources if source.is_file()}
 
     def is_superseded(path: Path) -> bool:
-        if receipt := _read_receipt(path):
-            _, name, _, content = receipt["from"]
-            renamed = content in contents and not Path(name).exists()
-            return renamed and receipt["made"][0] == _digest(path)
-        twins = by_size[size] if (size := path.stat().st_size) else []
-        return any(filecmp.cmp(path, twin, shallow=False) for twin in twins)
+        """Whether this same job made it from an input that is gone, and opened as another does."""
+        if not (receipt := _read_receipt(path)) or (path.parent / receipt["source"]).exists():
+            return False
+        size, opening = receipt["opening"]
+        is_renamed = receipt["from"][0] in runs and size > 0 and opening in openings(size)
+        return is_renamed and receipt["made"][0] == _digest(path)
 
     stale = list(filter(is_superseded, others))
     for path in stale:
         for file in (path, beside(path, "done"), _rejects_of(path)):
             file.unlink(missing_ok=True)
     if stale:
-        progress.notice(f"Removed {listed(stale)}, whose records now stand under another name.")
+        progress.warn(f"Removed {listed(stale)}, whose records now stand under another name.")
     if whole and (left := sorted(set(others) - set(stale))):
         progress.warn(f"{folder} also holds files that this job did not write: {listed(left)}.")
 
 
 def _read_receipt(output: Path) -> dict[str, Any] | None:
     with suppress(OSError, ValueError):
-        return dict(orjson.loads(beside(output, "done").read_bytes()))
+        receipt = dict(json.loads(beside(output, "done").read_bytes()))
+        return receipt if "source" in receipt else None
     return None
+
+
+def _opening(path: Path, size: int) -> tuple[int, str]:
+    """The size and hash of a file's first bytes, which packing it or adding to it leaves alone."""
+    head = head_of(path)[:size]
+    return len(head), xxhash.xxh3_128_hexdigest(head)
 
 
 def _rejects_of(output: Path) -> Path:
@@ -161,15 +182,12 @@ def _digest(path: Path) -> str | None:
     return None
 
 
-# --- The name, format and columns of a file of scored records.
-
-
 @contextmanager
 def choosing_writer(
     path: Path | None, sources: Sequence[Source], reading: Reading, added: Columns
 ) -> Iterator[tuple[Writer, Sequence[Source]]]:
     """The writer that suits `path`, and the sources to read, since looking ahead spends a pipe."""
-    if path and format_of(path) in ("csv", "tsv", *COLUMNAR):
+    if path and format_of(path) in _TABULAR:
         with rereadable(sources) as saved:
             yield _tabular_writer(path, saved, first_pass(reading), added), saved
     else:
@@ -178,9 +196,9 @@ def choosing_writer(
 
 
 def scored_name(source: Source) -> Path:
-    """Records keep their file's name, and plain text gains `.jsonl`."""
+    """Records keep their file's name, and plain text or a plug-in format gains `.jsonl`."""
     name = source.relative
-    if source.format != "text":
+    if source.format != "text" and source.format in BUILT_IN_FORMATS:
         return name
     if name.suffix.lower() in COMPRESSIONS:
         return name.with_name(f"{name.stem}.jsonl{name.suffix}")
@@ -199,23 +217,18 @@ def _tabular_writer(
     for batch in batches:
         if batch.header and len(sources) == 1 and sources[0].format == form:
             separator = batch.header.separator
-        for record in [batch.header.names] if batch.header else records_of(batch):
+        for record in [batch.header.names] if batch.header else batch.fields():
             names.update(dict.fromkeys(record))
     return DelimitedWriter(list(names), list(added), separator)
 
 
 def _telling_batches(sources: Sequence[Source], reading: Reading) -> Iterator[Batch]:
-    """Enough batches to show every field: the first of each file, but all of JSON Lines."""
+    """Enough batches to show every field: the first of each file, or all if records may differ."""
     for source in sources:
         for batch in read_sources([source], reading):
             yield batch
-            if source.format != "jsonl" and len(batch.texts):
+            if source.format in ("text", "rawtsv", *_TABULAR) and len(batch.texts):
                 break
-
-
-# --- Scoring files into files: every record, in order, with its fields and its scores.
-
-_FILES_AHEAD = 100  # so that one long file does not leave the other workers idle
 
 
 def plan_scoring(
@@ -228,11 +241,11 @@ def plan_scoring(
 
 def _kinds(job: Job) -> tuple[Kind, None]:
     form = job.path and format_of(job.path)
-    return kind_of_format(form if form and form != "text" else "jsonl"), None
+    return kind_of_format(form if form in _TABULAR else "jsonl"), None
 
 
 def _require_space(jobs: Sequence[Job]) -> None:
-    """Scored records take at least the room of their inputs, unless they are packed."""
+    """Scored records take at least the space of their inputs, unless they are packed."""
     needed, folder = 0, None
     for sources, path, mirrors in jobs:
         if not path or path != without_compression(path) or format_of(path) in COLUMNAR:

@@ -70,7 +70,7 @@ def score_batch(
     """Filler cannot lower `bits_per_byte`: its bytes are not counted.
 
     A text with much of it gets the worse of its rates with and without it, or if `lenient` the
-    one without. With a `vocabulary`, unknown words cost what they cost its other models.
+    better. With a `vocabulary`, unknown words cost what they cost its other models.
     """
     batch = as_scored(batch, model.tokenizer)
     filler, count = find_filler(batch.texts), len(batch.texts)
@@ -81,7 +81,8 @@ def score_batch(
         rates = bits / (sizes - filler.sizes)
         if len(stuffed):
             without = totals.bits[count:] / (totals.sizes[count:] - filler.padding)
-            rates[stuffed] = np.maximum(without, 0 if lenient else bits[stuffed] / sizes[stuffed])
+            choose = np.minimum if lenient else np.maximum
+            rates[stuffed] = choose(without, bits[stuffed] / sizes[stuffed])
         perplexity = np.exp(np.minimum(-log_prob / tokens, 700))
     blanks = blank(batch.texts)
     perplexity[blanks] = rates[blanks] = np.nan

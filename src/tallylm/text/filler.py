@@ -1,6 +1,7 @@
-"""Finding filler: white space and repetition, which any count model predicts almost for free.
+"""Finding white space and repetition, which any count model predicts almost for free.
 
-Left in, filler would lower the bits a byte of whatever it surrounds. In a text that repeats itself
+A text of nothing else is `blank` or `degenerate`, and no filter keeps it. As part of a text, such
+filler would lower the bits a byte of whatever it surrounds. In a text that repeats itself
 more than prose does, it is each row that mostly occurs in other rows, and each long stretch that
 occurs elsewhere, the first copy included. A row ends at a newline or `}`.
 """
@@ -19,7 +20,8 @@ from tallylm.text.tokenizers.base import character_at
 
 _SHORTEST_IN_ROW, _SHORTEST_ACROSS_ROWS, _LONGEST_GAP = 24, 80, 3  # bytes of a stretch
 _NOVEL_SHARE, _MOST_NOVEL = 0.25, 48  # of a repeated row, such as a counter or a time
-_IN_ROW, _IN_OTHER_ROW, _DROPPED = 1, 2, 4
+_LEAST_REMAINDER, _LONGEST_WORD = 48, 16
+_IN_ROW, _IN_OTHER_ROW, _COPY, _DROPPED = 1, 2, 4, 8  # marks on a byte
 _BYTES_FOR_A_REPEAT = 256  # prose has fewer sampled repeats, and so is not parsed at all
 _ORDINARY_SPACES, _ORDINARY_SPACE_SHARE = 8, 1 / 16  # indentation, and gaps after sentences
 _LONGEST_INDENT = 32
@@ -28,6 +30,13 @@ _SLOT_BITS = 12
 _EACH_BYTE = np.uint64(0x0101010101010101)
 _LOW_BITS, _HIGH_BITS = _EACH_BYTE * np.uint64(127), _EACH_BYTE * np.uint64(128)
 _SPACE, _NEWLINE, _BRACE = b" \n}"
+_SPACES = frozen([chr(point).isspace() for point in range(ord("\u3000") + 2)], np.bool_)
+_SHORTEST = 10
+_LONGEST_SPAN = 16
+_NEW_SHARE = 0.25
+_SPAN_SLOT_BITS, _SAMPLED_BYTES = 12, 1 << 14
+_WORD = re.compile(rb"[\w\x80-\xff]+")
+_ROW_END = re.compile(rb"[\n\]});]")
 
 
 class Filler(NamedTuple):
@@ -128,9 +137,10 @@ def _survey(
                     evidence += 2
                 elif here + 24 <= stop and load_word(data, before + 8) == next_word:
                     evidence += load_word(data, before + 16) == load_word(data, here + 16)
-        usual = max(_ORDINARY_SPACES, _ORDINARY_SPACE_SHARE * (stop - start))
+        size = stop - start
+        usual = max(min(_ORDINARY_SPACES, size / 8), _ORDINARY_SPACE_SHARE * size)
         padding[text] = int64(surplus) * (surplus > usual)
-        repeats[text] = evidence >= 2 + (stop - start) // _BYTES_FOR_A_REPEAT
+        repeats[text] = evidence >= 2 + size // _BYTES_FOR_A_REPEAT
 
 
 @kernel
@@ -143,54 +153,49 @@ def _drop_filler(
     kept: Array,
     offsets: Array,
 ) -> None:
-    """Of a text that is all filler, what is left is its opening, up to the first copy."""
+    """Copy each text to `kept` without its filler.
+
+    A scrap such as a heading must not stand for a whole song, so a short remainder is topped up
+    from the first copy of what repeats.
+    """
     size = 0
     for number in range(len(starts)):
         text = data[starts[number] : stops[number]]
-        first_copy = _mark_repeats(text, starts[number], slots, marks)
+        _mark_repeats(text, starts[number], slots, marks)
         _drop_stretches(marks, len(text), _IN_ROW, _SHORTEST_IN_ROW)
         _drop_stretches(marks, len(text), _IN_ROW | _IN_OTHER_ROW, _SHORTEST_ACROSS_ROWS)
         _drop_rows(text, marks)
-        has_text = is_kept = False
+        lacking, is_kept = _LEAST_REMAINDER, False
         for index in range(len(text)):
-            byte = read(text, index)
-            if byte & 0xC0 != 0x80:  # a character stays whole
-                is_kept = read(marks, index) & _DROPPED == 0
+            lacking -= read(marks, index) & _DROPPED == 0
+        for index in range(len(text)):
+            byte, mark = read(text, index), read(marks, index)
+            if byte & 0xC0 != 0x80:  # a character stays whole, and so does a word of the top-up
+                is_wanted = lacking > 0 or (is_kept and byte > _SPACE and lacking > -_LONGEST_WORD)
+                is_kept = mark & _DROPPED == 0 or (is_wanted and mark & _COPY == 0)
             if is_kept:
                 write(kept, size, byte)
-                size, has_text = size + 1, has_text or byte > _SPACE
-        if not has_text:
-            size = offsets[number]
-            for index in range(len(text)):
-                if index >= first_copy and read(text, index) & 0xC0 != 0x80:
-                    break
-                write(kept, size, read(text, index))
-                size += 1
+                size, lacking = size + 1, lacking - (mark & _DROPPED != 0)
         offsets[number + 1] = size
 
 
 @inlined
-def _mark_repeats(text: Array, origin: int, slots: Array, marks: Array) -> int:
-    """Mark every 8 bytes that are white space or recur within some kilobytes.
-
-    Return where the first copy starts.
-    """
+def _mark_repeats(text: Array, origin: int, slots: Array, marks: Array) -> None:
+    """Mark every 8 bytes that are white space or recur within some kilobytes."""
     for index in range(len(text)):
         write(marks, index, 0)
-    row, first_copy = 0, len(text)
+    row = 0
     for index in range(len(text) - 7):
         word = load_word(text, index)
         before = int64(read(slots, _slot_of(word))) - origin
         write(slots, _slot_of(word), origin + index)
         if _at_most(word, _SPACE) == _HIGH_BITS:
-            _mark(marks, index, _IN_ROW)
+            _mark(marks, index, _IN_ROW | _COPY)
         elif 0 <= before < index and load_word(text, before) == word:
             where = _IN_ROW if before >= row else _IN_OTHER_ROW
             _mark(marks, before, where)
-            _mark(marks, index, where)
-            first_copy = min(first_copy, index)
+            _mark(marks, index, where | _COPY)
         row = index + 1 if _ends_row(read(text, index)) else row
-    return first_copy
 
 
 @inlined
@@ -232,11 +237,6 @@ def _drop_rows(text: Array, marks: Array) -> None:
             row, novel = index + 1, 0
 
 
-# --- Telling which texts hold nothing but white space.
-
-_SPACES = frozen([chr(point).isspace() for point in range(ord("\u3000") + 2)], np.bool_)
-
-
 def blank(texts: Texts) -> Array:
     found = np.empty(len(texts), np.bool_)
     _find_blanks(*texts.arrays, _SPACES, found)
@@ -253,16 +253,6 @@ def _find_blanks(data: Array, starts: Array, stops: Array, spaces: Array, found:
                 break
             index += length
         found[text] = index == stops[text]
-
-
-# --- Telling degenerate repetition, which every n-gram model finds fluent, from text.
-
-_SHORTEST = 10
-_LONGEST_SPAN = 16
-_NEW_SHARE = 0.25
-_SPAN_SLOT_BITS, _SAMPLED_BYTES = 12, 1 << 14
-_WORD = re.compile(rb"[\w\x80-\xff]+")
-_ROW_END = re.compile(rb"[\n\]});]")
 
 
 def degenerate(texts: Texts) -> Array:

@@ -21,19 +21,19 @@ _CREDENTIAL_NAME = re.compile(
     | (.*[._-])?(netrc|pgpass|htpasswd|npmrc|pypirc|s3cfg|dockercfg|kubeconfig|git-credentials)
     | .*\.tf(state|vars)\.(backup|json) | pgpass\.conf | rclone\.conf | (kaggle|auth)\.json
     | (.*[._-])?(credentials?|creds|secrets?)\.(json|ya?ml|toml|ini|cfg|conf|xml|properties)
-    | client_secret.*\.json""",
+    | g?shadow-? | client_secret.*\.json""",
     re.VERBOSE,
 )
 # Such a name may also be an essay's, so the content decides.
 _SUGGESTIVE_NAME = re.compile(
     r"""(.*[._ -])?
-    (pass(word|wd|phrase)s?|secrets?|credentials?|creds|token|shadow|logins|(vault|db)[_-]?pass
+    (pass(word|wd|phrase)s?|secrets?|credentials?|creds|token|logins|(vault|db)[_-]?pass
     |(api|access|secret|private|license|master)[_ -]?(keys?|tokens?)|(recovery|backup)[_ -]codes)
     (\.(txt|md|bak|old))?""",
     re.VERBOSE,
 )
 _KEY_NAME = re.compile(r"key|token|secret|pass|auth")
-_CODE_SUFFIX = re.compile(r"\.(pyi?|[cm]?[jt]sx?|rb|go|rs|java|kt|cs|cc|[ch](pp)?|php|swift|lua|r)")
+CODE_SUFFIX = re.compile(r"\.(pyi?|[cm]?[jt]sx?|rb|go|rs|java|kt|cs|cc|[ch](pp)?|php|swift|lua|r)")
 
 _PRIVATE_KEY = re.compile(
     rb"""(?:-----BEGIN[ A-Z0-9]*\ PRIVATE\ KEY[ A-Z]*-----|----\ BEGIN\ SSH2[ A-Z]*KEY\ ----)
@@ -53,7 +53,7 @@ _TOKEN = re.compile(
     | pypi-AgE[\w-]{40,} | dckr_pat_[\w-]{20,} | SG\.[\w-]{22}\.[\w-]{43}
     | AGE-SECRET-KEY-1[A-Z0-9]{50,} | AccountKey=[A-Za-z0-9+/]{60,}
     | eyJ[\w-]{10,500}\.eyJ[\w-]{10,4000}\.[\w-]{20,}
-    ) | ://[^\s:/@]{0,64}:(?P<password>[^\s/@]{4,128})@[\w\[]""",
+    ) | ://(?P<user>[^\s:/@]{0,64}):(?!(?P=user)@)(?P<password>[^\s/@]{4,128})@[\w\[]""",
     re.VERBOSE,
 )
 _EXAMPLE = re.compile(rb"example|your|dummy|placeholder|redacted|change_?me|(.)\1{5}|xxxx", re.I)
@@ -63,13 +63,21 @@ _NO_VALUE = re.compile(
     | none|null|nil|true|false|yes|no|on|off|str|string|text|required|optional|undefined""",
     re.VERBOSE | re.I,
 )
+# Both cases and a digit, and neither a template, a relative path nor a whole call or index.
+_STRONG_PASSWORD = re.compile(
+    rb"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)(?![<{\[~.]|.*\$[{(])\S{7,}[^\s)\]}>(]"
+)
+_WORDS = re.compile(rb"[a-z]+(?:_[a-z]+)+\d?")
 # The last three letters of each name below, which is how `_next_name_end` finds candidates.
 _NAME_ENDINGS = frozen(
-    [int.from_bytes(end) for end in b"ord swd ase ret ken ata uth key ass pwd".split()], np.int64
+    [int.from_bytes(end) for end in b"ord swd ase ret ken ata uth key ass pwd ion".split()],
+    np.int64,
 )
 _FOLLOWS_NAME = frozen([byte in b":=>\"'" for byte in range(256)], np.bool_)
 _SECRET_NAME = re.compile(
-    rb"""(?:(?i:pass(?:word|wd|phrase)|secret(?:_key_base)?|token|key-data|[_."]auth
+    rb"""(?:(?i:pass(?:word|wd|phrase)|secret(?:_key_base)?|key-data
+        |(?<!eos_)(?<!bos_)(?<!pad_)(?<!unk_)(?<!sep_)(?<!cls_)(?<!mask_)token|[_."]auth
+        |authorization
         |(?:api|access|secret|private|account|app|auth|license|master|signing|encryption
         |preshared)[_. -]?key)|[_.](?i:pass|pwd)|[A-Z]_KEY)\Z""",
     re.VERBOSE,
@@ -77,6 +85,8 @@ _SECRET_NAME = re.compile(
 _ASSIGNED_VALUE = re.compile(
     rb"""(?:["']?[ \t]*(?::|=>?)[ \t]*|['"],[ ]*(?=['"].*\);)|>(?=\S+</))
     (?:(?P<quote>["'])(?P<quoted>[^"'\n]+)(?P=quote)|(?P<bare>[^\s"'<]++)(?:</|\s*(?:\ \#|$)))
+    | =(?P<inline>[^\s"'<;&=][^\s"'<;&]*)                  # in a command or a connection string
+    | ["']?:\ ["']?(?:Bearer|Basic|Token)\ (?P<header>[\w.+/=-]{16,})
     """,
     re.VERBOSE,
 )
@@ -96,7 +106,7 @@ _MOST_KEY_BYTES, _MOST_SETTING_BYTES, _LONGEST_NAME = 256, 1 << 10, 16
 
 
 def has_credential_name(path: Path) -> bool:
-    return bool(_CREDENTIAL_NAME.fullmatch(path.name.lower()))
+    return bool(_CREDENTIAL_NAME.fullmatch(path.name.lower().strip("~#")))
 
 
 def opens_as_credentials(head: bytes) -> bool:
@@ -114,9 +124,8 @@ def holds_credentials(path: Path, content: bytes) -> bool:
             return True
     if _secret_spans(content):
         return True
-    is_code = bool(_CODE_SUFFIX.fullmatch(path.suffix.lower()))
-    values = set(_assigned_values(content, quoted_only=is_code))
-    secrets = [value for value in values if len(value) >= 4 and not _is_placeholder(value)]
+    is_code = bool(CODE_SUFFIX.fullmatch(path.suffix.lower()))
+    secrets = {value for _, value in _assigned_values(content, quoted_only=is_code)}
     return any(map(_looks_random, secrets)) or (
         bool(secrets) and not is_code and _is_settings(content)
     )
@@ -146,7 +155,9 @@ def _with_secrets(batch: Batch) -> Array:
         parted = join_rows([texts, b"\n"], len(texts))
         texts = Texts(parted.data, parted.starts, parted.stops - 1)
     found = np.zeros(len(texts), np.bool_)
-    for start, stop in _secret_spans(texts.data):
+    assigned = _assigned_values(texts.data, quoted_only=False)
+    names = [(end - 1, end) for end, value in assigned if _looks_random(value)]
+    for start, stop in _secret_spans(texts.data) + names:
         found[texts.stops.searchsorted(start, "right") : texts.starts.searchsorted(stop)] = True
     return found
 
@@ -180,8 +191,8 @@ def _long_words(data: bytes) -> bytes:
     return padded.view(np.uint32)[chosen].tobytes()
 
 
-def _assigned_values(content: bytes, quoted_only: bool) -> Iterator[bytes]:
-    """The values that are assigned to names such as `DB_PASSWORD`."""
+def _assigned_values(content: bytes, quoted_only: bool) -> Iterator[tuple[int, bytes]]:
+    """Where each name such as `DB_PASSWORD` ends, and the real value that is assigned to it."""
     data, end = np.frombuffer(content, np.uint8), 0
     while (end := _next_name_end(data, end, _FOLLOWS_NAME, _NAME_ENDINGS)) >= 0:
         if not _SECRET_NAME.search(content, max(end - _LONGEST_NAME, 0), end):
@@ -189,7 +200,10 @@ def _assigned_values(content: bytes, quoted_only: bool) -> Iterator[bytes]:
         if match := _ASSIGNED_VALUE.match(
             content[end : end + _MOST_SETTING_BYTES].partition(b"\n")[0]
         ):
-            yield match["quoted"] or (b"" if quoted_only else match["bare"].rstrip(b",;"))
+            bare = b"" if quoted_only else (match["bare"] or match["inline"] or b"").rstrip(b",;")
+            value = match["header"] or match["quoted"] or bare
+            if len(value) >= 4 and not _is_placeholder(value):
+                yield end, value
 
 
 @kernel
@@ -208,12 +222,13 @@ def _next_name_end(data: Array, after: int, follows_name: Array, endings: Array)
 
 
 def _is_placeholder(value: bytes) -> bool:
-    return bool(_NO_VALUE.fullmatch(value) or _EXAMPLE.search(value))
+    is_reference = _NO_VALUE.fullmatch(value) and not _STRONG_PASSWORD.fullmatch(value)
+    return bool(is_reference or _EXAMPLE.search(value))
 
 
 def _looks_random(value: bytes) -> bool:
     has_both = re.search(rb"\d", value) and re.search(rb"[A-Za-z]", value)
-    return len(value) >= 8 and b" " not in value and bool(has_both)
+    return len(value) >= 8 and b" " not in value and bool(has_both) and not _WORDS.fullmatch(value)
 
 
 def _is_settings(content: bytes) -> bool:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -13,17 +14,15 @@ import orjson
 
 from tallylm._base.arrays import Array
 from tallylm._base.errors import InputError
-from tallylm.text.documents import Texts, normalised, without_line_ends
+from tallylm.text.documents import Texts
 from tallylm.text.formats import sources
 from tallylm.text.formats.plain import numbered_lines
 from tallylm.text.formats.records import (
-    BadRecord,
     Batch,
     Reading,
     RecordError,
-    encode_text,
-    find_field,
     on_one_line,
+    parsed_batch,
     text_field,
 )
 from tallylm.text.formats.sources import (
@@ -31,7 +30,6 @@ from tallylm.text.formats.sources import (
     at_line_ends,
     check_record_size,
     read_blocks,
-    undecodable,
 )
 
 _ARRAY = re.compile(rb'\s*\[\s*[{\]"]')
@@ -94,24 +92,8 @@ def _opening(source: Source, reading: Reading) -> tuple[bytes, Iterator[bytes]]:
 def _batch_of(
     raw: Texts, lines: Array, source: Source, reading: Reading, in_array: bool = False
 ) -> Batch:
-    kept, texts = [], []
-    for index, data in enumerate(raw):
-        try:
-            if not data.isspace():
-                record = parse_record(data)
-                for field in reading.other_fields:
-                    find_field(record, field)
-                texts.append(encode_text(text_field(record, reading.field)))
-                kept.append(index)
-        except (RecordError, UnicodeDecodeError) as error:
-            reason = str(error) if isinstance(error, RecordError) else undecodable(reading.encoding)
-            reading.on_bad_record(BadRecord(source, int(lines[index]), reason, data))
-    chosen = np.array(kept, np.int64)
-    found = without_line_ends(normalised(Texts.of_bytes(texts)))
-    records = partial(_exact_records, raw[chosen])
-    return Batch(
-        found, True, source, lines[chosen], raw[chosen], records=records, in_array=in_array
-    )
+    batch = parsed_batch(raw, lines, source, reading, parse_record)
+    return replace(batch, records=partial(_exact_records, batch.raw), in_array=in_array)
 
 
 class _Scanner:
@@ -199,7 +181,7 @@ def _in_groups(values: Iterable[tuple[int, bytes]]) -> Iterator[list[tuple[int, 
     yield group
 
 
-def _exact_records(lines: Texts) -> list[dict[str, Any]]:
+def _exact_records(lines: Any) -> list[dict[str, Any]]:
     """Unlike orjson, the standard parser keeps integers of any size."""
     return [json.loads(line) for line in lines.strings()]
 

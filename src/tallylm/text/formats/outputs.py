@@ -26,6 +26,7 @@ from tallylm._io.files import (
     refuse_overwriting,
     replacing,
 )
+from tallylm.text.formats.credentials import CODE_SUFFIX
 from tallylm.text.formats.records import BadRecord, Reading, refuse
 from tallylm.text.formats.sources import (
     COMPRESSIONS,
@@ -43,7 +44,7 @@ from tallylm.text.formats.sources import (
     write_bytes,
 )
 
-# --- Where a result may be written: never over an input, nor over a file of another kind.
+_START = rb"(?:\xef\xbb\xbf)?\s*"
 
 
 class Kind(Enum):
@@ -58,17 +59,18 @@ class Kind(Enum):
     JSON = "a JSON file"
     PARQUET = "a Parquet file"
     ARROW = "an Arrow file"
+    CODE = "a program or its settings"
     TEXT = "plain text"
     OTHER = "another kind of file"
 
 
-_START = rb"(?:\xef\xbb\xbf)?\s*"
 _OPENINGS = {
     Kind.WIRING: rb".*# A tallylm wiring",
     Kind.TRACE: _START + rb'\{([^\n]*,)?\s*"tallylm_trace"\s*:',
     Kind.REJECTS: rb'\{"file":"[^\n]*?","line":\d+,"error":',
     Kind.PAGE: _START + rb"(?i:<!doctype html|<html)",
     Kind.PLOT: rb"\x89PNG",
+    Kind.CODE: _START + rb"\{[ \t\r]*\n|#!/",
     Kind.JSON: _START + rb'(?:\[\s*)?\{\s*["}]|\[\s*\]\s*\Z',
     Kind.PARQUET: rb"PAR1",
     Kind.ARROW: rb"ARROW1|\xff{4}",
@@ -78,6 +80,7 @@ _SUFFIXES = {
     **dict.fromkeys([".html", ".htm"], Kind.PAGE),
     ".png": Kind.PLOT,
 }
+_CODE_SUFFIX = re.compile(rf"{CODE_SUFFIX.pattern}|\.(sh|toml|ya?ml|ini|cfg|conf|env|sql|css|xml)")
 _FORMATS = {"jsonl": Kind.JSON, "parquet": Kind.PARQUET, "arrow": Kind.ARROW}
 
 
@@ -99,7 +102,8 @@ def kind_of_file(path: Path) -> Kind | None:
         if re.match(opening, head, re.DOTALL):
             return kind
     is_text = head.startswith(WIDE_MARKS) or not (foreign_format(head, path) or is_binary(head))
-    return Kind.TEXT if is_text else Kind.OTHER
+    is_code = _CODE_SUFFIX.fullmatch(path.suffix.lower())
+    return Kind.OTHER if not is_text else Kind.CODE if is_code else Kind.TEXT
 
 
 def check_output(path: Path, kind: Kind, inputs: Iterable[Path] = ()) -> None:
@@ -116,14 +120,13 @@ def check_replaceable(path: Path, kind: Kind, *others: Kind | None) -> None:
     if form := format_of(path):
         named = kind_of_format(form)
     found = kind_of_file(path)
+    if kind is named is Kind.TEXT and found in (Kind.JSON, Kind.PAGE, Kind.CODE):
+        found = Kind.TEXT  # its first line may be any line of an earlier input
     if found and found not in kinds and not (found is Kind.TEXT and named and named in kinds):
         wanted = re.sub("^an? ", "", kind.value)
         raise OptionError(f"{path} is no {wanted}: it is {found.value}, and would be overwritten")
     misnamed = path.suffix.lower() == ".tally" and Kind.MODEL not in kinds
     require(not misnamed, f"{path} is named as a model, and would not be one")
-
-
-# --- Where results go: standard output, one file for all inputs, or a folder that mirrors them.
 
 
 class Job(NamedTuple):
@@ -225,20 +228,12 @@ def rereadable(sources: Sequence[Source]) -> Iterator[list[Source]]:
         yield saved
 
 
-# --- Setting bad records aside in place of stopping at the first.
-
-_ENTRY = re.compile(rb'\{"file":".*?","line":\d+,"error":')
-
-
 def check_rejects(path: Path, inputs: Sequence[Path]) -> None:
     """Only an earlier file of rejects may be replaced: the name is easily taken for an input's."""
     inside = is_within(path, inputs)
     require(not inside, f"{path} is an input or in an input folder; put --rejects elsewhere")
-    if path.is_file() and (head := head_of(path)):
-        require(
-            _ENTRY.match(head),
-            f"{path} holds something other than rejects, and would be overwritten",
-        )
+    check_folder(path.parent, path)
+    check_replaceable(path, Kind.REJECTS)
 
 
 @contextmanager

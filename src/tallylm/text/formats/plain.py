@@ -1,19 +1,24 @@
-"""Reading plain text by file, line or paragraph."""
+"""Reading plain text: by file, line or paragraph, or as the records of a plug-in format."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any
 
 import numpy as np
 
 from tallylm._base.errors import InputError
 from tallylm.text.documents import Texts, count_newlines, normalised, whole_lines, without_line_ends
 from tallylm.text.formats.credentials import without_secrets
-from tallylm.text.formats.records import BadRecord, Batch, Reading
+from tallylm.text.formats.records import BadRecord, Batch, Reading, RecordError, parsed_batch
 from tallylm.text.formats.sources import (
     HEAD_BYTES,
     Source,
     check_record_size,
     is_utf8,
+    plug_in_format,
     read_chunks,
     record_format,
     undecodable,
@@ -126,3 +131,37 @@ def _by_paragraph(source: Source, chunks: Iterator[bytes]) -> Iterator[Batch]:
     data = b"".join(held)
     if matches := list(_PARAGRAPH.finditer(data)):
         yield batch(data, matches)
+
+
+def read_plug_in(source: Source, reading: Reading) -> Iterator[Batch]:
+    """A record runs from one line that matches the format's `start` to the next."""
+    form = plug_in_format(source.format)
+    start, parse = re.compile(f"^(?:{form.start})".encode(), re.MULTILINE), partial(_parsed, form)
+    chunks = read_chunks(source, reading.encoding, lenient=reading.sets_aside)
+    held: list[bytes] = []
+    line = 1
+    for chunk in chain(chunks, [None]):
+        cuts = [match.start() for match in start.finditer(chunk or b"")]
+        if chunk is not None and not (cuts := [cut for cut in cuts if cut < len(chunk)]):
+            held.append(chunk)
+            check_record_size(sum(map(len, held)), source, line, "record")
+            continue
+        before = b"".join(held)
+        data = before + (chunk or b"")[: max(cuts, default=0)]
+        bounds = np.unique([0, *(len(before) + cut for cut in cuts), len(data)])
+        lines = line + np.searchsorted(whole_lines(data).starts, bounds[:-1])
+        batch = parsed_batch(Texts(data, bounds[:-1], bounds[1:]), lines, source, reading, parse)
+        yield replace(batch, records=partial(_parsed_all, parse, batch.raw))
+        held, line = [(chunk or b"")[max(cuts, default=0) :]], line + count_newlines(data)
+
+
+def _parsed(form: Any, record: bytes) -> dict[str, Any]:
+    text = record.decode().replace("\r\n", "\n")
+    try:
+        return dict(form.parse(text))
+    except ValueError as error:
+        raise RecordError(str(error)) from None
+
+
+def _parsed_all(parse: Callable[[bytes], dict[str, Any]], raw: Any) -> list[dict[str, Any]]:
+    return list(map(parse, raw))

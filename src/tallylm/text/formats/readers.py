@@ -1,4 +1,8 @@
-"""From what a user passes, strings, tables or paths, to batches of documents."""
+"""From what a user passes, strings, tables or paths, to batches of documents.
+
+The tables and arrays of pandas, Polars, Arrow, NumPy and `datasets` are known by their methods,
+so that none of these libraries is imported.
+"""
 
 import os
 import re
@@ -17,7 +21,7 @@ from tallylm.text.formats.credentials import without_secrets
 from tallylm.text.formats.delimited import read_delimited
 from tallylm.text.formats.folders import list_sources as list_sources
 from tallylm.text.formats.jsonl import read_jsonl
-from tallylm.text.formats.plain import read_plain
+from tallylm.text.formats.plain import read_plain, read_plug_in
 from tallylm.text.formats.records import (
     Batch,
     Reading,
@@ -29,12 +33,20 @@ from tallylm.text.formats.records import (
 )
 from tallylm.text.formats.sources import COLUMNAR, Source
 
-# --- Text in Python's tables and arrays: pandas, Polars, Arrow, NumPy and `datasets`.
-#
-# They are known by their methods, so that none of these libraries is imported for it.
-
 _ROWS_AT_ONCE = 4096
 _LISTING_METHODS = ("to_pylist", "to_list", "tolist")
+Input = str | os.PathLike[str]
+_FILE_NAME = re.compile(r".{1,1000}\.\w{1,8}")
+_STRING_BYTES = 3 << 16  # in a batch of strings
+_MANY_STRINGS = 1024
+_RECORD_READERS: dict[str, Callable[[Source, Reading], Iterator[Batch]]] = {
+    "jsonl": read_jsonl,
+    "csv": read_delimited,
+    "tsv": read_delimited,
+    "rawtsv": read_delimited,
+    "parquet": read_parquet,
+    "arrow": read_arrow,
+}
 
 
 class Table(Protocol):
@@ -57,6 +69,8 @@ def values_of(inputs: Any, field: str) -> Iterable[Any]:
         )
     if (names := _column_names(inputs)) is not None:
         return _texts_of(inputs, names, field)
+    if isinstance(inputs, np.ndarray) and not inputs.ndim:
+        return [inputs.item()]
     if not (isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")):
         raise _not_text(inputs)
     return _items_of(inputs)
@@ -148,23 +162,8 @@ def _items_of(values: Any) -> Iterable[Any]:
     return chain.from_iterable(getattr(part, method)() for part in parts)
 
 
-# --- From what a user passes, strings, tables or paths, to batches of documents.
-
-Input = str | os.PathLike[str]
 Inputs = Input | Iterable[Any] | Table
 """A string is a document, and a path is a file or folder. Tables and dicts are read by `field`."""
-
-_FILE_NAME = re.compile(r".{1,1000}\.\w{1,8}")
-_STRING_BYTES = 3 << 16  # in a batch of strings
-_MANY_STRINGS = 1024
-_RECORD_READERS: dict[str, Callable[[Source, Reading], Iterator[Batch]]] = {
-    "jsonl": read_jsonl,
-    "csv": read_delimited,
-    "tsv": read_delimited,
-    "rawtsv": read_delimited,
-    "parquet": read_parquet,
-    "arrow": read_arrow,
-}
 
 
 def read_inputs(inputs: Inputs, reading: Reading, label: str | None = None) -> Iterator[Batch]:
@@ -236,7 +235,8 @@ def read_sources(
 def _read_source(source: Source, reading: Reading) -> Iterator[Batch]:
     if source.format == "text":
         return read_plain(source, reading)
-    return without_secrets(_RECORD_READERS[source.format](source, reading), reading)
+    read = _RECORD_READERS.get(source.format, read_plug_in)
+    return without_secrets(read(source, reading), reading)
 
 
 def _batch_of(strings: list[str], reading: Reading) -> Batch:

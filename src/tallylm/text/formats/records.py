@@ -12,16 +12,21 @@ import numpy as np
 
 from tallylm._base.arrays import Array
 from tallylm._base.errors import InputError, require
-from tallylm.text.documents import Texts
-from tallylm.text.formats.sources import FORMATS, Source, check_encoding
-
-# --- Finding fields in records, whatever format they came in.
+from tallylm.text.documents import Texts, normalised, without_line_ends
+from tallylm.text.formats.sources import (
+    BUILT_IN_FORMATS,
+    Source,
+    check_encoding,
+    plug_in_format,
+    undecodable,
+)
 
 _LINE_BREAK = re.compile(rb"[\r\n]\s*")
 CHOOSING = "choose one with --field, or narrow a folder with --include"
 
 _LISTS = (list, tuple, np.ndarray)
 _POSITION = re.compile(r"-?[0-9]{1,18}")
+DOCS = ("file", "line", "paragraph")
 
 
 class RecordError(Exception):
@@ -153,11 +158,6 @@ def _present(names: Iterable[str]) -> str:
     return "fields present: " + (", ".join(repr(name[:40]) for name in list(names)[:20]) or "none")
 
 
-# --- What readers are told, and what they give.
-
-DOCS = ("file", "line", "paragraph")
-
-
 @dataclass(frozen=True)
 class BadRecord:
     source: Source
@@ -195,11 +195,8 @@ class Reading:
 
     def __post_init__(self) -> None:
         require(self.docs in DOCS, f"--docs takes {', '.join(DOCS)}, not {self.docs!r}")
-        formats = [*dict.fromkeys(FORMATS.values()), "rawtsv"]
-        require(
-            self.format is None or self.format in formats,
-            f"--format takes {', '.join(formats)}, not {self.format!r}",
-        )
+        if self.format and self.format not in BUILT_IN_FORMATS:
+            plug_in_format(self.format)
         check_encoding(self.encoding)
 
 
@@ -244,6 +241,24 @@ class Batch:
     in_array: bool = False  # they are elements of a JSON array, and `raw` has no line ends
     storage: Storage | None = None
 
+    def fields(self) -> list[dict[str, Any]]:
+        """Each record's fields. Plain text has `file`, `line` and `text`."""
+        if self.records:
+            return self.records()
+        assert self.source
+        assert self.lines is not None
+        name, numbered = (
+            self.source.name,
+            zip(self.lines.tolist(), self.texts.strings(), strict=True),
+        )
+        return [{"file": name, "line": line, "text": text} for line, text in numbered]
+
+    def where(self, record: int) -> str:
+        """A record's file and line, for a message."""
+        assert self.source
+        assert self.lines is not None
+        return f"{self.source.name}, line {self.lines[record]}"
+
     def select(self, chosen: Array) -> "Batch":
         """The documents under a mask. No byte of the others stays among their texts."""
         return replace(
@@ -254,6 +269,27 @@ class Batch:
             records=self.records and partial(_selected, self.records, chosen),
             table=None if self.table is None else self.table.filter(chosen),
         )
+
+
+def parsed_batch(
+    raw: Texts, lines: Array, source: Source, reading: Reading, parse: Callable[[bytes], Any]
+) -> Batch:
+    """The records that `parse` accepts and that have a text. Blank ones are no records."""
+    kept, texts = [], []
+    for index, data in enumerate(raw):
+        try:
+            if not data.isspace():
+                record = parse(data)
+                for field in reading.other_fields:
+                    find_field(record, field)
+                texts.append(encode_text(text_field(record, reading.field)))
+                kept.append(index)
+        except (RecordError, UnicodeDecodeError) as error:
+            reason = str(error) if isinstance(error, RecordError) else undecodable(reading.encoding)
+            reading.on_bad_record(BadRecord(source, int(lines[index]), reason, data))
+    chosen = np.array(kept, np.int64)
+    found = without_line_ends(normalised(Texts.of_bytes(texts)))
+    return Batch(found, True, source, lines[chosen], raw[chosen])
 
 
 def _selected(records: Callable[[], list[dict[str, Any]]], chosen: Array) -> list[dict[str, Any]]:

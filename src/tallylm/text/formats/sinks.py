@@ -15,9 +15,7 @@ from tallylm.text.formats.columnar import cast_to, retyped
 from tallylm.text.formats.outputs import open_output
 from tallylm.text.formats.records import Batch, Reading, Storage, encode_text, on_one_line
 from tallylm.text.formats.sources import Source, format_of, without_compression
-from tallylm.text.formats.writers import Columns, JsonArray, join_rows, place_of, records_of
-
-# --- Writing Parquet and Arrow files.
+from tallylm.text.formats.writers import Columns, JsonArray, join_rows
 
 _ROW_GROUP_BYTES = 1 << 25
 _SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
@@ -133,7 +131,7 @@ def _arrow_rows(batch: Batch, schema: Any = None) -> Any:
                 for f in schema
             ]
             return pa.RecordBatch.from_arrays(columns, schema=schema)
-        records, kind = records_of(batch), None if schema is None else pa.struct(schema)
+        records, kind = batch.fields(), None if schema is None else pa.struct(schema)
         if schema is None:  # every JSON record passes this way once
             _refuse_mixed_booleans(records)
         try:
@@ -144,7 +142,7 @@ def _arrow_rows(batch: Batch, schema: Any = None) -> Any:
             rows if len(rows) or schema else rows.cast(pa.struct([]))
         )
     except (pa.ArrowException, OverflowError, UnicodeError, RecursionError) as error:
-        where = f"{place_of(batch, 0)} or after: " if len(batch.texts) else ""
+        where = f"{batch.where(0)} or after: " if len(batch.texts) else ""
         raise _unfit(error, where) from None
 
 
@@ -190,9 +188,6 @@ def _has_dictionaries(schema: Any) -> bool:
 
 def _unfit(error: Exception, where: str = "") -> InputError:
     return InputError(f"{where}the fields do not fit typed columns ({error}); write JSON Lines")
-
-
-# --- Writing chosen records unchanged, in the format that they came in.
 
 
 def check_formats(sources: Sequence[Source], path: Path | None) -> None:

@@ -10,18 +10,18 @@ import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import chain
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 from xopen import xopen
 
-from tallylm._base.errors import InputError, OptionError
+from tallylm._base.errors import InputError, OptionError, require
+from tallylm._base.plugins import Registry
 from tallylm._io import store
-from tallylm._io.files import replacing
+from tallylm._io.files import STANDARD_STREAM, replacing
 from tallylm.text.documents import count_newlines
-
-# --- Telling from a file's first bytes that it is not the text that it was taken for.
 
 WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 WEB_ARCHIVE = "a web archive (WARC, WET or WAT)"
@@ -73,6 +73,37 @@ _ZIPPED_DOCUMENTS = {
 }
 _JSON_RECORD = re.compile(rb'(?:\xef\xbb\xbf)?\s*(?:\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
 _CONTROL = bytes(set(range(32)) - set(b"\t\n\v\f\r\x1b\b"))
+if sys.version_info >= (3, 14):
+    from compression.zstd import ZstdError
+else:
+    from backports.zstd import ZstdError
+STANDARD_INPUT = STANDARD_STREAM
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+FORMATS = {
+    ".txt": "text",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "jsonl",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".arrows": "arrow",
+    ".feather": "arrow",
+    ".ipc": "arrow",
+}
+BUILT_IN_FORMATS = (*dict.fromkeys(FORMATS.values()), "rawtsv")
+_PLUG_INS = Registry("format", "tallylm.formats", {})
+COLUMNAR = ("parquet", "arrow")
+HEAD_BYTES = 1 << 13
+CHUNK_BYTES = 1 << 19
+MAX_RECORD_BYTES = 1 << 30
+_BROKEN_ARCHIVE = (EOFError, OSError, lzma.LZMAError, zlib.error, ZstdError)
+_ARPA_HEADER = re.compile(rb"^(\xef\xbb\xbf)?\\data\\[ \t\r]*\n\s*ngram\s+1\s*=\s*\d", re.MULTILINE)
+# Bytes that another encoding cannot decode become one that UTF-8 cannot either.
+codecs.register_error(
+    "tallylm.invalid", lambda error: ("\udcff", cast(UnicodeDecodeError, error).end)
+)
 
 
 def foreign_format(head: bytes, path: Path) -> tuple[str, str] | None:
@@ -100,11 +131,12 @@ def record_format(head: bytes, field: str) -> str | None:
     """The format that would read this as records, if it opens with one or with their header."""
     if _JSON_RECORD.match(head):
         return "jsonl"
-    header = head.removeprefix(codecs.BOM_UTF8).partition(b"\n")[0].rstrip(b"\r").lower()
-    for separator, form in ((b",", "csv"), (b";", "csv"), (b"\t", "tsv")):
-        names = [name.strip(b'"') for name in header.split(separator)]
+    header, _, rows = head.removeprefix(codecs.BOM_UTF8).lower().partition(b"\n")
+    for separator, form in ((b",", "csv"), (b";", "csv"), (b"|", "csv"), (b"\t", "tsv")):
+        names = [name.strip(b'" \r') for name in header.split(separator)]
         is_header = len(names) > 1 and field.lower().encode(errors="replace") in names
-        if is_header and all(re.fullmatch(rb"[\w.-]*", name) for name in names):
+        has_rows = separator in rows or b" " not in header  # or it may be a phrase
+        if is_header and has_rows and all(re.fullmatch(rb"([\w.-]++ ?){0,3}", n) for n in names):
             return form
     return None
 
@@ -119,42 +151,6 @@ def _opens_as_utf8(head: bytes) -> bool:
     except UnicodeDecodeError:
         return False
     return True
-
-
-# --- Input files: their formats, their compression, and their bytes as UTF-8.
-
-if sys.version_info >= (3, 14):
-    from compression.zstd import ZstdError
-else:
-    from backports.zstd import ZstdError
-
-STANDARD_INPUT = Path("-")
-COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
-FORMATS = {
-    ".txt": "text",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "jsonl",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".parquet": "parquet",
-    ".arrow": "arrow",
-    ".arrows": "arrow",
-    ".feather": "arrow",
-    ".ipc": "arrow",
-}
-COLUMNAR = ("parquet", "arrow")
-HEAD_BYTES = 1 << 13
-CHUNK_BYTES = 1 << 19
-MAX_RECORD_BYTES = 1 << 30
-
-_BROKEN_ARCHIVE = (EOFError, OSError, lzma.LZMAError, zlib.error, ZstdError)
-_ARPA_HEADER = re.compile(rb"^(\xef\xbb\xbf)?\\data\\[ \t\r]*\n\s*ngram\s+1\s*=\s*\d", re.MULTILINE)
-
-# Bytes that another encoding cannot decode become one that UTF-8 cannot either.
-codecs.register_error(
-    "tallylm.invalid", lambda error: ("\udcff", cast(UnicodeDecodeError, error).end)
-)
 
 
 @dataclass(frozen=True)
@@ -190,7 +186,21 @@ class Source:
 
 def format_of(path: Path) -> str | None:
     """The format that a name's suffix gives, under any compression."""
-    return FORMATS.get(without_compression(path).suffix.lower())
+    suffix = without_compression(path).suffix.lower()
+    return FORMATS.get(suffix) or (suffix[1:] if suffix[1:] in _installed_formats() else None)
+
+
+@cache
+def _installed_formats() -> set[str]:
+    return set(_PLUG_INS.targets())
+
+
+def plug_in_format(name: str) -> Any:
+    """A user's format: a class with a pattern `start` and a method `parse`."""
+    choices = [*BUILT_IN_FORMATS, *sorted(_installed_formats())]
+    known = ":" in name or name in choices
+    require(known, f"--format takes {', '.join(choices)} or module:Class, not {name!r}")
+    return _PLUG_INS.find(name, ["start", "parse"])()
 
 
 def without_compression(path: Path) -> Path:

@@ -23,15 +23,13 @@ from tallylm._kernels.memory import load_word, read, store_word, write
 from tallylm.text.documents import Texts, without_line_ends
 from tallylm.text.formats.records import Batch, on_one_line
 
-# --- Building output a column at a time, with no Python object for each row.
-
-_ESCAPED = [
-    orjson.dumps(chr(octet))[1:-1] if octet < 128 else bytes([octet]) for octet in range(256)
-]
+_ESCAPED = [orjson.dumps(chr(byte))[1:-1] if byte < 128 else bytes([byte]) for byte in range(256)]
 # Each byte's spelling in a JSON string, with its length in the highest byte.
 _ESCAPES = frozen(
     [int.from_bytes(text, "little") | len(text) << 56 for text in _ESCAPED], np.uint64
 )
+Columns = Mapping[str, Array]
+_FORMULA = re.compile(r"[=+\-@\t\r](?![0-9.]+(?:[eE][+-]?[0-9]+)?\Z)")
 
 
 def join_rows(columns: Sequence[Texts | bytes], rows: int) -> Texts:
@@ -96,38 +94,10 @@ def _escape(
         offsets[text + 1] = size
 
 
-# --- Writing records with new fields added, as JSON, CSV or TSV.
-#
-# `render` runs on worker threads, and `write` takes its results in order.
-
-Columns = Mapping[str, Array]
-
-_FORMULA = re.compile(r"[=+\-@\t\r](?![0-9.]+(?:[eE][+-]?[0-9]+)?\Z)")
-
-
 class Writer(Protocol):
     def render(self, batch: Batch, added: Columns) -> Any: ...
 
     def write(self, file: BinaryIO, rendered: Iterable[Any]) -> None: ...
-
-
-def records_of(batch: Batch) -> list[dict[str, Any]]:
-    """Each record's own fields. Plain text has `file`, `line` and `text`."""
-    if batch.records:
-        return batch.records()
-    assert batch.source
-    assert batch.lines is not None
-    name, numbered = (
-        batch.source.name,
-        zip(batch.lines.tolist(), batch.texts.strings(), strict=True),
-    )
-    return [{"file": name, "line": line, "text": text} for line, text in numbered]
-
-
-def place_of(batch: Batch, record: int) -> str:
-    assert batch.source
-    assert batch.lines is not None
-    return f"{batch.source.name}, line {batch.lines[record]}"
 
 
 def refuse_clashes(batch: Batch, added: Iterable[str]) -> None:
@@ -145,8 +115,7 @@ def refuse_clashes(batch: Batch, added: Iterable[str]) -> None:
     for record, fields in enumerate(present):
         if clash := names.intersection(fields):
             raise InputError(
-                f"{place_of(batch, record)}: the field {min(clash)!r} exists; "
-                "choose another --prefix"
+                f"{batch.where(record)}: the field {min(clash)!r} exists; choose another --prefix"
             )
 
 
@@ -251,13 +220,13 @@ class DelimitedWriter:
         header, layout = batch.header, (tuple(self._names), self._separator)
         is_alike = header and not header.is_spaced and (header.names, header.separator) == layout
         if is_alike and batch.raw is not None:
-            own = without_line_ends(batch.raw)
+            cells = without_line_ends(batch.raw)
         else:
-            records = records_of(batch)
-            own = self._lines(
+            records = batch.fields()
+            cells = self._lines(
                 [cell(record.get(name)) for name in self._names] for record in records
             )
-        columns: list[Texts | bytes] = [own]
+        columns: list[Texts | bytes] = [cells]
         for values in added.values():
             columns += [self._separator.encode(), number_column(values, missing=b"")]
         return join_rows([*columns, b"\n"], len(batch.texts)).data, marked
