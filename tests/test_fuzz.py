@@ -60,9 +60,9 @@ def damaged_json(value, rng):
     value = value.copy()
     keys = list(value) if isinstance(value, dict) else range(len(value))
     (key,) = rng.choices(keys, [len(str(value[key])) ** 0.4 for key in keys])
-    if (rng := rng.random()) < 0.04:
+    if (draw := rng.random()) < 0.04:
         del value[key]
-    elif rng < 0.1 and isinstance(value, list):
+    elif draw < 0.1 and isinstance(value, list):
         value.append(value[key])
     else:
         value[key] = damaged_json(value[key], rng)
@@ -70,15 +70,15 @@ def damaged_json(value, rng):
 
 
 def damaged_array(array, rng):
-    flat, rng = array.flatten(), rng.random()
-    if rng < 0.15 or not array.size:
+    flat, draw = array.flatten(), rng.random()
+    if draw < 0.15 or not array.size:
         shapes = [array[:-1], array[:0], array[::-1], array[None], flat, np.zeros((), array.dtype)]
         return rng.choice([*shapes, array.astype(rng.choice("?BiqQefd"))])
     if flat[:2].tobytes() == b'{"':  # a tokenizer's definition
         return np.frombuffer(json.dumps(damaged_json(json.loads(bytes(flat)), rng)).encode(), "B")
     for _ in range(rng.choice([1, 1, 1, 4, 40])):
         place = rng.randrange(flat.size)
-        if rng < 0.4:
+        if draw < 0.4:
             flat.view(np.uint8)[rng.randrange(flat.nbytes)] ^= 1 << rng.randrange(8)
         else:
             fixed = rng.choice(FLOATS if flat.dtype.kind == "f" else NUMBERS)
@@ -100,17 +100,17 @@ def with_damaged_header(data, rng):
 
 
 def model_case(name, rng):
-    source, path, rng = RELEASED / f"{name}.tally", Path("bad.tally"), rng.random()
+    source, path, draw = RELEASED / f"{name}.tally", Path("bad.tally"), rng.random()
     settings, arrays, _ = store.read(source)
     path.unlink(missing_ok=True)  # an earlier case may still have it mapped
-    if rng < 0.1:
+    if draw < 0.1:
         write(path, with_damaged_header(source.read_bytes(), rng))
-    elif rng < 0.45:
+    elif draw < 0.45:
         store.write(path, damaged_json(settings, rng), arrays)
     else:
         chosen = rng.choice(sorted(arrays))
         store.write(path, settings, arrays | {chosen: damaged_array(arrays[chosen], rng)})
-    if rng < 0.45 and name in WIRED:
+    if draw < 0.45 and name in WIRED:
         with suppress(tallylm.TallyError):
             tallylm.fit("a b c", name, tokens="char", wiring=path)
     return tallylm.load(path)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tallylm._base.arrays import Array, frozen
-from tallylm._kernels.hashing import GOLDEN
+from tallylm._kernels.hashing import GOLDEN, roll
 from tallylm._kernels.jit import inlined, int64, kernel
 from tallylm._kernels.memory import load_word, read, store_word, trailing_zeros, write
 from tallylm.text.documents import Texts, without_line_ends
@@ -287,7 +287,7 @@ def _find_degenerate(data: Array, starts: Array, stops: Array, seen: Array, foun
         for index in range(starts[text], stops[text]):
             byte = max(int64(read(data, index)), 32)
             if byte != 32 or previous != 32:  # padding is no repetition
-                rolling = (rolling << shift) + np.uint64(byte) * GOLDEN
+                rolling = roll(rolling, byte, shift)
                 slot = 2 * int64(rolling * GOLDEN >> np.uint64(64 - _SPAN_SLOT_BITS))
                 repeated = (read(seen, slot) == rolling) & (read(seen, slot + 1) == text + 1)
                 write(seen, slot, rolling)
