@@ -40,7 +40,7 @@ lint: .venv-dev/installed
 	$(DEV)/mypy
 	$(DEV)/lint-imports
 
-# The manual, as a site in site/. A broken link or reference fails it.
+# The manual, as a site in build/site. A broken link or reference fails it.
 docs: .venv-dev/installed
 	$(DEV)/mkdocs build --strict
 
