@@ -1,27 +1,42 @@
-"""Typed options: frozen dataclasses whose fields carry their default, help and range.
+"""Typed options: frozen dataclasses that hold each option's type, default, range and help.
 
 The command line, the Python signatures and the reference are all made from these classes.
-
-    >>> @dataclass(frozen=True, kw_only=True)
-    ... class UnigramOptions(Options):
-    ...     added: Annotated[float, Help("What is added to each count.", least=0)] = 1.0
-    >>> UnigramOptions.of(added=0.5)
-    UnigramOptions(added=0.5)
 """
 
 import json
 import math
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import MISSING, dataclass, fields
-from functools import cache
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import MISSING, fields
+from inspect import Parameter, Signature, cleandoc
 from numbers import Integral, Real
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, NamedTuple, Self, Union, get_args, get_origin
+from typing import (
+    Annotated,
+    Any,
+    ClassVar,
+    Concatenate,
+    Literal,
+    NamedTuple,
+    ParamSpec,
+    Self,
+    TypeAlias,
+    TypeVar,
+    Union,
+    cast,
+    get_args,
+    get_origin,
+)
 
 from tallylm._base.errors import OptionError, require
 
+P = ParamSpec("P")
+T = TypeVar("T")
+_Decorator: TypeAlias = "Callable[[Callable[..., T]], Callable[P, T]]"
+_MethodDecorator: TypeAlias = "Callable[[Callable[..., T]], Callable[Concatenate[Any, P], T]]"
+
+_HELP_ENTRY = re.compile(r"^    (\w+): (.*(?:\n        .*)*)", re.MULTILINE)
 _TYPE_NAMES: dict[Any, str] = {
     bool: "true or false",
     int: "a whole number",
@@ -31,17 +46,18 @@ _TYPE_NAMES: dict[Any, str] = {
     Mapping: "a dictionary",
     list: "a list",
 }
+_fields_by_class: dict[type, dict[str, "Option"]] = {}
 
 
-class Help(NamedTuple):
-    """What an option does and which numbers it takes. It goes in the field's `Annotated`."""
+class Range(NamedTuple):
+    """The numbers that an option takes, as in `order: Annotated[int, Range(1, 64)] = 5`."""
 
-    text: str
-    metavar: str | None = None  # the value's name in `--help`; by default from its type
     least: float | None = None
     most: float | None = None
-    default: str | None = None  # in words, where the default is None
-    flag: str | None = None  # if it is not the field's name; "" if only `--set` reaches it
+
+
+class Setting(Range):
+    """A `Range` for an option with no flag, which the command line sets as `NAME=VALUE`."""
 
 
 class Option(NamedTuple):
@@ -50,17 +66,24 @@ class Option(NamedTuple):
     name: str
     type: Any
     default: Any  # `MISSING` if it is required
-    help: Help
+    range: Range
     is_keyword_only: bool
 
     @property
-    def flag(self) -> str:
-        """`--top-k` for `top_k`, or "" if it has none."""
-        return "--" + self.name.replace("_", "-") if self.help.flag is None else self.help.flag
+    def flag(self) -> str | None:
+        """`--top-k` for `top_k`."""
+        return None if isinstance(self.range, Setting) else "--" + self.name.replace("_", "-")
+
+    @property
+    def parameter(self) -> Parameter:
+        kind = Parameter.KEYWORD_ONLY if self.is_keyword_only else Parameter.POSITIONAL_OR_KEYWORD
+        default = Parameter.empty if self.default is MISSING else self.default
+        written = getattr(self.type, "__forward_arg__", self.type)  # a type in quotes
+        return Parameter(self.name, kind, default=default, annotation=written)
 
     def check(self, value: Any) -> None:
         """Raise `OptionError` for a value of the wrong type, or a number out of range."""
-        name, least, most = self.flag or self.name, self.help.least, self.help.most
+        name, (least, most) = self.flag or self.name, self.range
         if not _has_type(value, self.type):
             raise OptionError(f"{name} takes {_type_in_words(self.type)}, not {_shown(value)}")
         if least is None or not isinstance(value, Real):
@@ -71,12 +94,36 @@ class Option(NamedTuple):
             raise OptionError(f"{name} must be {f'at least {least}' if least else '0 or more'}")
 
 
-@dataclass(frozen=True)
-class Options:
+class _OptionsType(type):
+    def __call__(cls: type[T], /, *args: Any, **keywords: Any) -> T:
+        """Gather unknown keywords in `settings`, or refuse them if there is no such field."""
+        known, passed_on = options_of(cls), cast(Any, cls).passed_on
+        if others := [name for name in keywords if name not in known or name in passed_on]:
+            require("settings" in known, f"there is no option {min(others)!r}")
+            known["settings"].check(settings := keywords.get("settings"))
+            keywords["settings"] = {**(settings or {}), **{n: keywords.pop(n) for n in others}}
+        return cast(T, type.__call__(cls, *args, **keywords))
+
+
+class Options(metaclass=_OptionsType):
     """The base of the options of a model kind or a command.
 
-    Making one checks each field's type and range. Override `check` for any other rule.
+    A subclass is a frozen dataclass. Its docstring has each field's help under `Attributes:`.
+    Making one checks each field's type and `Range`. Override `check` for any other rule.
+    An unknown keyword is an `OptionError`, unless there is a field `settings` to gather it in.
+
+    Examples:
+        >>> from dataclasses import dataclass
+        >>> @dataclass(frozen=True, kw_only=True)
+        ... class UnigramOptions(Options):
+        ...     added: Annotated[float, Range(0)] = 1.0
+        >>> UnigramOptions(added=-1)
+        Traceback (most recent call last):
+        tallylm._base.errors.OptionError: added must be 0 or more
     """
+
+    passed_on: ClassVar[Collection[str]] = ()
+    """Fields that are shown here, but gathered in `settings` for another class to check."""
 
     def __post_init__(self) -> None:
         values = vars(self)
@@ -89,28 +136,58 @@ class Options:
         """Raise `OptionError` if the values do not suit each other."""
 
     @classmethod
-    def of(cls, /, **keywords: Any) -> Self:
-        """Like calling the class, but an unknown keyword is an `OptionError`.
+    def of(cls, /, *args: Any, **keywords: Any) -> Self:
+        """The same as calling the class."""
+        return cls(*args, **keywords)
 
-        A class that has a `settings` field gathers unknown keywords there instead.
-        """
-        known = options_of(cls)
-        if others := {name: keywords.pop(name) for name in list(keywords) if name not in known}:
-            require("settings" in known, f"there is no option {min(others)!r}")
-            keywords["settings"] = {**(keywords.get("settings") or {}), **others}
-        return cls(**keywords)
+    def values_of(self, base: type["Options"]) -> dict[str, Any]:
+        """The values of the fields that come from one of the base classes."""
+        return {name: getattr(self, name) for name in options_of(base)}
 
 
-@cache
-def options_of(cls: type) -> dict[str, Option]:
+def options_of(cls: Any) -> dict[str, Option]:
     """The fields of an `Options` class, by name."""
+    if cls in _fields_by_class:
+        return _fields_by_class[cls]
     options = {}
     for field in fields(cls):
-        annotated = get_origin(field.type) is Annotated
-        annotation, about = get_args(field.type) if annotated else (field.type, Help(""))
-        is_keyword_only = field.kw_only is not MISSING and field.kw_only
-        options[field.name] = Option(field.name, annotation, field.default, about, is_keyword_only)
-    return options
+        is_annotated = get_origin(field.type) is Annotated
+        kind, limits = get_args(field.type) if is_annotated else (field.type, Range())
+        options[field.name] = Option(field.name, kind, field.default, limits, field.kw_only is True)
+    return _fields_by_class.setdefault(cls, options)
+
+
+def help_of(cls: Any) -> dict[str, str]:
+    """Each field's help. A class's docstring overrides those of its bases."""
+    sections = (cleandoc(base.__doc__ or "").partition("Attributes:") for base in cls.__mro__)
+    entries = [entry for *_, section in sections for entry in _HELP_ENTRY.findall(section)]
+    return {name: " ".join(text.split()) for name, text in reversed(entries)}
+
+
+def takes(cls: Callable[P, Options]) -> "_Decorator[T, P]":
+    """Give `f(texts, **keywords)` the parameters of an `Options` class, and their help.
+
+    Type checkers read them from this decorator. Jedi reads them from the function's first line,
+    which is `options = cls(texts=texts, **keywords)`.
+    """
+    return lambda function: _documented(function, cls)
+
+
+def method_takes(cls: Callable[P, Options]) -> "_MethodDecorator[T, P]":
+    """`takes`, for a method."""
+    first = Parameter("self", Parameter.POSITIONAL_OR_KEYWORD)
+    return lambda method: _documented(method, cls, first)
+
+
+def _documented(function: T, cls: Any, *first: Parameter) -> T:
+    """Set the function's signature, and put an `Args:` section before its docstring's examples."""
+    parameters = sorted((each.parameter for each in options_of(cls).values()), key=lambda p: p.kind)
+    returned, helps = function.__annotations__["return"], help_of(cls)
+    vars(function)["__signature__"] = Signature([*first, *parameters], return_annotation=returned)
+    section = "".join(f"    {each.name}: {helps.get(each.name)}\n" for each in parameters)
+    text = cleandoc(function.__doc__ or "")
+    function.__doc__ = text.replace("Examples:", f"Args:\n{section}\nExamples:")
+    return function
 
 
 def alternatives(annotation: Any) -> tuple[Any, ...]:
@@ -132,7 +209,7 @@ def _has_type(value: Any, annotation: Any) -> bool:
     if origin is bool:
         return type(value).__name__ == "bool"  # NumPy's has the same name
     if origin in (int, float):
-        return isinstance(value, Integral if origin is int else Real) and type(value) is not bool
+        return type(value) is not bool and isinstance(value, Integral if origin is int else Real)
     return origin is Any or not isinstance(origin, type) or isinstance(value, origin)
 
 

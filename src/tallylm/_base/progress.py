@@ -1,13 +1,12 @@
 """Progress, notices and warnings: for a listener, or else for `logging` and `warnings`."""
 
 import logging
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Protocol, TypeVar
 
-from tallylm._base.errors import TallyWarning
+from tallylm._base.errors import TallyWarning, outermost_frame, worded
 
 Step = TypeVar("Step")
 
@@ -15,6 +14,8 @@ _logger = logging.getLogger("tallylm")
 
 
 class Listener(Protocol):
+    """Whatever shows progress, such as the command line's bars."""
+
     def track(
         self, steps: Iterable[Step], label: str, total: int | None, size: Callable[[Step], int]
     ) -> Iterable[Step]: ...
@@ -27,6 +28,7 @@ _listeners: list[Listener] = []
 
 @contextmanager
 def reporting_to(listener: Listener) -> Iterator[None]:
+    """Send progress, notices and warnings to the listener for a while."""
     _listeners.append(listener)
     try:
         yield
@@ -46,24 +48,11 @@ def track(
 
 def notice(message: str) -> None:
     """Say what is happening, where it changes no result."""
-    if _listeners:
-        _listeners[-1].notice(message)
-    else:
-        _logger.info(message)
+    (_listeners[-1].notice if _listeners else _logger.info)(worded(message))
 
 
 def warn(message: str) -> None:
     """Say that a result is not quite what the caller may take it for."""
-    if _listeners:
-        _listeners[-1].notice(message)
-    else:
-        _logger.info(message)
-        warnings.warn(message, TallyWarning, stacklevel=_callers_depth())
-
-
-def _callers_depth() -> int:
-    """The stack level of the user's own line, seen from `warn`."""
-    frame, depth = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals["__name__"].startswith(("tallylm.", "contextlib")):
-        frame, depth = frame.f_back, depth + 1
-    return depth
+    notice(message)
+    if not _listeners:
+        warnings.warn(worded(message), TallyWarning, stacklevel=outermost_frame()[1] + 2)

@@ -8,11 +8,12 @@ from typing import NoReturn
 import click
 
 from tallylm._base import progress
-from tallylm._base.errors import TallyError
+from tallylm._base.errors import TallyError, keeping_flags
 from tallylm.cli.commands import app
 from tallylm.cli.terminal import Terminal
 
 
+@keeping_flags()
 def run(arguments: list[str]) -> int:
     """Run one command and return its exit status. A user's mistake gets one line and status 2."""
     try:

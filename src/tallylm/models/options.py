@@ -1,6 +1,6 @@
 """The options of each built-in model kind, with their defaults, help and checks.
 
-A kind names its class here as `Options`, and its `fit` begins with `cls.Options.of(**options)`.
+A kind names its class here as `Options`, and its `fit` begins with `cls.Options(**options)`.
 `--help` imports this module, so it must import no NumPy, Numba or PyTorch.
 """
 
@@ -11,7 +11,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from tallylm._base.errors import require
-from tallylm._base.options import Help, Options
+from tallylm._base.options import Options, Range, Setting
 
 if TYPE_CHECKING:
     from tallylm.models.neural.design import Design
@@ -24,28 +24,38 @@ WiringSource = str | os.PathLike[str] | Mapping[str, Any]
 
 @dataclass(frozen=True, kw_only=True)
 class _WiredOptions(Options):
-    wiring: Annotated[
-        WiringSource | None,
-        Help("What each neuron reads: a wiring file, or a model to take it from.", "FILE"),
-    ] = None
+    """The options of a kind whose neurons can be rewired.
+
+    Attributes:
+        wiring: What each neuron reads: a wiring file, or a model file to take it from.
+    """
+
+    wiring: WiringSource | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class RamOptions(_WiredOptions):
-    """The options of `ram`."""
+    """The options of `ram`.
 
-    effort: Annotated[Literal["fast", "default", "max"], Help("ram: speed or quality.")] = "default"
+    Attributes:
+        effort: For ram, whether to favour speed or quality.
+    """
+
+    effort: Literal["fast", "default", "max"] = "default"
 
 
 @dataclass(frozen=True, kw_only=True)
 class KneserNeyOptions(Options):
-    """The options of `kn`."""
+    """The options of `kn`.
 
-    order: Annotated[int, Help("kn: the longest n-gram.", least=1, most=64)] = 5
-    prune: Annotated[
-        int | Sequence[int],
-        Help("kn: by order, drop n-grams seen at most N times. The last N serves higher orders."),
-    ] = 0
+    Attributes:
+        order: For kn, the longest n-gram.
+        prune: For kn, a count for each order: n-grams seen no more often are dropped. The last
+            count also serves the higher orders.
+    """
+
+    order: Annotated[int, Range(1, 64)] = 5
+    prune: int | Sequence[int] = 0
 
     def check(self) -> None:
         counts, order = _as_tuple(self.prune), self.order
@@ -62,28 +72,27 @@ class KneserNeyOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class BeamOptions(Options):
-    """The options of `beam`."""
+    """The options of `beam`.
 
-    orders: Annotated[
-        int | Sequence[int], Help("beam: the lengths of context whose predictions it multiplies.")
-    ] = (0, 1, 2, 3, 4, 6, 8, 12, 16)
-    alpha: Annotated[float, Help("beam: the count added to each symbol.")] = 0.05
-    tau: Annotated[float, Help("beam: the temperature among orders.")] = 0.1
-    min_count: Annotated[float, Help("beam: the count a context needs to be trusted.")] = 1.0
+    Attributes:
+        orders: For beam, the lengths of context whose predictions are multiplied.
+        alpha: For beam, the count added to each symbol.
+        tau: For beam, the temperature of the softmax that weighs the orders.
+        min_count: For beam, about how often a context must be seen to be trusted.
+    """
+
+    orders: int | Sequence[int] = (0, 1, 2, 3, 4, 6, 8, 12, 16)
+    alpha: float = 0.05
+    tau: float = 0.1
+    min_count: float = 1.0
 
     def check(self) -> None:
         orders = self.order_tuple
         in_range = all(0 <= order <= MAX_BEAM_ORDER for order in orders)
-        require(
-            orders and in_range and len(set(orders)) == len(orders),
-            f"--orders takes different numbers from 0 to {MAX_BEAM_ORDER}",
-        )
-        for flag, value in {
-            "alpha": self.alpha,
-            "tau": self.tau,
-            "min-count": self.min_count,
-        }.items():
-            require(1e-9 <= value <= 1e9, f"--{flag} must be a positive number, from 1e-9 to 1e9")
+        valid = orders and in_range and len(set(orders)) == len(orders)
+        require(valid, f"--orders takes different numbers from 0 to {MAX_BEAM_ORDER}")
+        for flag, x in (("alpha", self.alpha), ("tau", self.tau), ("min-count", self.min_count)):
+            require(1e-9 <= x <= 1e9, f"--{flag} must be a positive number, from 1e-9 to 1e9")
 
     @property
     def order_tuple(self) -> tuple[int, ...]:
@@ -93,17 +102,17 @@ class BeamOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class ClustersOptions(_WiredOptions):
-    """The options of `token-clusters` and `bit-clusters`. None leaves a size to the kind."""
+    """The options of `token-clusters` and `bit-clusters`. None leaves a size to the kind.
 
-    context: Annotated[
-        int | None, Help("The tokens of context that are read.", least=1, most=64, flag="")
-    ] = None
-    neurons: Annotated[
-        int | None, Help("Clusters: the neurons in each cluster.", least=1, most=682, flag="")
-    ] = None
-    bits: Annotated[
-        int | None, Help("Clusters: the width of an address.", least=1, most=64, flag="")
-    ] = None
+    Attributes:
+        context: For the clusters, how many tokens of context they read.
+        neurons: For the clusters, how many neurons each has.
+        bits: For the clusters, the width of a neuron's address.
+    """
+
+    context: Annotated[int | None, Setting(1, 64)] = None
+    neurons: Annotated[int | None, Setting(1, 682)] = None
+    bits: Annotated[int | None, Setting(1, 64)] = None
 
     def check(self) -> None:
         sized = (self.context, self.neurons, self.bits) != (None, None, None)
@@ -112,39 +121,40 @@ class ClustersOptions(_WiredOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkOptions(Options):
-    """What `fit` and the tasks that train a network share. None leaves a value to the preset."""
+    """What `fit` and the tasks that train a network share.
 
-    preset: Annotated[str, Help("gpt, looped: a named design.")] = "default"
-    steps: Annotated[
-        int | None, Help("gpt, looped: train for N steps.", default="the preset's")
-    ] = None
-    seconds: Annotated[float | None, Help("gpt, looped: train for so long.")] = None
-    loops: Annotated[
-        int | None, Help("looped: the loops to train with.", default="the preset's")
-    ] = None
-    device: Annotated[str, Help("Networks: auto, cpu, cuda, cuda:N or mps.")] = "auto"
-    settings: Annotated[
-        Mapping[str, Any] | None,
-        Help("Any other setting of the model kind, such as a network's width.", flag="--set"),
-    ] = None
+    Attributes:
+        preset: For gpt and looped, a named design of the network and its training.
+        steps: For gpt and looped, train for so many steps. By default, as the preset says.
+        seconds: For gpt and looped, train for so long.
+        loops: For looped, how many loops to train with. By default, as the preset says.
+        device: Where a network runs: auto, cpu, cuda, cuda:N or mps.
+        settings: Any other setting by name, such as a network's width or a plug-in's options.
+    """
+
+    preset: str = "default"
+    steps: int | None = None
+    seconds: float | None = None
+    loops: int | None = None
+    device: str = "auto"
+    settings: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class TransformerOptions(NetworkOptions):
-    """The options of `gpt` and `looped`. `settings` are fields of `Shape` and `Recipe`."""
+    """The options of `gpt` and `looped`. `settings` are fields of `Shape` and `Recipe`.
+
+    Attributes:
+        checkpoint: Where a killed run resumes from. By default, beside the model file.
+        checkpoint_seconds: For gpt and looped, the time between checkpoints.
+        extra_loss: For gpt and looped, a function that gives a term to add to the loss.
+    """
 
     kind: ClassVar[str]
 
-    checkpoint: Annotated[
-        str | os.PathLike[str] | None,
-        Help("gpt, looped: where a killed run resumes from.", default="beside the model file"),
-    ] = None
-    checkpoint_seconds: Annotated[
-        float, Help("gpt, looped: the time between checkpoints.", flag="")
-    ] = 30.0
-    extra_loss: Annotated[
-        Any, Help("gpt, looped: a function that gives a term to add to the loss.", flag="")
-    ] = None
+    checkpoint: str | os.PathLike[str] | None = None
+    checkpoint_seconds: Annotated[float, Setting()] = 30.0
+    extra_loss: Annotated[Any, Setting()] = None
 
     def check(self) -> None:
         self.design()
