@@ -148,7 +148,7 @@ def test_chat_records(name):
     assert read(path, field="messages.content") == ["Hi\nYes?"]
     assert read(path, field="messages.0.content") == ["Hi"]
     assert read(path, field="messages.-1.content") == ["Yes?"]
-    for field, message in [("messages", "try --field messages.content"), ("messages.3", "no item")]:
+    for field, message in [("messages", 'field="messages.content"'), ("messages.3", "no item")]:
         with pytest.raises(tallylm.InputError, match=message):
             read(path, field=field)
 
@@ -171,7 +171,9 @@ def test_a_message_in_parts():
 )
 def test_a_bad_byte_costs_one_record(kn, name, saved, docs, line):
     write(f"in/{name}", saved)
-    with pytest.raises(tallylm.InputError, match=rf"line {line + (docs != 'line')}: .*--rejects"):
+    with pytest.raises(
+        tallylm.InputError, match=rf"line {line + (docs != 'line')}: .*rejects=FILE"
+    ):
         kn.score(Path("in"), docs=docs)
     kn.filter("in", name, keep=1, docs=docs, rejects="bad.jsonl")
     assert read(Path(name), docs) == ["one", "two"]

@@ -137,9 +137,9 @@ def test_the_command_saves_a_model_that_stands_alone(models, cli):
 @pytest.mark.parametrize(
     ("other", "cause"),
     [
-        ({"tokens": "word"}, "same --tokens"),
-        ({"tokens": "char", "vocab_size": 20}, "--vocab-from"),
-        ({"tokens": "char", "docs": "paragraph"}, "same kind of --docs"),
+        ({"tokens": "word"}, "same `tokens`"),
+        ({"tokens": "char", "vocab_size": 20}, "vocab_from=FILE"),
+        ({"tokens": "char", "docs": "paragraph"}, "same kind of `docs`"),
     ],
 )
 def test_other_tokens_are_refused(other, cause, models):
@@ -151,7 +151,7 @@ def test_other_tokens_are_refused(other, cause, models):
     ("count", "options", "cause"),
     [
         (1, {"tune": TUNE}, "2 to 64"),
-        (2, {}, "either --tune"),
+        (2, {}, "either tune=FILE"),
         (2, {"weights": [1]}, "for each model"),
         (2, {"weights": [1, float("nan")]}, "for each model"),
         (2, {"tune": ""}, "no text"),

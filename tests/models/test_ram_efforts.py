@@ -97,7 +97,7 @@ def test_a_mixture_ranks_a_flat_distribution_of_several_trees():
 
 
 def test_an_effort_is_checked(cli):
-    with pytest.raises(tallylm.OptionError, match="--effort takes"):
+    with pytest.raises(tallylm.OptionError, match="effort takes"):
         tallylm.fit("a", effort="most")
-    with pytest.raises(tallylm.OptionError, match="--effort is not an option"):
+    with pytest.raises(tallylm.OptionError, match="effort is not an option"):
         tallylm.fit("a", "kn", effort="max")

@@ -135,7 +135,7 @@ def test_links_that_leave_a_folder(cli, beam):
     for name, target in links.items():
         Path("notes", name).symlink_to(f"../outside/{target}")
     Path("notes/p.txt").symlink_to(".private")
-    with pytest.warns(tallylm.TallyWarning, match=r"--follow-links \(b.txt, more, x.txt\)"):
+    with pytest.warns(tallylm.TallyWarning, match=r"`follow_links` \(b.txt, more, x.txt\)"):
         assert read(Path("notes")) == ["a"]
     assert read(Path("notes/b.txt")) == ["b"]
     beam.save("m.tally")
@@ -146,7 +146,7 @@ def test_links_that_leave_a_folder(cli, beam):
 def test_a_folder_of_links_alone_names_the_option():
     write("blobs/1", "a"), Path("snapshot").mkdir()
     Path("snapshot/a.txt").symlink_to("../blobs/1")
-    with pytest.raises(tallylm.InputError, match="--follow-links"):
+    with pytest.raises(tallylm.InputError, match="`follow_links`"):
         read(Path("snapshot"))
     Path("shortcut").symlink_to("blobs")
     assert read(Path("shortcut")) == ["a"]

@@ -57,7 +57,7 @@ def test_standard_input(monkeypatch):
 
 def test_bytes_that_are_not_utf8():
     path = write("old.txt", "one\ntwo\ncafé\n".encode("latin-1"))
-    with pytest.raises(tallylm.InputError, match=r"old\.txt, line 3.*--encoding"):
+    with pytest.raises(tallylm.InputError, match=r"old\.txt, line 3.*`encoding`"):
         read(path)
     assert read(path, encoding="latin-1")[2] == "café"
     assert read(write("wide.txt", TEXT.encode("utf-16")), "file", encoding="utf-16") == [TEXT]
@@ -127,7 +127,7 @@ def test_a_folder_of_notes(cli, ram):
 def test_text_in_another_encoding_is_not_skipped_in_silence(encoding):
     write("notes/a.txt", "fine")
     write("notes/b.txt", "café".encode(encoding))
-    with pytest.raises(tallylm.InputError, match=r"b\.txt.*--encoding"):
+    with pytest.raises(tallylm.InputError, match=r"b\.txt.*`encoding`"):
         read(Path("notes"))
 
 
@@ -139,7 +139,7 @@ def test_a_name_decides_compression_and_json_is_json_lines():
 def test_old_line_ends_and_utf16_with_no_mark(monkeypatch):
     monkeypatch.setattr(sources, "CHUNK_BYTES", 40)
     assert read(write("mac.txt", "one\rtwo\r" * 20)) == ["one", "two"] * 20
-    with pytest.raises(tallylm.InputError, match="--encoding"):
+    with pytest.raises(tallylm.InputError, match="`encoding`"):
         read(write("wide.txt", "some plain text".encode("utf-16-le")))
 
 

@@ -114,7 +114,7 @@ def test_a_vocabulary_limit_makes_the_rest_unknown():
     ["今天天气很好，我们去公园散步。", "วันนี้อากาศดีมาก เราไปเดินเล่นกัน", "これは日本語の文章です。"],
 )
 def test_default_words_are_refused_where_there_are_none(text):
-    with pytest.raises(tallylm.InputError, match="--tokens char"):
+    with pytest.raises(tallylm.InputError, match='tokens="char"'):
         tallylm.fit([text] * 3, "kn")
     assert tallylm.fit([text], "kn", tokens="word").info()["vocabulary"] <= 4
 
