@@ -10,7 +10,7 @@ import torch
 import tallylm
 from benchmarks.tools import row, table
 from tallylm._runtime.parallel import limit_threads
-from tallylm.models.neural.network import Network
+from tallylm.models.neural.network import Transformer
 from tallylm.models.neural.trainer import summed_loss, train
 from tallylm.tasks.prompted import Brackets
 from tallylm.tasks.prompted_study import Coder, TaskBatches, by_length, length_of
@@ -39,7 +39,10 @@ def reference_speed():
     tokens = sum(length_of(example) for examples in steps for example in examples)
 
     def ours():
-        network, batches = Network.seeded(shape, coder.vocabulary, 0), TaskBatches(task, recipe, 0)
+        network, batches = (
+            Transformer.seeded(shape, coder.vocabulary, 0),
+            TaskBatches(task, recipe, 0),
+        )
         with limit_threads(1):
             train(network, recipe, batches, lambda _: {"loss": 0.0}, 0, torch.device("cpu"))
 

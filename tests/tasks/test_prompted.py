@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tallylm
-from tallylm.models.neural.network import Network
+from tallylm.models.neural.network import Transformer
 from tallylm.tasks import prompted_study as study
 from tallylm.tasks.prompted import (
     OPENERS,
@@ -76,7 +76,7 @@ def test_sums_are_written_lowest_digit_first():
 
 def test_accuracy_is_that_of_greedy_decoding():
     task, coder = LastLetter(**QUICK), Coder("abcd")
-    network = Network.seeded(task.study.shape, coder.vocabulary, 0).requires_grad_(False)
+    network = Transformer.seeded(task.study.shape, coder.vocabulary, 0).requires_grad_(False)
     network.head.weight.normal_(generator=torch.Generator().manual_seed(3))
     network.head.bias[:2] = -100
     examples = []

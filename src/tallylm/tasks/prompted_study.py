@@ -19,8 +19,8 @@ from tallylm._runtime.devices import Team, choose_device, torch_threads
 from tallylm._runtime.parallel import cluster_size, map_processes
 from tallylm.models.neural.attention import pick
 from tallylm.models.neural.design import Recipe, design_of
-from tallylm.models.neural.network import Network, Trace
-from tallylm.models.neural.trainer import IGNORED, Rows, summed_loss, train
+from tallylm.models.neural.network import LoopTrace, Transformer
+from tallylm.models.neural.trainer import IGNORED, TokenRows, summed_loss, train
 from tallylm.tasks.base import Example, TaskResult
 from tallylm.tasks.prompted import PromptTask
 
@@ -50,7 +50,7 @@ class Coder:
         } - self._ids.keys()
         require(not unknown, f"the task's symbols lack {min(map(repr, unknown), default='')}")
 
-    def rows(self, examples: Sequence[Example]) -> Rows:
+    def rows(self, examples: Sequence[Example]) -> TokenRows:
         token_of = self._ids.__getitem__
         inputs = np.full((len(examples), max(map(length_of, examples))), _PADDING)
         targets = np.full((len(examples), max(len(e.answer) for e in examples) + 1), IGNORED)
@@ -61,7 +61,7 @@ class Coder:
             targets[row, : len(coded) + 1] = [*coded, _END]
         firsts, lasts = np.array([(len(e.prompt), length_of(e) - 1) for e in examples]).T
         wanted = np.minimum(firsts[:, None] + np.arange(targets.shape[1]), lasts[:, None])
-        return Rows(inputs, targets, wanted)
+        return TokenRows(inputs, targets, wanted)
 
 
 def by_length(examples: Sequence[Example], tokens: float) -> Iterator[list[Example]]:
@@ -85,7 +85,7 @@ class TaskBatches:
         self._pool_key: tuple[int, float] | None = None
         self._pool: list[list[Example]] = []
 
-    def __call__(self, step: int, done: float) -> list[Rows]:
+    def __call__(self, step: int, done: float) -> list[TokenRows]:
         recipe = self._recipe
         opened = min(1.0, done / recipe.curriculum) if recipe.curriculum else 1.0
         level = int(opened * _LEVELS) / _LEVELS
@@ -115,7 +115,7 @@ class TaskBatches:
 TOKENS_AT_ONCE = 1536
 
 
-def validate(network: Network, batches: Sequence[Rows]) -> dict[str, float]:
+def validate(network: Transformer, batches: Sequence[TokenRows]) -> dict[str, float]:
     loss, right = 0.0, []
     for rows in batches:
         inputs, targets, wanted = rows.tensors(network.tokens.device)
@@ -127,7 +127,7 @@ def validate(network: Network, batches: Sequence[Rows]) -> dict[str, float]:
 
 
 def measure(
-    network: Network,
+    network: Transformer,
     coder: Coder,
     examples: Sequence[Example],
     counts: Sequence[int],
@@ -137,7 +137,7 @@ def measure(
     right, cosines, halted, hard = [], [], [], []
     for group in by_length(examples, TOKENS_AT_ONCE):
         inputs, targets, wanted = coder.rows(group).tensors(network.tokens.device)
-        trace = Trace(counts)
+        trace = LoopTrace(counts)
         network(inputs, wanted, max(counts), trace=trace)
         right.append(torch.stack([_all_right(trace.logits[n], targets) for n in counts], 1))
         hard += [tuple(example.answer) != tuple(trivial_answer) for example in group]
@@ -212,7 +212,7 @@ class Study:
             coder.check(examples, self.shape.context)
         validation = list(map(coder.rows, by_length(held_out, TOKENS_AT_ONCE)))
 
-        def check(network: Network) -> dict[str, float]:
+        def check(network: Transformer) -> dict[str, float]:
             figures = validate(network, validation)
             if task.training_size:  # on a fixed set, the loss rises long before the answers worsen
                 figures["error"] = (1 - figures["accuracy"]) * (len(held_out) >= _ENOUGH_TO_CHOOSE)
@@ -220,7 +220,7 @@ class Study:
 
         path = folder and self._checkpoint_path(folder, seed)
         checkpoint = Checkpoint(path, path.name, CHECKPOINT_SECONDS) if path else None
-        network = Network.seeded(self.shape, coder.vocabulary, seed)
+        network = Transformer.seeded(self.shape, coder.vocabulary, seed)
         batches = TaskBatches(task, self.recipe, seed)
         state = train(network, self.recipe, batches, check, seed, self.device, checkpoint)
         network.to(Team.join(self.device).device)

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from tallylm import OptionError
 from tallylm.models.neural.attention import Cache, _StickBreaking
 from tallylm.models.neural.design import design_of
-from tallylm.models.neural.network import Network, Trace
+from tallylm.models.neural.network import LoopTrace, Transformer
 from tallylm.models.neural.trainer import Optimizer
 
 NARROW = {"width": 48, "heads": 4, "hidden": 24}
@@ -27,7 +27,7 @@ TOKENS = torch.randint(20, (3, 14), generator=torch.Generator().manual_seed(0))
 
 def scrambled(name):
     """With weights large enough that every part matters."""
-    network, rng = Network.seeded(DESIGNS[name].shape, 20, 0), torch.Generator().manual_seed(1)
+    network, rng = Transformer.seeded(DESIGNS[name].shape, 20, 0), torch.Generator().manual_seed(1)
     for label, weights in network.named_parameters():
         spread = 0.03 if "halt" in label else 0.15
         weights.requires_grad_(False).add_(spread * torch.randn(weights.shape, generator=rng))
@@ -48,7 +48,7 @@ def close(actual, expected):
     ],
 )
 def test_presets_have_their_published_sizes(kind, preset, vocabulary, size):
-    assert Network(design_of(kind, preset).shape, vocabulary).size == size
+    assert Transformer(design_of(kind, preset).shape, vocabulary).size == size
 
 
 def plain_reference(network, tokens, loops):
@@ -132,7 +132,7 @@ def test_padding_and_other_rows_change_nothing(name):
 
 @pytest.mark.parametrize("name", ["looped", "halting", "reference"])
 def test_one_traced_pass_gives_every_loop_count(name):
-    network, trace = scrambled(name), Trace([1, 2, 5])
+    network, trace = scrambled(name), LoopTrace([1, 2, 5])
     network(TOKENS, loops=5, trace=trace)
     for loops in trace.counts:
         close(trace.logits[loops], network(TOKENS, loops=loops))
@@ -141,7 +141,7 @@ def test_one_traced_pass_gives_every_loop_count(name):
 @pytest.mark.parametrize("loops", [1, 2, 4, 32])
 @pytest.mark.parametrize("eagerness", [-30, 0, 30])
 def test_halting_weights_sum_to_one(loops, eagerness):
-    network, trace = scrambled("reference"), Trace()
+    network, trace = scrambled("reference"), LoopTrace()
     network.loop.halt.bias += eagerness
     network(TOKENS, loops=loops, trace=trace)
     close(sum(trace.weights), torch.ones(TOKENS.shape))
@@ -155,7 +155,9 @@ def test_the_state_always_decays():
 
 @pytest.mark.parametrize("name", DESIGNS)
 def test_sixteen_bits_give_nearly_the_same(name):
-    network = Network.seeded(DESIGNS[name].shape, 20, 0) if name == "reference" else scrambled(name)
+    network = (
+        Transformer.seeded(DESIGNS[name].shape, 20, 0) if name == "reference" else scrambled(name)
+    )
     exact = network(TOKENS)
     with torch.autocast("cpu", torch.bfloat16):
         mixed = network(TOKENS)
@@ -195,7 +197,7 @@ def test_stick_breaking_and_its_gradient():
 
 def test_the_optimizer_is_pytorchs_adamw():
     shape, recipe = design_of("gpt", "nanogpt-cpu", **NARROW, layers=1, clip=0.1)
-    ours, theirs = (Network.seeded(shape, 20, 0) for _ in range(2))
+    ours, theirs = (Transformer.seeded(shape, 20, 0) for _ in range(2))
     optimizer = Optimizer(ours, recipe)
     groups = [
         {"params": [weights], "weight_decay": 0.1 * (weights.dim() > 1)}

@@ -114,7 +114,7 @@ class _Block(nn.Module):
 
 
 @dataclass
-class Trace:
+class LoopTrace:
     """What the loop did, for those who study it."""
 
     counts: Sequence[int] = ()  # the loop counts whose logits are wanted, from one pass
@@ -149,7 +149,7 @@ class _Loop(nn.Module):
             self.halt = nn.Linear(width, 1)
 
     def forward(
-        self, x: Tensor, view: View, loops: int, real: Tensor | None, trace: Trace | None
+        self, x: Tensor, view: View, loops: int, real: Tensor | None, trace: LoopTrace | None
     ) -> Tensor:
         """`real` masks the positions that are not padding."""
         given = state = self.norm(x) if self.shape.loop == "gated" else x
@@ -236,7 +236,7 @@ class _Halting:
         return weight
 
 
-class Network(nn.Module):
+class Transformer(nn.Module):
     def __init__(self, shape: Shape, vocabulary: int) -> None:
         super().__init__()
         self.shape = shape
@@ -257,7 +257,7 @@ class Network(nn.Module):
         self._initialise()
 
     @classmethod
-    def seeded(cls, shape: Shape, vocabulary: int, seed: int) -> "Network":
+    def seeded(cls, shape: Shape, vocabulary: int, seed: int) -> "Transformer":
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(seed % 2**63)
             return cls(shape, vocabulary).eval()
@@ -268,7 +268,7 @@ class Network(nn.Module):
         wanted: Tensor | None = None,
         loops: int | None = None,
         cache: Cache | None = None,
-        trace: Trace | None = None,
+        trace: LoopTrace | None = None,
     ) -> Tensor:
         """The logits after each token, or after the `wanted` positions of each row.
 

@@ -24,7 +24,7 @@ from tallylm._io.store import Checkpoint
 from tallylm._runtime.devices import Team, torch_threads
 from tallylm.models.neural.causal import Probe
 from tallylm.models.neural.design import Recipe
-from tallylm.models.neural.network import Experts, Network
+from tallylm.models.neural.network import Experts, Transformer
 
 IGNORED = -1  # a target on which no loss falls
 _DEEP_SHARE = 0.04  # of late steps run extra loops, which teaches the state to settle
@@ -35,7 +35,7 @@ _COUNTING_BOOST = 5.0  # `Layout.steps` must grow to several times the size of o
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Jordan et al., 2024
 
 
-class Rows(NamedTuple):
+class TokenRows(NamedTuple):
     """Rows of like length, padded at their ends."""
 
     inputs: Array
@@ -46,10 +46,10 @@ class Rows(NamedTuple):
         return [a if a is None else torch.tensor(a[rows], device=device).long() for a in self]
 
 
-Batches = Callable[[int, float], Sequence[Rows]]
+Batches = Callable[[int, float], Sequence[TokenRows]]
 """The rows of a step, from its number and the share of the budget spent, and from nothing else."""
 
-Validate = Callable[[Network], dict[str, float]]
+Validate = Callable[[Transformer], dict[str, float]]
 """Figures for the curve. The weights with the least `error` are kept, or else the least `loss`."""
 
 
@@ -96,7 +96,7 @@ class RunState:
 
 
 def train(
-    network: Network,
+    network: Transformer,
     recipe: Recipe,
     batches: Batches,
     validate: Validate,
@@ -136,7 +136,7 @@ def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
 class _Trainer:
     def __init__(
         self,
-        network: Network,
+        network: Transformer,
         recipe: Recipe,
         validate: Validate,
         seed: int,
@@ -186,7 +186,7 @@ class _Trainer:
                 state.save(self.checkpoint)
             yield self.done
 
-    def _step(self, batch: Sequence[Rows], done: float) -> None:
+    def _step(self, batch: Sequence[TokenRows], done: float) -> None:
         network, team, step = self.network, self.team, self.state.step
         if not network.training:
             network.train()
@@ -265,7 +265,7 @@ class Optimizer:
     are each one tensor. Clipping, summing across processes and checkpoints are then one call too.
     """
 
-    def __init__(self, network: Network, recipe: Recipe) -> None:
+    def __init__(self, network: Transformer, recipe: Recipe) -> None:
         self._recipe = recipe
         listed = [(_group(*named, recipe), named[1]) for named in network.named_parameters()]
         listed.sort(key=lambda pair: pair[0])

@@ -21,8 +21,8 @@ from tallylm.models.common import later_copies
 from tallylm.models.neural.attention import Cache
 from tallylm.models.neural.causal import CausalModel
 from tallylm.models.neural.design import Design, Shape, design_of
-from tallylm.models.neural.network import Network
-from tallylm.models.neural.trainer import IGNORED, ExtraLoss, Rows, summed_loss, train
+from tallylm.models.neural.network import Transformer
+from tallylm.models.neural.trainer import IGNORED, ExtraLoss, TokenRows, summed_loss, train
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
 
@@ -49,11 +49,11 @@ class Stream(NamedTuple):
         targets = np.where(opens, IGNORED, self.targets[kept])
         return Stream(self.tokens[kept], targets, np.flatnonzero(opens))
 
-    def rows(self, starts: Array, length: int) -> Rows:
+    def rows(self, starts: Array, length: int) -> TokenRows:
         positions = starts[:, None] + np.arange(length)
         last = len(self.tokens) - 1
         targets = np.where(positions < last, self.targets[np.minimum(positions + 1, last)], IGNORED)
-        return Rows(self.tokens[np.minimum(positions, last)], targets)
+        return TokenRows(self.tokens[np.minimum(positions, last)], targets)
 
 
 class TextBatches:
@@ -76,7 +76,7 @@ class TextBatches:
         self._seed = seed
         self.steps_in_a_pass = len(self._training.tokens) / (self._rows * self._length)
 
-    def __call__(self, step: int, done: float) -> list[Rows]:
+    def __call__(self, step: int, done: float) -> list[TokenRows]:
         stream = self._training
         rng = np.random.default_rng([self._seed, step])
         starts = rng.integers(max(1, len(stream.tokens) - self._length), size=self._rows)
@@ -85,7 +85,7 @@ class TextBatches:
         starts = np.where(starts - openings < self._length, openings, starts)
         return [stream.rows(starts, self._length)]
 
-    def validate(self, network: Network) -> dict[str, float]:
+    def validate(self, network: Transformer) -> dict[str, float]:
         starts = np.arange(0, len(self._validation.tokens), self._length)
         rows = self._validation.rows(starts, self._length)
         tokens = min(4096, _LOGITS_AT_ONCE // len(network.tokens))
@@ -113,14 +113,14 @@ def _held_out(size: int) -> Array:
 class _Placed(NamedTuple):
     """The model on one device. Tokens that the text lacked have no weights of their own."""
 
-    network: Network
+    network: Transformer
     rows: Tensor  # each token's row in the network; a lacking one reads as the rarest
     lacking: Tensor
     lacking_log_prob: float
     opening: Tensor  # the logits of a token with no context, from counts
 
     @classmethod
-    def of(cls, network: Network, counts: Array, device: torch.device) -> "_Placed":
+    def of(cls, network: Transformer, counts: Array, device: torch.device) -> "_Placed":
         known = counts[counts > 0]
         rows = np.where(counts > 0, np.cumsum(counts > 0) - 1, known.argmin())
         # Good and Turing: a new token is about as likely as one that was seen once.
@@ -142,7 +142,7 @@ class TransformerModel(CausalModel, ModelKind):
     takes_extra_loss = True
 
     tokenizer: Tokenizer
-    network: Network
+    network: Transformer
     counts: Array  # of each token in the training text
     training: Mapping[str, Any]
     loops: int
@@ -175,7 +175,7 @@ class TransformerModel(CausalModel, ModelKind):
                 (design, seed, extra_loss, tokenizer.vocabulary), docs.tokens, docs.offsets
             )
             keeper = Checkpoint(Path(checkpoint), run, checkpoint_seconds)
-        network = Network.seeded(design.shape, int((batches.counts > 0).sum()), seed)
+        network = Transformer.seeded(design.shape, int((batches.counts > 0).sum()), seed)
         state = train(
             network, recipe, batches, batches.validate, seed, position, keeper, extra_loss
         )
@@ -196,7 +196,7 @@ class TransformerModel(CausalModel, ModelKind):
     def _of(
         cls,
         tokenizer: Tokenizer,
-        network: Network,
+        network: Transformer,
         counts: Array,
         training: Mapping[str, Any],
         device: torch.device,
@@ -207,7 +207,7 @@ class TransformerModel(CausalModel, ModelKind):
     @classmethod
     def restore(cls, stored: Stored, tokenizer: Tokenizer) -> Self:
         counts = stored.arrays["counts"].reshape(len(tokenizer)).astype(np.int64)
-        network = Network.seeded(Shape(**stored.settings["shape"]), int((counts > 0).sum()), 0)
+        network = Transformer.seeded(Shape(**stored.settings["shape"]), int((counts > 0).sum()), 0)
         network.load_arrays(stored.arrays)
         return cls._of(tokenizer, network, counts, stored.settings["training"], choose_device())
 
