@@ -15,6 +15,7 @@ from tallylm.api.options import paths_among
 from tallylm.decoding.regulators import trace
 from tallylm.interface import LanguageModel
 from tallylm.text.documents import Texts
+from tallylm.text.formats.outputs import Kind, kind_of_file
 from tallylm.text.formats.readers import Inputs, read_inputs
 from tallylm.text.formats.records import Batch, Reading
 
@@ -25,7 +26,7 @@ def explained(
     paths = paths_among(texts)
     if output is not None:
         check_page_destination(Path(output), paths)
-    if any(map(trace.is_trace, paths)):
+    if Kind.TRACE in map(kind_of_file, paths):
         require(len(paths) == 1, "a trace is explained alone; name no other file")
         explanation = _of_trace(model, name, trace.read_trace(paths[0]))
     else:

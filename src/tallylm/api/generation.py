@@ -12,14 +12,10 @@ from tallylm._base.errors import needing_extra, require
 from tallylm.api.options import refuse_unknown
 from tallylm.decoding.generation import Continuation, opening_tokens
 from tallylm.decoding.regulators.settings import Regulation
-from tallylm.decoding.regulators.trace import (
-    Record,
-    check_trace_destination,
-    request_for,
-    write_trace,
-)
+from tallylm.decoding.regulators.trace import Record, request_for, write_trace
 from tallylm.decoding.sampler import Sampling
 from tallylm.interface import LanguageModel
+from tallylm.text.formats.outputs import Kind, check_output
 
 Regulate = bool | Regulation | Mapping[str, Any]
 """Whether to regulate, or with which settings."""
@@ -81,7 +77,7 @@ def generate(
     from tallylm.decoding.regulators.regulator import regulator_for
 
     if not (trace is None or isinstance(trace, list)):
-        check_trace_destination(Path(trace))
+        check_output(Path(trace), Kind.TRACE)
     seed = secrets.randbits(32) if seed is None else seed  # so that the trace can repeat the run
     facts = {"model": name, "seed": int(seed), "length": length, "sampling": asdict(sampling)}
     writer = Continuation(model, context, sampling, seed)
@@ -125,7 +121,7 @@ def regulated(
         from tallylm.decoding.regulators.hook import Hook
     path = None if trace is None else Path(trace)
     if path:
-        check_trace_destination(path)
+        check_output(path, Kind.TRACE)
     return Hook(tokenizer, Regulation.of(**settings), _listed(anchors), request, path, streamer)
 
 

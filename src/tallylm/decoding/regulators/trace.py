@@ -10,17 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tallylm._base.errors import InputError, require
-from tallylm._io.files import check_destination
 from tallylm._io.store import MALFORMED
-from tallylm.text.formats.sources import Source, open_bytes, read_chunks, write_bytes
+from tallylm.text.formats.sources import Source, read_chunks, write_bytes
 
 if TYPE_CHECKING:
     from tallylm.decoding.regulators.gates import Signals
     from tallylm.decoding.regulators.nodes import Node
 
 Record = dict[str, Any]
-_HEADER = re.compile(r'\s*\{(.*,)?\s*"tallylm_trace"\s*:\s*1')
-_HEADER_BYTES = 1 << 16
 # By type of record, the fields that a view would misread, not refuse, in another type.
 _FIELDS: dict[str, dict[str, type]] = {
     "header": {"prompt": str, "anchors": list},
@@ -116,19 +113,6 @@ class Trace:
 
 def request_for(anchors: list[str]) -> str:
     return f"The text keeps losing {', '.join(map(repr, anchors))}; the prompt could say more."
-
-
-def is_trace(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with open_bytes(path) as file:
-        return bool(_HEADER.match(file.read(_HEADER_BYTES).decode("utf-8-sig", "replace")))
-
-
-def check_trace_destination(path: Path) -> None:
-    check_destination(path)
-    if path.is_file() and path.stat().st_size:
-        require(is_trace(path), f"{path} is no trace, and would be overwritten")
 
 
 def write_trace(path: Path, records: Iterable[Record]) -> None:
