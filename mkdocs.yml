@@ -37,6 +37,8 @@ nav:
       - The regulators: regulators.md
       - Tasks: tasks.md
       - Weightless networks: ramnet.md
+  - Extending:
+      - Adding an input format: formats.md
   - Reference:
       - Commands: reference/commands.md
       - Python API: reference/api.md
