@@ -2,6 +2,7 @@ site_name: tallylm
 site_description: Language models that fit on a CPU in seconds.
 site_dir: build/site
 use_directory_urls: false  # the built site also opens straight from disk
+exclude_docs: "*.py"
 
 theme:
   name: material
@@ -67,10 +68,12 @@ plugins:
         python:
           paths: [src]
           options:
-            # Signatures are built from the option classes on import, so the source alone lacks them.
-            force_inspection: true
+            extensions: [docs/reference/signatures.py]
+            docstring_section_style: list
+            filters: ["!^_"]
             heading_level: 3
             members_order: source
+            merge_init_into_class: true
             separate_signature: true
             show_root_heading: true
             show_root_full_path: false
