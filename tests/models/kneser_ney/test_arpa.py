@@ -8,7 +8,7 @@ import pytest
 from xopen import xopen
 
 import tallylm
-from tallylm.models.kneser_ney import arpa_syntax as arpa_sections
+from tallylm.models.kneser_ney import arpa_syntax
 
 from references import parse_arpa, sentence_log10
 from support import (
@@ -44,10 +44,10 @@ def test_public_files_score_as_written_and_survive_conversion(name):
     for token in docs.tokens.tolist():
         steps.append(state.next_log_probs())
         state.push(token)
-    own = np.array(steps)[range(len(steps)), docs.tokens]
+    stepped = np.array(steps)[range(len(steps)), docs.tokens]
     logs, hits = model.core.log_probs_and_hits(docs)
-    assert logs == pytest.approx(own)
-    assert hits.tolist() == (own >= np.max(steps, axis=1) - 1e-9).tolist()
+    assert logs == pytest.approx(stepped)
+    assert hits.tolist() == (stepped >= np.max(steps, axis=1) - 1e-9).tolist()
     assert "<" not in model.generate(length=100, seed=0)
 
 
@@ -71,7 +71,7 @@ def test_however_a_file_is_written_it_scores_the_same(text, suffix):
 
 def test_a_file_in_many_chunks(monkeypatch):
     model = tallylm.fit(sentences(300), "kn", output="m.arpa")
-    monkeypatch.setattr(arpa_sections, "_CHUNK_BYTES", 100)
+    monkeypatch.setattr(arpa_syntax, "_CHUNK_BYTES", 100)
     assert log10(tallylm.load("m.arpa"), sentences(50, 1)) == pytest.approx(
         log10(model, sentences(50, 1))
     )
@@ -110,7 +110,7 @@ def test_prefixes_missing_at_several_orders():
         ("\tb\n", "\té\n", "line 10: the bytes are not UTF-8"),
     ],
 )
-def test_a_broken_file_is_refused_with_the_place(old, new, message):
+def test_a_broken_file_is_refused_with_the_line(old, new, message):
     with pytest.raises(tallylm.ModelFileError, match=rf"m\.arpa.*{message}"):
         tallylm.load(write("m.arpa", SMALL_ARPA.replace(old, new).encode("latin-1")))
 

@@ -95,8 +95,8 @@ def test_accuracy_is_that_of_whole_distributions():
     hits = []
     for line in lines:
         words = line.split()
-        for place, token in enumerate([*encode(model, line).tokens, model.tokenizer.end]):
-            logs = model.next_log_probs(" ".join(words[:place]))
+        for position, token in enumerate([*encode(model, line).tokens, model.tokenizer.end]):
+            logs = model.next_log_probs(" ".join(words[:position]))
             hits.append(logs[token] >= logs.max() - 1e-9)
     assert model.evaluate(lines).accuracy == pytest.approx(np.mean(hits))
 

@@ -1,4 +1,7 @@
-"""Reading an ARPA file, as KenLM, SRILM, Kaldi or Sphinx write it, into a trie."""
+"""Reading an ARPA file, as KenLM, SRILM, Kaldi or Sphinx write it, into a trie.
+
+The n-grams may come in any order, and pruning may have removed a prefix of one that is listed.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,8 +21,8 @@ from tallylm.models.kneser_ney.arpa_syntax import (
     SENTENCE_END,
     SENTENCE_START,
     UNKNOWN_NAMES,
+    Chunk,
     LineError,
-    Piece,
     parse_lines,
     read_sections,
     symbol_names,
@@ -43,17 +46,132 @@ from tallylm.text.documents import Texts, count_newlines
 from tallylm.text.tokenizers import MAX_VOCABULARY, NO_TOKEN, Tokenizer, new_tokenizer
 from tallylm.text.tokenizers.words import word_map
 
-# --- Building a trie from n-grams that are listed with their scores, in any order.
+_NO_UNKNOWN_LOG10 = -100.0  # the score of an unknown word, if the file lists no <unk>
+_NOT_UTF8 = "the bytes are not UTF-8; convert the file first"
 
 
-class Ngrams(NamedTuple):
-    symbols: Array  # a row for each n-gram
-    probs: Array
-    backoffs: Array
+class _Ngrams(NamedTuple):
+    symbols: Array  # int32[ngrams, order]
+    probs: Array  # float32[ngrams]
+    backoffs: Array  # float32[ngrams]
 
     @classmethod
-    def none(cls, order: int) -> "Ngrams":
+    def none(cls, order: int) -> "_Ngrams":
         return cls(np.zeros((0, order), np.int32), *np.zeros((2, 0), np.float32))
+
+
+def read_arpa(path: Path, spec: str) -> tuple[Tokenizer, Trie]:
+    """`spec` says how text is to be cut into the file's tokens."""
+    require(not spec.startswith("bpe:"), "an ARPA file holds no BPE merges; use --tokens hf:NAME")
+    tokenizer = new_tokenizer(spec, "line")
+    counts, chunks = read_sections(path)
+    if counts[0] > MAX_VOCABULARY:
+        raise ModelFileError(f"{path} passes the limit of {MAX_VOCABULARY:,} words")
+    orders: list[list[_Ngrams]] = [[] for _ in counts]
+    slots = None
+    chunks = iter(progress.track(chunks, "Reading ARPA", None))
+    for order, section in groupby(chunks, lambda chunk: chunk.order):
+        if order == 1:
+            tokenizer, slots, orders[0] = _read_unigrams(path, section, tokenizer, counts[0])
+        elif slots is not None:
+            parsed = list(map_shards(partial(_read_ngrams, path, slots), section))
+            _check_count(path, order, sum(count for _, count in parsed), counts[order - 1])
+            orders[order - 1] = [ngrams for ngrams, _ in parsed]
+    for order, (parts, count) in enumerate(zip(orders, counts, strict=True), 1):
+        if not parts:
+            _check_count(path, order, 0, count if order > 1 else max(count, 1))
+    return tokenizer, _build_trie(orders)
+
+
+def _check_count(path: Path, order: int, found: int, promised: int) -> None:
+    if found != promised:
+        raise ModelFileError(
+            f"{path} has {found:,} {order}-grams, and its header says {promised:,}"
+        )
+
+
+@contextmanager
+def _naming_the_line(path: Path, chunk: Chunk) -> Iterator[None]:
+    try:
+        yield
+    except (LineError, UnicodeDecodeError) as error:
+        line = chunk.first_line + count_newlines(chunk.data[: error.start])
+        reason = error.reason if isinstance(error, LineError) else _NOT_UTF8
+        raise ModelFileError(f"{path}, line {line}: {reason}") from None
+
+
+def _read_unigrams(
+    path: Path, section: Iterable[Chunk], tokenizer: Tokenizer, promised: int
+) -> tuple[Tokenizer, Array, list[_Ngrams]]:
+    """Return the tokenizer, the map from words to symbols, and a unigram for every symbol."""
+    first, *rest = section
+    chunk = first._replace(data=b"".join(part.data for part in (first, *rest)))
+    with _naming_the_line(path, chunk):
+        chunk.data.decode()
+        lines = parse_lines(chunk.data, 1)
+    _check_count(path, 1, len(lines.probs), promised)
+    names = list(Texts(chunk.data, *lines.spans.T))
+    _check_markers(path, names)
+    unknowns = [row for row, name in enumerate(names) if name in UNKNOWN_NAMES]
+    names += UNKNOWN_NAMES if unknowns else ()  # longer n-grams may call it by either name
+    tokenizer, symbols = _symbols_for(path, names, tokenizer)
+
+    # As in KenLM, a word that is listed twice has its first values, and the unknown word its last.
+    rows = np.unique(symbols, return_index=True)[1]
+    rows[np.isin(rows, unknowns)] = unknowns[-1:]
+    rows = rows[symbols[rows] != NO_SYMBOL]
+    size = len(tokenizer) + 1
+    unknown = lines.probs[unknowns[-1]] if unknowns else _NO_UNKNOWN_LOG10
+    probs, backoffs = np.full(size, unknown, np.float32), np.zeros(size, np.float32)
+    probs[symbols[rows]], backoffs[symbols[rows]] = lines.probs[rows], lines.backoffs[rows]
+    unigrams = _Ngrams(np.arange(size, dtype=np.int32)[:, None], probs, backoffs)
+    return tokenizer, word_map(Texts.of_bytes(names), symbols + 2), [unigrams]
+
+
+def _check_markers(path: Path, names: list[bytes]) -> None:
+    for marker in (SENTENCE_START, SENTENCE_END):
+        if marker not in names:
+            reason = "so it cannot score a sentence"
+            if marker.upper() in names:
+                reason = f"only {marker.upper().decode()}; write the markers in lower case"
+            raise ModelFileError(f"{path} has no {marker.decode()} among its 1-grams, {reason}")
+
+
+def _symbols_for(path: Path, names: list[bytes], tokenizer: Tokenizer) -> tuple[Tokenizer, Array]:
+    """Grow the tokenizer by the file's words where it can grow, and find each word's symbol."""
+    unknown = NO_SYMBOL if tokenizer.unknown == NO_TOKEN else tokenizer.unknown + 1
+    special = {SENTENCE_START: START, SENTENCE_END: tokenizer.end + 1}
+    special |= dict.fromkeys(UNKNOWN_NAMES, unknown)
+    if tokenizer.spec == "word":
+        words = [name for name in dict.fromkeys(names) if name not in special]
+        symbol_of = special | {word: n for n, word in enumerate(words, len(tokenizer) + 1)}
+        pieces = words_named(words, names)
+        tokenizer = tokenizer.with_pieces(Texts.of_bytes([*tokenizer.pieces, *pieces]))
+    else:
+        if ":" not in tokenizer.spec and tokenizer.spec != "byte":
+            known = set(tokenizer.pieces)
+            pieces = [unescaped(name) for name in dict.fromkeys(names)]
+            new = [p for p in pieces if len(p.decode(errors="ignore")) == 1 and p not in known]
+            tokenizer = tokenizer.with_pieces(Texts.of_bytes([*tokenizer.pieces, *new]))
+        symbol_of = {name: symbol for symbol, name in enumerate(symbol_names(tokenizer))} | special
+    try:
+        return tokenizer, np.array([symbol_of[name] for name in names], np.int32)
+    except KeyError as error:
+        word = error.args[0].decode()
+        raise OptionError(
+            f"{path} has {word!r}, which is no token of --tokens {tokenizer.spec}"
+        ) from None
+
+
+def _read_ngrams(path: Path, slots: Array, chunk: Chunk) -> tuple[_Ngrams, int]:
+    """The n-grams that the tokenizer can reach, and how many the chunk has in all."""
+    with _naming_the_line(path, chunk):
+        lines = parse_lines(chunk.data, chunk.order)
+        symbols = symbols_of(lines, chunk.order, slots)
+    ngrams = _Ngrams(symbols, lines.probs, lines.backoffs)
+    if symbols.min(initial=0) == NO_SYMBOL:
+        ngrams = _Ngrams(*(column[symbols.min(axis=1) != NO_SYMBOL] for column in ngrams))
+    return ngrams, len(symbols)
 
 
 def with_every_suffix(trie: Trie) -> Trie:
@@ -62,16 +180,15 @@ def with_every_suffix(trie: Trie) -> Trie:
         return trie
     orders, symbols = [], np.zeros((trie.sizes[0], 0), np.int32)
     for level, size in enumerate(trie.sizes):
-        symbols = np.column_stack(
-            [symbols[trie.parents(level)] if level else symbols, trie.symbols(level)]
-        )
+        prefixes = symbols[trie.parents(level)] if level else symbols
+        symbols = np.column_stack([prefixes, trie.symbols(level)])
         last = level == len(trie.sizes) - 1
         backoffs = np.zeros(size, np.float32) if last else trie.column(level, BACKOFF)
-        orders.append([Ngrams(symbols, trie.column(level, PROB), backoffs)])
-    return build_trie(orders, suffixes=True)
+        orders.append([_Ngrams(symbols, trie.column(level, PROB), backoffs)])
+    return _build_trie(orders, suffixes=True)
 
 
-def build_trie(orders: list[list[Ngrams]], suffixes: bool = False) -> Trie:
+def _build_trie(orders: list[list[_Ngrams]], suffixes: bool = False) -> Trie:
     """Missing prefixes, and `suffixes` if asked, get the scores that backing off gives."""
     added = [np.zeros((0, order), np.int32) for order in range(1, len(orders) + 1)]
     while True:
@@ -79,16 +196,15 @@ def build_trie(orders: list[list[Ngrams]], suffixes: bool = False) -> Trie:
         for level, parts in enumerate(orders):
             trie = builder.trie()
             parents = list(map_shards(partial(_find_parents, trie), parts))
-            orphans = [
-                part.symbols[own == NO_NODE, :-1] for part, own in zip(parts, parents, strict=True)
-            ]
+            pairs = zip(parts, parents, strict=True)
+            orphans = [part.symbols[nodes == NO_NODE, :-1] for part, nodes in pairs]
             if suffixes and level:
                 ends = [part.symbols[:, 1:] for part in parts]
                 orphans += [end[_find_nodes(trie, end) == NO_NODE] for end in ends]
             if any(map(len, orphans)):
                 missing = np.unique(np.concatenate(orphans), axis=0)
                 added[level - 1] = np.concatenate([added[level - 1], missing])
-                orders[level - 1].append(Ngrams(missing, *np.zeros((2, len(missing)), np.float32)))
+                orders[level - 1].append(_Ngrams(missing, *np.zeros((2, len(missing)), np.float32)))
                 break
             _fill_level(builder, level, parts, parents)
         else:
@@ -106,16 +222,16 @@ def _find_nodes(trie: Trie, symbols: Array) -> Array:
     return nodes
 
 
-def _find_parents(trie: Trie, part: Ngrams) -> Array:
+def _find_parents(trie: Trie, part: _Ngrams) -> Array:
     prefixes = part.symbols[:, :-1]
     return _find_nodes(trie, prefixes) if prefixes.size else np.zeros(len(prefixes), np.int32)
 
 
 def _fill_level(
-    builder: TrieBuilder, level: int, parts: Sequence[Ngrams], parents: list[Array]
+    builder: TrieBuilder, level: int, parts: Sequence[_Ngrams], parents: list[Array]
 ) -> None:
     """Group the n-grams by parent. Within a row they keep the file's order."""
-    parts = [Ngrams.none(level + 1), *parts]
+    parts = [_Ngrams.none(level + 1), *parts]
     positions = np.concatenate([np.zeros(0, np.int32), *parents]).astype(np.uint64) << np.uint64(32)
     positions |= np.arange(len(positions), dtype=np.uint64)
     positions.sort()
@@ -142,130 +258,5 @@ def _score_added(trie: Trie, writable: Trie, level: int, ngrams: Array) -> None:
     offsets, logs = frozen(np.arange(len(ngrams) + 1) * level, np.int64), np.empty(len(tokens))
     score_tokens(trie, tokens, offsets, NO_TOKEN, 0, ScoringBlock.for_trie(trie), logs)
     backoffs = trie.column(level - 1, BACKOFF)[_find_nodes(trie, ngrams[:, :-1])]
-    writable.column(level, PROB)[_find_nodes(trie, ngrams)] = (
-        backoffs + logs[level - 1 :: level] / LN_10
-    )
-
-
-# --- Reading an ARPA file, as KenLM, SRILM, Kaldi or Sphinx write it, into a trie.
-
-_NO_UNKNOWN_LOG10 = -100.0
-
-
-def read_arpa(path: Path, spec: str) -> tuple[Tokenizer, Trie]:
-    """`spec` says how text is to be cut into the file's tokens."""
-    require(not spec.startswith("bpe:"), "an ARPA file holds no BPE merges; use --tokens hf:NAME")
-    tokenizer = new_tokenizer(spec, "line")
-    counts, pieces = read_sections(path)
-    if counts[0] > MAX_VOCABULARY:
-        raise ModelFileError(f"{path} passes the limit of {MAX_VOCABULARY:,} words")
-    orders: list[list[Ngrams]] = [[] for _ in counts]
-    slots = None
-    pieces = iter(progress.track(pieces, "Reading ARPA", None))
-    for order, section in groupby(pieces, lambda piece: piece.order):
-        if order == 1:
-            tokenizer, slots, orders[0] = _read_unigrams(path, section, tokenizer, counts[0])
-        elif slots is not None:
-            parsed = list(map_shards(partial(_read_ngrams, path, slots), section))
-            _check_count(path, order, sum(count for _, count in parsed), counts[order - 1])
-            orders[order - 1] = [ngrams for ngrams, _ in parsed]
-    for order, (parts, count) in enumerate(zip(orders, counts, strict=True), 1):
-        if not parts:
-            _check_count(path, order, 0, count if order > 1 else max(count, 1))
-    return tokenizer, build_trie(orders)
-
-
-def _check_count(path: Path, order: int, found: int, promised: int) -> None:
-    if found != promised:
-        raise ModelFileError(
-            f"{path} has {found:,} {order}-grams, and its header says {promised:,}"
-        )
-
-
-@contextmanager
-def _placing_errors(path: Path, piece: Piece) -> Iterator[None]:
-    try:
-        yield
-    except (LineError, UnicodeDecodeError) as error:
-        position, reason = (
-            (error.place, error.reason) if isinstance(error, LineError) else (error.start, "")
-        )
-        line = piece.first_line + count_newlines(piece.data[:position])
-        reason = reason or "the bytes are not UTF-8; convert the file first"
-        raise ModelFileError(f"{path}, line {line}: {reason}") from None
-
-
-def _read_unigrams(
-    path: Path, section: Iterable[Piece], tokenizer: Tokenizer, promised: int
-) -> tuple[Tokenizer, Array, list[Ngrams]]:
-    """Return the tokenizer, the map from words to symbols, and a unigram for every symbol."""
-    first, *rest = section
-    piece = first._replace(data=b"".join(part.data for part in (first, *rest)))
-    with _placing_errors(path, piece):
-        piece.data.decode()
-        lines = parse_lines(piece.data, 1)
-    _check_count(path, 1, len(lines.probs), promised)
-    names = list(Texts(piece.data, *lines.spans.T))
-    _check_markers(path, names)
-    unknowns = [row for row, name in enumerate(names) if name in UNKNOWN_NAMES]
-    names += UNKNOWN_NAMES if unknowns else ()  # longer n-grams may call it by either name
-    tokenizer, symbols = _symbols_for(path, names, tokenizer)
-
-    # As in KenLM, a word that is listed twice has its first values, and the unknown word its last.
-    rows = np.unique(symbols, return_index=True)[1]
-    rows[np.isin(rows, unknowns)] = unknowns[-1:]
-    rows = rows[symbols[rows] != NO_SYMBOL]
-    size = len(tokenizer) + 1
-    unknown = lines.probs[unknowns[-1]] if unknowns else _NO_UNKNOWN_LOG10
-    probs, backoffs = np.full(size, unknown, np.float32), np.zeros(size, np.float32)
-    probs[symbols[rows]], backoffs[symbols[rows]] = lines.probs[rows], lines.backoffs[rows]
-    unigrams = Ngrams(np.arange(size, dtype=np.int32)[:, None], probs, backoffs)
-    return tokenizer, word_map(Texts.of_bytes(names), symbols + 2), [unigrams]
-
-
-def _check_markers(path: Path, names: list[bytes]) -> None:
-    for marker in (SENTENCE_START, SENTENCE_END):
-        if marker not in names:
-            reason = "so it cannot score a sentence"
-            if marker.upper() in names:
-                reason = f"only {marker.upper().decode()}; write the markers in lower case"
-            raise ModelFileError(f"{path} has no {marker.decode()} among its 1-grams, {reason}")
-
-
-def _symbols_for(path: Path, names: list[bytes], tokenizer: Tokenizer) -> tuple[Tokenizer, Array]:
-    """Grow the tokenizer by the file's words where it can grow, and find each word's symbol."""
-    unknown = NO_SYMBOL if tokenizer.unknown == NO_TOKEN else tokenizer.unknown + 1
-    special = {SENTENCE_START: START, SENTENCE_END: tokenizer.end + 1}
-    special |= dict.fromkeys(UNKNOWN_NAMES, unknown)
-    if tokenizer.spec == "word":
-        words = [name for name in dict.fromkeys(names) if name not in special]
-        symbol_of = special | dict(
-            zip(words, range(len(tokenizer) + 1, MAX_VOCABULARY + 9), strict=False)
-        )
-        pieces = words_named(words, names)
-        tokenizer = tokenizer.with_pieces(Texts.of_bytes([*tokenizer.pieces, *pieces]))
-    else:
-        if ":" not in tokenizer.spec and tokenizer.spec != "byte":
-            known = set(tokenizer.pieces)
-            pieces = [unescaped(name) for name in dict.fromkeys(names)]
-            new = [p for p in pieces if len(p.decode(errors="ignore")) == 1 and p not in known]
-            tokenizer = tokenizer.with_pieces(Texts.of_bytes([*tokenizer.pieces, *new]))
-        symbol_of = {name: symbol for symbol, name in enumerate(symbol_names(tokenizer))} | special
-    try:
-        return tokenizer, np.array([symbol_of[name] for name in names], np.int32)
-    except KeyError as error:
-        word = error.args[0].decode()
-        raise OptionError(
-            f"{path} has {word!r}, which is no token of --tokens {tokenizer.spec}"
-        ) from None
-
-
-def _read_ngrams(path: Path, slots: Array, piece: Piece) -> tuple[Ngrams, int]:
-    """The n-grams that the tokenizer can reach, and how many the piece has in all."""
-    with _placing_errors(path, piece):
-        lines = parse_lines(piece.data, piece.order)
-        symbols = symbols_of(lines, piece.order, slots)
-    ngrams = Ngrams(symbols, lines.probs, lines.backoffs)
-    if symbols.min(initial=0) == NO_SYMBOL:
-        ngrams = Ngrams(*(column[symbols.min(axis=1) != NO_SYMBOL] for column in ngrams))
-    return ngrams, len(symbols)
+    scores = backoffs + logs[level - 1 :: level] / LN_10
+    writable.column(level, PROB)[_find_nodes(trie, ngrams)] = scores

@@ -1,4 +1,8 @@
-"""The syntax of an ARPA file: its sections, its lines, and how it spells tokens."""
+"""The syntax of an ARPA file: how it spells tokens, its sections, and its n-gram lines.
+
+White space, NUL and bytes that are not UTF-8 are written `<0xNN>`. So is the `<` of a token that
+would otherwise read as a marker or as such an escape.
+"""
 
 import re
 from collections.abc import Iterator
@@ -10,7 +14,7 @@ import numpy as np
 
 from tallylm._base.arrays import Array, frozen, offsets_of
 from tallylm._base.errors import ModelFileError
-from tallylm._kernels.hashing import find_slot, prefetch_slot
+from tallylm._kernels.hashing import map_get, prefetch_slot
 from tallylm._kernels.jit import inlined, int64, kernel, subroutine
 from tallylm._kernels.memory import read, write
 from tallylm._runtime import scratch
@@ -19,11 +23,6 @@ from tallylm.text.documents import Texts, count_newlines
 from tallylm.text.formats.sources import open_bytes
 from tallylm.text.tokenizers import Tokenizer
 from tallylm.text.tokenizers.words import word_key, word_stop
-
-# --- How tokens are spelled in an ARPA file.
-#
-# White space, NUL and bytes that are not UTF-8 are written `<0xNN>`. So is the `<` of a token that
-# would otherwise read as a marker or as such an escape.
 
 SENTENCE_START, SENTENCE_END, UNKNOWN = b"<s>", b"</s>", b"<unk>"
 UNKNOWN_NAMES = (UNKNOWN, b"<UNK>")
@@ -35,8 +34,23 @@ _SUBWORD_NEEDS_ESCAPE = re.compile(rb"\A<(?=/?s>\Z|unk>\Z|UNK>\Z)|[\0\s]")
 _ESCAPE = re.compile(rb"<0x([0-9A-F]{2})>")
 _WORD_ESCAPE = re.compile(rb"<0x(00|3C)>")
 
+_CHUNK_BYTES = 1 << 20
+_MAX_LINE_BYTES = 1 << 26
+_HEADER = re.compile(
+    rb"^[ \t]*\\data\\[ \t\r]*\n((?:\s*ngram\s+\d+\s*=\s*\d+[ \t\r]*\n)+)", re.M | re.I
+)
+_IRSTLM = re.compile(rb"(?:\s|#.*\n)*+([iq]ARPA)\b")
+_MARKER = re.compile(rb"^\\(?:(\d{1,9})-grams:|end\\)[ \t\r]*$\n?", re.M | re.I)
 
-def escaped(name: bytes, needing: re.Pattern[bytes] = _NEEDS_ESCAPE) -> bytes:
+NO_SYMBOL = -1
+_NEVER = -99.0  # what `-inf` is read as, and what ARPA files have for a probability of 0
+_POWERS = frozen(10.0 ** np.arange(-60, 61), np.float64)
+_ROUNDING = 0.01  # some toolkits write a probability of 1 a little above it
+_INF = int.from_bytes(b"inf")
+_NEWLINE, _LESS_THAN = b"\n<"
+
+
+def _escaped(name: bytes, needing: re.Pattern[bytes] = _NEEDS_ESCAPE) -> bytes:
     return needing.sub(lambda match: b"<0x%02X>" % match[0][0], name)
 
 
@@ -48,17 +62,17 @@ def words_named(names: list[bytes], first_names: list[bytes]) -> list[bytes]:
     """Only a file that opens as tallylm's do has escapes. In others, `<0x00>` is a word."""
     if first_names[: len(_FIRST_WORDS)] != _FIRST_WORDS:
         return names
-    return [_word_named(name) if 60 in name else name for name in names]
+    return [_word_named(name) if _LESS_THAN in name else name for name in names]
 
 
 def _word_named(name: bytes) -> bytes:
     word = unescaped(name, _WORD_ESCAPE)
-    return word if word == name or escaped(word) == name else name
+    return word if word == name or _escaped(word) == name else name
 
 
 def _name_of_word(word: bytes) -> bytes:
     """A word keeps its spelling wherever it can, since other readers know no escapes."""
-    return escaped(word) if 0 in word or word in _MARKERS or _word_named(word) != word else word
+    return _escaped(word) if 0 in word or word in _MARKERS or _word_named(word) != word else word
 
 
 def symbol_names(tokenizer: Tokenizer) -> Texts:
@@ -77,32 +91,25 @@ def symbol_names(tokenizer: Tokenizer) -> Texts:
 
 
 def _token_names(tokenizer: Tokenizer, part: slice) -> list[bytes]:
-    if tokenizer.by_subwords:  # subwords go by the names that their own library gives them
-        names = (escaped(own.encode(), _SUBWORD_NEEDS_ESCAPE) for own in tokenizer.vocabulary[part])
+    if tokenizer.by_subwords:  # subwords go by the names that their library gives them
+        names = (_escaped(s.encode(), _SUBWORD_NEEDS_ESCAPE) for s in tokenizer.vocabulary[part])
         return [name or b"<unused%d>" % token for token, name in enumerate(names, part.start)]
     if tokenizer.spec == "word":
-        return [_name_of_word(w) if 60 in w or 0 in w else w for w in tokenizer.pieces[part]]
-    return list(map(escaped, tokenizer.pieces[part]))
+        return [
+            _name_of_word(w) if _LESS_THAN in w or 0 in w else w for w in tokenizer.pieces[part]
+        ]
+    return list(map(_escaped, tokenizer.pieces[part]))
 
 
-# --- Cutting an ARPA file into its header and pieces of its sections.
+class Chunk(NamedTuple):
+    """Some whole lines of the section of one order."""
 
-_CHUNK_BYTES = 1 << 20
-_MAX_LINE_BYTES = 1 << 26
-_HEADER = re.compile(
-    rb"^[ \t]*\\data\\[ \t\r]*\n((?:\s*ngram\s+\d+\s*=\s*\d+[ \t\r]*\n)+)", re.M | re.I
-)
-_IRSTLM = re.compile(rb"(?:\s|#.*\n)*+([iq]ARPA)\b")
-_MARKER = re.compile(rb"^\\(?:(\d{1,9})-grams:|end\\)[ \t\r]*$\n?", re.M | re.I)
-
-
-class Piece(NamedTuple):
     order: int
     data: bytes
     first_line: int
 
 
-def read_sections(path: Path) -> tuple[list[int], Iterator[Piece]]:
+def read_sections(path: Path) -> tuple[list[int], Iterator[Chunk]]:
     """The counts that the header gives, and the text under each section's heading."""
     chunks = _whole_lines(path)
     first = next(chunks, b"").removeprefix("\ufeff".encode())
@@ -114,16 +121,15 @@ def read_sections(path: Path) -> tuple[list[int], Iterator[Piece]]:
     header = _HEADER.search(first)
     if not header:
         raise ModelFileError(f"{path} is not a tallylm model or an ARPA file")
-    pairs = [
-        (int(n[:18]), int(count[:18])) for n, count in re.findall(rb"(\d+)\s*=\s*(\d+)", header[1])
-    ]
-    if [order for order, _ in pairs] != list(range(1, len(pairs) + 1)) or len(pairs) > MAX_ORDER:
+    numbers = [int(digits[:18]) for digits in re.findall(rb"\d+", header[1])]
+    orders, counts = numbers[::2], numbers[1::2]
+    if orders != list(range(1, len(orders) + 1)) or len(orders) > MAX_ORDER:
         raise ModelFileError(
             f"{path}: the header must list the orders from 1 up, to at most {MAX_ORDER}"
         )
     line = 1 + count_newlines(first[: header.end()])
     rest = chain([first[header.end() :]], chunks)
-    return [count for _, count in pairs], _pieces(path, rest, line, len(pairs))
+    return counts, _chunks_of_sections(path, rest, line, len(orders))
 
 
 def _whole_lines(path: Path) -> Iterator[bytes]:
@@ -135,7 +141,9 @@ def _whole_lines(path: Path) -> Iterator[bytes]:
             yield chunk + rest
 
 
-def _pieces(path: Path, chunks: Iterator[bytes], line: int, orders: int) -> Iterator[Piece]:
+def _chunks_of_sections(
+    path: Path, chunks: Iterator[bytes], line: int, orders: int
+) -> Iterator[Chunk]:
     order = 0
     for chunk in chunks:
         data = np.frombuffer(chunk, np.uint8)
@@ -144,7 +152,7 @@ def _pieces(path: Path, chunks: Iterator[bytes], line: int, orders: int) -> Iter
         start = 0
         for marker in _MARKER.finditer(chunk) if marked else ():
             if order:
-                yield Piece(order, chunk[start : marker.start()], line)
+                yield Chunk(order, chunk[start : marker.start()], line)
             line += count_newlines(chunk[start : marker.end()])
             start = marker.end()
             if not marker[1]:
@@ -153,49 +161,40 @@ def _pieces(path: Path, chunks: Iterator[bytes], line: int, orders: int) -> Iter
                 raise ModelFileError(f"{path}, line {line - 1}: this section is out of place")
             order = int(marker[1])
         if order:
-            yield Piece(order, chunk[start:], line)
+            yield Chunk(order, chunk[start:], line)
         line += int(np.count_nonzero(newlines[start:]))
     raise ModelFileError(f"{path} is cut short: it has no \\end\\ line")
 
 
-# --- Parsing the n-gram lines of an ARPA file.
+class ParsedLines(NamedTuple):
+    """The n-grams of a chunk."""
 
-NO_SYMBOL = -1
-NEVER = -99.0  # what `-inf` is read as, and what ARPA files have for a probability of 0
-_POWERS = frozen(10.0 ** np.arange(-60, 61), np.float64)
-_ROUNDING = 0.01  # some toolkits write a probability of 1 a little above it
-_INF = int.from_bytes(b"inf")
-_NEWLINE = ord("\n")
-
-
-class Lines(NamedTuple):
-    """N-grams as they are parsed. `spans` is where each one's first word starts and stops."""
-
-    keys: Array
-    probs: Array
-    backoffs: Array
-    spans: Array
+    keys: Array  # uint64[lines * order]: the `word_key` of each word
+    probs: Array  # float32[lines]
+    backoffs: Array  # float32[lines]
+    spans: Array  # int64[lines, 2]: where each line's first word starts and stops
 
 
 class LineError(Exception):
-    def __init__(self, position: int, reason: str) -> None:
-        self.place, self.reason = position, reason
+    """A bad line, which starts at byte `start` of its chunk."""
+
+    def __init__(self, start: int, reason: str) -> None:
+        self.start, self.reason = start, reason
 
 
-def parse_lines(data: bytes, order: int) -> Lines:
+def parse_lines(data: bytes, order: int) -> ParsedLines:
     capacity = min(count_newlines(data) + 1, len(data) // (2 * order) + 1)
     probs, backoffs = np.empty((2, capacity), np.float32)
-    lines = Lines(
-        np.empty(capacity * order, np.uint64), probs, backoffs, np.empty((capacity, 2), np.int64)
-    )
+    keys, spans = np.empty(capacity * order, np.uint64), np.empty((capacity, 2), np.int64)
+    lines = ParsedLines(keys, probs, backoffs, spans)
     count = _parse(np.frombuffer(data, np.uint8), order, _POWERS, lines)
     if count < 0:
         words = f"{order} word" + "s" * (order > 1)
         raise LineError(~count, f"expected a log probability, {words} and perhaps a back-off")
-    return Lines(lines.keys[: count * order], probs[:count], backoffs[:count], lines.spans[:count])
+    return ParsedLines(keys[: count * order], probs[:count], backoffs[:count], spans[:count])
 
 
-def symbols_of(lines: Lines, order: int, slots: Array) -> Array:
+def symbols_of(lines: ParsedLines, order: int, slots: Array) -> Array:
     """Each n-gram's symbols, by a map from word keys to symbols plus 2."""
     symbols = np.empty((len(lines.probs), order), np.int32)
     _look_up(lines.keys, slots, symbols.ravel())
@@ -223,18 +222,18 @@ def _ends_field(data: Array, at: int) -> bool:
 
 
 @inlined
-def _octet_at(data: Array, at: int) -> int:
+def _byte_at(data: Array, at: int) -> int:
     return int64(read(data, at)) if at < len(data) else _NEWLINE
 
 
 @subroutine
 def _parse_number(data: Array, at: int, powers: Array) -> tuple[float, int]:
     """The number that starts here, or NaN, and where it ends."""
-    sign = -1.0 if _octet_at(data, at) == ord("-") else 1.0
-    at += (sign < 0) | (_octet_at(data, at) == ord("+"))
+    sign = -1.0 if _byte_at(data, at) == ord("-") else 1.0
+    at += (sign < 0) | (_byte_at(data, at) == ord("+"))
     mantissa = digits = exponent = fraction = 0
     while True:
-        byte = _octet_at(data, at)
+        byte = _byte_at(data, at)
         if ord("0") <= byte <= ord("9"):
             if mantissa < 10**17:
                 mantissa, exponent = 10 * mantissa + byte - ord("0"), exponent - fraction
@@ -247,29 +246,29 @@ def _parse_number(data: Array, at: int, powers: Array) -> tuple[float, int]:
             break
         at += 1
     if digits and byte | 32 == ord("e"):
-        direction = -1 if _octet_at(data, at + 1) == ord("-") else 1
-        at += 1 + ((direction < 0) | (_octet_at(data, at + 1) == ord("+")))
+        direction = -1 if _byte_at(data, at + 1) == ord("-") else 1
+        at += 1 + ((direction < 0) | (_byte_at(data, at + 1) == ord("+")))
         power = digits = 0
-        while ord("0") <= _octet_at(data, at) <= ord("9"):
-            power, digits = min(10 * power + _octet_at(data, at) - ord("0"), 999), digits + 1
+        while ord("0") <= _byte_at(data, at) <= ord("9"):
+            power, digits = min(10 * power + _byte_at(data, at) - ord("0"), 999), digits + 1
             at += 1
         exponent += direction * power
     value = sign * mantissa * powers[min(max(exponent, -60), 60) + 60]
     letters = 0
     for position in range(at, at + 3 * (not digits)):
-        letters = letters << 8 | _octet_at(data, position) | 32
+        letters = letters << 8 | _byte_at(data, position) | 32
     if letters == _INF and sign < 0:
-        return NEVER, word_stop(data, at, len(data))
+        return _NEVER, word_stop(data, at, len(data))
     return value if digits and abs(value) < 1e30 and _ends_field(data, at) else np.nan, at
 
 
 @kernel
-def _parse(data: Array, order: int, powers: Array, lines: Lines) -> int:
+def _parse(data: Array, order: int, powers: Array, lines: ParsedLines) -> int:
     """Return the number of n-grams, or the complement of where a bad line starts."""
     at = count = int64(0)
     while at < len(data):
         at = opening = _skip_blanks(data, at)
-        if _octet_at(data, at) != _NEWLINE:
+        if _byte_at(data, at) != _NEWLINE:
             prob, at = _parse_number(data, at, powers)
             for word in range(order):
                 start = at = _skip_blanks(data, at)
@@ -281,10 +280,10 @@ def _parse(data: Array, order: int, powers: Array, lines: Lines) -> int:
                 if word == 0:
                     lines.spans[count, 0], lines.spans[count, 1] = start, at
             backoff, at = 0.0, _skip_blanks(data, at)
-            if _octet_at(data, at) != _NEWLINE:
+            if _byte_at(data, at) != _NEWLINE:
                 backoff, at = _parse_number(data, at, powers)
                 at = _skip_blanks(data, at)
-            if np.isnan(prob + backoff) or prob > _ROUNDING or _octet_at(data, at) != _NEWLINE:
+            if np.isnan(prob + backoff) or prob > _ROUNDING or _byte_at(data, at) != _NEWLINE:
                 return ~opening
             lines.probs[count], lines.backoffs[count] = prob, backoff
             count += 1
@@ -296,4 +295,4 @@ def _parse(data: Array, order: int, powers: Array, lines: Lines) -> int:
 def _look_up(keys: Array, slots: Array, symbols: Array) -> None:
     for i in range(len(keys)):
         prefetch_slot(slots, keys, i)
-        symbols[i] = int64(read(slots, find_slot(slots, keys[i]) + 1)) - 2
+        symbols[i] = map_get(slots, keys[i]) - 2

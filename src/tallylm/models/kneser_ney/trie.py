@@ -4,6 +4,8 @@ A node is four 32-bit words: its symbol with a small tally above it, its log10 p
 log10 back-off, and the rank of its first child. The last level has only the first two. The
 children of one node are a row. A short row is scanned, and a long one has its nodes in a hash
 index, so a look-up costs one or two cache misses whatever the row.
+
+That index is not `hashing`'s map: it is stored, so a slot holds only a node's rank, in four bytes.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tallylm._base.arrays import Array, frozen, offsets_of
-from tallylm._kernels.hashing import GOLDEN, LOOK_AHEAD
+from tallylm._kernels.hashing import GOLDEN, LOOK_AHEAD, scramble
 from tallylm._kernels.jit import inlined, int64, kernel
 from tallylm._kernels.memory import choose, first_of_eight, keep_rolled, prefetch, read, write
 from tallylm._runtime import scratch
@@ -34,9 +36,9 @@ _ORIGIN, _SIZE, _STRIDE, _SLOT0, _SLOTS = range(5)
 class Trie(NamedTuple):
     """Level 0 holds the unigrams, each at its symbol. A spare node closes each level."""
 
-    layout: Array
-    words: Array
-    slots: Array
+    layout: Array  # int64[levels, 5]: the columns named above
+    words: Array  # uint32[n]: the nodes, level after level
+    slots: Array  # uint32[n]: the hash index of each level
 
     @classmethod
     def restore(cls, arrays: Mapping[str, Array], symbols: int) -> "Trie":
@@ -48,10 +50,8 @@ class Trie(NamedTuple):
         if not (0 < len(layout) <= MAX_ORDER and sizes[0] == symbols and (layout >= 0).all()):
             raise ValueError("the trie has an impossible layout")
         expected, length = _lay_out(sizes, slot_counts)
-        if not np.array_equal(layout, expected) or (length, slot_counts.sum()) != (
-            len(words),
-            len(slots),
-        ):
+        complete = length == len(words) and slot_counts.sum() == len(slots)
+        if not (complete and np.array_equal(layout, expected)):
             raise ValueError("the trie does not match its layout")
         for level, (_, size, _, slot0, count) in enumerate(layout.tolist()[1:], 1):
             if count <= _MARGIN or (slots[slot0 : slot0 + count][-_MARGIN:] != _FREE).any():
@@ -97,9 +97,8 @@ class TrieBuilder:
 
     def fill(self, level: int, keys: Array, tallies: Array, probs: Array, backoffs: Array) -> None:
         """`keys` are a parent's rank, then a symbol, with each parent's children together."""
-        _fill_level(
-            self.nodes, level, keys, tallies, probs.view(np.uint32), backoffs.view(np.uint32)
-        )
+        probs, backoffs = probs.view(np.uint32), backoffs.view(np.uint32)
+        _fill_level(self.nodes, level, keys, tallies, probs, backoffs)
         if level:
             indexed = scratch.empty(len(keys), np.uint32)
             count = _link_rows(self.nodes, level, keys, indexed)
@@ -130,8 +129,7 @@ def _index_of(keys: Array, nodes: Array) -> Array:
 
 @inlined
 def _home(parent: int, symbol: int, slots: int) -> int:
-    mixed = np.uint64(parent << SYMBOL_BITS | symbol) * GOLDEN
-    mixed = (mixed ^ mixed >> np.uint64(32)) * GOLDEN
+    mixed = scramble(np.uint64(parent << SYMBOL_BITS | symbol) * GOLDEN)
     homes = np.uint64(slots - _MARGIN - (slots >> 6))
     return int64((mixed >> np.uint64(32)) * homes >> np.uint64(32))
 
@@ -209,10 +207,8 @@ def find_children(trie: Trie, level: int, nodes: Array, symbols: Array, work: Ar
         write(nodes, i, found)
     for at in range(likely, 4 * count, 4):
         i, slot = read(work, at), read(work, at + 3)
-        node = int64(read(slots, slot))
-        while node != _FREE and read(words, origin + node * stride) & SYMBOL_MASK != read(
-            symbols, i
-        ):
+        node, symbol = int64(read(slots, slot)), read(symbols, i)
+        while node != _FREE and read(words, origin + node * stride) & SYMBOL_MASK != symbol:
             slot = _next_candidate(slots, slot + 1, read(work, at + 1), read(work, at + 2))
             node = int64(read(slots, slot))
         write(nodes, i, choose(node != _FREE, node, NO_NODE))
@@ -228,8 +224,15 @@ def _next_candidate(slots: Array, slot: int, start: int, stop: int) -> int:
     return slot
 
 
+def children_of(trie: Trie, level: int, parents: Array, symbols: Array) -> Array:
+    """Each parent's child in `level` with that symbol, or `NO_NODE`."""
+    nodes = parents.astype(np.int32)
+    _descend(trie, level, nodes, np.array(symbols, np.int32), np.empty(4 * 256, np.int64))
+    return nodes
+
+
 @kernel
-def descend(trie: Trie, level: int, nodes: Array, symbols: Array, work: Array) -> None:
+def _descend(trie: Trie, level: int, nodes: Array, symbols: Array, work: Array) -> None:
     """`find_children` for any number of nodes, none of them in the cache."""
     origin, block = node_origin(trie, level - 1)[0], len(work) // 4
     for start in range(0, len(nodes), block):
@@ -237,12 +240,6 @@ def descend(trie: Trie, level: int, nodes: Array, symbols: Array, work: Array) -
         for node in part:
             prefetch(trie.words, origin + 4 * node + CHILDREN)
         find_children(trie, level, part, symbols[start : start + block], work)
-
-
-def children_of(trie: Trie, level: int, parents: Array, symbols: Array) -> Array:
-    nodes = parents.astype(np.int32)
-    descend(trie, level, nodes, np.array(symbols, np.int32), np.empty(4 * 256, np.int64))
-    return nodes
 
 
 @kernel
