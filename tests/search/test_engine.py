@@ -8,7 +8,7 @@ from tallylm._io.store import Checkpoint
 from tallylm._runtime.parallel import limit_threads
 from tallylm.search import Score, Settings, Space, engine, run_search
 from tallylm.search.engine import STOP, next_heat
-from tallylm.search.genomes import Tabu, crossover, ranks
+from tallylm.search.genomes import TabuSearch, crossover, ranks
 
 SPACE = Space([(1, 3)] * 6, (1, 5), (2, 4), np.ones(30))
 
@@ -27,7 +27,7 @@ class Target:
             raise KeyboardInterrupt
         losses = [
             np.mean(
-                [abs(29 * (i % 2) - np.mean(wires)) for i, own in enumerate(g) for wires in own]
+                [abs(29 * (i % 2) - np.mean(wires)) for i, part in enumerate(g) for wires in part]
             )
             for g in genomes
         ]
@@ -56,18 +56,20 @@ def test_it_beats_random_search_at_an_equal_budget(method, seed):
 
 def test_tabu_takes_a_worse_move_and_will_not_undo_it():
     start, rng = Target.start, np.random.default_rng(0)
-    tabu = Tabu(SPACE, "loss", 2, False, [(start, Score(1, 0, 1, 0))])
+    tabu = TabuSearch(SPACE, "loss", 2, False, [(start, Score(1, 0, 1, 0))])
     first, second = tabu.propose(1, rng)
     tabu.take([(first, Score(3, 0, 3, 0)), (second, Score(2, 0, 2, 0))])
     assert tabu.kept[0][0] == second
     cluster, old, new = tabu.barred[0][0]
     for loss, expected in ((1.5, "other"), (0.5, "back")):
-        own = Tabu(SPACE, "loss", 2, False, list(tabu.kept), list(tabu.barred), record=tabu.record)
-        other = own.propose(1, rng)[1]
-        own._tried[1] = []
-        own._tried[0] = [tabu.barred[0][0]._make((cluster, new, old))]
-        own.take([(start, Score(loss, 0, 0, 0)), (other, Score(9, 0, 9, 0))])
-        assert own.kept[0][0] == {"other": other, "back": start}[expected]
+        copy = TabuSearch(
+            SPACE, "loss", 2, False, list(tabu.kept), list(tabu.barred), record=tabu.record
+        )
+        other = copy.propose(1, rng)[1]
+        copy._tried[1] = []
+        copy._tried[0] = [tabu.barred[0][0]._make((cluster, new, old))]
+        copy.take([(start, Score(loss, 0, 0, 0)), (other, Score(9, 0, 9, 0))])
+        assert copy.kept[0][0] == {"other": other, "back": start}[expected]
 
 
 def test_the_three_fitnesses():
@@ -92,7 +94,7 @@ def test_overfitting_stops_it_and_the_best_validated_genome_stays():
 
 @pytest.mark.parametrize("method", ["genetic", "tabu", "random"])
 def test_a_killed_search_resumes_to_the_same_end(method, tmp_path):
-    settings, keeper = Settings(method, evaluations=300), Checkpoint(tmp_path / "run", "mark", 0)
+    settings, keeper = Settings(method, evaluations=300), Checkpoint(tmp_path / "run", "key", 0)
     with pytest.raises(KeyboardInterrupt):
         run_search(Target(die_after=150), settings, keeper)
     resumed, whole = (

@@ -1,4 +1,8 @@
-"""Running a method on a problem, within a budget."""
+"""Running a search method on a problem, within a budget, with a monitor for overfitting.
+
+The monitor follows the ratio of validation perplexity to selection perplexity. While it rises, the
+`heat` goes up: mutations make more moves. If it rises far, the search stops.
+"""
 
 import math
 import os
@@ -19,33 +23,9 @@ from tallylm._io.store import Checkpoint
 from tallylm._runtime.parallel import Local, cluster_size, map_anywhere, thread_count
 from tallylm.search.genomes import FITNESSES, METHODS, Genome, Score, Space, genome_of, ranks
 
-# --- The overfitting monitor: is the search fitting the text that it selects on?
-
-STOP = 0
-_STRONG, _FATAL, _RELIEF = 0.01, 0.03, -0.01
-_PATIENCE = 10
-
-
-def drift(start: Score, now: Score) -> float:
-    """How far validation perplexity over selection perplexity has risen from its start."""
-    return math.expm1(min(now.validation_loss - now.loss - start.validation_loss + start.loss, 9))
-
-
-def next_heat(heat: int, risen: float, idle_rounds: int) -> int:
-    """The most moves that a mutation makes: 1 normally, more for diversity, or `STOP`.
-
-    On little data the ratio moves by chance, so a search goes on while validation still gains.
-    """
-    if risen > _FATAL and idle_rounds >= _PATIENCE:
-        return STOP
-    if risen > _STRONG:
-        return 3
-    if risen > 0:
-        return 2
-    return 1 if risen <= _RELIEF else heat
-
-
-# --- Running a method on a problem, within a budget.
+STOP = 0  # the heat that ends a search
+_STRONG, _FATAL, _RELIEF = 0.01, 0.03, -0.01  # rises of the ratio
+_PATIENCE = 10  # rounds with no better validation
 
 _DEFAULT_SIZES = {"tabu": 16, "genetic": 50, "random": 50}
 _MOST_POPULATION = 10_000
@@ -53,38 +33,35 @@ _NOTICE_SECONDS = 10
 TOO_LITTLE_TEXT = "there is too little text to hold some out for a search; use fit"
 
 
-class Problem(Protocol):
+class SearchProblem(Protocol):
+    """What `run_search` needs: the `space` of genomes, one to `start` from, and their scores."""
+
     space: Space
     start: Genome
 
     def score(self, genomes: Sequence[Genome]) -> list[Score]:
-        """A genome's score depends on nothing but the genome."""
-
-
-class DistributedProblem:
-    """A problem that each worker of a cluster sets up for itself, to score a share of a round."""
-
-    def __init__(self, problem: Local[Any]) -> None:
-        self.space, self.start = problem().space, problem().start
-        self._score = partial(_score_on, problem)
-
-    def score(self, genomes: Sequence[Genome]) -> list[Score]:
-        share = -(-len(genomes) // max(1, cluster_size()))
-        parts = (genomes[slice(*span)] for span in spans(len(genomes), share))
-        return [score for part in map_anywhere(self._score, parts) for score in part]
-
-
-def _score_on(problem: Callable[[], Problem], genomes: Sequence[Genome]) -> list[Score]:
-    return problem().score(genomes)
+        """A score for each genome, which depends on nothing but that genome."""
 
 
 @dataclass(frozen=True)
 class Settings:
+    """How to search, and for how long. Give `seconds`, `evaluations` or both.
+
+    Attributes:
+        method: `tabu`, `genetic`, or `random` to compare with.
+        fitness: What ranks genomes: `loss`, `accuracy`, or the `harmonic` mean of both ranks.
+        seconds: The most time to take.
+        evaluations: The most genomes to score. Only this budget gives the same result every time.
+        population: The genomes in a round: by default 16 for `tabu`, and else 50.
+        from_random: Whether the first round of `genetic` is random, and not bred from the start.
+        seed: The seed of every random choice.
+    """
+
     method: str = "tabu"
     fitness: str = "loss"
     seconds: float | None = None
     evaluations: int | None = None
-    population: int | None = None  # genomes in a round
+    population: int | None = None
     from_random: bool = False
     seed: int = 0
 
@@ -106,7 +83,18 @@ class Settings:
 
 @dataclass
 class Outcome:
-    """`best` is the round's leader that did best on the validation data, or else the start."""
+    """What a search found.
+
+    Attributes:
+        best: Of the start and each round's best genome, the one that did best on validation data.
+        score: The score of `best`.
+        start: The score of the starting genome.
+        evaluations: How many genomes were scored.
+        seconds: How long that took.
+        heat: The most moves in a mutation at the end, or 0 if overfitting ended the search.
+        best_round: The round that gave `best`.
+        curve: For each round, its best genome's score and the budget used so far.
+    """
 
     best: Genome
     score: Score
@@ -115,10 +103,11 @@ class Outcome:
     seconds: float = 0.0
     heat: int = 1
     best_round: int = 0
-    curve: list[dict[str, float]] = field(default_factory=list)  # each round's leader
+    curve: list[dict[str, float]] = field(default_factory=list)
 
     @property
     def stopped_by(self) -> str:
+        """`"budget"` or `"overfitting"`."""
         return "overfitting" if self.heat == STOP else "budget"
 
     def plot(self, path: str | os.PathLike[str]) -> None:
@@ -133,18 +122,61 @@ class Outcome:
 
 
 def run_search(
-    problem: Problem, settings: Settings, checkpoint: Checkpoint | None = None, spent: float = 0.0
+    problem: SearchProblem,
+    settings: Settings,
+    checkpoint: Checkpoint | None = None,
+    spent: float = 0.0,
 ) -> Outcome:
-    """`spent` is the part of the time budget that goes on other work."""
-    run = _Run(problem, settings, checkpoint, spent)
+    """Search a problem's genomes until the budget ends, or the search overfits.
+
+    Args:
+        problem: Any object with a `space`, a `start` and `score(genomes)`.
+        settings: The method and the budget.
+        checkpoint: Where to save the run now and then. A run that is saved there goes on.
+        spent: The seconds of the time budget that go on other work.
+
+    Examples:
+        >>> import numpy as np
+        >>> from tallylm.search import Score, Settings, Space, run_search
+        >>> class LowestWire:
+        ...     space = Space(sizes=[(1, 1)], widths=(1, 1), new_widths=(1, 1), odds=np.ones(9))
+        ...     start = (((8,),),)  # one cluster, of one neuron, which reads wire 8
+        ...
+        ...     def score(self, genomes):
+        ...         return [Score(wire, 0, wire, 0) for [[[wire]]] in genomes]
+        >>> run_search(LowestWire(), Settings(evaluations=50)).best
+        (((0,),),)
+    """
+    run = _SearchRun(problem, settings, checkpoint, spent)
     for _ in progress.track(run.rounds(), "Searching", 1000, lambda step: step):
         pass
     return run.outcome
 
 
-class _Run:
+class DistributedProblem:
+    """A problem that each worker of a cluster sets up for itself, to score a share of a round."""
+
+    def __init__(self, problem: Local[Any]) -> None:
+        self.space, self.start = problem().space, problem().start
+        self._score = partial(_score_on, problem)
+
+    def score(self, genomes: Sequence[Genome]) -> list[Score]:
+        share = -(-len(genomes) // max(1, cluster_size()))
+        parts = (genomes[slice(*span)] for span in spans(len(genomes), share))
+        return [score for part in map_anywhere(self._score, parts) for score in part]
+
+
+def _score_on(problem: Callable[[], SearchProblem], genomes: Sequence[Genome]) -> list[Score]:
+    return problem().score(genomes)
+
+
+class _SearchRun:
     def __init__(
-        self, problem: Problem, settings: Settings, checkpoint: Checkpoint | None, spent: float
+        self,
+        problem: SearchProblem,
+        settings: Settings,
+        checkpoint: Checkpoint | None,
+        spent: float,
     ) -> None:
         self.problem, self.settings, self.checkpoint = problem, settings, checkpoint
         self.allowed = (settings.seconds or math.inf) - spent
@@ -184,18 +216,14 @@ class _Run:
         return max(by_count, self.outcome.seconds / max(self.allowed, 1e-9))
 
     def _scored(self, genomes: list[Genome]) -> list[tuple[Genome, Score]]:
-        """As many of them at once as the budget has room for."""
+        """As many of them at once as the budget allows."""
         outcome, done = self.outcome, 0
         genomes = genomes[: (self.settings.evaluations or 2**62) - outcome.evaluations]
         known = dict(self.method.kept) | self.known
         while done < len(genomes) and (not done or self._used() < 1):
-            capacity = min(
-                (self.allowed - outcome.seconds) / max(self.cost, 1e-9) / 2, len(genomes)
-            )
-            part, began = (
-                genomes[done : done + max(cluster_size() or thread_count(), int(capacity))],
-                time.monotonic(),
-            )
+            affordable = (self.allowed - outcome.seconds) / max(self.cost, 1e-9) / 2
+            size = max(cluster_size() or thread_count(), int(min(affordable, len(genomes))))
+            part, began = genomes[done : done + size], time.monotonic()
             if new := [genome for genome in dict.fromkeys(part) if genome not in known]:
                 known.update(zip(new, self.problem.score(new), strict=True))
                 self.cost = (time.monotonic() - began) / len(new)
@@ -204,10 +232,10 @@ class _Run:
         self.known = {genome: known[genome] for genome in genomes[:done]}
         return [(genome, known[genome]) for genome in genomes[:done]]
 
-    def _validate(self, leader: Genome, score: Score) -> None:
-        outcome, risen = self.outcome, drift(self.outcome.start, score)
+    def _validate(self, genome: Genome, score: Score) -> None:
+        outcome, risen = self.outcome, _overfit(self.outcome.start, score)
         if ranks([outcome.score, score], self.settings.fitness, validation=True).argmin():
-            outcome.best, outcome.score, outcome.best_round = leader, score, len(outcome.curve)
+            outcome.best, outcome.score, outcome.best_round = genome, score, len(outcome.curve)
         outcome.heat = next_heat(outcome.heat, risen, len(outcome.curve) - outcome.best_round)
         self._used()
         facts = {"evaluations": outcome.evaluations, "seconds": outcome.seconds, "drift": risen}
@@ -217,9 +245,28 @@ class _Run:
         checkpoint.save({"outcome": vars(self.outcome), "method": self.method.state()}, {})
 
     def _resume(self, saved: dict[str, Any]) -> None:
-        own = saved["outcome"]
-        scores = {name: Score(*own[name]) for name in ("score", "start")}
-        self.outcome = Outcome(**own | scores | {"best": genome_of(own["best"])})
+        fields = saved["outcome"]
+        scores = {name: Score(*fields[name]) for name in ("score", "start")}
+        self.outcome = Outcome(**fields | scores | {"best": genome_of(fields["best"])})
         self.method.resume(saved["method"])
         self.began -= self.outcome.seconds
         progress.notice(f"Resuming after {self.outcome.evaluations:,} genomes.")
+
+
+def _overfit(start: Score, now: Score) -> float:
+    """How far validation perplexity over selection perplexity has risen from its start."""
+    return math.expm1(min(now.validation_loss - now.loss - start.validation_loss + start.loss, 9))
+
+
+def next_heat(heat: int, risen: float, idle_rounds: int) -> int:
+    """The most moves that a mutation makes: 1 normally, more for diversity, or `STOP`.
+
+    On little data the ratio is noisy, so a search goes on while validation still gains.
+    """
+    if risen > _FATAL and idle_rounds >= _PATIENCE:
+        return STOP
+    if risen > _STRONG:
+        return 3
+    if risen > 0:
+        return 2
+    return 1 if risen <= _RELIEF else heat

@@ -1,4 +1,9 @@
-"""Genomes, what changes them, and the methods that search among them."""
+"""Genomes, the moves that change them, and the methods that search among them.
+
+A genome is a tuple of clusters, a cluster a tuple of neurons, and a neuron a tuple of wires. A wire
+is a number, whose meaning is up to the problem. Each method proposes a round of genomes, and then
+takes their scores.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -8,19 +13,22 @@ import numpy as np
 
 from tallylm._base.arrays import Array
 
-# --- Genomes and what changes them. What a wire means is the problem's own affair.
-
 Neuron = tuple[int, ...]  # its wires, in rising order
 Cluster = tuple[Neuron, ...]
 Genome = tuple[Cluster, ...]
 
-_CROSSOVER = 0.7
-_MOVED_SHARE = 0.01
+_CROSSOVER = 0.7  # the probability that a child has two parents
+_MOVED_SHARE = 0.01  # of the neurons, in one mutation
 _TRIES = 100
+
+FITNESSES = ("loss", "accuracy", "harmonic")
+_TOURNAMENT, _ELITE = 3, 0.2  # entrants for each parent, and the share that survives a round
+_TENURE = 8  # rounds for which a move may not be undone
+_RETRIED = 3
 
 
 class Move(NamedTuple):
-    """One neuron of a cluster goes, or comes, or gives way to another."""
+    """One neuron of a cluster is dropped, added, or replaced by another."""
 
     cluster: int
     old: Neuron | None
@@ -28,6 +36,7 @@ class Move(NamedTuple):
 
 
 def genome_of(lists: Iterable[Any]) -> Genome:
+    """A genome from nested lists, sorted so that equal wirings compare equal."""
     return tuple(tuple(sorted(tuple(sorted(wires)) for wires in cluster)) for cluster in lists)
 
 
@@ -40,18 +49,27 @@ def crossover(one: Genome, other: Genome, rng: np.random.Generator) -> Genome:
 
 @dataclass(frozen=True, eq=False)
 class Space:
-    """The genomes that a search may try. Each range includes both ends."""
+    """The genomes that a search may try. Each range includes both ends.
 
-    sizes: Sequence[tuple[int, int]]  # the neurons in each cluster
+    Attributes:
+        sizes: For each cluster, the range of its number of neurons.
+        widths: The range of a neuron's number of wires.
+        new_widths: The same, for a neuron that is drawn afresh.
+        odds: For each wire, its relative probability of being drawn.
+    """
+
+    sizes: Sequence[tuple[int, int]]
     widths: tuple[int, int]
-    new_widths: tuple[int, int]  # of a neuron drawn afresh
-    odds: Array  # of each wire
+    new_widths: tuple[int, int]
+    odds: Array
 
     def random(self, rng: np.random.Generator) -> Genome:
+        """A genome drawn afresh."""
         counts = (rng.integers(low, high + 1) for low, high in self.sizes)
         return genome_of([self._neuron(rng) for _ in range(count)] for count in counts)
 
     def mutated(self, genome: Genome, heat: int, rng: np.random.Generator) -> Genome:
+        """The genome after random moves: `heat` for each hundred neurons, and at least `heat`."""
         for _ in range(heat * max(1, round(_MOVED_SHARE * sum(map(len, genome))))):
             genome = self.moved(genome, [self.move(genome, rng)])
         return genome
@@ -60,14 +78,14 @@ class Space:
         """Rewire a neuron, widen or narrow it, or add or drop one."""
         for _ in range(_TRIES):
             index = int(rng.integers(len(genome)))
-            cluster, (fewest, most), chance = genome[index], self.sizes[index], rng.random()
-            if len(cluster) < most and (not cluster or chance < 0.2):
+            cluster, (fewest, most), draw = genome[index], self.sizes[index], rng.random()
+            if len(cluster) < most and (not cluster or draw < 0.2):
                 kin = genome[rng.integers(len(genome))]
                 related = kin and rng.random() < 0.7
                 new = self._varied(_any_of(kin, rng), rng) if related else self._neuron(rng)
                 move = Move(index, None, new)
             elif cluster:
-                old, dropped = _any_of(cluster, rng), len(cluster) > fewest and chance > 0.85
+                old, dropped = _any_of(cluster, rng), len(cluster) > fewest and draw > 0.85
                 move = Move(index, old, None if dropped else self._varied(old, rng))
             else:
                 continue
@@ -76,7 +94,7 @@ class Space:
         return Move(0, None, None)
 
     def moved(self, genome: Genome, moves: Iterable[Move]) -> Genome:
-        """After those of the moves that can still be made."""
+        """The genome after those of the moves that can still be made."""
         clusters = list(genome)
         for index, old, new in moves:
             if old is None or old in clusters[index]:
@@ -99,7 +117,7 @@ class Space:
     def _widened(
         self, wires: Neuron, count: int, barred: Neuron, rng: np.random.Generator
     ) -> Neuron:
-        """Wires race with exponential times, and the first to arrive win."""
+        """Add `count` wires, drawn by their odds without replacement (an exponential race)."""
         times = rng.exponential(size=len(self.odds)) / self.odds
         times[list(barred)] *= 1e12  # the wire that just went comes back only if no other can
         times[list(wires)] = np.inf
@@ -111,16 +129,12 @@ def _any_of(cluster: Cluster, rng: np.random.Generator) -> Neuron:
     return cluster[rng.integers(len(cluster))]
 
 
-# --- The ways to search. Each proposes a round of genomes and takes their scores.
-
-FITNESSES = ("loss", "accuracy", "harmonic")
-_TOURNAMENT, _ELITE = 3, 0.2
-_TENURE = 8  # rounds for which a move may not be undone
-_RETRIED = 3
-
-
 class Score(NamedTuple):
-    """On held-out data. The search selects by the first two, and never by the others."""
+    """How a genome does on two parts of the held-out data. Losses are in nats.
+
+    The search selects by `loss` and `accuracy`. The validation figures never steer it: they pick
+    the final result, and reveal overfitting.
+    """
 
     loss: float
     accuracy: float
@@ -138,8 +152,8 @@ def ranks(scores: Sequence[Score], fitness: str, validation: bool = False) -> Ar
 
 
 @dataclass
-class Method:
-    """Random search: every genome is drawn afresh. `kept` is what later rounds build on."""
+class RandomSearch:
+    """Draws every genome afresh. Other methods extend it, and build on the `kept` genomes."""
 
     space: Space
     fitness: str
@@ -148,7 +162,7 @@ class Method:
     kept: list[tuple[Genome, Score]]
 
     def propose(self, heat: int, rng: np.random.Generator) -> list[Genome]:
-        """`heat` is 1, or more where the monitor asks for diversity."""
+        """`heat` is the most moves in a mutation: 1, or more while the search overfits."""
         return [self.space.random(rng) for _ in range(self.size)]
 
     def take(self, scored: list[tuple[Genome, Score]]) -> None:
@@ -166,7 +180,9 @@ class Method:
         return [scored[position] for position in order]
 
 
-class Genetic(Method):
+class GeneticSearch(RandomSearch):
+    """Keeps the best fifth, and breeds the rest from parents picked by tournament."""
+
     def propose(self, heat: int, rng: np.random.Generator) -> list[Genome]:
         if len(self.kept) == 1 and self.from_random:
             return super().propose(heat, rng)[1:]
@@ -187,8 +203,12 @@ class Genetic(Method):
 
 
 @dataclass
-class Tabu(Method):
-    """Moves that helped but were not taken get another try: all together, and the best alone."""
+class TabuSearch(RandomSearch):
+    """Goes to the best neighbour, even a worse one, and may not undo its recent moves.
+
+    A move that beats the record is always allowed. Moves that helped but were not taken get another
+    try: all together, and the best few alone.
+    """
 
     barred: list[list[Move]] = field(default_factory=list)  # by round
     promising: list[Move] = field(default_factory=list)
@@ -207,45 +227,37 @@ class Tabu(Method):
     def take(self, scored: list[tuple[Genome, Score]]) -> None:
         here, score = self.kept[0]
         self.record = self.record or score
-        positions = ranks([self.record, score, *(own for _, own in scored)], self.fitness)
-        order = [i for i in np.argsort(positions[2:], kind="stable") if scored[i][0] != here]
-        allowed = (
-            i for i in order if positions[2 + i] < positions[0] or not self._undoes(self._tried[i])
-        )
+        rank = ranks([self.record, score, *(other for _, other in scored)], self.fitness)
+        order = [i for i in np.argsort(rank[2:], kind="stable") if scored[i][0] != here]
+        allowed = (i for i in order if rank[2 + i] < rank[0] or not self._undoes(self._tried[i]))
         if (best := next(allowed, None)) is None:
             self.promising = []
             return
         taken = self._tried[best]
-        helped = (self._tried[i] for i in order if positions[2 + i] < positions[1])
-        self.promising = [own[0] for own in helped if len(own) == 1 and own[0] not in taken]
+        helped = (self._tried[i] for i in order if rank[2 + i] < rank[1])
+        self.promising = [tried[0] for tried in helped if len(tried) == 1 and tried[0] not in taken]
         self.barred = [*self.barred, taken][-_TENURE:]
         self.kept = [scored[best]]
-        self.record = scored[best][1] if positions[2 + best] < positions[0] else self.record
+        self.record = scored[best][1] if rank[2 + best] < rank[0] else self.record
 
     def state(self) -> dict[str, Any]:
-        own = {"barred": self.barred, "promising": self.promising, "record": self.record}
-        return super().state() | own
+        memory = {"barred": self.barred, "promising": self.promising, "record": self.record}
+        return super().state() | memory
 
     def resume(self, state: dict[str, Any]) -> None:
         def move(cluster: int, *neurons: Any) -> Move:
-            return Move(cluster, *(own if own is None else tuple(own) for own in neurons))
+            return Move(cluster, *(None if wires is None else tuple(wires) for wires in neurons))
 
         super().resume(state)
-        self.barred = [[move(*own) for own in moves] for moves in state["barred"]]
-        self.promising = [move(*own) for own in state["promising"]]
+        self.barred = [[move(*saved) for saved in moves] for moves in state["barred"]]
+        self.promising = [move(*saved) for saved in state["promising"]]
         self.record = state["record"] and Score(*state["record"])
 
     def _undoes(self, moves: list[Move]) -> bool:
-        return any(
-            move.cluster == earlier.cluster
-            and (
-                (move.old is not None and move.old == earlier.new)
-                or (move.new is not None and move.new == earlier.old)
-            )
-            for move in moves
-            for taken in self.barred
-            for earlier in taken
-        )
+        recent = [move for taken in self.barred for move in taken]
+        added = {(cluster, new) for cluster, _, new in recent if new is not None}
+        dropped = {(cluster, old) for cluster, old, _ in recent if old is not None}
+        return any((index, old) in added or (index, new) in dropped for index, old, new in moves)
 
 
 def _moves(heat: int, rng: np.random.Generator) -> int:
@@ -253,4 +265,4 @@ def _moves(heat: int, rng: np.random.Generator) -> int:
     return heat if rng.random() < 0.5 else 1
 
 
-METHODS: dict[str, type[Method]] = {"tabu": Tabu, "genetic": Genetic, "random": Method}
+METHODS = {"tabu": TabuSearch, "genetic": GeneticSearch, "random": RandomSearch}
