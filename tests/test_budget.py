@@ -89,7 +89,7 @@ def test_ram_on_disk_is_as_good_and_prunes_to_its_share(cli, squeeze, monkeypatc
     assert pruned.info()["pruned"]["1-12"] >= 2
     assert pruned.update("more text").info()["pruned"] == pruned.info()["pruned"]
     assert "pruned" not in spilled.info()
-    losses = [own.evaluate(held_out_prose()).cross_entropy for own in (free, spilled, pruned)]
+    losses = [model.evaluate(held_out_prose()).cross_entropy for model in (free, spilled, pruned)]
     assert losses[1] == pytest.approx(losses[0], rel=0.02)
     assert losses[0] < losses[2] < 1.15 * losses[0]
 
@@ -169,7 +169,7 @@ def test_the_estimate_of_ngrams_is_near():
     assert estimate == pytest.approx(sum(model.info()["ngrams"]), rel=0.05)
 
 
-def test_freed_arrays_give_their_room_back(tmp_path):
+def test_freed_arrays_give_their_memory_back(tmp_path):
     with budget.limit_memory("256M", tmp_path):
         for _ in range(3):
             near, far = (scratch.zeros(20 << 20, np.uint8) for _ in range(2))

@@ -25,9 +25,7 @@ from support import SMALL_WIRING, jsonl, prose, sentences, write
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     with local_cluster(tmp_path_factory.mktemp("cluster"), 2) as started:
-        sockets = [
-            s for own in started.processes for s in psutil.Process(own.pid).net_connections()
-        ]
+        sockets = [s for p in started.processes for s in psutil.Process(p.pid).net_connections()]
         assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
         yield started
 
@@ -46,17 +44,17 @@ def contents(folder):
 
 def test_scoring_and_filtering_give_the_local_bytes(cli, cluster, corpus):
     reports = []
-    for place, how in (("near", []), ("far", ["--cluster", cluster.address])):
-        how += ["--rejects", f"{place}.bad"]
-        cli("score", "kn.tally", "in", "-o", f"{place}/", *how)
-        cli("score", "kn.tally", "in", "-o", f"{place}/all.csv", *how)
-        cli("filter", "kn.tally", "in/a.txt", "-o", f"{place}/top.txt", "--keep", 0.3, *how)
+    for folder, how in (("near", []), ("far", ["--cluster", cluster.address])):
+        how += ["--rejects", f"{folder}.bad"]
+        cli("score", "kn.tally", "in", "-o", f"{folder}/", *how)
+        cli("score", "kn.tally", "in", "-o", f"{folder}/all.csv", *how)
+        cli("filter", "kn.tally", "in/a.txt", "-o", f"{folder}/top.txt", "--keep", 0.3, *how)
         limit = "--max-bits-per-byte", 3
-        reports.append(cli("filter", "kn.tally", "in/c.jsonl", "-o", f"{place}/f", *limit, *how))
+        reports.append(cli("filter", "kn.tally", "in/c.jsonl", "-o", f"{folder}/f", *limit, *how))
     assert contents("near") == contents("far")
     assert reports[0] == reports[1]
     assert Path("near.bad").read_bytes() == Path("far.bad").read_bytes() != b""
-    near, far = (corpus.score(sentences(99), cluster=own) for own in (None, cluster.client))
+    near, far = (corpus.score(sentences(99), cluster=client) for client in (None, cluster.client))
     assert np.array_equal(near.log_prob, far.log_prob)
     refusal = cli.refuses("score", "kn.tally", "in", "-o", "new/", "--cluster", cluster.file)
     assert "c.jsonl, line 301" in refusal
@@ -75,9 +73,9 @@ def test_a_name_that_only_this_process_knows_is_read_here(cluster, corpus):
 def test_fitting_gives_the_local_model(cluster, here, monkeypatch, kind):
     monkeypatch.setattr(ngrams, "_SHARD_BITS", 9)
     options = {"wiring": SMALL_WIRING | {"vectors": 0, "lessons": 5000}} if kind == "ram" else {}
-    for name, own in (("near", None), ("far", cluster.client)):
-        model = tallylm.fit(prose()[:9000], kind, cluster=own, **options)
-        model.update(prose()[9000:15_000], cluster=own).save(f"{name}.tally")
+    for name, client in (("near", None), ("far", cluster.client)):
+        model = tallylm.fit(prose()[:9000], kind, cluster=client, **options)
+        model.update(prose()[9000:15_000], cluster=client).save(f"{name}.tally")
     assert Path("near.tally").read_bytes() == Path("far.tally").read_bytes()
 
 

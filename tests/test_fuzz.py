@@ -77,13 +77,13 @@ def damaged_array(array, rng):
     if flat[:2].tobytes() == b'{"':  # a tokenizer's definition
         return np.frombuffer(json.dumps(damaged_json(json.loads(bytes(flat)), rng)).encode(), "B")
     for _ in range(rng.choice([1, 1, 1, 4, 40])):
-        place = rng.randrange(flat.size)
+        position = rng.randrange(flat.size)
         if draw < 0.4:
             flat.view(np.uint8)[rng.randrange(flat.nbytes)] ^= 1 << rng.randrange(8)
         else:
             fixed = rng.choice(FLOATS if flat.dtype.kind == "f" else NUMBERS)
             new = np.array(rng.choice([fixed, rng.choice(flat)])).astype(flat.dtype)
-            flat[place : place + rng.choice([1, 1, 1, 8, flat.size])] = new
+            flat[position : position + rng.choice([1, 1, 1, 8, flat.size])] = new
     return flat.reshape(array.shape)
 
 

@@ -10,8 +10,8 @@ from tallylm.ramnet import EMPTY, FALSE, TRUE, RAMLayer, RAMNeuron, RAMTable, fr
 
 from support import write
 
-CHANCE = np.random.default_rng(0)
-ROWS = (CHANCE.random((3000, 130)) < 0.1).astype(np.uint8)
+RNG = np.random.default_rng(0)
+ROWS = (RNG.random((3000, 130)) < 0.1).astype(np.uint8)
 
 
 def test_bits_are_high_first_and_reach_64():
@@ -60,10 +60,10 @@ def test_counting_and_bleaching_match_plain_python(bits, backend):
     )
     assert_array_equal(layer.tallies(probes), tallies)
 
-    def bleached(own):
+    def bleached(tallies):
         winner = -1
-        for threshold in range(own.max()):
-            votes = (own > threshold).sum(0)
+        for threshold in range(tallies.max()):
+            votes = (tallies > threshold).sum(0)
             winner = votes.argmax()
             if (votes == votes.max()).sum() == 1:
                 break

@@ -96,7 +96,7 @@ def test_a_recurrent_ffn_carries_over_to_wider_tokens():
         ("broadcast", [6, 6, 6]),
     ],
 )
-def test_routing_by_place_computed_and_trained(pattern, expected):
+def test_routing_by_position_computed_and_trained(pattern, expected):
     computed = PositionOnlyAttention(6, pattern)
     assert from_bits(computed(to_bits([5, 6, 7], 6))).tolist() == expected
     assert agrees(fitted(PositionOnlyAttention(6), computed, SHORT), computed, LONG_AND_UNSEEN)
@@ -112,12 +112,12 @@ def test_computed_sorting_is_stable(descending):
         assert from_bits(extreme(descending)(x)).tolist() == [values[order[0]]] * len(x)
 
 
-@pytest.mark.parametrize(("tie", "place"), [("latest", -1), ("earliest", 0)])
-def test_attention_recalls_what_followed_a_symbol_that_it_never_saw(tie, place):
+@pytest.mark.parametrize(("tie", "index"), [("latest", -1), ("earliest", 0)])
+def test_attention_recalls_what_followed_a_symbol_that_it_never_saw(tie, index):
     def recall(x):
         v = from_bits(x).tolist()
         followers = ([v[j] for j in range(1, i + 1) if v[j - 1] == v[i]] for i in range(len(v)))
-        return to_bits([(own or [0])[place] for own in followers], 6)
+        return to_bits([(found or [0])[index] for found in followers], 6)
 
     attention = fitted(
         SoftRAMAttention(6, tie=tie), recall, sequences(80, range(4, 11), range(1, 6))
@@ -216,7 +216,7 @@ def test_training_through_time():
 
 
 def test_stages_keep_easier_examples():
-    stages = [own.tolist() for own in ramnet.stages([3, 1, 9, 1, 5], 2)]
+    stages = [stage.tolist() for stage in ramnet.stages([3, 1, 9, 1, 5], 2)]
     assert stages == [[0, 1, 3], [0, 1, 2, 3, 4]]
 
 

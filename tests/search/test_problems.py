@@ -43,7 +43,7 @@ def test_inheriting_and_the_device_change_no_score(beam):
     parents = [warm.start, warm.space.random(rng)]
     children = [warm.space.mutated(crossover(*parents, rng), 4, rng) for _ in range(4)]
     warm.score(parents)
-    assert warm.score(children) == [problem().score([own])[0] for own in children]
+    assert warm.score(children) == [problem().score([child])[0] for child in children]
     assert warm.score(children) == problem("cpu").score(children)
 
 

@@ -1,4 +1,8 @@
-"""Weightless networks: RAM neurons, and transformers and solvers built from them."""
+"""Weightless networks: RAM neurons, and transformers and solvers built from them.
+
+A RAM neuron is wired to some input bits, and reads them as the address of a cell. It learns by
+writing cells, with no weights and no gradients. Bits are arrays of 0 and 1, high bit first.
+"""
 
 from tallylm.ramnet.attention import RAMCrossAttention, SoftRAMAttention
 from tallylm.ramnet.choices import ChoiceTable

@@ -1,4 +1,11 @@
-"""Learning hidden choices: by trying each value of an empty cell, or by counting votes."""
+"""Two ways to learn a choice that the examples do not show.
+
+`ChoiceTable` runs a machine on empty cells, and tries each value where it needs one.
+
+The rest picks among candidate answers by counting. Each question has some candidates, and each
+candidate an address. A cell tallies how often each action was right for its candidates. The one
+with the most confident cell answers; within a cell, the last one does.
+"""
 
 import heapq
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -9,13 +16,11 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from tallylm._base.arrays import Array
-from tallylm._kernels.hashing import GOLDEN, find_slot, finish, mix, new_map
+from tallylm._kernels.hashing import GOLDEN, finish, map_setdefault, mix, new_map
 from tallylm._kernels.jit import inlined, int64, kernel
-from tallylm._kernels.memory import read, trailing_zeros, write
+from tallylm._kernels.memory import read, trailing_zeros
 from tallylm.ramnet.layers import RAMTable
 from tallylm.ramnet.parts import Part
-
-# --- Hidden choices: running a machine on empty tables, and trying each value where it needs one.
 
 Case = TypeVar("Case")
 Key = tuple[int, ...]
@@ -32,18 +37,46 @@ _TRIES = 20_000  # runs for one case
 _RECHECKED = 200  # cases, the latest first
 _GIVE_UP_AFTER = 10  # more unexplained cases than a tenth of those explained
 
+Wire = TypeVar("Wire", bound=Hashable)
+
+MAX_ACTIONS = 62  # with one more for the total, they are the bits of a signed word
+_DOUBT = 1.5  # added to a cell's total, so that a rare cell is not trusted
+_MOST_WIRES = 24
+
 
 class EmptyCellError(Exception):
     """A machine has read a cell that holds nothing. Its arguments are the key and the options."""
 
 
 class ChoiceTable(Part):
-    """A table whose cells steer a machine, and are found from the machine's results alone."""
+    """A table whose cells steer a machine, and are found from the machine's results alone.
+
+    A machine is any function that calls `read(key, options)` for each choice that it makes. `key`
+    is a tuple of whole numbers, and `options` lists the `(value, cost)` pairs that an empty cell
+    may take.
+
+    Args:
+        sizes: For each number of a key, how many values it can take.
+        values: How many values a cell can take.
+
+    Examples:
+        >>> from tallylm.ramnet import ChoiceTable
+        >>> digits = [(digit, 0) for digit in range(10)]
+        >>> def explains(case, read):
+        ...     symbols, total = case
+        ...     return sum(read((symbol,), digits) for symbol in symbols) == total
+        >>> table = ChoiceTable([2], values=10)
+        >>> table.learn(explains, [([0, 0], 6), ([0, 1], 10)])
+        >>> table.reader()((1,), digits)
+        7
+    """
 
     def __init__(self, sizes: Sequence[int], values: int) -> None:
         self.table = RAMTable(sizes, values)
 
     def reader(self) -> Read:
+        """The `read` function of the learned cells. An empty one raises `EmptyCellError`."""
+
         @cache
         def look_up(key: Key) -> int:
             return int(self.table.best(key)) if min(key) >= 0 else -1
@@ -56,10 +89,11 @@ class ChoiceTable(Part):
         return read
 
     def learn(self, explains: Callable[[Case, Read], bool], cases: Iterable[Case]) -> None:
-        """Keep the cheapest sets of cells that explain each case in turn, and write the best.
+        """Fill the cells by beam search, so that `explains(case, read)` is true of the cases.
 
-        Where none can explain a case, all the cells about one subject are found again. If that
-        fails too, the case is passed over. Easy cases should come first.
+        The beam holds the cheapest sets of cells that explain each case in turn, so easy cases
+        should come first. If none explains a case, all the cells whose keys share one first number
+        are found again. If that fails too, the case is skipped.
         """
         beam: _Beam = [(0, {})]
         explained: list[Case] = []
@@ -68,7 +102,7 @@ class ChoiceTable(Part):
             width = _SETTLED_BEAM if steady > _SETTLES_AFTER else _BEAM
             survivors = _extended(beam, explains, case, width, _TRIES)
             steady = steady + 1 if survivors and survivors[0][1] is beam[0][1] else 0
-            if survivors := survivors or _rethought(beam[0], explains, [case, *explained[::-1]]):
+            if survivors := survivors or _relearned(beam[0], explains, [case, *explained[::-1]]):
                 beam = survivors
                 explained.append(case)
             elif (missed := missed + 1) > _GIVE_UP_AFTER + len(explained) // 10:
@@ -78,7 +112,7 @@ class ChoiceTable(Part):
             self.table.add(key, value)
 
 
-def _rethought(best: _Guess, explains: Callable[[Case, Read], bool], cases: list[Case]) -> _Beam:
+def _relearned(best: _Guess, explains: Callable[[Case, Read], bool], cases: list[Case]) -> _Beam:
     """A guess made on too little can fill the beam, and push the right one out."""
     cost, cells = best
     for subject in dict.fromkeys(key[0] for key in reversed(cells)):
@@ -115,57 +149,47 @@ def _extended(
     return survivors
 
 
-# --- Choosing among candidates by counting: which of them a cell has proved right, and its wiring.
-#
-# Each question has some rows, and each row an address. A cell tallies how often each action was
-# right for its rows. The row with the surest cell answers; within a cell, the last row does.
+class Candidates(NamedTuple):
+    """A row for each candidate answer. A question is judged with its fold left out."""
 
-Wire = TypeVar("Wire", bound=Hashable)
-
-MAX_ACTIONS = 62  # with one more for the total, they are the bits of a signed word
-DOUBT = 1.5  # added to a cell's total, so that a rare cell is not trusted
-_MOST_WIRES = 24
-
-
-class Rows(NamedTuple):
-    questions: Array  # rising
-    right: Array  # for each row, a mask of the actions that give its question's answer
-    folds: Array  # for each question, rising; its own fold is left out when it is judged
+    questions: Array  # int64[rows], rising: each row's question
+    right: Array  # int64[rows]: a mask of the actions that give the right answer
+    folds: Array  # int64[questions], rising
     actions: int
 
 
-class Standing(NamedTuple):
-    """How sure the best answer to each question is so far, and whether it is right."""
+class BestAnswers(NamedTuple):
+    """How confident the best answer to each question is so far, and whether it is right."""
 
-    sureness: Array
-    is_right: Array
+    confidence: Array  # float64[questions]
+    is_right: Array  # bool[questions]
 
     @classmethod
-    def blank(cls, questions: int) -> "Standing":
+    def blank(cls, questions: int) -> "BestAnswers":
         return cls(np.zeros(questions), np.zeros(questions, np.bool_))
 
     @property
     def merit(self) -> float:
-        """Brier's rule: it gains both from being right and from knowing when."""
-        return float(self.sureness @ (2 * self.is_right - self.sureness))
+        """A Brier score, higher for the better: it rewards being right, and knowing when."""
+        return float(self.confidence @ (2 * self.is_right - self.confidence))
 
 
-def judge(rows: Rows, addresses: Array, standing: Standing) -> Standing:
-    """The standing if one more neuron, with these addresses, may answer."""
-    after = Standing(standing.sureness.copy(), standing.is_right.copy())
+def judge(rows: Candidates, addresses: Array, answers: BestAnswers) -> BestAnswers:
+    """The best answers if one more neuron, with these addresses, may answer."""
+    after = BestAnswers(answers.confidence.copy(), answers.is_right.copy())
     cells, count = _cells(rows, addresses)
     _judge(rows, cells, np.zeros((count, rows.actions + 1), np.int32), after)
     return after
 
 
-def last_in_cell(rows: Rows, addresses: Array) -> Array:
+def last_in_cell(rows: Candidates, addresses: Array) -> Array:
     """A mask of the rows that no later row of their question shares an address with."""
     mask: Array = _cells(rows, addresses)[0] >= 0
     return mask
 
 
-def counted(rows: Rows, addresses: Array) -> RAMTable:
-    """That neuron. Its last label tallies every row."""
+def counted(rows: Candidates, addresses: Array) -> RAMTable:
+    """The trained neuron that `judge` tried. Its last label tallies every row."""
     table, kept = RAMTable([2**64], rows.actions + 1), last_in_cell(rows, addresses)
     masks = rows.right[kept] | 1 << rows.actions
     row, action = np.nonzero(masks[:, None] >> np.arange(rows.actions + 1) & 1)
@@ -173,10 +197,10 @@ def counted(rows: Rows, addresses: Array) -> RAMTable:
     return table
 
 
-def verdicts(table: RAMTable, addresses: Array) -> tuple[Array, Array]:
-    """Each row's best action, and how sure its cell is."""
+def best_actions(table: RAMTable, addresses: Array) -> tuple[Array, Array]:
+    """Each row's best action, and how confident its cell is."""
     tallies = table.tallies([addresses])
-    return tallies[:, :-1].argmax(1), tallies[:, :-1].max(1) / (tallies[:, -1] + DOUBT)
+    return tallies[:, :-1].argmax(1), tallies[:, :-1].max(1) / (tallies[:, -1] + _DOUBT)
 
 
 def grow_wiring(
@@ -185,11 +209,11 @@ def grow_wiring(
     start: Sequence[Wire] = (),
     least_gain: float = 1.0,
 ) -> tuple[float, list[Wire]]:
-    """Add or drop the wire that helps most, for as long as one does. Each must earn its place."""
+    """Add or drop the wire that helps most, for as long as one does. Each costs `least_gain`."""
     wiring = list(start)
     merit = merit_of(wiring) - least_gain * len(wiring)
     for _ in range(_MOST_WIRES):
-        moves = [[own for own in wiring if own != wire] for wire in wiring]
+        moves = [[other for other in wiring if other != wire] for wire in wiring]
         moves += [[*wiring, wire] for wire in wires if wire not in wiring]
         merits = [merit_of(move) - least_gain * len(move) for move in moves]
         if max(merits, default=merit) <= merit:
@@ -198,7 +222,7 @@ def grow_wiring(
     return merit, wiring
 
 
-def _cells(rows: Rows, addresses: Array) -> tuple[Array, int]:
+def _cells(rows: Candidates, addresses: Array) -> tuple[Array, int]:
     cells, asked_by = np.empty((2, len(addresses)), np.int64)
     return cells, _number_cells(addresses, rows.questions, new_map(len(cells)), asked_by, cells)
 
@@ -208,23 +232,21 @@ def _number_cells(
     addresses: Array, questions: Array, numbers: Array, asked_by: Array, cells: Array
 ) -> int:
     """A row gets -1 if a later one of its question has the same address."""
-    count = 0
+    count = int64(0)
     for row in range(len(addresses) - 1, -1, -1):
-        key = finish(mix(GOLDEN, addresses[row]))
-        slot = find_slot(numbers, key)
-        if read(numbers, slot) == 0:
-            write(numbers, slot, key)
-            write(numbers, slot + 1, count)
+        cell = map_setdefault(numbers, finish(mix(GOLDEN, addresses[row])), count)
+        if cell == count:
             asked_by[count] = -1
             count += 1
-        cell = int64(read(numbers, slot + 1))
         cells[row] = -1 if asked_by[cell] == questions[row] else cell
         asked_by[cell] = questions[row]
     return count
 
 
 @inlined
-def _tally(rows: Rows, cells: Array, start: int, stop: int, change: int, tallies: Array) -> None:
+def _tally(
+    rows: Candidates, cells: Array, start: int, stop: int, change: int, tallies: Array
+) -> None:
     for row in range(start, stop):
         mask = rows.right[row] | 1 << rows.actions if cells[row] >= 0 else 0
         while mask:
@@ -233,7 +255,7 @@ def _tally(rows: Rows, cells: Array, start: int, stop: int, change: int, tallies
 
 
 @kernel
-def _judge(rows: Rows, cells: Array, tallies: Array, standing: Standing) -> None:
+def _judge(rows: Candidates, cells: Array, tallies: Array, answers: BestAnswers) -> None:
     _tally(rows, cells, 0, len(cells), 1, tallies)
     start = 0
     while start < len(cells):
@@ -243,14 +265,14 @@ def _judge(rows: Rows, cells: Array, tallies: Array, standing: Standing) -> None
         _tally(rows, cells, start, stop, -1, tallies)
         for row in range(start, stop):
             if cells[row] >= 0:
-                own, question = cells[row] * (rows.actions + 1), rows.questions[row]
+                origin, question = cells[row] * (rows.actions + 1), rows.questions[row]
                 best = most = 0
                 for action in range(rows.actions):
-                    if read(tallies, own + action) > most:
-                        best, most = action, read(tallies, own + action)
-                sureness = most / (read(tallies, own + rows.actions) + DOUBT)
-                if sureness >= standing.sureness[question]:
-                    standing.sureness[question] = sureness
-                    standing.is_right[question] = rows.right[row] >> best & 1
+                    if read(tallies, origin + action) > most:
+                        best, most = action, read(tallies, origin + action)
+                confidence = most / (read(tallies, origin + rows.actions) + _DOUBT)
+                if confidence >= answers.confidence[question]:
+                    answers.confidence[question] = confidence
+                    answers.is_right[question] = rows.right[row] >> best & 1
         _tally(rows, cells, start, stop, 1, tallies)
         start = stop

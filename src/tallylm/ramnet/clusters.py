@@ -1,4 +1,9 @@
-"""A cluster of neurons for each of very many labels."""
+"""Clusters of neurons as a classifier of very many labels, and their votes as probabilities.
+
+`LabelClusters` has a cluster for each label, and a softmax over their votes. The other way is a
+cluster for each bit of a label's id, whose probabilities multiply. Either has one fitted number:
+the gain, which is an inverse temperature.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -18,107 +23,15 @@ from tallylm.ramnet.parts import Part
 from tallylm.tables.counts import Counts, KeyShape, count_successors, merge
 from tallylm.tables.packed import Tables, cursor_of, find_rows, pack, symbol_at
 
-# --- From the responses of neurons to probabilities, by one fitted number: the gain.
-
 # What a counting cell says for a label, by its tally. Whole numbers add up in any order.
 _UNIT = 1024
 LOG_TALLIES = np.round(_UNIT * np.log(np.arange(1 << 16) + 0.5)).astype(np.int32)
 SEEN = np.array([0, 1], np.int32)
 
 _GAINS = np.log([0.01, 200.0])
-_GOLDEN = (5**0.5 - 1) / 2
+_GOLDEN_SECTION = (5**0.5 - 1) / 2
 _MOST_LOGIT = 20.0
 _TOWARDS_ZERO = 1e-4  # breaks the tie of a cluster that has seen nothing
-
-
-class Predictions(NamedTuple):
-    """On some rows, as functions of the gain."""
-
-    log_probs: Callable[[float], Array]
-    hits: Callable[[float], Array]
-
-
-def fit_gain(log_probs: Callable[[float], Array]) -> float:
-    """The gain, or inverse temperature, that makes the outcomes likeliest, by golden section."""
-
-    def loss(point: float) -> float:
-        return -float(log_probs(float(np.exp(point))).sum())
-
-    low, high = _GAINS
-    left, right = high - _GOLDEN * (high - low), low + _GOLDEN * (high - low)
-    at_left, at_right = loss(left), loss(right)
-    for _ in range(13):
-        if at_left <= at_right:
-            high, right, at_right = right, left, at_left
-            at_left = loss(left := high - _GOLDEN * (high - low))
-        else:
-            low, left, at_left = left, right, at_right
-            at_right = loss(right := low + _GOLDEN * (high - low))
-    return float(np.exp((left + right) / 2))
-
-
-def log_shares(own: Array, histogram: Array, gain: float) -> Array:
-    """A softmax over shares of votes. `histogram[row, v]` labels have `v` votes."""
-    most = histogram.shape[1] - 1
-    weights = np.exp(gain * np.arange(most + 1) / most)
-    logs: Array = gain * own / most - np.log(histogram @ weights)
-    return logs
-
-
-def bit_logits(sums: Array, neurons: Array) -> Array:
-    """Each cluster's mean log odds, from `[clusters, rows, 2]` sums of `LOG_TALLIES`."""
-    logits: Array = (sums[..., 1] - sums[..., 0]) / (_UNIT * neurons[:, None])
-    return logits
-
-
-def bit_shares(logits: Array, gain: float) -> Array:
-    """The probability that each bit is 1."""
-    scaled = np.clip(gain * logits, -_MOST_LOGIT, _MOST_LOGIT) - _TOWARDS_ZERO
-    shares: Array = 1 / (1 + np.exp(-scaled))
-    return shares
-
-
-def id_log_probs(shares: Array, bits: Array, ids: int) -> Array:
-    """The product of the `[bits, rows]` probabilities, renormalised over the first `ids`."""
-    logs: Array = np.log(_product(shares, bits) / _over_ids(shares, ids, np.add))
-    return logs
-
-
-def is_likeliest_id(shares: Array, bits: Array, ids: int) -> Array:
-    hits: Array = _product(shares, bits) >= _over_ids(shares, ids, np.maximum) * (1 - 1e-9)
-    return hits
-
-
-def likely_ids(shares: Array, ids: int, floor: float) -> tuple[Array, Array, Array]:
-    """The rows and ids whose probabilities reach the floor, and those. A bit can only lower one."""
-    rows, probs = np.arange(shares.shape[1]), 1 / _over_ids(shares, ids, np.add)
-    found = np.zeros_like(rows)
-    for position, one in zip(reversed(range(len(shares))), shares, strict=True):
-        probs = np.append(probs * (1 - one[rows]), probs * one[rows])
-        rows, found = np.tile(rows, 2), np.append(found, found | 1 << position)
-        kept = (probs >= floor) & (found < ids)
-        rows, found, probs = rows[kept], found[kept], probs[kept]
-    return rows, found, probs
-
-
-def _product(shares: Array, bits: Array) -> Array:
-    product: Array = np.where(bits, shares, 1 - shares).prod(axis=0)
-    return product
-
-
-def _over_ids(shares: Array, ids: int, combine: np.ufunc) -> Array:
-    """The sum or the greatest of the products, a bit at a time from the lowest."""
-    bounded = free = np.ones(shares.shape[1])
-    for position, one in enumerate(shares[::-1]):
-        zero = 1 - one
-        bounded = (
-            combine(zero * free, one * bounded) if (ids - 1) >> position & 1 else zero * bounded
-        )
-        free = free * combine(zero, one)
-    return bounded
-
-
-# --- A cluster of neurons for each of very many labels.
 
 _ROWS_AT_ONCE, _VOTES_AT_ONCE = 512, 1 << 19
 
@@ -126,16 +39,29 @@ _ROWS_AT_ONCE, _VOTES_AT_ONCE = 512, 1 << 19
 class VoteCounts(NamedTuple):
     """What a softmax over the labels needs to know of each row's votes."""
 
-    own: Array  # the votes for the row's own label
-    histogram: Array  # [rows, votes]: how many labels have so many
-    leader: Array  # the first label with the most
+    target: Array  # int64[rows]: the votes for the row's target label
+    histogram: Array  # int32[rows, neurons + 1]: how many labels have so many votes
+    winner: Array  # int64[rows]: the first label with the most
 
 
 class LabelClusters(Part):
-    """Ternary neurons, of which a label's own are written TRUE; an empty cell counts as FALSE.
+    """A classifier for very many labels, each with a cluster of ternary neurons (as in WiSARD).
 
-    All clusters share one wiring. So an address lists the labels that hold TRUE there, and a row
-    costs no more than those, however many labels there are.
+    Writing a row sets its label's cells to TRUE, and a label's votes are its neurons that hold
+    TRUE. All clusters share one wiring. So an address lists the labels that hold TRUE there, and a
+    row costs no more than those, however many labels there are.
+
+    Args:
+        inputs: The number of bits in a row.
+        wiring: For each neuron of a cluster, the inputs that it reads.
+        labels: The number of labels.
+
+    Examples:
+        >>> from tallylm.ramnet import LabelClusters
+        >>> clusters = LabelClusters(4, [[0, 1], [2, 3]], labels=3)
+        >>> clusters.write([[0, 0, 1, 1], [1, 1, 1, 1]], [0, 2])
+        >>> clusters.votes([[1, 1, 1, 1]]).tolist()
+        [[1, 0, 2]]
     """
 
     def __init__(self, inputs: int, wiring: Sequence[Sequence[int]] | Array, labels: int) -> None:
@@ -157,6 +83,7 @@ class LabelClusters(Part):
         self._keep(Tables.join([pack(Counts.allocate(0), self._shape)] * len(self)))
 
     def write(self, x: ArrayLike, labels: ArrayLike) -> None:
+        """Learn rows of bits, each with its label."""
         words, wanted = packed(as_bits(x, self.inputs)), self._checked(labels)
         require(words.shape[1] == len(wanted), "give one label for each row")
         rows = np.arange(len(wanted))
@@ -176,38 +103,38 @@ class LabelClusters(Part):
     def with_votes(self, x: ArrayLike, least: Array) -> tuple[Array, Array, Array]:
         """The rows and labels that have at least their row's `least` votes, and those votes."""
         rows, found = self._rows(as_bits(x, self.inputs)), [np.zeros((3, 0), np.int64)]
-        for start, stop in spans(len(least), max(1, _VOTES_AT_ONCE // self._room)):
+        for start, stop in spans(len(least), max(1, _VOTES_AT_ONCE // self._capacity)):
             votes = self._votes(np.ascontiguousarray(rows[:, start:stop]))
             cells = np.flatnonzero(votes >= least[start:stop, None].astype(votes.dtype))
-            own, labels = np.divmod(cells, self.labels)
-            found.append(np.stack([start + own, labels, votes[own, labels]]))
-        own, labels, votes = np.hstack(found)
-        return own, labels, votes
+            row, labels = np.divmod(cells, self.labels)
+            found.append(np.stack([start + row, labels, votes[row, labels]]))
+        row, labels, votes = np.hstack(found)
+        return row, labels, votes
 
     def vote_counts(self, x: ArrayLike, labels: ArrayLike) -> VoteCounts:
+        """A summary of each row's votes, which is all that a softmax at its label needs."""
         bits, wanted = as_bits(x, self.inputs), self._checked(labels)
         require(len(bits) == len(wanted), "give one label for each row")
-        own, leader = np.zeros((2, len(bits)), np.int64)
-        ballots = VoteCounts(own, np.zeros((len(bits), len(self) + 1), np.int32), leader)
+        target, winner = np.zeros((2, len(bits)), np.int64)
+        counts = VoteCounts(target, np.zeros((len(bits), len(self) + 1), np.int32), winner)
 
         def count(span: tuple[int, int]) -> None:
-            part, scratch = slice(*span), np.zeros((2, self._room + 1), np.int32)
-            mine = VoteCounts(*(column[part] for column in ballots))
-            _count_ballots(self._tables, self._rows(bits[part]), wanted[part], scratch, mine)
+            part, scratch = slice(*span), np.zeros((2, self._capacity + 1), np.int32)
+            share = VoteCounts(*(column[part] for column in counts))
+            _count_votes(self._tables, self._rows(bits[part]), wanted[part], scratch, share)
 
         list(map_shards(count, spans(len(bits), _ROWS_AT_ONCE)))
-        ballots.histogram[:, 0] = self.labels - ballots.histogram.sum(axis=1)
-        return ballots
+        counts.histogram[:, 0] = self.labels - counts.histogram.sum(axis=1)
+        return counts
 
     def tallies(self, x: ArrayLike, labels: ArrayLike) -> Array:
         """`[2, rows, neurons]`: whether the label holds TRUE there, and how many labels do."""
         words, wanted = packed(as_bits(x, self.inputs)), self._checked(labels)
-        addresses = _addresses(words, self.wiring)
-        return np.stack(
-            [self._tables.tallies(n, own, wanted) for n, own in enumerate(addresses)], 2
-        )
+        neurons = enumerate(_addresses(words, self.wiring))
+        return np.stack([self._tables.tallies(n, addresses, wanted) for n, addresses in neurons], 2)
 
     def sizes(self) -> dict[str, int]:
+        """How many addresses were written (`contexts`), and how many cells (`transitions`)."""
         return self._tables.describe()
 
     @property
@@ -215,7 +142,7 @@ class LabelClusters(Part):
         return KeyShape.for_symbols(self.labels, 40)
 
     @property
-    def _room(self) -> int:
+    def _capacity(self) -> int:
         """No stored symbol can pass it, even in an altered file."""
         return 1 << self._shape.symbol_bits
 
@@ -233,7 +160,7 @@ class LabelClusters(Part):
         return rows[:-1]
 
     def _votes(self, rows: Array) -> Array:
-        votes = np.zeros((rows.shape[1], self._room), np.int32)
+        votes = np.zeros((rows.shape[1], self._capacity), np.int32)
         _add_votes(self._tables, rows, votes)
         return votes[:, : self.labels]
 
@@ -266,8 +193,8 @@ def _add_votes(tables: Tables, rows: Array, votes: Array) -> None:
 
 
 @kernel
-def _count_ballots(
-    tables: Tables, rows: Array, labels: Array, scratch: Array, ballots: VoteCounts
+def _count_votes(
+    tables: Tables, rows: Array, labels: Array, scratch: Array, counts: VoteCounts
 ) -> None:
     votes, named = scratch[0], scratch[1]
     for row in range(len(labels)):
@@ -281,12 +208,98 @@ def _count_ballots(
                 write(votes, label, before + 1)
                 write(named, count, label)
                 count += before == 0
-        ballots.own[row] = votes[labels[row]]
-        best, histogram = 0xFFFFFFFF, ballots.histogram[row]
+        counts.target[row] = votes[labels[row]]
+        best, histogram = 0xFFFFFFFF, counts.histogram[row]
         for i in range(count):
             label = read(named, i)
-            own = min(read(votes, label), len(rows))
-            write(histogram, own, read(histogram, own) + 1)
+            received = min(read(votes, label), len(rows))
+            write(histogram, received, read(histogram, received) + 1)
             write(votes, label, 0)
-            best = max(best, own << 32 | 0xFFFFFFFF - label)
-        ballots.leader[row] = 0xFFFFFFFF - (best & 0xFFFFFFFF)
+            best = max(best, received << 32 | 0xFFFFFFFF - label)
+        counts.winner[row] = 0xFFFFFFFF - (best & 0xFFFFFFFF)
+
+
+class Predictions(NamedTuple):
+    """For some rows, the target's log probability and whether it is the likeliest, by gain."""
+
+    log_probs: Callable[[float], Array]
+    hits: Callable[[float], Array]
+
+
+def fit_gain(log_probs: Callable[[float], Array]) -> float:
+    """The gain that makes the targets likeliest, by golden-section search."""
+
+    def loss(point: float) -> float:
+        return -float(log_probs(float(np.exp(point))).sum())
+
+    low, high = _GAINS
+    left, right = high - _GOLDEN_SECTION * (high - low), low + _GOLDEN_SECTION * (high - low)
+    at_left, at_right = loss(left), loss(right)
+    for _ in range(13):
+        if at_left <= at_right:
+            high, right, at_right = right, left, at_left
+            at_left = loss(left := high - _GOLDEN_SECTION * (high - low))
+        else:
+            low, left, at_left = left, right, at_right
+            at_right = loss(right := low + _GOLDEN_SECTION * (high - low))
+    return float(np.exp((left + right) / 2))
+
+
+def log_shares(votes: Array, histogram: Array, gain: float) -> Array:
+    """A softmax over shares of votes. `histogram[row, v]` labels have `v` votes."""
+    most = histogram.shape[1] - 1
+    weights = np.exp(gain * np.arange(most + 1) / most)
+    logs: Array = gain * votes / most - np.log(histogram @ weights)
+    return logs
+
+
+def bit_logits(sums: Array, neurons: Array) -> Array:
+    """Each cluster's mean log odds, from `[clusters, rows, 2]` sums of `LOG_TALLIES`."""
+    logits: Array = (sums[..., 1] - sums[..., 0]) / (_UNIT * neurons[:, None])
+    return logits
+
+
+def bit_shares(logits: Array, gain: float) -> Array:
+    """The probability that each bit is 1."""
+    scaled = np.clip(gain * logits, -_MOST_LOGIT, _MOST_LOGIT) - _TOWARDS_ZERO
+    shares: Array = 1 / (1 + np.exp(-scaled))
+    return shares
+
+
+def id_log_probs(shares: Array, bits: Array, ids: int) -> Array:
+    """The product of the `[bits, rows]` probabilities, renormalised over the first `ids`."""
+    logs: Array = np.log(_product(shares, bits) / _over_ids(shares, ids, np.add))
+    return logs
+
+
+def is_likeliest_id(shares: Array, bits: Array, ids: int) -> Array:
+    hits: Array = _product(shares, bits) >= _over_ids(shares, ids, np.maximum) * (1 - 1e-9)
+    return hits
+
+
+def likely_ids(shares: Array, ids: int, min_prob: float) -> tuple[Array, Array, Array]:
+    """The rows and ids whose probabilities reach `min_prob`, and those. A bit only lowers one."""
+    rows, probs = np.arange(shares.shape[1]), 1 / _over_ids(shares, ids, np.add)
+    found = np.zeros_like(rows)
+    for position, one in zip(reversed(range(len(shares))), shares, strict=True):
+        probs = np.append(probs * (1 - one[rows]), probs * one[rows])
+        rows, found = np.tile(rows, 2), np.append(found, found | 1 << position)
+        kept = (probs >= min_prob) & (found < ids)
+        rows, found, probs = rows[kept], found[kept], probs[kept]
+    return rows, found, probs
+
+
+def _product(shares: Array, bits: Array) -> Array:
+    product: Array = np.where(bits, shares, 1 - shares).prod(axis=0)
+    return product
+
+
+def _over_ids(shares: Array, ids: int, combine: np.ufunc) -> Array:
+    """The sum or the greatest of the products, a bit at a time from the lowest."""
+    bounded = free = np.ones(shares.shape[1])
+    for position, one in enumerate(shares[::-1]):
+        zero = 1 - one
+        may_be_one = (ids - 1) >> position & 1
+        bounded = combine(zero * free, one * bounded) if may_be_one else zero * bounded
+        free = free * combine(zero, one)
+    return bounded

@@ -11,19 +11,27 @@ from tallylm.ramnet.layers import RAMLayer, as_bits, from_bits, random_wiring, t
 from tallylm.ramnet.networks import RAMNetwork, RecurrentRAM
 from tallylm.ramnet.parts import Part
 
-OPERATIONS = ("increment", "decrement", "add", "subtract", "complement", "caesar", "rot13")
+_OPERATIONS = ("increment", "decrement", "add", "subtract", "complement", "caesar", "rot13")
 _LETTERS = 26
 
 
 class ComputedFFN(Part):
     """Arithmetic on a token as an unsigned number, with no training.
 
-    Sums stop at 0 and at the largest token. `caesar` and `rot13` turn the values below 26, and
-    leave the rest.
+    Args:
+        bits: The bits in a token.
+        operation: `increment`, `decrement`, `add` or `subtract`, which stop at 0 and at the largest
+            token; `complement`; or `caesar` or `rot13`, which rotate only the values below 26.
+        constant: The amount, for `add`, `subtract` and `caesar`.
+
+    Examples:
+        >>> from tallylm.ramnet import ComputedFFN, from_bits, to_bits
+        >>> from_bits(ComputedFFN(4, "add", 3)(to_bits([1, 14], 4))).tolist()
+        [4, 15]
     """
 
     def __init__(self, bits: int, operation: str, constant: int = 1) -> None:
-        require(operation in OPERATIONS, f"the operation is one of {', '.join(OPERATIONS)}")
+        require(operation in _OPERATIONS, f"the operation is one of {', '.join(_OPERATIONS)}")
         least = 5 if operation in ("caesar", "rot13") else 1
         require(least <= bits <= 62, f"{operation} takes tokens of {least} to 62 bits")
         self.bits, self.operation, self.constant = bits, operation, constant
@@ -58,20 +66,25 @@ class _LayerFFN(Part):
         return output
 
     def fit(self, inputs: ArrayLike, targets: ArrayLike) -> None:
+        """Forget what was learned, and learn a target token for each input token."""
         x, y = _paired(inputs, targets, self.layer.inputs)
         self.erase()
         self.layer.write(x, y ^ x * np.uint8(self.flip))
 
 
 class TableFFN(_LayerFFN):
-    """Reads the whole token, so it learns anything and knows only the tokens that it saw."""
+    """A look-up table of whole tokens. It learns any map, but only for the tokens that it saw.
+
+    With `flip`, cells hold which bits to flip, so an unseen token passes unchanged and is not
+    zeros.
+    """
 
     def __init__(self, bits: int, flip: bool = False) -> None:
         super().__init__(bits, [range(bits)] * bits, flip)
 
 
 class GroupFFN(_LayerFFN):
-    """Each group of `size` bits is mapped on its own."""
+    """Maps each group of `size` bits separately. `flip` is as for `TableFFN`."""
 
     def __init__(self, bits: int, size: int = 4, flip: bool = False) -> None:
         require(size >= 1, "a group has at least 1 bit")
@@ -80,7 +93,15 @@ class GroupFFN(_LayerFFN):
 
 
 class BitFFN(_LayerFFN):
-    """Each output bit reads the `lower` bits, a `window` about itself, or one `shifted` bit."""
+    """Each output bit reads only some input bits, so what it learns carries over to new tokens.
+
+    Args:
+        bits: The bits in a token.
+        context: The `lower` bits, a `window` of `reach` bits either side, or the one bit that is
+            `shifted` by `reach`.
+        reach: See `context`.
+        flip: Whether cells hold which bits to flip, and not the output itself.
+    """
 
     def __init__(
         self,
@@ -96,13 +117,12 @@ class BitFFN(_LayerFFN):
         }
         require(context in contexts, f"the context is one of {', '.join(contexts)}")
         # One other bit cannot say whether this one must flip.
-        super().__init__(
-            bits, list(map(contexts[context], range(bits))), flip and context != "shifted"
-        )
+        flip = flip and context != "shifted"
+        super().__init__(bits, list(map(contexts[context], range(bits))), flip)
 
 
 class RecurrentFFN(Part):
-    """One small table swept from the lowest bit up, so it carries over to tokens of any width."""
+    """A `RecurrentRAM` swept from the lowest bit up, so it carries over to tokens of any width."""
 
     def __init__(self, most_states: int = 4, seed: int = 0) -> None:
         self.machine, self.seed = RecurrentRAM(2, 2, most_states), seed
@@ -113,6 +133,7 @@ class RecurrentFFN(Part):
         return as_bits(output == 1).reshape(bits.shape)
 
     def fit(self, inputs: ArrayLike, targets: ArrayLike) -> None:
+        """Learn a target token for each input token."""
         self.machine.fit(self._swept(inputs), self._swept(targets), seed=self.seed)
 
     def _swept(self, x: ArrayLike) -> Array:
@@ -121,7 +142,7 @@ class RecurrentFFN(Part):
 
 
 class GatedLayer(RAMLayer):
-    """Gives 1 only where a second layer, with its own wiring, does too."""
+    """Gives 1 only where a second layer, wired differently, does too."""
 
     def __init__(self, inputs: int, wiring: Array, gate: RAMLayer) -> None:
         super().__init__(inputs, wiring)
@@ -135,18 +156,21 @@ class GatedLayer(RAMLayer):
         wanted = np.asarray(targets).astype(np.int64)
         # One closed side is enough for a 0, so the gate closes only where the other is open.
         for_gate = np.where((wanted == 1) | (super().__call__(x) == 1), wanted, -1)
-        return self.gate.write(x, for_gate, overwrite) + super().write(
-            x, np.where(wanted == 1, 1, -1), overwrite
-        )
+        conflicts = self.gate.write(x, for_gate, overwrite)
+        return conflicts + super().write(x, np.where(wanted == 1, 1, -1), overwrite)
 
 
 class TwoLayerFFN(Part):
-    """A hidden layer four times as wide as the token, perhaps gated, trained through by EDRA."""
+    """A `RAMNetwork` with a hidden layer four times as wide as the token.
+
+    Each neuron reads up to `wires` random inputs. If `gated`, a hidden bit is the AND of two
+    neurons.
+    """
 
     def __init__(self, bits: int, wires: int = 8, gated: bool = False, seed: int = 0) -> None:
-        hidden, own = 4 * bits, min(bits, wires)
-        wiring = random_wiring(bits, hidden, own, seed)
-        gate = RAMLayer.random(bits, hidden, own, seed=seed + 1)
+        hidden, width = 4 * bits, min(bits, wires)
+        wiring = random_wiring(bits, hidden, width, seed)
+        gate = RAMLayer.random(bits, hidden, width, seed=seed + 1)
         first = GatedLayer(bits, wiring, gate) if gated else RAMLayer(bits, wiring)
         second = RAMLayer.random(hidden, bits, min(hidden, wires), seed=seed + 2)
         self.network, self.seed = RAMNetwork([first, second]), seed
@@ -155,6 +179,7 @@ class TwoLayerFFN(Part):
         return self.network(x)
 
     def fit(self, inputs: ArrayLike, targets: ArrayLike) -> None:
+        """Forget what was learned, and learn a target token for each input token."""
         width = self.network.layers[0].inputs
         pairs = np.concatenate(_paired(inputs, targets, width), -1)
         x, y = np.split(np.unique(pairs.reshape(-1, 2 * width), axis=0), 2, 1)

@@ -1,4 +1,4 @@
-"""RAM neurons: alone, in layers, and as tables over whole numbers."""
+"""RAM neurons: alone, in layers, and as tables over whole numbers. Also their bits and wiring."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,11 +11,21 @@ from tallylm._runtime.parallel import map_shards
 from tallylm.ramnet.memory import LEVEL_OF_CODE, TRUE, Backend, Cells, Memory, gather_addresses
 from tallylm.ramnet.parts import Part
 
-# --- Bits as arrays of 0 and 1, high bit first, and packed into words for the kernels.
+NO_WIRE = -1  # pads the wiring of a narrower neuron
+_ADDRESSES_AT_ONCE = 1 << 16
+_LEVEL_SCORES = np.array([0, 0.25, 0.75, 1])
+
+_MOST_NEGATIVES = 256
 
 
 def to_bits(values: ArrayLike, width: int) -> Array:
-    """`to_bits([6], 4)` is `[[0, 1, 1, 0]]`."""
+    """Whole numbers as `width` bits each, high bit first, along a new last axis.
+
+    Examples:
+        >>> from tallylm.ramnet import to_bits
+        >>> to_bits([6, 1], 4).tolist()
+        [[0, 1, 1, 0], [0, 0, 0, 1]]
+    """
     require(1 <= width <= 64, "a value has 1 to 64 bits")
     numbers = np.asarray(values)
     if numbers.dtype.kind == "f" and not isinstance(values, np.ndarray):  # as for [1, 2**63]
@@ -27,7 +37,7 @@ def to_bits(values: ArrayLike, width: int) -> Array:
 
 
 def from_bits(bits: ArrayLike) -> Array:
-    """The unsigned value of the last axis."""
+    """The inverse of `to_bits`: the last axis, read as an unsigned number."""
     array = as_bits(bits)
     require(array.shape[-1] <= 64, "a value has at most 64 bits")
     values: Array = array @ (np.uint64(1) << np.arange(array.shape[-1], dtype=np.uint64)[::-1])
@@ -37,9 +47,8 @@ def from_bits(bits: ArrayLike) -> Array:
 def as_bits(values: ArrayLike, width: int | None = None) -> Array:
     """Check that these are bits, `width` of them along the last axis."""
     array = np.asarray(values)
-    require(
-        array.ndim and width in (None, array.shape[-1]), f"expected rows of {width or 'some'} bits"
-    )
+    fits = array.ndim and width in (None, array.shape[-1])
+    require(fits, f"expected rows of {width or 'some'} bits")
     if array.dtype == np.uint8:
         require(array.max(initial=0) <= 1, "bits must be 0 or 1")
         return array
@@ -55,32 +64,26 @@ def packed(rows: Array) -> Array:
     return np.ascontiguousarray(data.view("<u8").T)
 
 
-# --- RAM neurons: alone, in layers, and as tables over whole numbers.
-
-NO_WIRE = -1
-_ADDRESSES_AT_ONCE = 1 << 16
-_LEVEL_SCORES = np.array([0, 0.25, 0.75, 1])
-
-
 def random_wiring(inputs: int, neurons: int, bits: int, seed: int = 0) -> Array:
-    """No neuron reads an input twice, and every input is read before any is read again."""
+    """A `[neurons, bits]` array of input numbers.
+
+    No neuron reads an input twice, and every input is read before any is read again.
+    """
     require(neurons >= 1 and 0 <= bits <= min(inputs, 64), "a neuron reads up to 64 of the inputs")
     rng, wiring = np.random.default_rng(seed), np.empty((neurons, bits), np.int64)
     unread = np.zeros(0, np.int64)
     for wires in wiring:
         if len(unread) < bits:
             fresh = rng.permutation(inputs)
-            unread = np.concatenate(
-                [unread, fresh[np.argsort(np.isin(fresh, unread), kind="stable")]]
-            )
+            unread = np.append(unread, fresh[np.argsort(np.isin(fresh, unread), kind="stable")])
         wires[:], unread = unread[:bits], unread[bits:]
     return wiring
 
 
 def padded_wiring(wiring: Sequence[Sequence[int]] | Array) -> Array:
     padded = np.full((len(wiring), max(map(len, wiring), default=0)), NO_WIRE)
-    for own, wires in zip(padded, wiring, strict=True):
-        own[: len(wires)] = wires
+    for row, wires in zip(padded, wiring, strict=True):
+        row[: len(wires)] = wires
     return padded
 
 
@@ -93,7 +96,24 @@ def check_wires(wiring: Array, inputs: int) -> None:
 class RAMLayer(Part):
     """Neurons that each read some input bits, high bit first, as the address of a cell.
 
-    Inputs are `[..., inputs]` and results `[..., neurons]`.
+    Inputs are `[..., inputs]` and results `[..., neurons]`. One call on many rows is far faster
+    than a call for each.
+
+    Args:
+        inputs: The number of bits in a row.
+        wiring: For each neuron, the inputs that it reads: up to 64, and not all need as many.
+        cells: What a cell holds. A `ternary` cell is `EMPTY`, `FALSE` or `TRUE`. A `four-level`
+            cell moves one level towards each target. A `counting` cell has a tally for each label.
+        labels: The number of labels, for counting cells.
+        backend: `dense` keeps every cell, and `sparse` only the written ones. They give the same
+            answers. `auto` is dense up to 8 MB.
+
+    Examples:
+        >>> from tallylm.ramnet import RAMLayer, to_bits
+        >>> layer = RAMLayer(4, [[0, 1], [2, 3]], "counting")
+        >>> conflicts = layer.write(to_bits([1, 2, 12, 15], 4), [0, 0, 1, 1])
+        >>> layer.classify(to_bits([2, 12], 4)).tolist()
+        [0, 1]
     """
 
     def __init__(
@@ -105,7 +125,6 @@ class RAMLayer(Part):
         labels: int = 2,
         backend: Backend = "auto",
     ) -> None:
-        """`wiring` lists the inputs of each neuron. They may differ in number."""
         self.inputs, self.wiring = inputs, padded_wiring(wiring)
         self.memory = Memory((self.wiring != NO_WIRE).sum(1).tolist(), cells, labels, backend)
         self._restored()
@@ -122,6 +141,7 @@ class RAMLayer(Part):
         backend: Backend = "auto",
         seed: int = 0,
     ) -> "RAMLayer":
+        """A layer of `neurons` that each read `bits` inputs, chosen by `random_wiring`."""
         wiring = random_wiring(inputs, neurons, bits, seed)
         return RAMLayer(inputs, wiring, cells, labels=labels, backend=backend)
 
@@ -141,19 +161,22 @@ class RAMLayer(Part):
         return self._read(x, lambda addresses: self.memory.codes(addresses).T)
 
     def scores(self, x: ArrayLike, empty: float = 0.0) -> Array:
-        """From 0 to 1. An empty ternary cell scores `empty`."""
+        """Each cell as a number from 0 to 1. An empty ternary cell scores `empty`."""
         ternary = self.memory.cells == "ternary"
         by_code = np.array([empty, 0.0, 1.0, 1.0]) if ternary else _LEVEL_SCORES[LEVEL_OF_CODE]
         scores: Array = by_code[self.codes(x)]
         return scores
 
     def tallies(self, x: ArrayLike) -> Array:
-        """`[..., neurons, labels]`."""
+        """The counts in each addressed cell, as `[..., neurons, labels]`."""
         require(self.memory.cells == "counting", "only counting cells hold tallies")
         return self._read(x, lambda addresses: self.memory.tallies(addresses).swapaxes(0, 1))
 
     def classify(self, x: ArrayLike) -> Array:
-        """The label that most neurons have seen here, with ties broken by bleaching; or -1."""
+        """For each row, the label that most neurons have seen at its address, or -1 for none.
+
+        A tie is broken by bleaching: ignoring ever larger tallies until one label leads.
+        """
         require(self.memory.cells == "counting", "only counting cells classify")
         return self._read(x, self.memory.winners)
 
@@ -190,14 +213,13 @@ class RAMLayer(Part):
         return addresses
 
     def _restored(self) -> None:
-        self.wiring = self.wiring.astype(np.int64).reshape(
-            len(self.memory.widths), self.wiring.shape[1]
-        )
+        shape = len(self.memory.widths), self.wiring.shape[1]
+        self.wiring = self.wiring.astype(np.int64).reshape(shape)
         check_wires(self.wiring, self.inputs)
 
 
 class RAMNeuron(RAMLayer):
-    """A layer of one."""
+    """A `RAMLayer` of one neuron, which reads the inputs listed in `wires`."""
 
     def __init__(
         self,
@@ -212,7 +234,19 @@ class RAMNeuron(RAMLayer):
 
 
 class RAMTable(Part):
-    """One counting neuron, wired to every bit of some whole numbers, each below its size."""
+    """One counting neuron whose address is some whole numbers, called fields.
+
+    Args:
+        sizes: For each field, how many values it can take.
+        labels: How many labels a cell counts.
+
+    Examples:
+        >>> from tallylm.ramnet import RAMTable
+        >>> table = RAMTable([10, 10], labels=19)
+        >>> table.add([[2, 4], [3, 4]], [5, 8])  # 2 + 3 and 4 + 4
+        >>> table.best([[2, 4, 9], [3, 4, 9]]).tolist()
+        [5, 8, -1]
+    """
 
     def __init__(self, sizes: Sequence[int], labels: int) -> None:
         self.sizes = list(map(int, sizes))
@@ -224,18 +258,22 @@ class RAMTable(Part):
     def add(
         self, fields: Sequence[ArrayLike], labels: ArrayLike, amounts: Array | None = None
     ) -> None:
-        *own, wanted = np.broadcast_arrays(*fields, labels)
-        self.memory.write(self._addresses(own), wanted.reshape(1, -1), amounts=amounts)
+        """Count each label at its address, once or `amounts` times. A label of -1 is skipped."""
+        *columns, wanted = np.broadcast_arrays(*fields, labels)
+        self.memory.write(self._addresses(columns), wanted.reshape(1, -1), amounts=amounts)
 
     def tallies(self, fields: Sequence[ArrayLike]) -> Array:
-        own = np.broadcast_arrays(*fields)
-        return self.memory.tallies(self._addresses(own)).reshape(*own[0].shape, self.memory.labels)
+        """The counts at each address, as `[..., labels]`."""
+        columns = np.broadcast_arrays(*fields)
+        return self.memory.tallies(self._addresses(columns)).reshape(
+            *columns[0].shape, self.memory.labels
+        )
 
     def best(self, fields: Sequence[ArrayLike]) -> Array:
         """The commonest label. It is -1 for an empty cell, and wherever a field is -1."""
-        own = np.broadcast_arrays(*fields)
-        unknown = np.any([field < 0 for field in own], 0)
-        tallies = self.tallies([np.where(unknown, 0, field) for field in own])
+        columns = np.broadcast_arrays(*fields)
+        unknown = np.any([field < 0 for field in columns], 0)
+        tallies = self.tallies([np.where(unknown, 0, field) for field in columns])
         return np.where(unknown | ~tallies.any(-1), -1, tallies.argmax(-1))
 
     def _addresses(self, fields: Sequence[Array]) -> Array:
@@ -248,11 +286,6 @@ class RAMTable(Part):
         return addresses
 
 
-# --- Training again on the examples that a layer is closest to confusing.
-
-_RIVALS = 256
-
-
 def train_contrastive(
     layer: RAMLayer,
     inputs: ArrayLike,
@@ -262,26 +295,26 @@ def train_contrastive(
     epochs: int = 3,
     seed: int = 0,
 ) -> int:
-    """Set each example beside one with its target, and the most confusable one with another.
+    """Train a layer again on the examples that it is closest to confusing, as with a triplet loss.
 
-    Where its output is not nearer the first by `margin`, a share of the bits, all three are
-    written again. Return how often that was so in the last epoch.
+    Each example is compared with a positive, which has the same target, and with the hardest
+    negative. If its output is not nearer the positive by `margin`, a share of the bits, all three
+    are written again. Return how often that happened in the last epoch.
     """
     x, y = as_bits(inputs, layer.inputs), as_bits(targets, len(layer))
-    require(
-        x.ndim == y.ndim == 2 and len(x) == len(y), "give rows of inputs, and a target for each"
-    )
+    paired = x.ndim == y.ndim == 2 and len(x) == len(y)
+    require(paired, "give rows of inputs, and a target for each")
     kinds = np.unique(y, axis=0, return_inverse=True)[1].ravel()
     rng, missed = np.random.default_rng(seed), 0
     for _ in range(epochs if kinds.any() else 0):
         missed = 0
         for anchor in rng.permutation(len(x)):
-            like = rng.choice(np.flatnonzero(kinds == kinds[anchor]))
-            others = rng.permutation(np.flatnonzero(kinds != kinds[anchor]))[:_RIVALS]
-            outputs = layer(x[[anchor, like, *others]])
+            positive = rng.choice(np.flatnonzero(kinds == kinds[anchor]))
+            negatives = rng.permutation(np.flatnonzero(kinds != kinds[anchor]))[:_MOST_NEGATIVES]
+            outputs = layer(x[[anchor, positive, *negatives]])
             nearness = (outputs[1:] == outputs[0]).mean(1)
             if nearness[0] - nearness[1:].max() < margin:
-                three = [like, others[nearness[1:].argmax()], anchor]
+                three = [positive, negatives[nearness[1:].argmax()], anchor]
                 layer.write(x[three], y[three], overwrite=True)
                 missed += 1
     return missed

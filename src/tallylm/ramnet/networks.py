@@ -1,9 +1,13 @@
-"""Networks of layers, trained without gradients: stacked, or swept along a sequence."""
+"""Networks of layers, trained without gradients: stacked, or swept along a sequence.
+
+`RAMNetwork` and `RecurrentNetwork` train by error detection and reconstruction (EDRA). On an error,
+a search finds a nearby input on which the top layer can be right, and that becomes the target of
+the layer below. `RecurrentRAM` is a finite-state machine, trained by stochastic EM.
+"""
 
 from abc import abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from random import Random
 from typing import NamedTuple
 
 import numpy as np
@@ -15,51 +19,35 @@ from tallylm.ramnet.layers import RAMLayer, RAMTable, as_bits
 from tallylm.ramnet.memory import EMPTY, FALSE
 from tallylm.ramnet.parts import Part
 
-# --- Orders in which to meet examples.
-
-_FOR_EACH_WORD = 40
-
-
-def stages(difficulties: ArrayLike, count: int) -> Iterator[Array]:
-    """The indices in play at each stage. Easier examples stay, and the last stage has all."""
-    require(count >= 1, "a curriculum has at least 1 stage")
-    own = np.asarray(difficulties)
-    levels = np.unique(own)
-    ends = np.unique(np.ceil(np.arange(1, count + 1) * len(levels) / count).astype(int))
-    return (np.flatnonzero(own <= levels[end - 1]) for end in ends)
-
-
-def word_by_word(
-    prompts: Sequence[Sequence[Hashable]],
-    answers: Sequence[Sequence[Hashable]],
-    rng: Random,
-    more: int,
-) -> list[int]:
-    """Indices in which new words come as few at a time as can be, each with some practice.
-
-    Up to `more` others follow. Of two prompts as short, the one with the longer answer shows more
-    and comes first.
-    """
-    waiting = rng.sample(range(len(prompts)), len(prompts))
-    waiting.sort(key=lambda index: (len(prompts[index]), -len(answers[index])))
-    words = [frozenset(prompt) for prompt in prompts]
-    known: frozenset[Hashable] = frozenset()
-    order: list[int] = []
-    rest: list[int] = []
-    while waiting:
-        known |= words[min(waiting, key=lambda index: len(words[index] - known))]
-        ready = [index for index in waiting if words[index] <= known]
-        waiting = [index for index in waiting if not words[index] <= known]
-        order += ready[:_FOR_EACH_WORD]
-        rest += ready[_FOR_EACH_WORD:]
-    return order + rng.sample(rest, min(more, len(rest)))
-
-
-# --- Layers on layers, trained by error detection and reconstruction (EDRA).
-
+# What an input costs for each cell that disagrees, each empty cell, and each flipped bit.
 _CONTRADICTED, _UNWRITTEN, _FLIPPED = 20, 10, 1
 _BEAM, _MOST_FLIPS = 4, 3
 _EXPLORING = 0.5
+
+NO_OUTPUT = -1
+_ROUNDS = 20  # in a stage
+_HOPELESS = 0.25  # a run that gets less of a stage right goes no further
+_SMOOTHING = 0.05
+_VALIDATE_EVERY = 8
+
+_Batch = tuple[Array, Array]  # inputs and outputs of one length
+
+
+def stages(difficulties: ArrayLike, count: int) -> Iterator[Array]:
+    """A curriculum: the indices of the examples to train on at each of `count` stages.
+
+    Easier examples stay in, and the last stage has all.
+
+    Examples:
+        >>> from tallylm.ramnet import stages
+        >>> [indices.tolist() for indices in stages([3, 1, 9, 5], 2)]
+        [[0, 1], [0, 1, 2, 3]]
+    """
+    require(count >= 1, "a curriculum has at least 1 stage")
+    difficulty = np.asarray(difficulties)
+    levels = np.unique(difficulty)
+    ends = np.unique(np.ceil(np.arange(1, count + 1) * len(levels) / count).astype(int))
+    return (np.flatnonzero(difficulty <= levels[end - 1]) for end in ends)
 
 
 class _Step(NamedTuple):
@@ -70,7 +58,7 @@ class _Step(NamedTuple):
     free: int
 
 
-def reconstruct(
+def _reconstruct(
     layer: RAMLayer, x: Array, target: Array, free: int, rng: np.random.Generator
 ) -> Array:
     """An input on which `layer` can give `target`: `x` with few of its last `free` bits flipped."""
@@ -91,10 +79,10 @@ def reconstruct(
         if least < count * _FLIPPED + 1:
             break
         candidates = (beam[:, None] ^ flips).reshape(-1, len(x))
-        own = costs(candidates)
-        beam = candidates[own.argsort()[:_BEAM]]
-        if own.min() < least:
-            best, least = beam[0], own.min()
+        prices = costs(candidates)
+        beam = candidates[prices.argsort()[:_BEAM]]
+        if prices.min() < least:
+            best, least = beam[0], prices.min()
     return best
 
 
@@ -112,9 +100,10 @@ class _Reconstructing(Part):
         curriculum: int = 1,
         seed: int = 0,
     ) -> float:
-        """Return the share of examples that come out right. `curriculum` is stages by length.
+        """Train for up to `epochs` passes, and return the share of examples that come out right.
 
-        A run that ends with errors is erased and begun again, `restarts` runs in all.
+        A run that ends with errors is erased and begun again, `restarts` runs in all. `curriculum`
+        is a number of stages, from the shortest inputs up.
         """
         rows, wanted = list(map(as_bits, inputs)), as_bits(targets)
         require(len(rows) == len(wanted) > 0, "give some inputs, and a target for each")
@@ -124,9 +113,9 @@ class _Reconstructing(Part):
         for attempt in range(restarts):
             if attempt:
                 self.erase()
-            for lesson in stages(list(map(len, rows)), curriculum):
+            for stage in stages(list(map(len, rows)), curriculum):
                 for _ in range(epochs):
-                    order = rng.permutation(lesson)
+                    order = rng.permutation(stage)
                     if not sum(self._correct(rows[i], wanted[i], rng) for i in order):
                         break
             outputs = np.array([top.layer(top.input) for *_, top in map(self._steps, rows)])
@@ -140,14 +129,24 @@ class _Reconstructing(Part):
         wrong = bool((steps[-1].layer(steps[-1].input) != target).any())
         for layer, given, free in reversed(steps):
             changed = free and (layer(given) != target).any()
-            wanted = reconstruct(layer, given, target, free, rng) if changed else given
+            wanted = _reconstruct(layer, given, target, free, rng) if changed else given
             layer.write(wanted, target, overwrite=True)
             target = wanted[len(wanted) - free :]
         return wrong
 
 
 class RAMNetwork(_Reconstructing):
-    """Ternary layers, each reading the one before."""
+    """Ternary layers, each reading the outputs of the one before.
+
+    Training through the layers is a random search, and suits small networks.
+
+    Examples:
+        >>> from tallylm.ramnet import RAMLayer, RAMNetwork, to_bits
+        >>> x = to_bits(range(16), 4)
+        >>> network = RAMNetwork([RAMLayer(4, [[0, 1], [2, 3]]), RAMLayer(2, [[0, 1]])])
+        >>> network.fit(x, x.sum(1, keepdims=True) % 2, restarts=3)  # parity
+        1.0
+    """
 
     def __init__(self, layers: Sequence[RAMLayer]) -> None:
         self.layers = list(layers)
@@ -169,7 +168,12 @@ class RAMNetwork(_Reconstructing):
 
 
 class RecurrentNetwork(_Reconstructing):
-    """`state` reads each token and then its own last output. `output` reads its final one."""
+    """Two ternary layers that map a `[length, bits]` sequence to one row of bits.
+
+    Args:
+        state: Reads each token, followed by its last output, which starts as zeros.
+        output: Reads the final output of `state`.
+    """
 
     def __init__(self, state: RAMLayer, output: RAMLayer) -> None:
         require(state.inputs > len(state) == output.inputs, "the layers' sizes do not fit")
@@ -191,19 +195,17 @@ def _require_ternary(layers: Sequence[RAMLayer]) -> None:
     require(all(layer.memory.cells == "ternary" for layer in layers), "the cells must be ternary")
 
 
-# --- One small table swept along a sequence with a state, which training must discover.
-
-NO_OUTPUT = -1
-_ROUNDS = 20  # in a stage
-_HOPELESS = 0.25  # a run that gets less of a stage right goes no further
-_SMOOTHING = 0.05
-_VALIDATE_EVERY = 8
-
-_Batch = tuple[Array, Array]  # inputs and outputs of one length
-
-
 class RecurrentRAM(Part):
-    """A cell at (input, state) gives the output, and another the next state. The first is 0."""
+    """A finite-state transducer that discovers its states from inputs and outputs alone.
+
+    At each step, one table at (input, state) gives the output, and another the next state. The
+    first state is 0.
+
+    Args:
+        inputs: The number of input symbols.
+        outputs: The number of output symbols.
+        most_states: The most states that `fit` tries.
+    """
 
     states: int
     move: RAMTable
@@ -232,7 +234,7 @@ class RecurrentRAM(Part):
         restarts: int = 8,
         curriculum: int = 4,
     ) -> float:
-        """Learn from outputs alone, of which any may be -1 for unknown.
+        """Learn from sequences and an output for each step, which may be -1 for unknown.
 
         States that reproduce the outputs are drawn and counted, round after round, in
         `curriculum` stages by length. The fewest states that do best on an eighth of the examples
@@ -249,21 +251,18 @@ class RecurrentRAM(Part):
 
         def batches(chosen: Array) -> list[_Batch]:
             groups = (chosen[lengths[chosen] == length] for length in np.unique(lengths[chosen]))
-            return [
-                (np.array([inputs[i] for i in own], int), np.array([outputs[i] for i in own], int))
-                for own in groups
-            ]
+            return [(_rows_at(inputs, group), _rows_at(outputs, group)) for group in groups]
 
-        taught = np.flatnonzero(~aside)
-        validation = batches(np.flatnonzero(aside) if aside.any() else taught)
-        lessons = [batches(taught[own]) for own in stages(lengths[taught], curriculum)]
+        training = np.flatnonzero(~aside)
+        validation = batches(np.flatnonzero(aside) if aside.any() else training)
+        staged = [batches(training[part]) for part in stages(lengths[training], curriculum)]
         best = -1.0, self.states, self.move, self.emit
         for states in [1, *[n for n in range(2, self.most_states + 1) for _ in range(restarts)]]:
             self._start(states)
-            for lesson in lessons:
+            for stage in staged:
                 for _ in range(_ROUNDS if states > 1 else 1):
-                    self._recount(lesson, rng)
-                if states > 1 and self._share_right(lesson) < _HOPELESS:
+                    self._recount(stage, rng)
+                if states > 1 and self._share_right(stage) < _HOPELESS:
                     break
             if (score := self._share_right(validation)) > best[0]:
                 best = score, states, self.move, self.emit
@@ -282,7 +281,7 @@ class RecurrentRAM(Part):
         self.move = RAMTable([self.inputs, states], states)
         self.emit = RAMTable([self.inputs, states], self.outputs)
 
-    def _recount(self, lesson: list[_Batch], rng: np.random.Generator) -> None:
+    def _recount(self, stage: list[_Batch], rng: np.random.Generator) -> None:
         cells = np.arange(self.inputs)[:, None], np.arange(self.states)
         moves, emits = (table.tallies(cells) + _SMOOTHING for table in (self.move, self.emit))
         if moves.max() == _SMOOTHING:  # a lopsided first guess, or no state would differ
@@ -290,10 +289,14 @@ class RecurrentRAM(Part):
         moves, emits = (each / each.sum(2, keepdims=True) for each in (moves, emits))
         emits = np.concatenate([emits, np.ones((*emits.shape[:2], 1))], 2)  # for NO_OUTPUT
         self.erase()
-        for x, y in lesson:
+        for x, y in stage:
             states = _draw_states(moves[x], emits[x, :, y], rng)
             self.emit.add([x, states], y)
             self.move.add([x[:, :-1], states[:, :-1]], states[:, 1:])
+
+
+def _rows_at(sequences: Sequence[Sequence[int]] | Array, indices: Array) -> Array:
+    return np.array([sequences[index] for index in indices], int)
 
 
 def _draw_states(moves: Array, fits: Array, rng: np.random.Generator) -> Array:

@@ -14,17 +14,21 @@ from tallylm.text.formats.outputs import Kind, check_output
 
 
 class Part:
-    """Its public attributes are its whole state: numbers, strings, arrays, parts, and lists,
-    tuples and dictionaries of those."""
+    """The base of every piece of a weightless network.
+
+    A part's public attributes are its whole state, and `save` stores them under their names. They
+    may be numbers, strings, arrays, other parts, and lists, tuples and dictionaries of those. So a
+    subclass needs no code to be saved, and renaming a class or an attribute changes the file
+    format.
+    """
 
     _kinds: ClassVar[dict[str, type["Part"]]] = {}
+    _name: ClassVar[str]
 
     def __init_subclass__(cls) -> None:
-        own = cls.__module__.startswith("tallylm.")
-        cls._name = cls.__name__ if own else f"{cls.__module__}:{cls.__qualname__}"
+        built_in = cls.__module__.startswith("tallylm.")
+        cls._name = cls.__name__ if built_in else f"{cls.__module__}:{cls.__qualname__}"
         Part._kinds[cls._name] = cls
-
-    _name: ClassVar[str]
 
     def erase(self) -> None:
         """Empty every cell. The wiring stays."""
@@ -46,7 +50,7 @@ class Part:
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """The part that `save` wrote."""
+    """The part that `Part.save` wrote. A class from outside tallylm must be imported first."""
     settings, arrays, _ = store.read(Path(path))
     if "ramnet" not in settings:
         raise ModelFileError(f"{path} is a language model; open it with tallylm.load")
@@ -62,6 +66,26 @@ def flatten(part: Part) -> tuple[Any, dict[str, Array]]:
     return _encoded(part, arrays), arrays
 
 
+def rebuild(value: Any, arrays: Mapping[str, Array]) -> Any:
+    """The part that `flatten` took apart."""
+    if isinstance(value, list):
+        return [rebuild(member, arrays) for member in value]
+    if not isinstance(value, dict):
+        return value
+    if "array" in value:
+        return arrays[value["array"]].copy()
+    if "pairs" in value:
+        return dict(rebuild(value["pairs"], arrays))
+    if "tuple" in value:
+        return tuple(rebuild(value["tuple"], arrays))
+    if value["part"] not in Part._kinds:
+        raise ValueError(f"it holds a {value['part']}, which must be imported first")
+    part = object.__new__(Part._kinds[value["part"]])
+    vars(part).update({name: rebuild(member, arrays) for name, member in value["state"].items()})
+    part._restored()
+    return part
+
+
 def _parts_in(value: Any) -> Iterator[Part]:
     if isinstance(value, Part):
         yield value
@@ -72,7 +96,7 @@ def _parts_in(value: Any) -> Iterator[Part]:
 
 def _encoded(value: Any, arrays: dict[str, Array]) -> Any:
     if isinstance(value, Part):
-        state = {name: _encoded(own, arrays) for name, own in value._state().items()}
+        state = {name: _encoded(member, arrays) for name, member in value._state().items()}
         return {"part": value._name, "state": state}
     if isinstance(value, np.ndarray):
         arrays[name := str(len(arrays))] = value
@@ -87,22 +111,3 @@ def _encoded(value: Any, arrays: dict[str, Array]) -> Any:
     if not (value is None or isinstance(value, int | float | str)):
         raise OptionError(f"a {type(value).__name__} cannot be saved")
     return value
-
-
-def rebuild(value: Any, arrays: Mapping[str, Array]) -> Any:
-    if isinstance(value, list):
-        return [rebuild(member, arrays) for member in value]
-    if not isinstance(value, dict):
-        return value
-    if "array" in value:
-        return arrays[value["array"]].copy()
-    if "pairs" in value:
-        return dict(rebuild(value["pairs"], arrays))
-    if "tuple" in value:
-        return tuple(rebuild(value["tuple"], arrays))
-    if value["part"] not in Part._kinds:
-        raise ValueError(f"it holds a {value['part']}, which must be imported first")
-    part = object.__new__(Part._kinds[value["part"]])
-    vars(part).update({name: rebuild(own, arrays) for name, own in value["state"].items()})
-    part._restored()
-    return part

@@ -1,4 +1,8 @@
-"""Attention and feed-forward parts in blocks and stacks, joined by XOR."""
+"""The RAM Transformer: attention and feed-forward parts in blocks and stacks, joined by XOR.
+
+First come the attentions that only move whole tokens, by position or by order. A sequence is
+`[length, bits]`. A "computed" part follows a fixed rule, and needs no training.
+"""
 
 from collections.abc import Sequence
 from itertools import combinations
@@ -9,59 +13,74 @@ from numpy.typing import ArrayLike
 
 from tallylm._base.arrays import Array
 from tallylm._base.errors import require
-from tallylm.ramnet.attention import Above, RAMCrossAttention, SoftRAMAttention, as_sequence
+from tallylm.ramnet.attention import Downstream, RAMCrossAttention, SoftRAMAttention, as_sequence
 from tallylm.ramnet.layers import from_bits, to_bits
 from tallylm.ramnet.networks import NO_OUTPUT, RecurrentRAM
 from tallylm.ramnet.parts import Part
 
-# --- Attention that moves whole tokens, by their places or by their order.
-
-PATTERNS = ("copy", "shift", "reverse", "first", "last", "broadcast")
+_PATTERNS = ("copy", "shift", "reverse", "first", "last", "broadcast")
 _MOST_PAIRS = 1000  # a table of 15 cells needs no more
+
+_MOST_BITS_TO_INVERT = 20
 
 
 class PositionOnlyAttention(Part):
-    """Routing sees places only, so it holds for any tokens.
+    """Moves tokens by their positions alone, so it holds for any tokens.
 
-    With a `pattern` it is computed: `shift` reads `place` tokens back, `broadcast` reads the
-    token at `place`, and a place outside the sequence gives zeros. With none, `fit` learns it.
+    Args:
+        bits: The bits in a token.
+        pattern: `copy`, `shift`, `reverse`, `first`, `last` or `broadcast`. With none, `fit` learns
+            the routing.
+        position: How far back `shift` reads, or which token `broadcast` reads. A position outside
+            the sequence gives zeros.
+
+    Examples:
+        >>> from tallylm.ramnet import PositionOnlyAttention, from_bits, to_bits
+        >>> from_bits(PositionOnlyAttention(3, "shift")(to_bits([5, 6, 7], 3))).tolist()
+        [0, 5, 6]
     """
 
     def __init__(self, bits: int, pattern: str | None = None, position: int = 1) -> None:
-        require(pattern in (None, *PATTERNS), f"the pattern is one of {', '.join(PATTERNS)}")
-        self.bits, self.pattern, self.place = bits, pattern, position
+        require(pattern in (None, *_PATTERNS), f"the pattern is one of {', '.join(_PATTERNS)}")
+        self.bits, self.pattern, self.place = bits, pattern, position  # files store `place`
         self.router = None if pattern else SoftRAMAttention(bits, mask="full", content=False)
 
     @property
     def trainable(self) -> bool:
+        """Whether it has no pattern, and so must be fitted."""
         return self.router is not None
 
     def __call__(self, x: ArrayLike) -> Array:
         if self.router:
             return self.router(x)
         sequence = as_sequence(x, self.bits)
-        own, last = np.arange(len(sequence)), len(sequence) - 1
-        sources = own, own - self.place, last - own, 0 * own, last + 0 * own, self.place + 0 * own
-        source = dict(zip(PATTERNS, sources, strict=True))[str(self.pattern)]
+        here, last = np.arange(len(sequence)), len(sequence) - 1
+        sources = here, here - self.place, last - here, 0, last, self.place
+        source = np.full(len(sequence), sources[_PATTERNS.index(self.pattern)])
         inside = (source >= 0) & (source <= last)
         output: Array = sequence[source * inside] * inside[:, None]
         return output
 
     def fit(
-        self, inputs: Sequence[ArrayLike], targets: Sequence[ArrayLike], above: Above | None = None
+        self,
+        inputs: Sequence[ArrayLike],
+        targets: Sequence[ArrayLike],
+        downstream: Downstream | None = None,
     ) -> None:
+        """Learn the routing from sequences and their targets."""
         require(self.router, "a computed pattern has nothing to learn")
         assert self.router
-        self.router.fit(inputs, targets, above)
+        self.router.fit(inputs, targets, downstream)
 
 
 class ComputedSortingAttention(Part):
-    """Output `i` is the token of rank `i` as an unsigned number. Equal tokens keep their order."""
+    """Sorts the tokens as unsigned numbers. Equal tokens keep their order."""
 
     def __init__(self, descending: bool = False) -> None:
         self.descending = descending
 
     def order(self, x: ArrayLike) -> Array:
+        """The indices that sort the sequence."""
         return np.lexsort((as_sequence(x) ^ np.uint8(self.descending)).T[::-1])
 
     def __call__(self, x: ArrayLike) -> Array:
@@ -70,7 +89,7 @@ class ComputedSortingAttention(Part):
 
 
 class ComputedMinMaxAttention(Part):
-    """The least token, or the `greatest`, at every place."""
+    """Puts the least token, or the `greatest`, at every position."""
 
     def __init__(self, greatest: bool = False) -> None:
         self.sorter = ComputedSortingAttention(greatest)
@@ -91,7 +110,7 @@ class RAMSortingAttention(Part):
         self.comparator, self.seed = RecurrentRAM(5, 2, 3), seed
 
     def order(self, x: ArrayLike) -> Array | None:
-        """None if a comparison meets an empty cell."""
+        """The indices that sort the sequence, or None if a comparison meets an empty cell."""
         sequence = as_sequence(x)
         first, second = np.indices((len(sequence),) * 2).reshape(2, -1)
         after = self.comparator(self._side_by_side(sequence[first], sequence[second]))[:, -1]
@@ -105,7 +124,7 @@ class RAMSortingAttention(Part):
         return as_sequence(x) if order is None else as_sequence(x)[order]
 
     def fit(self, inputs: Sequence[ArrayLike], targets: Sequence[ArrayLike]) -> None:
-        """A target that is not its input in another order says nothing, and is passed over."""
+        """Learn from sequences and their sorted forms. A target with other tokens is skipped."""
         require(len(inputs) == len(targets), "give a target for each sequence")
         both = zip(map(as_sequence, inputs), map(as_sequence, targets), strict=True)
         ordered = [y for x, y in both if sorted(x.tolist()) == sorted(y.tolist())]
@@ -120,13 +139,10 @@ class RAMSortingAttention(Part):
         self.comparator.fit(x, y, seed=self.seed)
 
     def _side_by_side(self, first: Array, second: Array) -> Array:
-        """Pairs of bits from the lowest up, then a mark that asks for the verdict."""
+        """Pairs of bits from the lowest up, then a fifth symbol that asks for the result."""
         return np.column_stack([(2 * first + second)[:, ::-1], np.full(len(first), 4)])
 
 
-# --- Attention and feed-forward parts in blocks and stacks, joined by XOR.
-
-_MOST_BITS_TO_INVERT = 20
 _ROUTERS = SoftRAMAttention, PositionOnlyAttention
 
 
@@ -139,23 +155,30 @@ def _share_right(part: Any, inputs: Sequence[ArrayLike], targets: Sequence[Array
 
 
 class RAMTransformerBlock(Part):
-    """h = x XOR attention(x), then y = h XOR ffn(h). Either part may be left out."""
+    """Computes `h = x XOR attention(x)`, and then `y = h XOR ffn(h)`.
+
+    Args:
+        attention: A part that maps sequences, or None.
+        ffn: A part that maps tokens, or None.
+        residual: If false there is no XOR, and the block is `ffn(attention(x))`.
+    """
 
     def __init__(self, attention: Any = None, ffn: Any = None, residual: bool = True) -> None:
         self.attention, self.ffn, self.residual = attention, ffn, residual
 
     @property
     def trainable(self) -> bool:
+        """Whether either part has something to learn."""
         return _trainable(self.attention) or _trainable(self.ffn)
 
     def __call__(self, x: ArrayLike) -> Array:
         return self._through(self.ffn, self._through(self.attention, as_sequence(x)))
 
     def fit(self, inputs: Sequence[ArrayLike], targets: Sequence[ArrayLike]) -> float:
-        """Return the share of the sequences that then come out right."""
+        """Train both parts, and return the share of the sequences that then come out right."""
         xs, ys = list(map(as_sequence, inputs)), list(map(as_sequence, targets))
         alike = xs and [x.shape for x in xs] == [y.shape for y in ys]
-        require(alike, "give some sequences, each with a target of its own shape")
+        require(alike, "give some sequences, each with a target of the same shape")
         # Either the attention maps values as well, or it only routes and leaves that to the FFN.
         routes = self.ffn is not None and isinstance(self.attention, _ROUTERS)
         share = self._fit(xs, ys, False)
@@ -171,15 +194,15 @@ class RAMTransformerBlock(Part):
             return hidden if _trainable(self.ffn) else self._through(self.ffn, hidden)
 
         if only_routes:
-            self.attention.fit(xs, ys, Above(result, _trainable(self.ffn)))
+            self.attention.fit(xs, ys, Downstream(result, _trainable(self.ffn)))
         elif _trainable(self.attention):
-            self.attention.fit(xs, list(map(self._joined, xs, self.before_ffn(ys))))
+            self.attention.fit(xs, list(map(self._joined, xs, self._before_ffn(ys))))
         if _trainable(self.ffn):
             hidden = np.concatenate([self._through(self.attention, x) for x in xs])
             self.ffn.fit(hidden, self._joined(hidden, np.concatenate(ys)))
         return _share_right(self, xs, ys)
 
-    def before_ffn(self, targets: list[Array]) -> list[Array]:
+    def _before_ffn(self, targets: list[Array]) -> list[Array]:
         """Tokens that a computed FFN turns into the targets, where there are any."""
         if self.ffn is None or _trainable(self.ffn):
             return targets
@@ -200,6 +223,17 @@ class RAMTransformerBlock(Part):
 
 
 class RAMTransformer(Part):
+    """A stack of blocks, which maps a sequence to another of the same length.
+
+    Examples:
+        >>> from tallylm import ramnet
+        >>> reverse = ramnet.PositionOnlyAttention(4, "reverse")
+        >>> block = ramnet.RAMTransformerBlock(reverse, ramnet.ComputedFFN(4, "add", 2), False)
+        >>> model = ramnet.RAMTransformer([block])
+        >>> ramnet.from_bits(model(ramnet.to_bits([1, 2, 3], 4))).tolist()
+        [5, 4, 3]
+    """
+
     def __init__(self, blocks: Sequence[RAMTransformerBlock] = ()) -> None:
         self.blocks = list(blocks)
 
@@ -219,7 +253,7 @@ class RAMTransformer(Part):
         require(len(xs) == len(ys) > 0, "give some sequences, and a target for each")
         blocks = list(self.blocks)
         while blocks and blocks[-1].attention is None and not blocks[-1].trainable:
-            ys = blocks.pop().before_ffn(ys)
+            ys = blocks.pop()._before_ffn(ys)
         for block in blocks:
             if block.trainable:
                 block.fit(xs, ys)
@@ -245,14 +279,16 @@ class RAMEncoderDecoder(Part):
         self.decoder = decoder or RAMTransformer()
 
     def __call__(self, source: ArrayLike, most: int = 256) -> Array:
+        """The output for one source sequence, of at most `most` tokens."""
         memory, output = self.encoder(source), np.zeros((1, self.cross.query_bits), np.uint8)
-        while (
-            len(output) <= most and (token := self.cross(self.decoder(output), memory)[-1:]).any()
-        ):
+        for _ in range(most):
+            if not (token := self.cross(self.decoder(output), memory)[-1:]).any():
+                break
             output = np.concatenate([output, token])
         return output[1:]
 
     def fit(self, sources: Sequence[ArrayLike], targets: Sequence[ArrayLike]) -> None:
+        """Learn from source sequences and their outputs, which may have other lengths."""
         ys = list(map(as_sequence, targets))
         require(all(y.any(1).all() for y in ys), "the token of all zeros is kept for the end")
         queries = [self.decoder(np.pad(y, ((1, 0), (0, 0)))) for y in ys]

@@ -13,24 +13,29 @@ from tallylm.ramnet.networks import NO_OUTPUT, RecurrentRAM
 from tallylm.ramnet.parts import Part
 from tallylm.ramnet.transformer import RAMSortingAttention
 
-# --- What solvers share.
-
 Symbols = Sequence[Any]
 Answer = tuple[Any, ...] | None
 """None where an empty cell left the solver without one."""
 
 
 class Solver(Part):
+    """A small machine of fixed structure, steered by RAM tables that it fills from examples.
+
+    A solver numbers symbols as it meets them, so it can know nothing of them beforehand.
+    """
+
     def __init__(self, seed: int = 0) -> None:
         self.seed, self.fitted = seed, False
 
     def fit(self, prompts: Sequence[Symbols], answers: Sequence[Symbols], **hints: Any) -> None:
+        """Learn from prompts and their answers, each a sequence of hashable symbols."""
         require(len(prompts) == len(answers) > 0, "give some prompts, and an answer for each")
         self.fitted = False
         self._learn(prompts, answers, **hints)
         self.fitted = True
 
     def __call__(self, prompts: Sequence[Symbols]) -> list[Answer]:
+        """A tuple of symbols for each prompt, or None where it meets an empty cell."""
         require(self.fitted, "fit the solver first")
         return self._answer(prompts) if len(prompts) else []
 
@@ -45,7 +50,7 @@ class Vocabulary(Part):
     """Numbers symbols as they first appear, so their spelling cannot matter. Any other is -1."""
 
     def __init__(self, sequences: Iterable[Iterable[Hashable]]) -> None:
-        self.symbols = list(dict.fromkeys(symbol for own in sequences for symbol in own))
+        self.symbols = list(dict.fromkeys(symbol for row in sequences for symbol in row))
         self._restored()
 
     def __len__(self) -> int:
@@ -64,11 +69,11 @@ class Vocabulary(Part):
         self._numbers = {symbol: number for number, symbol in enumerate(self.symbols)}
 
 
-# --- Solvers that sweep one recurrent table along their input.
-
-
 class Transducer(Solver):
-    """Reads a prompt once, and answers with a symbol for each of its symbols, or for the last."""
+    """A solver that reads a prompt once, with a few states that it learns, as for parity.
+
+    An answer has a symbol for each symbol of its prompt, or only one for the last.
+    """
 
     def _learn(self, prompts: Sequence[Symbols], answers: Sequence[Symbols]) -> None:
         self.inputs, self.outputs = Vocabulary(prompts), Vocabulary(answers)
@@ -96,7 +101,10 @@ class Transducer(Solver):
 
 
 class Sorter(Solver):
-    """Puts items in the order that its examples show. An item is a row of two kinds of symbol."""
+    """A solver that puts items in the order that its examples show.
+
+    A prompt is a list of items of one length, each written with two symbols, such as `"0110"`.
+    """
 
     def _learn(self, prompts: Sequence[Symbols], answers: Sequence[Symbols]) -> None:
         self.digits = Vocabulary(item for prompt in prompts for item in prompt)

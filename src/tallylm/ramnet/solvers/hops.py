@@ -1,4 +1,9 @@
-"""Attention over a story's sentences, by equal words and recency, and what can be read there."""
+"""The neurons of `StoryReader`, and the search for them.
+
+A hop goes from the sentences reached so far to another one, chosen by equal words and recency. A
+route is a few hops from the question, and a chain the sentences that it reaches. A neuron is a
+route, and wires that read facts about each of its chains as an address.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -10,10 +15,12 @@ import xxhash
 
 from tallylm._base.arrays import Array
 from tallylm._kernels.jit import inlined, kernel
-from tallylm.ramnet.choices import Rows, Standing, grow_wiring, judge
+from tallylm.ramnet.choices import BestAnswers, Candidates, grow_wiring, judge
 
-LATEST, BEFORE, EVERY, NEXT = range(4)
-NO_SLOT = -1
+# Which matching sentences a hop takes: the latest, the latest before the chain's end, every one, or
+# the one after the chain's end.
+_LATEST, _BEFORE, _EVERY, _NEXT = range(4)
+_NO_SLOT = -1
 _MOST_FOR_EVERY = 8
 # Saved addresses depend on these, so they must never change.
 _ODD = np.array([xxhash.xxh3_64_intdigest(bytes([n])) | 1 for n in range(256)], np.uint64)
@@ -25,16 +32,25 @@ Hop = tuple[int, int, tuple[Key, ...]]
 Wire = tuple[str, int, int]
 """What to read, with a step and a slot or class where they apply."""
 
+_MOST_HOPS = 3
+_ROUTES_A_DEPTH = 600
+_CHAINS_A_QUESTION = 8
+_LEAST_REACH = 0.05  # of the questions
+_SHORTLIST = 6
+_MOST_NEURONS = 8
+_LEAST_GAIN = 0.003  # in merit a question, for each neuron, hop and wire
+_SOLVED = 0.995
+
 
 class Stories(NamedTuple):
-    """Each question after its own copy of its story. A chain is a row of sentence numbers."""
+    """Each question after a separate copy of its story. A chain is a row of sentence numbers."""
 
-    sentences: Array  # as `WordClasses.read` gives them
-    starts: Array  # for each sentence, the first of its story
-    owners: Array  # for each sentence, its question's number
-    questions: Array  # the sentence of each question
-    newest: Array  # for each sentence and slot, whether no later statement has that word
-    classes: Array  # of each slot
+    sentences: Array  # int64[sentences, slots + 1], as `WordClasses.read` gives them
+    starts: Array  # int64[sentences]: the first sentence of its story
+    owners: Array  # int64[sentences]: its question's number
+    questions: Array  # int64[questions]: the sentence of each
+    newest: Array  # bool[sentences, slots]: whether no later statement has that word
+    classes: Array  # int64[slots]
 
     @classmethod
     def of(cls, sentences: Array, lengths: Sequence[int], classes: Sequence[int]) -> "Stories":
@@ -49,7 +65,7 @@ class Stories(NamedTuple):
 
     def follow(self, chains: Array, hop: Hop) -> Array:
         mode, needed, keys = hop
-        capacity = len(chains) * (_MOST_FOR_EVERY if mode == EVERY else 1)
+        capacity = len(chains) * (_MOST_FOR_EVERY if mode == _EVERY else 1)
         longer = np.empty((capacity, chains.shape[1] + 1), np.int64)
         table = np.array(keys, np.int64).reshape(-1, 4)
         count = _follow(self.sentences, self.starts, chains, mode, needed, table, longer)
@@ -59,25 +75,22 @@ class Stories(NamedTuple):
         """The simplest first. Of two keys, one must come from the question."""
         steps = chains.shape[1]
         keys: list[Key] = []
-        for step, slot in zip(
-            *np.nonzero((self.sentences[chains, :-1] > 0).mean(0) > 0.1), strict=True
-        ):
-            own = np.flatnonzero(self.classes == self.classes[slot]).tolist()
-            targets = dict.fromkeys([(own[0], own[-1]), (own[0], own[0]), (own[-1], own[-1])])
-            keys += [(int(step), int(slot), *target) for target in targets]
+        for step, slot in np.argwhere((self.sentences[chains, :-1] > 0).mean(0) > 0.1).tolist():
+            first, last = np.flatnonzero(self.classes == self.classes[slot])[[0, -1]].tolist()
+            targets = dict.fromkeys([(first, last), (first, first), (last, last)])
+            keys += [(step, slot, *target) for target in targets]
         if steps > 1:
-            yield from ((NEXT, NO_SLOT, ()), (EVERY, NO_SLOT, ()))
-        modes = (LATEST, BEFORE, EVERY) if steps > 1 else (LATEST, EVERY)
-        needs = [NO_SLOT, *np.unique(self.classes, return_index=True)[1].tolist()]
+            yield from ((_NEXT, _NO_SLOT, ()), (_EVERY, _NO_SLOT, ()))
+        modes = (_LATEST, _BEFORE, _EVERY) if steps > 1 else (_LATEST, _EVERY)
+        needs = [_NO_SLOT, *np.unique(self.classes, return_index=True)[1].tolist()]
         yield from ((mode, need, (key,)) for need in needs for key in keys for mode in modes)
         for pair in combinations(keys, 2):
             if pair[0][0] == 0 and pair[0][:2] != pair[1][:2]:
-                yield from ((mode, NO_SLOT, pair) for mode in modes)
+                yield from ((mode, _NO_SLOT, pair) for mode in modes)
 
     def wires(self, steps: int) -> list[Wire]:
-        whole = [
-            (what, 0, c) for what in ("same", "words") for c in np.unique(self.classes).tolist()
-        ]
+        classes = np.unique(self.classes).tolist()
+        whole = [(what, 0, kind) for what in ("same", "words") for kind in classes]
         frames = [("frame", step, 0) for step in range(steps)]
         slots = [(step, slot) for step in range(steps) for slot in range(len(self.classes))]
         single = [(what, *at) for what in ("word", "newest") for at in slots]
@@ -90,7 +103,7 @@ class Stories(NamedTuple):
             values = self.sentences[:, np.flatnonzero(self.classes == slot)][chains]
             values = values.reshape(len(chains), values.shape[1] * values.shape[2])
             if what == "same":
-                _rename_by_first_place(values)
+                _number_by_first_use(values)
         elif what == "frames":
             values = self.sentences[chains, -1]
         elif what == "order":
@@ -114,7 +127,7 @@ def _matches(sentences: Array, chain: Array, candidate: int, needed: int, keys: 
         first, second = sentences[candidate, keys[key, 2]], sentences[candidate, keys[key, 3]]
         if word == 0 or (word != first and word != second):
             return False
-    return bool(needed == NO_SLOT or sentences[candidate, needed] > 0)
+    return bool(needed == _NO_SLOT or sentences[candidate, needed] > 0)
 
 
 @kernel
@@ -130,10 +143,10 @@ def _follow(
     """Add a step to each chain. Those of one chain come out in the story's order."""
     count = 0
     for chain in chains:
-        first, stop = starts[chain[0]], chain[-1] if mode == BEFORE else chain[0]
-        if mode == NEXT:
+        first, stop = starts[chain[0]], chain[-1] if mode == _BEFORE else chain[0]
+        if mode == _NEXT:
             first, stop = chain[-1] + 1, min(chain[-1] + 2, stop)
-        begun, most = count, _MOST_FOR_EVERY if mode == EVERY else 1
+        begun, most = count, _MOST_FOR_EVERY if mode == _EVERY else 1
         for candidate in range(stop - 1, first - 1, -1):
             if _matches(sentences, chain, candidate, needed, keys):
                 for step in range(len(chain)):
@@ -149,7 +162,7 @@ def _follow(
 
 
 @kernel
-def _rename_by_first_place(values: Array) -> None:
+def _number_by_first_use(values: Array) -> None:
     """Leave only which words of a row are equal, and which are missing."""
     for row in values:
         for position in range(len(row) - 1, -1, -1):
@@ -159,34 +172,22 @@ def _rename_by_first_place(values: Array) -> None:
             row[position] = first + 1 if row[position] else 0
 
 
-# --- The search for a story reader's neurons: which hops each follows, and what it reads.
-
-_MOST_HOPS = 3
-_ROUTES_A_DEPTH = 600
-_CHAINS_A_QUESTION = 8
-_LEAST_REACH = 0.05  # of the questions
-_SHORTLIST = 6
-_MOST_NEURONS = 8
-_LEAST_GAIN = 0.003  # in merit a question, for each neuron, hop and wire
-_SOLVED = 0.995
-
-
 class Goals(NamedTuple):
-    """By question: the words to copy, the stored answer or -1, and its story's number."""
+    """The right answers."""
 
-    copies: Array
-    labels: Array
+    copies: Array  # bool[questions, words + 1]: the words to copy from the story
+    labels: Array  # int64[questions]: the stored answer, or -1
     label_count: int
-    folds: Array
-    supporting: Array | None  # by sentence
+    folds: Array  # int64[questions]: its story's number
+    supporting: Array | None  # bool[sentences]: those that matter, if they are known
 
-    def rows(self, stories: Stories, chains: Array) -> Rows:
+    def rows(self, stories: Stories, chains: Array) -> Candidates:
         """The actions are to copy each slot of a chain's last sentence, then each stored answer."""
         questions, words = stories.owners[chains[:, 0]], stories.sentences[chains[:, -1], :-1]
         slots, labels = words.shape[1], self.labels[questions]
         right = self.copies[questions[:, None], words] @ (1 << np.arange(slots))
         right |= (labels >= 0).astype(np.int64) << (slots + labels.clip(0))
-        return Rows(questions, right, self.folds, slots + self.label_count)
+        return Candidates(questions, right, self.folds, slots + self.label_count)
 
 
 class Route(NamedTuple):
@@ -209,92 +210,90 @@ class Route(NamedTuple):
         return sum(hashes, np.zeros(len(self.chains), np.uint64))
 
     def first_wirings(self) -> list[list[Wire]]:
-        """Little; which words are equal; and that with every word that is not a key."""
+        """Three to try: the question's frame; also which words are equal; also all but the keys."""
         stories = self.stories
         keyed = {int(stories.classes[key[1]]) for *_, keys in self.hops for key in keys}
         every = np.unique(stories.classes).tolist()
         asked = stories.classes[stories.sentences[stories.questions, :-1].any(0)].tolist()
-        equal = [("same", 0, own) for own in sorted({*keyed, *asked})]
-        whole = [("same" if own in keyed else "words", 0, own) for own in every]
+        equal = [("same", 0, kind) for kind in sorted({*keyed, *asked})]
+        whole = [("same" if kind in keyed else "words", 0, kind) for kind in every]
         return [[("frame", 0, 0)], [("frame", 0, 0), *equal], [("frames", 0, 0), *whole]]
 
 
-class _Candidate:
+class _Trial:
     """A route, with its addresses under the wirings by which it is first tried."""
 
     def __init__(self, route: Route, goals: Goals) -> None:
         self.route, self.rows = route, goals.rows(route.stories, route.chains)
         self.least_gain = _LEAST_GAIN * len(goals.labels)
-        self.trials = [(wiring, route.addresses(wiring)) for wiring in route.first_wirings()]
+        self.wirings = [(wiring, route.addresses(wiring)) for wiring in route.first_wirings()]
 
-    def promise(self, standing: Standing) -> float:
-        merits = (judge(self.rows, addresses, standing).merit for _, addresses in self.trials)
+    def promise(self, answers: BestAnswers) -> float:
+        merits = (judge(self.rows, addresses, answers).merit for _, addresses in self.wirings)
         return max(merits) - self.least_gain * len(self.route.hops)
 
-    def wired(self, standing: Standing) -> tuple[float, list[Wire]]:
+    def wired(self, answers: BestAnswers) -> tuple[float, list[Wire]]:
         stories, _, chains = self.route
         hashes = {wire: stories.read(chains, wire) for wire in stories.wires(chains.shape[1])}
-        useful = [wire for wire, own in hashes.items() if (own != own[0]).any()]
+        useful = [wire for wire, values in hashes.items() if (values != values[0]).any()]
 
         def merit_of(wiring: list[Wire]) -> float:
             addresses = sum(map(hashes.__getitem__, wiring), np.zeros(len(chains), np.uint64))
-            return judge(self.rows, addresses, standing).merit
+            return judge(self.rows, addresses, answers).merit
 
-        start = max((wiring for wiring, _ in self.trials), key=merit_of)
+        start = max((wiring for wiring, _ in self.wirings), key=merit_of)
         merit, wiring = grow_wiring(merit_of, useful, start, self.least_gain)
         return merit - self.least_gain * len(self.route.hops), wiring
 
 
 def find_neurons(stories: Stories, goals: Goals) -> list[tuple[Route, list[Wire]]]:
     """Try ever longer routes until the questions are answered."""
-    newest = [_Candidate(Route.along(stories, ()), goals)]
+    newest = [_Trial(Route.along(stories, ()), goals)]
     pool, best = list(newest), (-np.inf, list[tuple[Route, list[Wire]]]())
     for _ in range(_MOST_HOPS):
         newest = list(_longer(sorted(newest, key=partial(_worth, goals), reverse=True), goals))
         pool += newest
-        merit, standing, neurons = _cover(pool, len(goals.labels))
+        merit, answers, neurons = _cover(pool, len(goals.labels))
         if merit > best[0]:
             best = merit, neurons
-        if standing.is_right.mean() >= _SOLVED:
+        if answers.is_right.mean() >= _SOLVED:
             break
     return best[1]
 
 
-def _worth(goals: Goals, candidate: _Candidate) -> float:
+def _worth(goals: Goals, trial: _Trial) -> float:
     """How promising a route is to go on from."""
     if goals.supporting is None:
-        return candidate.promise(Standing.blank(len(goals.labels)))
-    inside = goals.supporting[candidate.route.chains[:, 1:]].all(1)
-    return float(len(np.unique(candidate.rows.questions[inside])) * (1 + inside.mean()))
+        return trial.promise(BestAnswers.blank(len(goals.labels)))
+    inside = goals.supporting[trial.route.chains[:, 1:]].all(1)
+    return float(len(np.unique(trial.rows.questions[inside])) * (1 + inside.mean()))
 
 
-def _longer(candidates: Sequence[_Candidate], goals: Goals) -> Iterator[_Candidate]:
+def _longer(trials: Sequence[_Trial], goals: Goals) -> Iterator[_Trial]:
     seen: set[bytes] = set()
     least, most = _LEAST_REACH * len(goals.labels), _CHAINS_A_QUESTION * len(goals.labels)
-    for candidate in candidates:
+    for trial in trials:
         if len(seen) >= _ROUTES_A_DEPTH:
             break
-        for route in map(
-            candidate.route.then, candidate.route.stories.hops_from(candidate.route.chains)
-        ):
-            mark = xxhash.xxh3_128_digest(route.chains.data) if len(route.chains) else b""
-            if least <= len(route.chains) <= most and mark not in seen:
-                seen.add(mark)
-                yield _Candidate(route, goals)
+        for route in map(trial.route.then, trial.route.stories.hops_from(trial.route.chains)):
+            fingerprint = xxhash.xxh3_128_digest(route.chains.data) if len(route.chains) else b""
+            if least <= len(route.chains) <= most and fingerprint not in seen:
+                seen.add(fingerprint)
+                yield _Trial(route, goals)
 
 
 def _cover(
-    pool: Sequence[_Candidate], questions: int
-) -> tuple[float, Standing, list[tuple[Route, list[Wire]]]]:
+    pool: Sequence[_Trial], questions: int
+) -> tuple[float, BestAnswers, list[tuple[Route, list[Wire]]]]:
     """Add the neuron that gains most, for as long as one does."""
-    standing, neurons, spent = Standing.blank(questions), list[tuple[Route, list[Wire]]](), 0.0
-    while len(neurons) < _MOST_NEURONS and standing.is_right.mean() < 1:
-        shortlist = sorted(pool, key=lambda own: -own.promise(standing))[:_SHORTLIST]
-        tried = [(*candidate.wired(standing), candidate) for candidate in shortlist]
-        merit, wiring, chosen = max(tried, key=lambda own: own[0])
-        if neurons and merit <= standing.merit + chosen.least_gain:
+    answers, neurons, spent = BestAnswers.blank(questions), list[tuple[Route, list[Wire]]](), 0.0
+    while len(neurons) < _MOST_NEURONS and answers.is_right.mean() < 1:
+        shortlist = sorted(pool, key=lambda trial: -trial.promise(answers))[:_SHORTLIST]
+        tried = [(*trial.wired(answers), trial) for trial in shortlist]
+        merit, wiring, chosen = max(tried, key=lambda result: result[0])
+        if neurons and merit <= answers.merit + chosen.least_gain:
             break
         neurons.append((chosen.route, wiring))
-        standing = judge(chosen.rows, chosen.route.addresses(wiring), standing)
-        spent += standing.merit - merit
-    return standing.merit - spent, standing, neurons
+        answers = judge(chosen.rows, chosen.route.addresses(wiring), answers)
+        spent += answers.merit - merit
+    return answers.merit - spent, answers, neurons

@@ -1,6 +1,10 @@
-"""Solvers that are small machines, whose hidden choices are found by running them."""
+"""Solvers that are small machines, whose choices a `ChoiceTable` finds by running them.
 
-from collections.abc import Sequence
+`Chainer` applies rules, `Rewriter` translates by a grammar, and `TreeFolder` evaluates nested
+lists.
+"""
+
+from collections.abc import Hashable, Sequence
 from itertools import combinations_with_replacement
 from random import Random
 from typing import Any, NamedTuple
@@ -11,27 +15,46 @@ from tallylm._base.arrays import Array
 from tallylm._base.errors import require
 from tallylm.ramnet.choices import ChoiceTable, EmptyCellError, Read
 from tallylm.ramnet.layers import RAMTable
-from tallylm.ramnet.networks import word_by_word
 from tallylm.ramnet.solvers.base import Answer, Solver, Symbols, Vocabulary
 
-# --- One table that fires rules, applied until nothing changes.
-
-MOST_SYMBOLS = 8  # in a sentence
+# For `Chainer`.
+_MOST_SYMBOLS = 8  # in a sentence
 _YIELDS, _FIRES, _ANSWERS = range(3)
 _NO_YES = (0, 0), (1, 1)  # a sentence fires only where it must
 
+# For `Rewriter`.
+_ROLE, _BINDS_FIRST, _TEMPLATE = range(3)
+_PHRASE, _POSTFIX, _INFIX = range(3)  # each also the number of its arguments
+_WORD_ROLES = (_PHRASE, 0), (_POSTFIX, 0), (_INFIX, 0)
+_YES_NO = (1, 0), (0, 1)  # where both readings fit, the earlier operator binds first
+_STOP, _FIRST_ARGUMENT, _FIRST_SYMBOL = 0, 1, 3
+_LONGEST_TEMPLATE = 12
+_LONGEST_OUTPUT = 10_000
+_FOR_EACH_WORD, _MORE_CASES = 40, 1500  # examples
+_MOST_WORDS = 256  # in a prompt
+
+# For `TreeFolder`.
+_MOST_ARGUMENTS = 8
+_VALUE, _OPENS, _CLOSES = range(3)
+_ROLES = ((_VALUE, 0),), ((_OPENS, 0), (_CLOSES, 0))  # of a value, and of any other symbol
+_FOLD = 0
+_PICKS = list(combinations_with_replacement(range(_MOST_ARGUMENTS), 2))
+_ROUNDS = 2
+_VALIDATE_EVERY = 5
+
 
 class Chainer(Solver):
-    """A prompt is some sentences and last a question, each a row of symbols.
+    """A solver for deduction by forward chaining: it applies rules until nothing changes.
 
-    The machine keeps a set of symbols, and sees only which of a sentence's are in it. Its cells
-    say which symbol a sentence yields, when it does, and what to answer.
+    A prompt is some sentences and last a question, each a row of up to 8 symbols. The machine keeps
+    a set of symbols, and sees only which of a sentence's are in it. It learns which symbol a
+    sentence adds to the set, when it does so, and what to answer. It expects few wrong answers.
     """
 
     def _learn(self, prompts: Sequence[Symbols], answers: Sequence[Symbols]) -> None:
         self.answers = Vocabulary([map(tuple, answers)])
-        values = max(MOST_SYMBOLS, len(self.answers))
-        self.cells = ChoiceTable([MOST_SYMBOLS + 1, 3, 2**MOST_SYMBOLS], values)
+        values = max(_MOST_SYMBOLS, len(self.answers))
+        self.cells = ChoiceTable([_MOST_SYMBOLS + 1, 3, 2**_MOST_SYMBOLS], values)
         cases = zip(prompts, self.answers.encode(map(tuple, answers)), strict=True)
 
         def explains(case: tuple[Symbols, int], read: Read) -> bool:
@@ -51,8 +74,8 @@ class Chainer(Solver):
         return list(map(answer, prompts))
 
     def _run(self, prompt: Symbols, read: Read) -> int:
-        fits = prompt and all(1 <= len(sentence) <= MOST_SYMBOLS for sentence in prompt)
-        require(fits, f"a prompt is some sentences of 1 to {MOST_SYMBOLS} symbols")
+        fits = prompt and all(1 <= len(sentence) <= _MOST_SYMBOLS for sentence in prompt)
+        require(fits, f"a prompt is some sentences of 1 to {_MOST_SYMBOLS} symbols")
         held: set[Any] = set()
 
         def matches(sentence: Symbols) -> int:
@@ -64,25 +87,12 @@ class Chainer(Solver):
             for sentence in prompt[:-1]:
                 positions = [(position, 0) for position in range(len(sentence))]
                 yielded = sentence[read((len(sentence), _YIELDS, 0), positions)]
-                if yielded not in held and read(
-                    (len(sentence), _FIRES, matches(sentence)), _NO_YES
-                ):
+                if yielded in held:
+                    continue
+                if read((len(sentence), _FIRES, matches(sentence)), _NO_YES):
                     held.add(yielded)
         labels = [(label, 0) for label in range(len(self.answers))]
         return read((len(prompt[-1]), _ANSWERS, matches(prompt[-1])), labels)
-
-
-# --- A stack machine that turns a sentence into a sequence, with a grammar that it must find.
-
-_ROLE, _BINDS_FIRST, _TEMPLATE = range(3)
-_PHRASE, _POSTFIX, _INFIX = range(3)  # each also the number of its arguments
-_WORD_ROLES = (_PHRASE, 0), (_POSTFIX, 0), (_INFIX, 0)
-_YES_NO = (1, 0), (0, 1)  # where both readings fit, the earlier operator binds first
-_STOP, _FIRST_ARGUMENT, _FIRST_SYMBOL = 0, 1, 3
-_LONGEST_TEMPLATE = 12
-_LONGEST_OUTPUT = 10_000
-_MORE_CASES = 1500
-MOST_WORDS = 256  # in a prompt
 
 
 class _Node(NamedTuple):
@@ -91,10 +101,19 @@ class _Node(NamedTuple):
 
 
 class Rewriter(Solver):
-    """Its cells say whether a word is a value, a postfix or an infix operator; which of two
-    operators binds first; and each word's template, a row of arguments and output symbols.
+    """A solver that translates a prompt of up to 256 words by a grammar that it finds, as in SCAN.
 
-    Two values side by side are joined by one more infix operator, which has no word.
+    It learns whether each word is a value, a postfix or an infix operator; which of two operators
+    binds first; and each word's template, a row of its arguments and output symbols. Two values
+    side by side are joined by one more infix operator, which has no word.
+
+    Examples:
+        >>> from tallylm.ramnet import Rewriter
+        >>> pairs = {"dax": "R", "wif": "B", "dax fep": "R R R", "lug": "G", "wif fep": "B B B"}
+        >>> solver = Rewriter()
+        >>> solver.fit([p.split() for p in pairs], [a.split() for a in pairs.values()])
+        >>> solver([["lug", "fep"]])
+        [('G', 'G', 'G')]
     """
 
     def _learn(self, prompts: Sequence[Symbols], answers: Sequence[Symbols]) -> None:
@@ -105,7 +124,7 @@ class Rewriter(Solver):
         def explains(case: tuple[list[int], list[int]], read: Read) -> bool:
             return self._run(case[0], read, case[1]) == case[1]
 
-        order = word_by_word(prompts, answers, Random(self.seed), _MORE_CASES)
+        order = _word_by_word(prompts, answers, Random(self.seed), _MORE_CASES)
         cases = ((self.words.encode(prompts[i]), self.outputs.encode(answers[i])) for i in order)
         self.cells.learn(explains, cases)
 
@@ -122,7 +141,7 @@ class Rewriter(Solver):
         return list(map(answer, prompts))
 
     def _run(self, words: list[int], read: Read, wanted: list[int] | None) -> list[int] | None:
-        require(len(words) <= MOST_WORDS, f"a prompt has at most {MOST_WORDS} words")
+        require(len(words) <= _MOST_WORDS, f"a prompt has at most {_MOST_WORDS} words")
         tree, output = _parse(words, len(self.words), read), list[int]()
         return output if tree and _write(tree, read, output, wanted) else None
 
@@ -163,7 +182,7 @@ def _write(node: _Node, read: Read, output: list[int], wanted: list[int] | None)
     pieces = [(_STOP, 0), *((_FIRST_ARGUMENT + n, 1) for n in range(len(node.arguments)))]
     for position in range(_LONGEST_TEMPLATE):
         due = wanted[len(output) : len(output) + 1] if wanted else []
-        # An operator that writes a symbol of its own is the less likely story.
+        # An operator that writes a symbol itself is the less likely explanation.
         symbols = [(_FIRST_SYMBOL + symbol, 3 if node.arguments else 1) for symbol in due]
         piece = read((node.word, _TEMPLATE, position), pieces + symbols)
         if piece == _STOP:
@@ -180,33 +199,23 @@ def _write(node: _Node, read: Read, output: list[int], wanted: list[int] | None)
     return True
 
 
-# --- A stack that finds the nesting of an expression, and tables that give each operator's value.
-
-MOST_ARGUMENTS = 8
-_VALUE, _OPENS, _CLOSES = range(3)
-_ROLES = ((_VALUE, 0),), ((_OPENS, 0), (_CLOSES, 0))  # of a value, and of any other symbol
-_FOLD = 0
-_PLACES = list(combinations_with_replacement(range(MOST_ARGUMENTS), 2))
-_ROUNDS = 2
-_VALIDATE_EVERY = 5
-
-
 class _Forest(NamedTuple):
     """Operators' nodes. A node is named by its row, after as many names as there are values."""
 
-    operators: Array
-    arguments: Array  # padded with -1
-    heights: Array
-    roots: Array  # the name of each expression's value; -1 if it does not parse
+    operators: Array  # int64[nodes]
+    arguments: Array  # int64[nodes, _MOST_ARGUMENTS]: names, padded with -1
+    heights: Array  # int64[nodes]
+    roots: Array  # int64[prompts]: the name of each expression's value; -1 if it does not parse
 
 
 class TreeFolder(Solver):
-    """An answer is one symbol, and those symbols are the values.
+    """A solver that evaluates nested lists, such as `[MAX 2 [MIN 4 7 ] ]` in ListOps.
 
-    Cells say which other symbols open a list and which close it. For each operator and count of
-    arguments, a plan picks one of two readers on held-out examples: fold the operator's table
-    for two arguments along the list, or sort the list and read two places of it. An order to
-    sort by is how often each value comes out of some operator's table for two.
+    An answer is one symbol, and the symbols seen as answers are the values. It learns which other
+    symbols open a list and which close it. For each operator and number of arguments, up to 8,
+    held-out examples pick one of two plans: fold the operator's two-argument table along the list,
+    or sort the list and read two positions of it. Values are sorted by how often some operator's
+    two-argument table gives each.
     """
 
     def _learn(self, prompts: Sequence[Symbols], answers: Sequence[Symbols]) -> None:
@@ -215,11 +224,11 @@ class TreeFolder(Solver):
         self.symbols = Vocabulary([self.values.symbols, *prompts])
         size, count = len(self.symbols), len(self.values)
         self.roles = ChoiceTable([size], 3)
-        cases = (prompts[i] for i in word_by_word(prompts, answers, Random(self.seed), 0))
+        cases = (prompts[i] for i in _word_by_word(prompts, answers, Random(self.seed), 0))
         self.roles.learn(lambda case, read: self._root_of(case, read, []) >= 0, cases)
         self.pairs = RAMTable([size, count, count], count)
-        self.picks = RAMTable([size, MOST_ARGUMENTS + 1, count, count], count)
-        self.plans = RAMTable([size, MOST_ARGUMENTS + 1], 1 + size * len(_PLACES))
+        self.picks = RAMTable([size, _MOST_ARGUMENTS + 1, count, count], count)
+        self.plans = RAMTable([size, _MOST_ARGUMENTS + 1], 1 + size * len(_PICKS))
         self.ranks = np.zeros((size, count), np.int64)
         forest = self._parse(prompts)
         nested = forest.roots >= count
@@ -245,7 +254,7 @@ class TreeFolder(Solver):
                 stack[-1].append(symbol)
             elif role == _OPENS:
                 stack.append([symbol, 0])
-            elif len(stack) == 1 or not 2 < len(stack[-1]) <= 2 + MOST_ARGUMENTS:
+            elif len(stack) == 1 or not 2 < len(stack[-1]) <= 2 + _MOST_ARGUMENTS:
                 return -1
             else:
                 nodes.append(stack.pop())
@@ -260,10 +269,9 @@ class TreeFolder(Solver):
                 roots.append(self._root_of(prompt, read, nodes))
             except EmptyCellError:
                 roots.append(-1)
-        padding = [-1] * (2 + MOST_ARGUMENTS)
-        table = np.array([node + padding[len(node) :] for node in nodes], int).reshape(
-            -1, len(padding)
-        )
+        padding = [-1] * (2 + _MOST_ARGUMENTS)
+        padded = [node + padding[len(node) :] for node in nodes]
+        table = np.array(padded, int).reshape(-1, len(padding))
         return _Forest(table[:, 0], table[:, 2:], table[:, 1], np.array(roots))
 
     def _evaluate(self, forest: _Forest) -> Array:
@@ -278,9 +286,8 @@ class TreeFolder(Solver):
             sizes = (arguments >= 0).sum(1)
             plans = self.plans.best([operators, sizes])
             picked = self.picks.best([operators, sizes, *self._picked(arguments, plans)])
-            values[count + nodes] = np.where(
-                plans > _FOLD, picked, self._folded(operators, arguments)
-            )
+            folded = self._folded(operators, arguments)
+            values[count + nodes] = np.where(plans > _FOLD, picked, folded)
         return values
 
     def _folded(self, operators: Array, arguments: Array) -> Array:
@@ -291,10 +298,10 @@ class TreeFolder(Solver):
 
     def _picked(self, arguments: Array, plans: Array) -> Array:
         """The two sorted arguments that each plan reads."""
-        orders, positions = np.divmod(np.maximum(plans - 1, 0), len(_PLACES))
+        orders, positions = np.divmod(np.maximum(plans - 1, 0), len(_PICKS))
         ranks = np.where(arguments < 0, len(self.values), self.ranks[orders[:, None], arguments])
         ordered = np.take_along_axis(arguments, ranks.argsort(1), 1)
-        return np.take_along_axis(ordered, np.array(_PLACES)[positions], 1).T
+        return np.take_along_axis(ordered, np.array(_PICKS)[positions], 1).T
 
     def _count(self, operators: Array, arguments: Array, results: Array) -> None:
         for table in (self.pairs, self.picks, self.plans):
@@ -305,11 +312,13 @@ class TreeFolder(Solver):
             outcomes = self.pairs.best([operator, every[:, None], every])
             self.ranks[operator] = (outcomes.ravel() == every[:, None]).sum(1).argsort().argsort()
         for operator, size in np.unique(np.column_stack([operators, sizes]), axis=0).tolist():
-            own = (operators == operator) & (sizes == size)
-            plan = self._choose(operator, arguments[own, :size], results[own], np.unique(operators))
+            these = (operators == operator) & (sizes == size)
+            plan = self._choose(
+                operator, arguments[these, :size], results[these], np.unique(operators)
+            )
             self.plans.add([operator, size], plan)
-            picked = self._picked(arguments[own], np.full(own.sum(), plan))
-            self.picks.add([operator, size, *picked], results[own] if plan > _FOLD else -1)
+            picked = self._picked(arguments[these], np.full(these.sum(), plan))
+            self.picks.add([operator, size, *picked], results[these] if plan > _FOLD else -1)
 
     def _choose(self, operator: int, arguments: Array, results: Array, orders: Array) -> int:
         aside = np.arange(len(results)) % _VALIDATE_EVERY == 0
@@ -324,8 +333,33 @@ class TreeFolder(Solver):
                 guesses = table.best(list(picked[:, aside]))
             return int((guesses == results[aside]).sum())
 
-        positions = [n for n, pair in enumerate(_PLACES) if pair[1] < arguments.shape[1]]
-        positions.sort(key=lambda n: len(set(_PLACES[n])))  # of equals, the simplest is taken
-        return max(
-            [_FOLD, *(1 + int(o) * len(_PLACES) + n for n in positions for o in orders)], key=merit
-        )
+        positions = [n for n, pair in enumerate(_PICKS) if pair[1] < arguments.shape[1]]
+        positions.sort(key=lambda n: len(set(_PICKS[n])))  # of equals, the simplest is taken
+        plans = (1 + int(order) * len(_PICKS) + n for n in positions for order in orders)
+        return max([_FOLD, *plans], key=merit)
+
+
+def _word_by_word(
+    prompts: Sequence[Sequence[Hashable]],
+    answers: Sequence[Sequence[Hashable]],
+    rng: Random,
+    more: int,
+) -> list[int]:
+    """Indices in which new words come as few at a time as can be, each with some practice.
+
+    Up to `more` others follow. Of two prompts as short, the one with the longer answer shows more
+    and comes first.
+    """
+    waiting = rng.sample(range(len(prompts)), len(prompts))
+    waiting.sort(key=lambda index: (len(prompts[index]), -len(answers[index])))
+    words = [frozenset(prompt) for prompt in prompts]
+    known: frozenset[Hashable] = frozenset()
+    order: list[int] = []
+    rest: list[int] = []
+    while waiting:
+        known |= words[min(waiting, key=lambda index: len(words[index] - known))]
+        ready = [index for index in waiting if words[index] <= known]
+        waiting = [index for index in waiting if not words[index] <= known]
+        order += ready[:_FOR_EACH_WORD]
+        rest += ready[_FOR_EACH_WORD:]
+    return order + rng.sample(rest, min(more, len(rest)))

@@ -1,4 +1,4 @@
-"""Answering a question about a story by hops over its sentences."""
+"""Answering a question about a story: find its word classes, then hop over its sentences."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -8,18 +8,16 @@ import numpy as np
 
 from tallylm._base.arrays import Array
 from tallylm._base.errors import require
-from tallylm.ramnet.choices import MAX_ACTIONS, counted, verdicts
+from tallylm.ramnet.choices import MAX_ACTIONS, best_actions, counted
 from tallylm.ramnet.layers import RAMTable
 from tallylm.ramnet.parts import Part
 from tallylm.ramnet.solvers.base import Answer, Solver, Symbols, Vocabulary
 from tallylm.ramnet.solvers.hops import Goals, Hop, Route, Stories, Wire, find_neurons
 
-# --- Which words stand in each other's places, found from sentences alone.
-
 Sentence = tuple[Hashable, ...]
 _Coded = tuple[int, ...]
 
-MOST_SLOTS = 16
+_MOST_SLOTS = 16
 _GAP = -2
 _IN_A_CLASS = 2  # slots, for a class that can stand more than once in a sentence
 
@@ -44,7 +42,7 @@ class WordClasses(Part):
         self.slots: list[tuple[int, int]] = []  # a class, and which of its words in the sentence
         for sentence in (*coded[0], *coded[1]):
             self.slots += [slot for slot in self._filled(sentence) if slot not in self.slots]
-        self.slots = sorted(self.slots[:MOST_SLOTS])
+        self.slots = sorted(self.slots[:_MOST_SLOTS])
         self.frames = Vocabulary([map(self._frame, (*coded[0], *coded[1]))])
 
     def read(self, sentences: Sequence[Sentence]) -> Array:
@@ -64,7 +62,7 @@ class WordClasses(Part):
     def _filled(self, sentence: _Coded) -> dict[tuple[int, int], int]:
         filled: dict[tuple[int, int], int] = {}
         for word in filter(self.classes.__contains__, sentence):
-            rank = sum(own == self.classes[word] for own, _ in filled)
+            rank = sum(kind == self.classes[word] for kind, _ in filled)
             if rank < _IN_A_CLASS:
                 filled[self.classes[word], rank] = word
         return filled
@@ -90,34 +88,31 @@ def _classes(groups: Sequence[Sequence[_Coded]]) -> dict[int, int]:
 def _next_join(sentences: Sequence[_Coded], classes: dict[int, int]) -> tuple[int, int] | None:
     """The neighbour must be a word of a class, or one that never stands anywhere else."""
     counts = Counter(word for sentence in sentences for word in sentence)
-    pairs = Counter(pair for own in sentences for pair in pairwise(own))
+    pairs = Counter(pair for sentence in sentences for pair in pairwise(sentence))
     for (left, right), count in pairs.items():
         for word, other, side in ((left, right, 1), (right, left, -1)):
             only_here = counts[other] == count and (word in classes or other not in classes)
-            if counts[word] == count and (
-                only_here or (other in classes and counts[other] > count)
-            ):
+            of_a_class = other in classes and counts[other] > count
+            if counts[word] == count and (only_here or of_a_class):
                 return word, side
     return None
 
 
 def _joined(sentence: _Coded, word: int, side: int) -> _Coded:
-    taken = {position + side for position, own in enumerate(sentence) if own == word}
-    return tuple(own for position, own in enumerate(sentence) if position not in taken)
-
-
-# --- Answering a question about a story by hops over its sentences.
+    taken = {position + side for position, other in enumerate(sentence) if other == word}
+    return tuple(other for position, other in enumerate(sentence) if position not in taken)
 
 
 class StoryReader(Solver):
-    """A prompt is some sentences and last a question, each a row of words.
+    """A solver that answers questions about stories in templated language, as in bAbI.
 
-    Each neuron follows up to three hops from the question, reads a few things about the sentences
-    that it reached, and either copies a word of the last or gives a stored answer. The surest
-    neuron is heard. Hops and wiring are found by search.
+    A prompt is some sentences and last a question, each a row of words. Each neuron follows up to
+    three hops from the question, by equal words and recency, and reads a few facts about the
+    sentences that it reached. It either copies a word of the last one, or gives one of up to 46
+    stored answers. The most confident neuron decides. Hops and wiring are found by search.
 
-    `fit(..., supports=...)` takes, for each prompt, the numbers of the sentences that matter.
-    They decide which routes the search goes on from, and nothing else.
+    `fit(..., supports=...)` takes, for each prompt, the numbers of the sentences that matter. They
+    decide which routes the search extends, and nothing else.
     """
 
     def _learn(
@@ -134,40 +129,22 @@ class StoryReader(Solver):
         present = np.zeros((len(prompts), len(self.classes.words) + 1), np.bool_)
         present[stories.owners[:, None], stories.sentences[:, :-1]] = True
         words = [np.array(self.classes.words.encode(answer), int) + 1 for answer in wanted]
-        copied = [own.all() and row[own].all() for row, own in zip(present, words, strict=True)]
-        recalled = {answer for answer, own in zip(wanted, copied, strict=True) if not own}
-        commonest = [answer for answer, _ in Counter(wanted).most_common() if answer in recalled]
-        capacity = MAX_ACTIONS - MOST_SLOTS
-        require(
-            len(commonest) <= capacity,
-            f"at most {capacity} answers may be absent from their stories",
-        )
-        self.answers = commonest
+        copied = [ids.all() and row[ids].all() for row, ids in zip(present, words, strict=True)]
+        recalled = {answer for answer, whole in zip(wanted, copied, strict=True) if not whole}
+        most = MAX_ACTIONS - _MOST_SLOTS
+        require(len(recalled) <= most, f"at most {most} answers may be absent from their stories")
+        self.answers = [answer for answer, _ in Counter(wanted).most_common() if answer in recalled]
         self.lists = any(len(answer) > 1 for answer in wanted if answer not in recalled)
         copies = np.zeros_like(present)
-        for row, own, whole in zip(copies, words, copied, strict=True):
-            row[own] = whole
+        for row, ids, whole in zip(copies, words, copied, strict=True):
+            row[ids] = whole
         labels = [self.answers.index(a) if a in self.answers else -1 for a in wanted]
-        supporting = None
-        if supports is not None:
-            inside = (
-                0 <= n < len(p) - 1 for p, own in zip(prompts, supports, strict=False) for n in own
-            )
-            require(
-                len(supports) == len(prompts) and all(inside), "give each prompt's own sentences"
-            )
-            supporting = np.zeros(len(stories.owners), np.bool_)
-            for start, own in zip(stories.starts[stories.questions], supports, strict=True):
-                supporting[start + np.array(own, int)] = True
+        supporting = None if supports is None else _supporting(stories, supports)
         goals = Goals(copies, np.array(labels), len(self.answers), _folds(prompts), supporting)
-        self.neurons: list[tuple[tuple[Hop, ...], list[Wire], RAMTable]] = [
-            (
-                route.hops,
-                wiring,
-                counted(goals.rows(stories, route.chains), route.addresses(wiring)),
-            )
-            for route, wiring in find_neurons(stories, goals)
-        ]
+        self.neurons: list[tuple[tuple[Hop, ...], list[Wire], RAMTable]] = []
+        for route, wiring in find_neurons(stories, goals):
+            table = counted(goals.rows(stories, route.chains), route.addresses(wiring))
+            self.neurons.append((route.hops, wiring, table))
 
     def _answer(self, prompts: Sequence[Symbols]) -> list[Answer]:
         require(all(map(len, prompts)), "a prompt ends in a question")
@@ -176,30 +153,39 @@ class StoryReader(Solver):
         listed: list[dict[int, Answer]] = [{} for _ in prompts]  # by the sentence copied from
         for hops, wiring, table in self.neurons:
             route = Route.along(stories, hops)
-            ends: Array = route.chains[:, -1]
-            for end, action, sureness in zip(
-                ends, *verdicts(table, route.addresses(wiring)), strict=True
-            ):
+            choices = best_actions(table, route.addresses(wiring))
+            for end, action, confidence in zip(route.chains[:, -1], *choices, strict=True):
                 question = stories.owners[end]
                 if action >= slots:
                     answer = self.answers[action - slots]
                 else:
                     answer = self.classes.words.decode([stories.sentences[end, action] - 1])
-                    if sureness > 0.5:
+                    if confidence > 0.5:
                         listed[question][end] = answer
-                if answer and sureness >= max(best[question][0], 1e-9):
-                    best[question] = sureness, answer
+                if answer and confidence >= max(best[question][0], 1e-9):
+                    best[question] = confidence, answer
         answers = [answer for _, answer in best]
-        for question, own in enumerate(listed):
-            if self.lists and answers[question] in own.values():
-                words = (word for end in sorted(own) for word in own[end] or ())
+        for question, copies in enumerate(listed):
+            if self.lists and answers[question] in copies.values():
+                words = (word for end in sorted(copies) for word in copies[end] or ())
                 answers[question] = tuple(dict.fromkeys(words))
         return answers
 
     def _stories(self, prompts: Sequence[Symbols]) -> Stories:
-        sentences = self.classes.read([tuple(own) for prompt in prompts for own in prompt])
-        classes = [own for own, _ in self.classes.slots]
+        sentences = self.classes.read([tuple(row) for prompt in prompts for row in prompt])
+        classes = [kind for kind, _ in self.classes.slots]
         return Stories.of(sentences, list(map(len, prompts)), classes)
+
+
+def _supporting(stories: Stories, supports: Sequence[Sequence[int]]) -> Array:
+    """A mask of the sentences that matter."""
+    require(len(supports) == len(stories.questions), "give supports for each prompt")
+    mask = np.zeros(len(stories.owners), np.bool_)
+    for question, numbers in zip(stories.questions, supports, strict=True):
+        start = stories.starts[question]
+        require(all(0 <= n < question - start for n in numbers), "supports must be in the story")
+        mask[start + np.array(numbers, int)] = True
+    return mask
 
 
 def _folds(prompts: Sequence[Symbols]) -> Array:
