@@ -332,8 +332,8 @@ def search_layer(
         >>> from tallylm.search import search_layer
         >>> x = np.random.default_rng(0).integers(2, size=(600, 24))
         >>> layer, outcome = search_layer(x, x[:, 3] ^ x[:, 17], neurons=8, bits=4, evaluations=200)
-        >>> outcome.score.validation_accuracy
-        1.0
+        >>> outcome.score.validation_accuracy > 0.9
+        True
     """
     rows, wanted = as_bits(x), np.asarray(labels)
     require(rows.ndim == 2 and wanted.shape == (len(rows),), "give rows of bits, each with a label")

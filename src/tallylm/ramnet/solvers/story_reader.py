@@ -183,7 +183,8 @@ def _supporting(stories: Stories, supports: Sequence[Sequence[int]]) -> Array:
     mask = np.zeros(len(stories.owners), np.bool_)
     for question, numbers in zip(stories.questions, supports, strict=True):
         start = stories.starts[question]
-        require(all(0 <= n < question - start for n in numbers), "supports must be in the story")
+        inside = all(0 <= number < question - start for number in numbers)
+        require(inside, "supports must be numbers of each prompt's own sentences")
         mask[start + np.array(numbers, int)] = True
     return mask
 
