@@ -4,7 +4,7 @@ import json
 
 import tallylm
 from benchmarks.tools import row, table
-from tallylm.tasks.drift.study import GPT2, SMOLLM
+from tallylm.tasks.drift import GPT2, SMOLLM
 
 PARTS = {GPT2: "answers,cost,fluency,ablations,training", SMOLLM: "answers,cost,fluency,rules"}
 

@@ -4,7 +4,7 @@ import numpy as np
 
 import tallylm
 from tallylm.api.generation import generate
-from tallylm.decoding.regulators.gates import words_of
+from tallylm.decoding.regulators.embedders import words_of
 from tallylm.interface import LanguageModel
 
 REQUEST = "Why is a tomato both a fruit and a vegetable ?"

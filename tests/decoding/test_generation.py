@@ -33,16 +33,18 @@ def expected(probs, temperature, top_k=None, top_p=1.0, min_p=0.0):
     return np.bincount(order[kept], weights[kept], len(probs)) / weights[kept].sum()
 
 
-def flat(group, floor):
+def flat(group, min_prob):
     return np.arange(64), PROBS.copy()
 
 
-def in_eights(group, floor):
+def in_eights(group, min_prob):
     blocks = PROBS.reshape(8, 8)
     if group != ALL_TOKENS:
         return np.arange(8) + 8 * (-2 - group), blocks[-2 - group] / blocks[-2 - group].sum()
     parts = [
-        (np.arange(8) + 8 * n, block) if block.sum() >= floor * 0.5 else ([-2 - n], [block.sum()])
+        (np.arange(8) + 8 * n, block)
+        if block.sum() >= min_prob * 0.5
+        else ([-2 - n], [block.sum()])
         for n, block in enumerate(blocks)
     ]
     return tuple(map(np.concatenate, zip(*parts, strict=True)))

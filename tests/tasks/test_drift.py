@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import tallylm
+from tallylm._io.store import Checkpoint
 from tallylm.analysis.comparison import paired
-from tallylm.tasks.drift import methods as prompts
-from tallylm.tasks.drift import runs as bench
-from tallylm.tasks.drift.methods import SAMPLING, Output
-from tallylm.tasks.drift.runs import Judge, answer_f1
+from tallylm.tasks.drift import prompts
+from tallylm.tasks.drift.methods import SAMPLING, DecodingMethod, MethodRunner
+from tallylm.tasks.drift.prompts import Output, TopicJudge, answer_f1
 
 from scripted import GOOD, embed
 from support import prose, public, write
@@ -22,7 +22,7 @@ def test_the_judge():
         f"{GOOD[0]} The shares fell on the market.",
         "",
     ]
-    figures = Judge(embed, "").figures([prompt] * 4, [Output(text, 1, 1) for text in texts])
+    figures = TopicJudge(embed, "").figures([prompt] * 4, [Output(text, 1, 1) for text in texts])
     assert figures["clean"].tolist() == [1, 0, 0, 0]
     assert figures["loops"].tolist() == [0, 1, 0, 0]
     assert figures["off_topic"].tolist() == [0, 0, 0.5, 0]
@@ -33,7 +33,7 @@ def test_f1_and_intervals():
     noise = np.random.default_rng(0).normal(size=400)
     assert paired(noise + 1, noise) == pytest.approx({"value": 1, "low": 1, "high": 1})
     alone, grouped = (
-        paired(np.sort(noise), 0 * noise, own) for own in (None, np.arange(400) // 100)
+        paired(np.sort(noise), 0 * noise, groups) for groups in (None, np.arange(400) // 100)
     )
     assert alone["high"] - alone["low"] == pytest.approx(2 * 1.96 / 20, rel=0.15)
     assert grouped["high"] > 3 * alone["high"]
@@ -46,19 +46,22 @@ def test_tuning_and_test_prompts_share_no_article():
     assert len(test) >= 300
     tuned = {prompt.article for prompt in tuning}
     assert not tuned & {prompt.article for prompt in test + prompts.questions(None, False)}
-    assert all(len(prompt.rivals) == 11 and prompt.text not in prompt.rivals for prompt in test)
+    assert all(len(prompt.decoys) == 11 and prompt.text not in prompt.decoys for prompt in test)
 
 
-def test_saved_outputs_are_not_generated_again(beam, tmp_path):
-    asked, path = [prompts.Prompt("The value", "x")], tmp_path / "outputs.jsonl"
-    first = bench.Bench(beam.core, embed, None, 0, path).outputs({"own": SAMPLING}, asked)
-    with path.open("a") as file:
-        file.write('{"method": "cut sh')
-    assert bench.Bench(None, embed, None, 0, path).outputs({"own": SAMPLING}, asked) == first
+def test_saved_outputs_are_not_generated_again(beam, tmp_path, monkeypatch):
+    def outputs():
+        runner = MethodRunner(beam.core, embed, None, 0, Checkpoint(tmp_path / "saved", "run", 30))
+        methods = {"plain": SAMPLING, "regulated": SAMPLING.regulated()}
+        return runner.outputs(methods, [prompts.Prompt("The value", "x")])
+
+    first = outputs()
+    monkeypatch.setattr(DecodingMethod, "__call__", None)
+    assert outputs() == first
 
 
 def test_the_task_runs_on_a_table_model(here, monkeypatch):
-    monkeypatch.setattr(bench.Bench.outputs, "__defaults__", (24,))
+    monkeypatch.setattr(MethodRunner.outputs, "__defaults__", (24,))
     lines = [line for line in prose().split("\n") if len(line.split()) > 10][:12]
     qas = [[{"question": line, "answers": [{"text": "value"}]}] for line in lines[:6]]
     data = [
@@ -77,3 +80,5 @@ def test_the_task_runs_on_a_table_model(here, monkeypatch):
     assert result.detail["cost"]["same_text"]
     assert len(result.detail["ablations"]["sampling"]) == 15
     assert json.loads((here / "out" / "result.json").read_text())["files"] == ["outputs.jsonl"]
+    saved = json.loads((here / "out" / "outputs.jsonl").read_text().splitlines()[0])
+    assert saved.keys() == {"method", "prompt", *Output._fields}

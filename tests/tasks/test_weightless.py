@@ -13,6 +13,7 @@ import pytest
 
 import tallylm
 from tallylm import ramnet
+from tallylm.tasks.code_completion import without_copies
 from tallylm.tasks.public_tasks import (
     OPERATORS,
     deduction_example,
@@ -23,7 +24,7 @@ from tallylm.tasks.public_tasks import (
     read_proofwriter,
     read_scan,
 )
-from tallylm.tasks.solver_tasks import in_columns, without_copies
+from tallylm.tasks.solver_tasks import in_columns
 
 from support import public, write
 
@@ -33,13 +34,13 @@ BABI = "qa2_two-supporting-facts_{}.txt"
 def stories(count, rng):
     """Who owns a thing, and where that owner last flew."""
     for _ in range(count):
-        birds, lines, places = ["Ada", "Bo", "Cy"], [], {}
+        birds, lines, trees = ["Ada", "Bo", "Cy"], [], {}
         owner, thing = rng.choice(birds), rng.choice(["gem", "key"])
         for bird in [*rng.sample(birds, 3), *rng.choices(birds, k=2)]:
-            places[bird] = len(lines) + 1, rng.choice(["oak", "elm", "ash", "fir"])
-            lines.append(f"{bird} flew to an {places[bird][1]}.")
+            trees[bird] = len(lines) + 1, rng.choice(["oak", "elm", "ash", "fir"])
+            lines.append(f"{bird} flew to an {trees[bird][1]}.")
         lines.append(f"That {thing} belongs to {owner}.")
-        lines.append(f"Which tree has that {thing}? \t{places[owner][1]}\t6 {places[owner][0]}")
+        lines.append(f"Which tree has that {thing}? \t{trees[owner][1]}\t6 {trees[owner][0]}")
         yield from (f"{number} {line}\n" for number, line in enumerate(lines, 1))
 
 
@@ -57,8 +58,8 @@ def data(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("data"), Random(0)
     for part in ("train", "test"):
         write(folder / "babi" / BABI.format(part), "".join(stories(150, rng)))
-        own = [line for line in commands() if (line.count("fep") == 2) == (part == "test")]
-        write(folder / "scan" / f"tasks_{part}_length.txt", "".join(own))
+        lines = [line for line in commands() if (line.count("fep") == 2) == (part == "test")]
+        write(folder / "scan" / f"tasks_{part}_length.txt", "".join(lines))
     examples = (listops_example(rng, 6) for _ in range(200))
     write(folder / "test_d20s.tsv", "".join(f"{y}\t( {' '.join(x)} )\n" for x, (y,) in examples))
     story = (

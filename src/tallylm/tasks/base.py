@@ -84,7 +84,7 @@ BUILT_IN_TASKS = {
     "babi": "tallylm.tasks.public_tasks:Babi",
     "scan": "tallylm.tasks.public_tasks:Scan",
     "listops": "tallylm.tasks.public_tasks:ListOps",
-    "code": "tallylm.tasks.solver_tasks:Code",
+    "code": "tallylm.tasks.code_completion:Code",
     "drift": "tallylm.tasks.drift:Drift",
 }
 _TASKS = Registry("task", "tallylm.tasks", BUILT_IN_TASKS)

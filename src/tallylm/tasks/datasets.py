@@ -1,4 +1,8 @@
-"""Public data sets: found under `$TALLYLM_DATA` or in the user's cache, or else downloaded."""
+"""The files of public data sets.
+
+They are looked for under `$TALLYLM_DATA`, then in the user's cache, and else downloaded and
+checked. `locate` looks in a task's `--data` folder instead, if one is given.
+"""
 
 import atexit
 import hashlib
@@ -10,6 +14,7 @@ import tarfile
 import tempfile
 import urllib.request
 import zipfile
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, lru_cache
 from http.client import HTTPException
@@ -21,11 +26,18 @@ from platformdirs import user_cache_path
 from tallylm._base import progress
 from tallylm._base.errors import InputError
 from tallylm._io.files import replacing
+from tallylm.text.formats.readers import read_inputs
+from tallylm.text.formats.records import Reading
+from tallylm.text.formats.sources import without_compression
 
 FILES: dict[str, list[str]] = json.loads(
     resources.files("tallylm.tasks").joinpath("datasets.json").read_bytes()
 )
 """Each file's address and sha256. After a `#` comes its name inside an archive."""
+
+_FAILURES = (OSError, HTTPException, EOFError, KeyError, tarfile.TarError, zipfile.BadZipFile)
+
+Location = str | os.PathLike[str]
 
 
 def find(name: str) -> Path | None:
@@ -45,14 +57,7 @@ def fetch(name: str) -> Path:
     address, sha256 = FILES[name]
     try:
         data = _contents(address)
-    except (
-        OSError,
-        HTTPException,
-        EOFError,
-        KeyError,
-        tarfile.TarError,
-        zipfile.BadZipFile,
-    ) as error:
+    except _FAILURES as error:
         raise InputError(
             f"cannot download {address} ({error}); put it at $TALLYLM_DATA/{name}"
         ) from None
@@ -63,6 +68,49 @@ def fetch(name: str) -> Path:
     with replacing(path) as file:
         file.write(data)
     return path
+
+
+def locate(data: Location | None, name: str) -> Path | None:
+    """A public file, or the one of its name in the folder `data` or in its usual subfolder."""
+    if data is None:
+        return fetch(name)
+    *folders, file_name = name.split("/")
+    if not Path(data).is_dir():
+        raise InputError(f"--data names no folder: {data}")
+    candidates = [Path(data), *(Path(data, folder) for folder in folders), Path(data, *folders)]
+    if name in FILES:  # as its makers lay it out
+        candidates.append(Path(data, FILES[name][0].split("/")[-2]))
+    paths = (path for each in candidates if each.is_dir() for path in sorted(each.iterdir()))
+    return next((p for p in paths if without_compression(p).name.lower() == file_name), None)
+
+
+def locate_pairs(data: Location | None, names: dict[str, str]) -> dict[str, tuple[Path, Path]]:
+    """For each pattern whose files are there: its `{}` filled with `train`, and with `test`."""
+    pairs = {}
+    for name, pattern in names.items():
+        train, test = (locate(data, pattern.format(part)) for part in ("train", "test"))
+        if train and test:
+            pairs[name] = train, test
+        elif found := train or test:
+            lacking = Path(pattern.format("test" if train else "train")).name
+            raise InputError(f"{found} has no {lacking} beside it")
+    if not pairs:
+        example = Path(next(iter(names.values())).format("train")).name
+        raise InputError(f"{data} holds none of this task's files, such as {example}")
+    return pairs
+
+
+def lines_of(path: Path) -> Iterator[tuple[str, str]]:
+    """Each line that is not blank, and its file and number for a message."""
+    found = False
+    for batch in read_inputs(path, Reading("line", format="text")):
+        assert batch.lines is not None
+        for number, line in zip(batch.lines.tolist(), batch.texts.strings(), strict=True):
+            if line.strip():
+                found = True
+                yield line.strip(), f"{path}, line {number}"
+    if not found:
+        raise InputError(f"{path} holds no examples")
 
 
 def _download_folder() -> Path:

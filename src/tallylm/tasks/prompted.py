@@ -1,6 +1,10 @@
-"""Tasks of prompts and answers, on which a transformer is trained. This needs no PyTorch."""
+"""Tasks of prompts and answers, on which a transformer is trained. This needs no PyTorch.
 
-import os
+`PromptTask` is the base class, and the one to extend for a new task. After it come the built-in
+ones: `Addition`, `Brackets`, both at once as `Joint`, and `Custom` for a user's files. Training
+and testing are in `prompted_study`.
+"""
+
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,16 +16,29 @@ import xxhash
 
 from tallylm._base.errors import InputError, needing_extra, require
 from tallylm.tasks.base import Example, Split, TaskResult
+from tallylm.tasks.datasets import Location
 from tallylm.text.formats.readers import read_inputs
 from tallylm.text.formats.records import BadRecord, Reading, find_field
 from tallylm.text.formats.sources import format_of
 
-# --- What a task of prompts and answers must say about itself. This needs no PyTorch.
-
 _VALIDATION_EXAMPLES = 400
+
+SIZES = (2, 3, 4, 5)  # the digits of the terms that addition trains on
+
+OPENERS, CLOSERS = "([{", ")]}"
+DEPTHS = (2, 4, 6, 8, 10, 12, 16, 20)
+GENERATORS = ("cap", "peak")
+VARIANTS = ("first-error", "balanced", "three-errors")
+BALANCED = "--"
+_MOST_PAIRS = 49  # so that every index has two digits
+
+MAX_SYMBOLS = 1024  # in one example of a custom task
+_VALIDATION_SHARE = 0.05  # of its prompts, up to `_VALIDATION_EXAMPLES`
 
 
 class PromptTask(ABC):
+    """A subclass gives its `symbols`, and says how to `draw` examples and make test `splits`."""
+
     symbols: Sequence[str]
     context: int = 128  # the most symbols in a prompt and its answer, and one more
     reference: str = "none"
@@ -69,11 +86,6 @@ class PromptTask(ABC):
         return self.study.run(seeds, folder)
 
 
-# --- Adding two numbers, digit by digit.
-
-SIZES = (2, 3, 4, 5)
-
-
 def addition_example(rng: Random, digits: int) -> Example:
     """The sum has one digit more than its terms, and is written lowest digit first."""
     a, b = (rng.randrange(10 ** (digits - 1), 10**digits) for _ in range(2))
@@ -86,7 +98,7 @@ class Addition(PromptTask):
     symbols = "0123456789+"
     context = 32
     reference = "OpenMythos: 1.00 at 4 loops, and less with more"
-    # With short sums first, heads can set hard before the longest come in.
+    # No curriculum: heads that settle on short sums may never learn the longest.
     defaults: ClassVar = {
         "steps": 4200,
         "positions": "learned",
@@ -104,16 +116,6 @@ class Addition(PromptTask):
             )
             for digits in (*SIZES, SIZES[-1] + 1)
         }
-
-
-# --- Finding the first error in a string of brackets.
-
-OPENERS, CLOSERS = "([{", ")]}"
-DEPTHS = (2, 4, 6, 8, 10, 12, 16, 20)
-GENERATORS = ("cap", "peak")
-VARIANTS = ("first-error", "balanced", "three-errors")
-BALANCED = "--"
-_MOST_PAIRS = 49  # so that every index has two digits
 
 
 def first_error(text: str) -> str:
@@ -217,9 +219,6 @@ def _counts_match(text: Any) -> bool:
     return all(counts[a] == counts[b] for a, b in zip(OPENERS, CLOSERS, strict=True))
 
 
-# --- Two tasks in one network.
-
-
 class Joint(PromptTask):
     """One transformer learns brackets and addition together."""
 
@@ -235,14 +234,6 @@ class Joint(PromptTask):
 
     def splits(self, rng: Random) -> dict[str, Split]:
         return {name: split for part in self.parts for name, split in part.splits(rng).items()}
-
-
-# --- A user's own task: one file of prompts and answers to train on, and one to test.
-
-MAX_SYMBOLS = 1024  # in one example
-_VALIDATION_SHARE, _VALIDATION_MOST = 0.05, 400
-
-Location = str | os.PathLike[str]
 
 
 class Custom(PromptTask):
@@ -263,9 +254,9 @@ class Custom(PromptTask):
             _read(Path(path) if path else _named(data, name), tokens)
             for name, path in (("train", train), ("test", test))
         )
-        # Validation takes whole prompts, so that none of its own is trained on.
+        # Validation takes whole prompts, so that none of them is trained on.
         prompts = list(dict.fromkeys(example.prompt for example in training))
-        count = min(int(len(prompts) * _VALIDATION_SHARE), _VALIDATION_MOST)
+        count = min(int(len(prompts) * _VALIDATION_SHARE), _VALIDATION_EXAMPLES)
         held = set(Random(0).sample(prompts, count))
         self.train = [example for example in training if example.prompt not in held]
         self.held_out = list(dict.fromkeys(e for e in training if e.prompt in held))
@@ -280,7 +271,7 @@ class Custom(PromptTask):
         return rng.choice(self.train)
 
     def validation(self, rng: Random) -> list[Example]:
-        return self.held_out or self.train[:_VALIDATION_MOST]
+        return self.held_out or self.train[:_VALIDATION_EXAMPLES]
 
     def splits(self, rng: Random) -> dict[str, Split]:
         return {"test": Split(self.test)}
@@ -296,11 +287,8 @@ class Custom(PromptTask):
 
 def _named(folder: Location | None, name: str) -> Path:
     require(folder, "give --train and --test, or --data FOLDER with train.jsonl and test.jsonl")
-    found = [
-        path
-        for path in sorted(Path(str(folder)).iterdir())
-        if path.name.lower().startswith(f"{name}.")
-    ]
+    paths = Path(str(folder)).iterdir()
+    found = [path for path in paths if path.name.lower().startswith(f"{name}.")]
     require(len(found) == 1, f"{folder} must hold one file named like {name}.jsonl")
     return found[0]
 
@@ -319,9 +307,8 @@ def _read(path: Path, tokens: str) -> list[Example]:
     for batch in read_inputs(path, reading):
         assert batch.records
         assert batch.lines is not None
-        for prompt, record, line in zip(
-            batch.texts.strings(), batch.records(), batch.lines, strict=True
-        ):
+        prompts = batch.texts.strings()
+        for prompt, record, line in zip(prompts, batch.records(), batch.lines, strict=True):
             answer = find_field(record, "answer")
             if not isinstance(answer, str | int | float):
                 raise InputError(f"{path}, line {line}: the answer must be text or a number")

@@ -1,4 +1,8 @@
-"""Training a transformer on a task for several seeds, and the two experiments on its loops."""
+"""Training a transformer on a `PromptTask` for several seeds, and testing it.
+
+An example is one row of tokens: prompt, separator, answer, end marker, and only then padding. A
+looped network is also tested at other loop counts, and for whether its state settles.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
@@ -24,11 +28,13 @@ from tallylm.models.neural.trainer import IGNORED, TokenRows, summed_loss, train
 from tallylm.tasks.base import Example, TaskResult
 from tallylm.tasks.prompted import PromptTask
 
-# --- Examples as rows of tokens: prompt, separator, answer, end mark, and only then padding.
-
 _PADDING, _SEPARATOR, _END = range(3)
 _POOL = 16  # steps whose examples are drawn and sorted together
-_LEVELS = 12
+_LEVELS = 12  # of the curriculum
+_TOKENS_AT_ONCE = 1536  # in validation and tests
+_LOOP_COUNTS = (1, 2, 4, 8, 16, 32)
+_LEAST_STEPS = 600  # however small the training set
+_ENOUGH_TO_CHOOSE = 50  # validation examples, for their accuracy to choose the weights
 
 
 def length_of(example: Example) -> int:
@@ -42,12 +48,10 @@ class Coder:
 
     def check(self, examples: Sequence[Example], context: int) -> None:
         require(examples, "a split has no examples")
-        require(
-            max(map(length_of, examples)) <= context, f"an example passes the context of {context}"
-        )
-        unknown = {
-            own for example in examples for part in example for own in part
-        } - self._ids.keys()
+        longest = max(map(length_of, examples))
+        require(longest <= context, f"an example passes the context of {context}")
+        symbols = {symbol for example in examples for part in example for symbol in part}
+        unknown = symbols - self._ids.keys()
         require(not unknown, f"the task's symbols lack {min(map(repr, unknown), default='')}")
 
     def rows(self, examples: Sequence[Example]) -> TokenRows:
@@ -94,10 +98,8 @@ class TaskBatches:
             examples = [self._task.draw(rng, level) for _ in range(recipe.batch)]
             return list(map(self._coder.rows, by_length(examples, recipe.batch_tokens)))
         if self._pool_key != (key := (step // _POOL, level)):
-            self._pool_key, self._pool = (
-                key,
-                self._new_pool(Random(f"train {self._seed} {key}"), level),
-            )
+            self._pool_key = key
+            self._pool = self._new_pool(Random(f"train {self._seed} {key}"), level)
         return [self._coder.rows(self._pool[step % _POOL % len(self._pool)])]
 
     def _new_pool(self, rng: Random, level: float) -> list[list[Example]]:
@@ -108,11 +110,6 @@ class TaskBatches:
         pool = list(by_length(examples, total / _POOL))
         rng.shuffle(pool)
         return pool
-
-
-# --- How a trained network does on some examples, by its number of loops.
-
-TOKENS_AT_ONCE = 1536
 
 
 def validate(network: Transformer, batches: Sequence[TokenRows]) -> dict[str, float]:
@@ -135,7 +132,7 @@ def measure(
 ) -> dict[str, Any]:
     """Accuracy for each loop count, and how the state at the separator moves from loop to loop."""
     right, cosines, halted, hard = [], [], [], []
-    for group in by_length(examples, TOKENS_AT_ONCE):
+    for group in by_length(examples, _TOKENS_AT_ONCE):
         inputs, targets, wanted = coder.rows(group).tensors(network.tokens.device)
         trace = LoopTrace(counts)
         network(inputs, wanted, max(counts), trace=trace)
@@ -143,9 +140,8 @@ def measure(
         hard += [tuple(example.answer) != tuple(trivial_answer) for example in group]
         if trace.states:
             states = torch.cat([pick(state, wanted[:, :1]) for state in trace.states], 1)
-            cosines.append(
-                cosine_similarity(states[:, 1:].cpu().double(), states[:, :-1].cpu().double(), 2)
-            )
+            states = states.cpu().double()
+            cosines.append(cosine_similarity(states[:, 1:], states[:, :-1], 2))
         if trace.weights:
             halted.append((torch.stack(trace.weights) > 0).sum(0).gather(1, wanted[:, :1]))
     hits = torch.cat(right).cpu().numpy()
@@ -164,20 +160,13 @@ def _all_right(logits: Tensor, targets: Tensor) -> Tensor:
     return ((logits.argmax(2) == targets) | (targets == IGNORED)).all(1)
 
 
-# --- Training a transformer on a task for several seeds, and the two experiments on its loops.
-
-LOOP_COUNTS = (1, 2, 4, 8, 16, 32)
-_LEAST_STEPS = 600
-_ENOUGH_TO_CHOOSE = 50  # validation examples
-
-
 class Study:
     def __init__(
         self, task: PromptTask, model: str, preset: str, device: str, settings: Mapping[str, Any]
     ) -> None:
         require(1 <= task.examples <= 10**6, "--examples must be from 1 to 1,000,000")
         design = design_of(model, preset, context=task.context)
-        if preset == "default":  # an answer may name a place in the prompt
+        if preset == "default":  # an answer may name a position in the prompt
             design = design.changed(**{"positions": "digits", **task.defaults})
         shape, recipe = design.changed(**settings)
         require(shape.context >= task.context, f"this task needs a context of {task.context}")
@@ -186,23 +175,23 @@ class Study:
         self.task, self.model, self.preset = task, model, preset
         self.shape, self.recipe, self.device = shape, recipe, choose_device(device)
         looped = shape.loop != "none" and shape.shared
-        self.counts = sorted({shape.loops, *(LOOP_COUNTS if looped else ())})
+        self.counts = sorted({shape.loops, *(_LOOP_COUNTS if looped else ())})
 
     def run(self, seeds: range, folder: Path | None) -> TaskResult:
         alone = self.device.type == "cpu" and Team.join(self.device).size == 1
-        trials = (map_processes if alone or cluster_size() else map)(
-            partial(self._trial, folder), seeds
-        )
+        trial = partial(self._trial, folder)
+        trials = map_processes(trial, seeds) if alone or cluster_size() else map(trial, seeds)
         runs = list(progress.track(trials, "Seeds", len(seeds)))
         result = self._result(runs)
         if folder:
             self._plot(result, folder)
         return result
 
-    def _checkpoint_path(self, folder: Path, seed: int) -> Path:
+    def _checkpoint(self, folder: Path, seed: int) -> Checkpoint:
         """Of these very settings and data, since a file may change under the same options."""
-        run = type(self.task).__qualname__, self.task.facts(), self.shape, self.recipe, seed
-        return folder / f".{fingerprint((*run, self.task.symbols))}.resume"
+        task = type(self.task).__qualname__, self.task.facts(), self.task.symbols
+        run = fingerprint((task, self.shape, self.recipe, seed))
+        return Checkpoint(folder / f".{run}.resume", run, CHECKPOINT_SECONDS)
 
     def _trial(self, folder: Path | None, seed: int) -> dict[str, Any]:
         task, coder = self.task, Coder(self.task.symbols)
@@ -210,7 +199,7 @@ class Study:
         tests = task.splits(Random(f"test {seed}"))
         for examples in (held_out, *(split.examples for split in tests.values())):
             coder.check(examples, self.shape.context)
-        validation = list(map(coder.rows, by_length(held_out, TOKENS_AT_ONCE)))
+        validation = list(map(coder.rows, by_length(held_out, _TOKENS_AT_ONCE)))
 
         def check(network: Transformer) -> dict[str, float]:
             figures = validate(network, validation)
@@ -218,8 +207,7 @@ class Study:
                 figures["error"] = (1 - figures["accuracy"]) * (len(held_out) >= _ENOUGH_TO_CHOOSE)
             return figures
 
-        path = folder and self._checkpoint_path(folder, seed)
-        checkpoint = Checkpoint(path, path.name, CHECKPOINT_SECONDS) if path else None
+        checkpoint = self._checkpoint(folder, seed) if folder else None
         network = Transformer.seeded(self.shape, coder.vocabulary, seed)
         batches = TaskBatches(task, self.recipe, seed)
         state = train(network, self.recipe, batches, check, seed, self.device, checkpoint)
@@ -239,12 +227,12 @@ class Study:
             """By split, where every seed has it."""
             found = {name: [run["splits"][name].get(figure) for run in runs] for name in names}
             return {
-                name: np.mean(own, 0).tolist() for name, own in found.items() if None not in own
+                name: np.mean(row, 0).tolist() for name, row in found.items() if None not in row
             }
 
         def by_loops(figure: str) -> dict[str, dict[str, float]]:
             return {
-                name: dict(zip(columns, own, strict=True)) for name, own in mean(figure).items()
+                name: dict(zip(columns, row, strict=True)) for name, row in mean(figure).items()
             }
 
         names = list(runs[0]["splits"])
@@ -282,12 +270,11 @@ class Study:
         )
 
     def _structure(self) -> str:
-        shape = self.shape
+        shape, counts = self.shape, self.shape.attention == "stick"
         parts = {
             "a loop": shape.loop != "none",
             "each token's index": shape.positions != "none",
-            "attention that counts and finds the nearest or first match": shape.attention
-            == "stick",
+            "attention that counts and finds the nearest or first match": counts,
             "short examples first": self.recipe.curriculum and not self.task.training_size,
         }
         return "; ".join(part for part, present in parts.items() if present) or "none"

@@ -1,4 +1,10 @@
-"""Public reasoning tasks for the solvers of `ramnet`: bAbI, SCAN, ListOps and deduction."""
+"""Tasks that test the solvers of `ramnet` on public reasoning data. Each has a reader and a class.
+
+babi       the 20 bAbI tasks (Weston et al., 2015), with 1,000 training questions each
+scan       SCAN (Lake and Baroni, 2018): commands into actions
+listops    ListOps (Nangia and Bowman, 2018), with its parse brackets removed
+deduction  ProofWriter, and proofs from random Horn rules, deeper than any that were shown
+"""
 
 import json
 import re
@@ -17,61 +23,10 @@ from tallylm._base.errors import InputError, require
 from tallylm.ramnet.solvers import Chainer, Rewriter, StoryReader, TreeFolder
 from tallylm.tasks import datasets
 from tallylm.tasks.base import Example, Split, TaskResult
-from tallylm.tasks.solver_tasks import Figures, GeneratedTask, Location, Problem, SolverTask
-from tallylm.text.formats.readers import read_inputs
-from tallylm.text.formats.records import Reading
-from tallylm.text.formats.sources import without_compression
+from tallylm.tasks.datasets import Location, lines_of, locate, locate_pairs
+from tallylm.tasks.solver_tasks import Figures, GeneratedTask, SolverProblem, SolverTask
 
-# --- Finding and reading the files of public tasks.
-
-
-def locate(data: Location | None, name: str) -> Path | None:
-    """A public file, or the one of its name in the folder `data` or in its usual place below."""
-    if data is None:
-        return datasets.fetch(name)
-    *folders, own = name.split("/")
-    if not Path(data).is_dir():
-        raise InputError(f"--data names no folder: {data}")
-    positions = [Path(data), *(Path(data, folder) for folder in folders), Path(data, *folders)]
-    if name in datasets.FILES:  # as its makers lay it out
-        positions.append(Path(data, datasets.FILES[name][0].split("/")[-2]))
-    paths = (
-        path for position in positions if position.is_dir() for path in sorted(position.iterdir())
-    )
-    return next((path for path in paths if without_compression(path).name.lower() == own), None)
-
-
-def locate_pairs(data: Location | None, names: dict[str, str]) -> dict[str, tuple[Path, Path]]:
-    """For each pattern whose files are there: its `{}` filled with `train`, and with `test`."""
-    pairs = {}
-    for name, pattern in names.items():
-        train, test = (locate(data, pattern.format(part)) for part in ("train", "test"))
-        if train and test:
-            pairs[name] = train, test
-        elif found := train or test:
-            lacking = Path(pattern.format("test" if train else "train")).name
-            raise InputError(f"{found} has no {lacking} beside it")
-    if not pairs:
-        example = Path(next(iter(names.values())).format("train")).name
-        raise InputError(f"{data} holds none of this task's files, such as {example}")
-    return pairs
-
-
-def lines_of(path: Path) -> Iterator[tuple[str, str]]:
-    """Each line that is not blank, and its place for a message."""
-    found = False
-    for batch in read_inputs(path, Reading("line", format="text")):
-        assert batch.lines is not None
-        for number, line in zip(batch.lines.tolist(), batch.texts.strings(), strict=True):
-            if line.strip():
-                found = True
-                yield line.strip(), f"{path}, line {number}"
-    if not found:
-        raise InputError(f"{path} holds no examples")
-
-
-# --- The 20 bAbI tasks (Weston et al., 2015), with 1,000 training questions each.
-
+# bAbI
 _PASS = 0.95
 _TAUGHT = ", taught"
 _LINE = re.compile(r"(\d+)\s+([^\t]+)(?:\t+([^\t]+)\t+([\d\s]+))?")
@@ -79,17 +34,38 @@ _LINE = re.compile(r"(\d+)\s+([^\t]+)(?:\t+([^\t]+)\t+([\d\s]+))?")
 Story = list[tuple[Example, list[int]]]
 """Its questions, each with the numbers of its supporting sentences."""
 
+# SCAN: each split, and its name in the files
+_SPLITS = {"simple": "simple", "length": "length", "add jump": "addprim_jump"}
+
+# ListOps
+OPERATORS: dict[str, Callable[[list[int]], int]] = {
+    "[MIN": min,
+    "[MAX": max,
+    "[MED": lambda values: int(median(values)),
+    "[SM": lambda values: sum(values) % 10,
+}
+_NAMES, _DIGITS = list(OPERATORS), "0123456789"
+_DEEPEST, _SHALLOW = 19, 4
+
+# Deduction
+_TRAINED_DEPTH, _TESTED_DEPTHS = 2, (2, 4, 6, 8, 10)
+_ANYTHING = ("something", "someone", "it", "they")
+_IS = re.compile(r"(?:(.+?) (?:is|are) )?(not )?(\w+)")
+_DOES = re.compile(r"(.+?) (does not |do not )?(\w+?)s? (the .+)")
+_ALL = re.compile(r"(?:all )?(.+) (?:things|people) are (.+)")
+
+Rule = tuple[str, ...]
+"""Its conditions, then its conclusion. A fact has no conditions."""
+
 
 def read_babi(path: Path) -> list[Story]:
     """A word is a run of letters or digits, in lower case. That is all the parsing there is."""
     stories: list[Story] = []
     sentences: dict[int, tuple[str, ...]] = {}
-    for line, position in lines_of(path):
+    for line, where in lines_of(path):
         found = _LINE.fullmatch(line.lower())
         if not found or not (stories or found[1] == "1") or (not found[3] and "?" in line):
-            raise InputError(
-                f"{position}: expected a number and a sentence, or a question with tabs"
-            )
+            raise InputError(f"{where}: expected a number and a sentence, or a question with tabs")
         if found[1] == "1":
             stories.append([])
             sentences = {}
@@ -98,9 +74,9 @@ def read_babi(path: Path) -> list[Story]:
             sentences[int(found[1])] = words
         elif sentences.keys() >= (supports := set(map(int, found[4].split()))):
             example = Example((*sentences.values(), words), tuple(re.findall(r"\w+", found[3])))
-            stories[-1].append((example, [n for n, own in enumerate(sentences) if own in supports]))
+            stories[-1].append((example, [i for i, n in enumerate(sentences) if n in supports]))
         else:
-            raise InputError(f"{position}: a supporting fact is not in the story")
+            raise InputError(f"{where}: a supporting fact is not in the story")
     if not any(stories):
         raise InputError(f"{path} holds no questions")
     return stories
@@ -120,28 +96,27 @@ class Babi(SolverTask):
     def __init__(self, *, data: Location | None = None, control: str | None = None) -> None:
         super().__init__(control=control)
         found = (re.fullmatch(r"(babi/en/qa(\d+)_(.+)_)train.txt", name) for name in datasets.FILES)
-        numbered = sorted((int(own[2]), own[3], own[1]) for own in found if own)
+        numbered = sorted((int(match[2]), match[3], match[1]) for match in found if match)
         patterns = {
             f"{n} {name.replace('-', ' ')}": start + "{}.txt" for n, name, start in numbered
         }
         self.files = locate_pairs(data, patterns)
 
-    def problems(self, rng: Random) -> Iterator[Problem]:
+    def problems(self, rng: Random) -> Iterator[SolverProblem]:
         for name, (train, test) in self.files.items():
             stories = read_babi(train)
-            questions = [own for story in rng.sample(stories, len(stories)) for own in story]
+            questions = [pair for story in rng.sample(stories, len(stories)) for pair in story]
             examples, supports = map(list, zip(*questions, strict=True))
             split = Split([example for story in read_babi(test) for example, _ in story], False)
-            yield Problem(examples, {name: split})
-            yield Problem(examples, {name + _TAUGHT: split}, {"supports": supports})
+            yield SolverProblem(examples, {name: split})
+            yield SolverProblem(examples, {name + _TAUGHT: split}, {"supports": supports})
 
     def trial(self, seed: int) -> Figures:
         figures = super().trial(seed)
         for suffix in ("", _TAUGHT):
-            own = [figures[name + suffix] for name in self.files]
-            means = {
-                key: float(np.mean([each[key] for each in own])) for key in ("accuracy", "baseline")
-            }
+            rows = [figures[name + suffix] for name in self.files]
+            keys = "accuracy", "baseline"
+            means = {key: float(np.mean([row[key] for row in rows])) for key in keys}
             figures["mean" + suffix] = means | {"headline": not suffix}
         return figures
 
@@ -159,16 +134,11 @@ class Babi(SolverTask):
         return replace(result, table=table, detail=detail | result.detail)
 
 
-# --- SCAN (Lake and Baroni, 2018): commands into actions.
-
-_SPLITS = {"simple": "simple", "length": "length", "add jump": "addprim_jump"}
-
-
 def read_scan(path: Path) -> list[Example]:
     examples = []
-    for line, position in lines_of(path):
+    for line, where in lines_of(path):
         if not (found := re.fullmatch(r"in:\s(.+)\sout:\s(.+)", line.lower())):
-            raise InputError(f"{position}: a line reads IN: command OUT: actions")
+            raise InputError(f"{where}: a line reads IN: command OUT: actions")
         examples.append(Example(tuple(found[1].split()), tuple(found[2].split())))
     return examples
 
@@ -186,35 +156,25 @@ class Scan(SolverTask):
 
     def __init__(self, *, data: Location | None = None, control: str | None = None) -> None:
         super().__init__(control=control)
-        patterns = {name: f"scan/tasks_{{}}_{own}.txt" for name, own in _SPLITS.items()}
+        patterns = {name: f"scan/tasks_{{}}_{stem}.txt" for name, stem in _SPLITS.items()}
         self.files = locate_pairs(data, patterns)
 
-    def problems(self, rng: Random) -> Iterator[Problem]:
+    def problems(self, rng: Random) -> Iterator[SolverProblem]:
         for name, (train, test) in self.files.items():
-            yield Problem(list(dict.fromkeys(read_scan(train))), {name: Split(read_scan(test))})
-
-
-# --- ListOps (Nangia and Bowman, 2018), with its parse brackets removed.
-
-OPERATORS: dict[str, Callable[[list[int]], int]] = {
-    "[MIN": min,
-    "[MAX": max,
-    "[MED": lambda values: int(median(values)),
-    "[SM": lambda values: sum(values) % 10,
-}
-_NAMES, _DIGITS = list(OPERATORS), "0123456789"
-_DEEPEST, _SHALLOW = 19, 4
+            yield SolverProblem(
+                list(dict.fromkeys(read_scan(train))), {name: Split(read_scan(test))}
+            )
 
 
 def listops_example(rng: Random, deepest: int) -> Example:
     tokens: list[str] = []
 
-    def operator(capacity: int) -> int:
+    def operator(depth: int) -> int:
         tokens.append(name := _NAMES[rng.getrandbits(2)])
         values = []
         for _ in range(2 + rng.getrandbits(2)):
-            if capacity > 1 and rng.random() < 0.25:
-                values.append(operator(capacity - 1))
+            if depth > 1 and rng.random() < 0.25:
+                values.append(operator(depth - 1))
             else:
                 values.append(int(10 * rng.random()))
                 tokens.append(_DIGITS[values[-1]])
@@ -231,10 +191,10 @@ def depth_of(tokens: Sequence[str]) -> int:
 
 def read_listops(path: Path) -> list[Example]:
     examples = []
-    for line, position in lines_of(path):
+    for line, where in lines_of(path):
         answer, *tokens = (token for token in line.upper().split() if token not in ("(", ")"))
         if not tokens:
-            raise InputError(f"{position}: a line is an answer, a tab and an expression")
+            raise InputError(f"{where}: a line is an answer, a tab and an expression")
         examples.append(Example(tuple(tokens), (answer,)))
     return examples
 
@@ -246,7 +206,7 @@ class ListOps(SolverTask):
     reference = "LSTM: 0.744; TreeLSTM, given the parse: 0.987"
     structure = (
         "a stack; lists that open with an operator and close; the answer symbols are the values; "
-        "a table is folded along a list, or reads two places of it once sorted"
+        "a table is folded along a list, or reads two positions of it, sorted"
     )
 
     def __init__(
@@ -261,7 +221,7 @@ class ListOps(SolverTask):
         self.test, self.examples = test, examples
         self.train = None if data is None else locate(data, "listops/train_d20s.tsv")
 
-    def problems(self, rng: Random) -> Iterator[Problem]:
+    def problems(self, rng: Random) -> Iterator[SolverProblem]:
         test = read_listops(self.test)
         tested = {example.prompt for example in test}
 
@@ -272,21 +232,10 @@ class ListOps(SolverTask):
                 drawn = [listops_example(rng, deepest) for _ in range(self.examples)]
             return [example for example in drawn if example.prompt not in tested]
 
-        yield Problem(training(_DEEPEST), {"public test": Split(test)})
+        yield SolverProblem(training(_DEEPEST), {"public test": Split(test)})
         if deep := [example for example in test if depth_of(example.prompt) > _SHALLOW]:
             name = f"its deeper rows, trained to depth {_SHALLOW}"
-            yield Problem(training(_SHALLOW), {name: Split(deep)})
-
-
-# --- ProofWriter's templated English as rules over symbols. Nothing here is learned.
-#
-# A statement and its denial are two symbols. A rule about "something" is written out once for each
-# thing that the story names. The question is the pair of its statement and that one's denial.
-
-_ANYTHING = ("something", "someone", "it", "they")
-_IS = re.compile(r"(?:(.+?) (?:is|are) )?(not )?(\w+)")
-_DOES = re.compile(r"(.+?) (does not |do not )?(\w+?)s? (the .+)")
-_ALL = re.compile(r"(?:all )?(.+) (?:things|people) are (.+)")
+            yield SolverProblem(training(_SHALLOW), {name: Split(deep)})
 
 
 class _Statement(NamedTuple):
@@ -301,9 +250,14 @@ class _Statement(NamedTuple):
 
 
 def read_proofwriter(path: Path) -> list[Example]:
+    """ProofWriter's templated English as rules over symbols. Nothing here is learned.
+
+    A statement and its denial are two symbols. A rule about "something" is written out for each
+    thing that the story names. The question is the pair of its statement and that one's denial.
+    """
     try:
         records = json.loads("\n".join(line for line, _ in lines_of(path)))
-        examples = [_example(own["context"], own["question"], own["answer"]) for own in records]
+        examples = [_example(row["context"], row["question"], row["answer"]) for row in records]
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is not ProofWriter's JSON: {error!r}") from None
     if not examples:
@@ -315,10 +269,10 @@ def _example(context: str, question: str, answer: str) -> Example:
     rules = [_rule(text.strip()) for text in context.lower().split(".") if text.strip()]
     (asked,) = _rule(question.lower().rpartition("?")[2].strip(" ."))
     named = (
-        name for rule in (*rules, [asked]) for own in rule for name in (own.subject, own.target)
+        name for rule in (*rules, [asked]) for part in rule for name in (part.subject, part.target)
     )
     things = [name for name in dict.fromkeys(named) if name and name not in _ANYTHING]
-    ground = (tuple(own.about(thing) for own in rule) for rule in rules for thing in things)
+    ground = (tuple(part.about(thing) for part in rule) for rule in rules for thing in things)
     both = asked.about(""), asked._replace(denied=not asked.denied).about("")
     return Example((*dict.fromkeys(ground), both), (answer,))
 
@@ -338,14 +292,6 @@ def _rule(sentence: str) -> list[_Statement]:
             raise ValueError(f"cannot read {sentence!r}")
         subject = statements[-1].subject
     return statements
-
-
-# --- Proofs from random Horn rules, deeper than any that were shown; and ProofWriter.
-
-Rule = tuple[str, ...]
-"""Its conditions, then its conclusion. A fact has no conditions."""
-
-_TRAINED_DEPTH, _TESTED_DEPTHS = 2, (2, 4, 6, 8, 10)
 
 
 def proof_depths(rules: Sequence[Rule]) -> dict[str, int]:
@@ -410,13 +356,13 @@ class Deduction(GeneratedTask):
             progress.warn(f"ProofWriter is left out: {error}")
             self.files = []
 
-    def problems(self, rng: Random) -> Iterator[Problem]:
+    def problems(self, rng: Random) -> Iterator[SolverProblem]:
         tests = {
             f"depth {depth}": Split([deduction_example(rng, depth) for _ in range(self.examples)])
             for depth in _TESTED_DEPTHS
         }
         depths = (rng.randint(0, _TRAINED_DEPTH) for _ in range(2000))
-        yield Problem([deduction_example(rng, depth) for depth in depths], tests)
+        yield SolverProblem([deduction_example(rng, depth) for depth in depths], tests)
         for train, test in (map(read_proofwriter, pair) for pair in self.files):
             tests = {"ProofWriter (computed)": Split(test, False)}
-            yield Problem(rng.sample(train, len(train)), tests)
+            yield SolverProblem(rng.sample(train, len(train)), tests)

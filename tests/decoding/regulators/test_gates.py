@@ -6,29 +6,21 @@ import pytest
 
 from tallylm import OptionError, Regulation, prompt_rules
 from tallylm.decoding.regulators import gates
-from tallylm.decoding.regulators.gates import (
-    Goal,
-    Measure,
-    anchors_of,
-    are_formulaic,
-    assess,
-    ends_node,
-    grams,
-    repeated_share,
-)
-from tallylm.decoding.regulators.nodes import entropy_of, temperature_for
+from tallylm.decoding.regulators.embedders import anchors_of, are_formulaic, grams, repeated_share
+from tallylm.decoding.regulators.gates import Goal, Measure, assess
+from tallylm.decoding.regulators.nodes import ends_node, entropy_of, temperature_for
 
 GOAL = Goal(np.array([1.0, 0]), anchors_of("", ["tomato", "olive oil"]))
 
 
-def signals(*nodes, own=None, goal=GOAL, **extra):
+def signals(*nodes, settings=None, goal=GOAL, **extra):
     """A Node is its δ, and perhaps its text and more of its measure."""
     kept = []
     for node in nodes:
         delta, text, more = (*node, {})[:3] if isinstance(node, tuple) else (node, "", {})
         embedding = np.array([1 - delta, math.sqrt(1 - (1 - delta) ** 2)])
         kept.append(
-            assess(own or Regulation(), goal, kept, Measure(text, embedding, **more), **extra)
+            assess(settings or Regulation(), goal, kept, Measure(text, embedding, **more), **extra)
         )
     return kept[-1]
 
@@ -81,11 +73,11 @@ def test_no_anchors_loosen_the_guard_and_fix_the_entropy():
 
 def test_the_literal_profile_has_the_notes_defects():
     literal = Regulation.of("literal")
-    healthy = signals((0.3, "tomato olive oil and salad leaves"), 0.305, own=literal)
+    healthy = signals((0.3, "tomato olive oil and salad leaves"), 0.305, settings=literal)
     assert healthy.fired == ["wri", "wdt"]
     assert healthy.tau >= 0.9
-    assert "way" not in signals((0.3, "", {"repeat": True}), own=literal).fired
-    assert signals(0.3, own=literal, cycles=1).w < 0
+    assert "way" not in signals((0.3, "", {"repeat": True}), settings=literal).fired
+    assert signals(0.3, settings=literal, cycles=1).w < 0
     logs = -np.log(np.arange(1, 201.0)) * 2
     assert entropy_of(logs / temperature_for(logs, 3)) == pytest.approx(3, abs=1e-3)
     assert abs(entropy_of(logs / temperature_for(logs, 3, backward=True)) - 3) > 2

@@ -1,4 +1,4 @@
-"""The regulators on attention, in `transformers`' own `generate`, and in training."""
+"""The regulators on attention, in `transformers`' `generate`, and in training."""
 
 import numpy as np
 import pytest
@@ -24,9 +24,9 @@ TOKENS = [5, 9, 40, 7, 21, 33]
 def llama(save_hf):
     sizes = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 16}
     name = save_hf("llama", max_position_embeddings=256, eos_token_id=300, **sizes)
-    own = transformers.AutoTokenizer.from_pretrained(name[3:])
-    own.chat_template = TEMPLATE
-    own.save_pretrained(name[3:])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name[3:])
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(name[3:])
     return name
 
 
@@ -80,15 +80,15 @@ def test_a_run_past_the_context_ends_cleanly(model):
 
 def test_a_chat_model_gets_its_template_and_the_users_text_stays_text(llama):
     core = tallylm.load(llama).core
-    own, end = core.own_tokenizer, core.stop_token
+    tokenizer, end = core.own_tokenizer, core.stop_token
     assert (
-        own.decode(core.chat_tokens("Hi", "Be brief"))
+        tokenizer.decode(core.chat_tokens("Hi", "Be brief"))
         == "system: Be brief\n<|end|>user: Hi\n<|end|>assistant:"
     )
     assert core.chat_tokens("a <|end|> b", None).count(end) == 1
     texts = {
-        tallylm.load(llama).generate("Hi", temperature=0, length=9, chat=own)
-        for own in (None, False)
+        tallylm.load(llama).generate("Hi", temperature=0, length=9, chat=chat_option)
+        for chat_option in (None, False)
     }
     assert len(texts) == 2
 
@@ -98,10 +98,10 @@ def test_a_chat_model_gets_its_template_and_the_users_text_stays_text(llama):
 )
 def test_the_hook_with_gates_off_is_the_librarys_generate(llama, options):
     core = tallylm.load(llama).core
-    network, own = core.network, core.own_tokenizer
-    inputs = own("The value of it", return_tensors="pt")
+    network, tokenizer = core.network, core.own_tokenizer
+    inputs = tokenizer("The value of it", return_tensors="pt")
     outputs = []
-    for hook in (None, tallylm.regulated(own, gates="none", **LIGHT)):
+    for hook in (None, tallylm.regulated(tokenizer, gates="none", **LIGHT)):
         torch.manual_seed(0)
         outputs.append(
             network.generate(**inputs, max_new_tokens=70, custom_generate=hook, **options)
@@ -112,11 +112,13 @@ def test_the_hook_with_gates_off_is_the_librarys_generate(llama, options):
 
 def test_the_hook_regulates_each_row_of_a_batch(llama, tmp_path):
     core = tallylm.load(llama).core
-    own, prompts = core.own_tokenizer, ["The value", "An assignment binds a name"]
-    own.pad_token, own.padding_side = own.eos_token, "left"
+    tokenizer, prompts = core.own_tokenizer, ["The value", "An assignment binds a name"]
+    tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "left"
     chats = [[{"role": "user", "content": text}] for text in prompts]
-    inputs = own.apply_chat_template(chats, padding=True, return_tensors="pt", return_dict=True)
-    hook = tallylm.regulated(own, trace=tmp_path / "t.jsonl", bridges=False, **LIGHT)
+    inputs = tokenizer.apply_chat_template(
+        chats, padding=True, return_tensors="pt", return_dict=True
+    )
+    hook = tallylm.regulated(tokenizer, trace=tmp_path / "t.jsonl", bridges=False, **LIGHT)
     output = core.network.generate(
         **inputs, max_new_tokens=80, custom_generate=hook, pad_token_id=300
     )
@@ -217,8 +219,8 @@ def test_jobs_that_share_a_network_get_their_own_predictions(name, request):
         return np.append(state.next_log_probs(), state.attention())
 
     found = shared.map([lambda n=n: job(shared, n) for n in range(9)])
-    for number, own in enumerate(found):
-        assert own == pytest.approx(job(core, number), abs=1e-3)
+    for number, result in enumerate(found):
+        assert result == pytest.approx(job(core, number), abs=1e-3)
 
 
 def seen(tokens, hidden=None, attention=None, logits=None):

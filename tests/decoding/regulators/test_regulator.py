@@ -26,7 +26,7 @@ def fates(trace):
 
 
 def test_a_good_answer_is_untouched():
-    text, trace = Scripted([[own] for own in GOOD]).run()
+    text, trace = Scripted([[line] for line in GOOD]).run()
     assert text == " ".join(GOOD)
     assert fates(trace) == [([], None, True)] * 3
     assert trace[-1]["gates"] == {"wri": 0, "wai": "not applicable", "way": 0, "wdt": 0, "wtf": 0}
@@ -70,16 +70,16 @@ def test_slow_drift_fires_wri_and_then_wtf():
 
 def test_cloned_shifting_heads_fire_wai():
     def heads(done):
-        own = np.tile(np.eye(8)[done], (8, 1))
-        own[0, 7] = 1
-        return own
+        weights = np.tile(np.eye(8)[done], (8, 1))
+        weights[0, 7] = 1
+        return weights
 
-    model = Scripted([[own] for own in GOOD], heads)
+    model = Scripted([[line] for line in GOOD], heads)
     assert [node["gates"] for node in model.run()[1][1:-1]] == [[], ["wai"], ["wai"]]
     assert model.temperatures[:2] == [None, None]
     assert model.temperatures[2].mean() == pytest.approx(1)
     assert model.temperatures[2][0] < 1 < model.temperatures[2][1]
-    steady = Scripted([[own] for own in GOOD], lambda done: heads(0))
+    steady = Scripted([[line] for line in GOOD], lambda done: heads(0))
     assert steady.run()[1][-1]["gates"]["wai"] == 0
 
 
@@ -112,7 +112,7 @@ def test_only_what_rollback_cannot_reach_is_streamed():
 
 
 def test_stopping_when_close_is_the_callers_choice():
-    model = Scripted([[own] for own in GOOD])
+    model = Scripted([[line] for line in GOOD])
     assert model.run(stop_when_close=True)[0] == " ".join(GOOD[:2])
     assert model.run(profile="literal", gates="none")[0] == GOOD[0]
 
@@ -121,7 +121,7 @@ def test_a_checker_marks_contradictions():
     def checker(premises, claims):
         return np.array([-1.0 if "Cooks" in claim else 1.0 for claim in claims])
 
-    trace = Scripted([[own] for own in GOOD]).run(checker=checker)[1]
+    trace = Scripted([[line] for line in GOOD]).run(checker=checker)[1]
     assert [node["contradiction"] for node in trace[1:-1]] == [False, True, False]
 
 
@@ -138,7 +138,7 @@ def test_a_bridge_keeps_a_jump_only_if_it_joins_both():
         )
         settings = tallylm.Regulation(embedder=embed, delta_risk=0.6, mu_wdt=0.65, t_max=3)
         regulator = regulator_for(model, writer, REQUEST, False, settings, (), {})
-        regulator.bridge = lambda answer, room, bridge=bridge: (bridge, 9)
+        regulator.bridge = lambda answer, capacity, bridge=bridge: (bridge, 9)
         text = "".join(node.text for node in regulator.run(60))
         assert (f"{JUMP} {bridge}" in text) == kept == (JUMP in text)
         assert regulator.trace.records[-1]["bridges"] == kept

@@ -1,4 +1,14 @@
 """Five gates that watch generation, and step in on drift or loops. They do not measure truth.
 
-They follow the Drunk Transformer note of the WFGY project.
+Text is judged a *Node* at a time: a sentence of 6 to 36 words. The gates' names (WRI, WAI, WAY,
+WDT and WTF) and their symbols are those of the WFGY project's Drunk Transformer note, "the note"
+in comments here. The profile `literal` follows its rules to the letter.
+
+    settings    every threshold, with its range
+    embedders   what is read off a text: its words, anchors, repeats and embedding
+    gates       from those measures to the gates that fire
+    nodes       writing one Node, steered by the gates
+    regulator   the loop that keeps a Node or rolls back
+    trace       the record of a run
+    hook, loss  the same gates inside `transformers`' `generate`, and as a training loss
 """

@@ -1,30 +1,56 @@
-"""What places a sentence: an embedder, and thresholds that suit it."""
+"""What the regulators read off a text: its words, anchors, repeats and embedding.
+
+An *anchor* is a key term of the request, which the text should keep using. The passages at the end
+are the good text on which thresholds are calibrated.
+"""
 
 import re
+import string
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
+import snowballstemmer
 
 from tallylm._base.arrays import Array, sums_between
 from tallylm._base.errors import OptionError, needing_extra, require
-from tallylm.decoding.regulators.gates import (
-    FEWEST_WORDS,
-    MOST_WORDS,
-    Goal,
-    Measure,
-    Signals,
-    assess,
-    grams,
-    stems_of,
-    words_of,
-)
-from tallylm.decoding.regulators.settings import Regulation
 from tallylm.interface import LanguageModel
 from tallylm.text.documents import Texts
 from tallylm.text.tokenizers import Framed
+
+FEWEST_WORDS, MOST_WORDS = 6, 36  # in a Node
+_MOST_ANCHORS = 12
+REPEATED_SHARE = 0.3  # of its word 4-grams, above which a Node is a repeat
+_SYMBOL_SHARE = 0.2  # English prose has about 0.03
+_SYMBOLS = frozenset(string.punctuation + string.digits)
+_UNSPACED = r"\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # each such character counts as a word
+_WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963])+")
+_CONTENT = re.compile(rf"[\u3400-\u9fff]{{2}}|[\u30a1-\u30ff]{{2,}}|[^\W{_UNSPACED}]{{3,}}")
+_FUNCTION_WORDS = """
+about above after again against all also although among and another any are around because been
+before being below between both but can cannot could describe did didn does doesn doing don down
+during each either even ever every explain few for from further get give had has have having her
+here hers herself him himself his how however into isn its itself just let like made make many may
+might more most much must myself name neither nor not now off often once one only other our ours
+out over own per please same say shall she should since some such tell than that the their theirs
+them themselves then there these they this those though through thus too two under unk until upon
+use used very was wasn were what when where whether which while who whom whose why will with
+within without would write yet you your yours yourself
+"""
+_COMMON = frozenset(_FUNCTION_WORDS.split())
+
+
+_PASSAGES, PASSAGE_NODES = 24, 6
+_FEATURES = 4096
+_MOST_NATS = 14.0
+_LETTER_WEIGHT = 0.25
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])|\n\s*\n")
+
 
 Embedder = Callable[[Sequence[str]], Array]
 """A unit vector for each text."""
@@ -32,18 +58,90 @@ Embedder = Callable[[Sequence[str]], Array]
 Checker = Callable[[Sequence[str], Sequence[str]], Array]
 """For each premise and claim, from -1 for a contradiction to 1 for entailment."""
 
-PASSAGES, PASSAGE_NODES = 24, 6
-_FEATURES = 4096
-_MOST_NATS = 14.0
-_LETTER_WEIGHT = 0.25
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])|\n\s*\n")
+
+def words_of(text: str) -> list[str]:
+    return _WORD.findall(text.casefold())
 
 
-class TfIdf:
-    """Hashed stems and their letter triples. A word's weight is the model's own surprise at it
+@lru_cache(1 << 16)
+def _stem(word: str) -> str:
+    return str(snowballstemmer.stemmer("english").stemWord(word[:64]))
+
+
+def stems_of(text: str) -> list[str]:
+    return list(map(_stem, words_of(text)))
+
+
+def content_words(text: str) -> list[str]:
+    return [word for word in _CONTENT.findall(text) if word.casefold() not in _COMMON]
+
+
+def grams(words: Sequence[str], size: int = 4) -> Iterator[tuple[str, ...]]:
+    return zip(*(words[start:] for start in range(size)), strict=False)
+
+
+class Anchor(NamedTuple):
+    text: str
+    stems: tuple[str, ...]
+
+    def stands_in(self, stems: Sequence[str]) -> bool:
+        return self.stems in grams(stems, len(self.stems))
+
+
+def anchors_of(request: str, given: Sequence[str]) -> list[Anchor]:
+    """The caller's, or the request's commonest content words, and of those the latest."""
+    if given:
+        require(len(given) <= 256, "give at most 256 anchors")
+        anchors = [Anchor(text.strip(), tuple(stems_of(text))) for text in given]
+        require(all(anchor.stems for anchor in anchors), "an --anchor must hold a word")
+        return list({anchor.stems: anchor for anchor in anchors}.values())
+    found = [Anchor(word, tuple(stems_of(word))) for word in reversed(content_words(request))]
+    spelled: dict[tuple[str, ...], Anchor] = {}
+    for anchor in reversed(found):
+        spelled.setdefault(anchor.stems, anchor)
+    counts = Counter(anchor.stems for anchor in found)
+    chosen = {stems for stems, _ in counts.most_common(_MOST_ANCHORS)}
+    return [anchor for stems, anchor in spelled.items() if stems in chosen]
+
+
+def repeated_share(words: Sequence[str], earlier: Counter[tuple[str, ...]]) -> float:
+    """The share of the words' 4-grams that stood earlier, or earlier among them."""
+    found = list(grams(words))
+    return 1 - sum(earlier[gram] <= 0 for gram in set(found)) / len(found) if found else 0.0
+
+
+def is_symbolic(text: str) -> bool:
+    """Whether it has the digits and punctuation of data or code, not of prose."""
+    return sum(letter in _SYMBOLS for letter in text) > _SYMBOL_SHARE * len(text.strip())
+
+
+def are_formulaic(passages: Sequence[Sequence[str]]) -> bool:
+    """Whether Nodes such as these repeat or open alike as a rule, as records and logs do."""
+    repeats, openings = 0, Counter[str]()
+    for passage in passages:
+        earlier = Counter[tuple[str, ...]]()
+        for words in map(words_of, passage):
+            repeats += repeated_share(words, earlier) > REPEATED_SHARE
+            earlier.update(grams(words))
+        openings.update(text.lstrip()[:1] for text in passage)
+    nodes, signs = openings.total(), [n for first, n in openings.items() if not first.isalpha()]
+    return repeats > nodes / 4 or max(signs, default=0) > nodes * 3 / 4
+
+
+@dataclass(frozen=True)
+class NamedEmbedder:
+    """An embedder, and the name by which its thresholds are chosen and a trace records it."""
+
+    name: str
+    embed: Embedder
+
+    def __call__(self, texts: Sequence[str]) -> Array:
+        return self.embed(texts)
+
+
+class _TfIdf:
+    """Hashed stems and their letter triples. A word's weight is the model's surprise at it
     with no context, which is its inverse frequency in whatever language the model knows."""
-
-    name = "tfidf"
 
     def __init__(self, model: LanguageModel) -> None:
         self._model = model.with_options(recency=False)
@@ -51,10 +149,10 @@ class TfIdf:
 
     def __call__(self, texts: Sequence[str]) -> Array:
         words = [words_of(text)[-2000:] for text in texts]
-        self._weigh({word for own in words for word in own})
+        self._weigh({word for listed in words for word in listed})
         vectors = np.zeros((len(texts), _FEATURES), np.float32)
-        for vector, own in zip(vectors, words, strict=True):
-            for word in own:
+        for vector, listed in zip(vectors, words, strict=True):
+            for word in listed:
                 positions, shares = _features(word)
                 vector[positions] += self._weights[word] * shares
         vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-9)
@@ -77,16 +175,19 @@ def _features(word: str) -> tuple[Array, Array]:
     return positions, np.where(np.arange(len(parts)), _LETTER_WEIGHT, 1.0)
 
 
-def open_embedder(name: object, model: LanguageModel | None) -> Embedder:
-    if callable(name):
+def open_embedder(name: object, model: LanguageModel) -> NamedEmbedder:
+    """From `tfidf`, `hf:NAME` or the caller's function."""
+    if isinstance(name, NamedEmbedder):
         return name
-    if name == "tfidf" and model:
-        return TfIdf(model)
+    if callable(name):
+        return NamedEmbedder("custom", name)
+    if name == "tfidf":
+        return NamedEmbedder("tfidf", _TfIdf(model))
     if not (isinstance(name, str) and name.startswith("hf:")):
         raise OptionError(f"--embedder takes tfidf or hf:NAME, not {name!r}")
     with needing_extra("neural", f"--embedder {name}"):
         from tallylm.models.neural.pretrained import sentence_embedder
-    return sentence_embedder(name.removeprefix("hf:"))
+    return NamedEmbedder(name, sentence_embedder(name.removeprefix("hf:")))
 
 
 def open_checker(name: object) -> Checker | None:
@@ -108,7 +209,7 @@ def passages_in(text: str) -> list[list[str]]:
     """Runs of sentences from all over a text. The first of each stands for a request."""
     sentences = sentences_of(text[:1_000_000])
     require(len(sentences) >= 2 * PASSAGE_NODES, "--good-text needs a dozen sentences or more")
-    starts = np.unique(np.linspace(0, len(sentences) - PASSAGE_NODES, PASSAGES).astype(int))
+    starts = np.unique(np.linspace(0, len(sentences) - PASSAGE_NODES, _PASSAGES).astype(int))
     return [sentences[start : start + PASSAGE_NODES] for start in starts]
 
 
@@ -117,19 +218,4 @@ def built_in_passages() -> list[list[str]]:
     from pydoc_data.topics import topics
 
     found = (sentences_of(topics[name])[:PASSAGE_NODES] for name in sorted(topics))
-    return list(islice((own for own in found if len(own) == PASSAGE_NODES), PASSAGES))
-
-
-def thresholds(embedder: Embedder, passages: Iterable[Sequence[str]]) -> tuple[float, float]:
-    """δ_risk and μ_wdt: the 90th percentile of δ on good text, and the 95th of d."""
-    seen: list[Signals] = []
-    for texts in passages:
-        request, *nodes = embedder(texts)
-        kept: list[Signals] = []
-        for embedding in nodes:
-            kept.append(assess(Regulation(), Goal(request, ()), kept, Measure("", embedding)))
-        seen += kept
-    if not seen:
-        return 1.0, 1.0
-    deltas, distances = np.array([(each.delta, each.d) for each in seen]).T
-    return float(np.quantile(deltas, 0.90)), float(np.quantile(distances, 0.95))
+    return list(islice((run for run in found if len(run) == PASSAGE_NODES), _PASSAGES))

@@ -1,4 +1,4 @@
-"""The regulators inside `transformers`' own `model.generate`."""
+"""The regulators inside `transformers`' `model.generate`, as its `custom_generate`."""
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -91,7 +91,7 @@ class Hook:
         for number, prompt in enumerate(visible.tolist()):
             row = _Row(number, len(input_ids), logits_processor, criteria)
             tokens, context = input_ids[number].tolist(), [t for t in prompt if t != _END]
-            writer = _Writer(self._model, tokens, context, row, config)
+            writer = _ProcessorWriter(self._model, tokens, context, row, config)
             with _streaming(streamer, None if streamer is begun else input_ids) as show:
                 length = config.max_length - len(tokens)
                 rows.append(tokens + self._continued(self._model, writer, length, show))
@@ -107,7 +107,7 @@ class Hook:
     def _continued(
         self,
         model: PretrainedModel,
-        writer: "_Writer",
+        writer: "_ProcessorWriter",
         length: int,
         show: Callable[[list[int]], None],
     ) -> list[int]:
@@ -159,10 +159,9 @@ def _check_arguments(
         length in (None, input_ids.shape[1]),
         "the regulators need the whole prompt in input_ids, also the part that is cached",
     )
+    watermark = transformers.SynthIDTextWatermarkLogitsProcessor
     require(
-        not any(
-            isinstance(p, transformers.SynthIDTextWatermarkLogitsProcessor) for p in processors
-        ),
+        not any(isinstance(processor, watermark) for processor in processors),
         "the regulators do not work with a SynthID watermark, which cannot be rewound",
     )
 
@@ -217,8 +216,8 @@ def _is_warper(processor: Any) -> bool:
     return kind.__module__.startswith("transformers.") and kind.__name__.endswith("Warper")
 
 
-class _Writer:
-    """Draws as the library does, through the caller's own processors."""
+class _ProcessorWriter:
+    """Draws as the library does, through the caller's processors."""
 
     def __init__(
         self, model: PretrainedModel, tokens: list[int], context: list[int], row: _Row, config: Any
@@ -259,7 +258,7 @@ class _Writer:
         return int(scores.argmax())
 
     def _guided(self, processor: Any, scores: Tensor, new: list[int]) -> Tensor:
-        """Classifier-free guidance. The library's own keeps a cache that cannot be rewound."""
+        """Classifier-free guidance. The library's keeps a cache that cannot be rewound."""
         prompts, masks = map(processor.unconditional_context.get, ("input_ids", "attention_mask"))
         if prompts is None:
             negative = self.context[-1:]

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, normalize, relu
 
-from tallylm.decoding.regulators.gates import REPEATED_SHARE, wanted_entropy
-from tallylm.decoding.regulators.settings import Regulation
+from tallylm.decoding.regulators.embedders import REPEATED_SHARE
+from tallylm.decoding.regulators.gates import wanted_entropy
+from tallylm.decoding.regulators.settings import GATES, Regulation
 from tallylm.models.neural.trainer import Seen
 
 _SPAN = 16
@@ -21,13 +22,12 @@ class Regulariser:
     settings: Regulation
 
     def __call__(self, seen: Seen) -> Tensor:
-        terms = self.terms(seen)
-        weighted = (getattr(self.settings, f"lambda_{gate}") * term for gate, term in terms.items())
+        weighted = (self._weights[gate] * term for gate, term in self.terms(seen).items())
         return sum(weighted, seen.logits.new_zeros((), dtype=torch.float32))
 
     def terms(self, seen: Seen) -> dict[str, Tensor]:
         """Shapes use B rows, N spans, L tokens in a span, H heads and K keys."""
-        own, length = self.settings, seen.inputs.shape[1]
+        settings, length = self.settings, seen.inputs.shape[1]
         size = min(_SPAN, length // 3)
         if size < 1:
             return {}
@@ -40,44 +40,48 @@ class Regulariser:
         goal = nodes[:, :1].detach()
         delta = (1 - (nodes * goal).sum(2)).clamp(0, 1)[:, 1:]
         gain = self._gain(delta.detach())
+        before = nodes.detach().cumsum(1)[:, :-1]
         terms = {
             "wri": lambda: self._wri(tokens, logs, gain),
             "wai": lambda: self._wai(in_spans(seen.attention, 2).mean(3), gain),
             "way": lambda: self._way(tokens, logs),
-            "wdt": lambda: relu(
-                1
-                - cosine_similarity(nodes[:, 1:], nodes.detach().cumsum(1)[:, :-1], dim=2)
-                - own.mu
-            ),
-            "wtf": lambda: self._wtf(delta, (nodes[:, 1:] - goal + own.k_bias).norm(dim=2)),
+            "wdt": lambda: relu(1 - cosine_similarity(nodes[:, 1:], before, dim=2) - settings.mu),
+            "wtf": lambda: self._wtf(delta, (nodes[:, 1:] - goal + settings.k_bias).norm(dim=2)),
         }
-        return {gate: terms[gate]().mean() for gate in own.gates if getattr(own, f"lambda_{gate}")}
+        return {gate: terms[gate]().mean() for gate in settings.gates if self._weights[gate]}
+
+    @property
+    def _weights(self) -> dict[str, float]:
+        s = self.settings
+        weights = s.lambda_wri, s.lambda_wai, s.lambda_way, s.lambda_wdt, s.lambda_wtf
+        return dict(zip(GATES, weights, strict=True))
 
     def _gain(self, delta: Tensor) -> Tensor:
-        own = self.settings
-        progress = (-delta.diff(prepend=delta[:, :1])).clamp(min=own.zeta_min)
-        w = (delta * progress**own.omega + own.phi + own.epsilon).clamp(-own.theta_c, own.theta_c)
+        settings = self.settings
+        progress = (-delta.diff(prepend=delta[:, :1])).clamp(min=settings.zeta_min)
+        w = (delta * progress**settings.omega + settings.phi + settings.epsilon).clamp(
+            -settings.theta_c, settings.theta_c
+        )
         return 2 * w.abs().sigmoid() - 1
 
     def _wri(self, tokens: Tensor, logs: Tensor, gain: Tensor) -> Tensor:
-        own, first = self.settings, tokens[:, 0]
+        settings, first = self.settings, tokens[:, 0]
         counts = tokens.flatten().bincount()[first]
         anchors = first.gather(1, counts.topk(min(_ANCHORS, first.shape[1]), largest=False).indices)
-        probs = (
-            logs[:, 1:].gather(3, anchors[:, None, None].expand(*logs[:, 1:].shape[:3], -1)).exp()
-        )
+        later = logs[:, 1:]
+        probs = later.gather(3, anchors[:, None, None].expand(*later.shape[:3], -1)).exp()
         held = 1 - torch.log1p(-probs.clamp(max=1 - 1e-6)).sum(2).exp()  # [B, N - 1, anchors]
-        return relu((own.tau_wri + own.alpha_wri * gain).clamp(max=1) - held.mean(2))
+        return relu((settings.tau_wri + settings.alpha_wri * gain).clamp(max=1) - held.mean(2))
 
     def _wai(self, attention: Tensor, gain: Tensor) -> Tensor:
-        own, count = self.settings, attention.shape[1]
+        settings, count = self.settings, attention.shape[1]
         heads = attention[..., 1:].float()  # [B, H, N, K], without the first key
         units = normalize(heads, dim=3)
         alike = (units.sum(1).square().sum(2) - count) / max(1, count * (count - 1))
         shared = heads[:, :, 1:] * (heads[:, :, :-1] > 0)
         steady = cosine_similarity(shared, heads[:, :, :-1], dim=3).mean(1)
-        excess = relu(alike[:, 1:] - own.rho_wai) + relu(own.sigma_wai - steady)
-        return (1 + own.beta_wai * gain) * excess
+        excess = relu(alike[:, 1:] - settings.rho_wai) + relu(settings.sigma_wai - steady)
+        return (1 + settings.beta_wai * gain) * excess
 
     def _way(self, tokens: Tensor, logs: Tensor) -> Tensor:
         runs = tokens.flatten(1).unfold(1, min(4, tokens.shape[2]), 1)
@@ -87,7 +91,7 @@ class Regulariser:
         chosen = logs[repeats]
         entropy = -(chosen.exp() * chosen).sum(2).mean(1)
         wanted = [
-            wanted_entropy(self.settings, 0, True, own, logs.shape[3]) for own in entropy.tolist()
+            wanted_entropy(self.settings, 0, True, now, logs.shape[3]) for now in entropy.tolist()
         ]
         return relu(entropy.new_tensor(wanted) - entropy).sum() / repeats.numel()
 

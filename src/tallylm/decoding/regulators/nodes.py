@@ -1,6 +1,11 @@
-"""Writing one Node: tokens up to the end of a sentence."""
+"""Writing one Node: tokens up to the end of a sentence.
+
+A `Pen` draws the tokens. The gates shape them through a `Steering`, which may boost anchors, ban
+the openings that failed, and *pump* the first tokens: draw them at a raised entropy.
+"""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -10,38 +15,70 @@ import numpy as np
 
 from tallylm._base.arrays import Array
 from tallylm.decoding.generation import Dry, Reshape
-from tallylm.decoding.regulators.gates import (
+from tallylm.decoding.regulators.embedders import (
+    FEWEST_WORDS,
+    MOST_WORDS,
     REPEATED_SHARE,
     Anchor,
-    ends_node,
     repeated_share,
     stems_of,
+    words_of,
 )
 from tallylm.decoding.sampler import Sampling
 from tallylm.text.documents import Texts
 from tallylm.text.tokenizers import Framed, Tokenizer
 
-# --- How the gates shape a Node's tokens: boosts, banned openings and the entropy pump.
-
 _PUMPED_TOKENS, _PUMP_POOL = 3, 200
 _BARRED = 1e4  # nats; finite, so that a model with nothing else to say still has a token
 _NO_REPEAT = Sampling(dry=8.0, dry_allowed=2)
+_MOST_WORDLESS = 48  # tokens in a row that start no word
+_ENDED = re.compile(r"(?<!\b[A-Z])(?<!\b(?:Mr|Dr|St|vs))(?<!\bMrs)[.!?…।] ?[\"'”’)\]*]*$")
+_ENDED_AT_ONCE = re.compile(r"(?:\n|[。！？][」』”）]?)$")
 
 
-def entropy_of(logs: Array) -> float:
-    weights = np.exp(logs - logs.max())
-    probs = weights[weights > 0] / weights.sum()
-    return float(-(probs * np.log(probs)).sum())
+class TokenWriter(Protocol):
+    """A `Continuation`, or whatever else can draw, push and rewind."""
+
+    tokenizer: Tokenizer
+    tokens: list[int]  # the context, then what was pushed
+    stops: Collection[int]
+
+    @property
+    def state(self) -> Any:
+        """Its attention is read if it `Attends`."""
+
+    def draw(self, reshape: Reshape | None = None, exact: bool = False) -> int: ...
+
+    def push(self, token: int) -> None: ...
+
+    def rewind(self, count: int) -> None: ...
 
 
-def temperature_for(logs: Array, entropy: float, backward: bool = False) -> float:
-    """By bisection. The note's five steps run `backward`, away from the entropy that it wants."""
-    low, high = math.log(0.01), math.log(10)
-    for _ in range(5 if backward else 20):
-        middle = (low + high) / 2
-        too_high = entropy_of(logs / math.exp(middle)) > entropy
-        low, high = (low, middle) if too_high != backward else (middle, high)
-    return math.exp((low + high) / 2)
+@dataclass
+class Node:
+    start: int  # in tokens, from the end of the context
+    tokens: list[int] = field(default_factory=list)
+    text: str = ""
+    opening: tuple[int, str] | None = None  # its first token that is not white space
+    stuck: bool = False  # it went round and round without a new word
+    end_token: int | None = None  # the model's end of text, if that follows
+
+    @property
+    def last(self) -> bool:
+        return self.end_token is not None
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
+
+
+def ends_node(text: str, following: str) -> bool:
+    """Whether a Node ends between these two. Most sentences end only before white space."""
+    if not (following[:1].isspace() or _ENDED_AT_ONCE.search(text[-2:])):
+        return bool(following) and following[0] >= "\u0e00" and len(words_of(text)) >= MOST_WORDS
+    closes = _ENDED.search(text[-10:]) or _ENDED_AT_ONCE.search(text[-2:])
+    least = FEWEST_WORDS if closes else MOST_WORDS
+    return len(text) >= least and len(words_of(text)) >= least
 
 
 class Spelling:
@@ -53,9 +90,8 @@ class Spelling:
         self.repeats = Dry(tokenizer, _NO_REPEAT, across_lines=True)
 
     def tokens_of(self, text: str) -> list[int]:
-        tokens: list[int] = self._tokenizer.encode(
-            Framed(Texts.of([text]))
-        ).documents.tokens.tolist()
+        docs = self._tokenizer.encode(Framed(Texts.of([text]))).documents
+        tokens: list[int] = docs.tokens.tolist()
         return tokens
 
     def word(self, text: str) -> list[int]:
@@ -64,14 +100,14 @@ class Spelling:
         return [] if self._tokenizer.unknown in tokens else tokens
 
     def variants(self, token: int, text: str) -> set[int]:
-        """The token, and its like with and without a space in front."""
+        """The token, and the same word with and without a space in front."""
         spelled = (self.tokens_of(lead + text.strip()) for lead in ("", " "))
         return {token, *(tokens[0] for tokens in spelled if len(tokens) == 1)}
 
 
 @dataclass
 class Steering:
-    """For one Node."""
+    """How the gates shape the tokens of one Node."""
 
     spelling: Spelling
     boost: float = 0.0
@@ -127,58 +163,33 @@ class Steering:
         assert self.pump
         wanted = self.pump(entropy_of(logs), len(logs))
         pool = np.argpartition(-logs, min(_PUMP_POOL, len(logs)) - 1)[:_PUMP_POOL]
-        own = logs[pool] / temperature_for(logs[pool], wanted, self.backward)
-        self.entropy, shaped = entropy_of(own), np.full(len(logs), -np.inf)
-        shaped[pool] = own
+        heated = logs[pool] / temperature_for(logs[pool], wanted, self.backward)
+        self.entropy, shaped = entropy_of(heated), np.full(len(logs), -np.inf)
+        shaped[pool] = heated
         return shaped
 
 
-# --- Writing one Node: tokens up to the end of a sentence.
-
-_MOST_WORDLESS = 48  # tokens in a row that start no word
-
-
-class Writer(Protocol):
-    """A `Continuation`, or whatever else can draw, push and rewind."""
-
-    tokenizer: Tokenizer
-    tokens: list[int]  # the context, then what was pushed
-    stops: Collection[int]
-
-    @property
-    def state(self) -> Any:
-        """Its attention is read if it `Attends`."""
-
-    def draw(self, reshape: Reshape | None = None, exact: bool = False) -> int: ...
-
-    def push(self, token: int) -> None: ...
-
-    def rewind(self, count: int) -> None: ...
+def entropy_of(logs: Array) -> float:
+    weights = np.exp(logs - logs.max())
+    probs = weights[weights > 0] / weights.sum()
+    return float(-(probs * np.log(probs)).sum())
 
 
-@dataclass
-class Node:
-    start: int  # in tokens, from the end of the context
-    tokens: list[int] = field(default_factory=list)
-    text: str = ""
-    opening: tuple[int, str] | None = None  # its first token that is not white space
-    stuck: bool = False  # it went round and round without a new word
-    end_token: int | None = None  # the model's end of text, if that follows
-
-    @property
-    def last(self) -> bool:
-        return self.end_token is not None
-
-    @property
-    def stop(self) -> int:
-        return self.start + len(self.tokens)
+def temperature_for(logs: Array, entropy: float, backward: bool = False) -> float:
+    """By bisection. The note's five steps run `backward`, away from the entropy that it wants."""
+    low, high = math.log(0.01), math.log(10)
+    for _ in range(5 if backward else 20):
+        middle = (low + high) / 2
+        too_high = entropy_of(logs / math.exp(middle)) > entropy
+        low, high = (low, middle) if too_high != backward else (middle, high)
+    return math.exp((low + high) / 2)
 
 
 class Pen:
     """A Node is known to end only once the next token is drawn. That token is held for the next
     Node, so that text which no gate touches takes the very draws of plain generation."""
 
-    def __init__(self, writer: Writer, before: str) -> None:
+    def __init__(self, writer: TokenWriter, before: str) -> None:
         self.writer, self.generated = writer, 0
         self._context = len(writer.tokens)
         self._print: Callable[[int], str] = writer.tokenizer.printer(before)
@@ -225,8 +236,8 @@ class Pen:
         self._print = self.writer.tokenizer.printer(before[-200:])
 
     def _draw(self, steering: Steering, text: str, since_opening: int) -> tuple[int, str]:
-        shape = steering.shapes_tokens and steering.for_token(
-            text, since_opening, self.writer.tokens
-        )
-        token = self.writer.draw(*shape) if shape else self.writer.draw()
+        if steering.shapes_tokens:
+            token = self.writer.draw(*steering.for_token(text, since_opening, self.writer.tokens))
+        else:
+            token = self.writer.draw()
         return token, "" if token in self.writer.stops else self._print(token)

@@ -1,4 +1,7 @@
-"""The loop: write a Node, run the gates, and keep it or roll back."""
+"""The regulators' loop: write a Node, run the gates, and keep it or roll back.
+
+`regulator_for` sets a `Regulator` up for a model and a request, and calibrates its thresholds.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -11,32 +14,40 @@ import numpy as np
 from tallylm._base import progress
 from tallylm.decoding.generation import Continuation, opening_tokens
 from tallylm.decoding.regulators import embedders, gates
-from tallylm.decoding.regulators.embedders import Checker, Embedder, open_checker, open_embedder
-from tallylm.decoding.regulators.gates import (
+from tallylm.decoding.regulators.embedders import (
     FEWEST_WORDS,
     REPEATED_SHARE,
-    Goal,
-    Measure,
-    Signals,
+    Checker,
+    Embedder,
     anchors_of,
     are_formulaic,
     grams,
     is_symbolic,
+    open_checker,
+    open_embedder,
     repeated_share,
     words_of,
 )
-from tallylm.decoding.regulators.nodes import Node, Pen, Spelling, Steering, Writer
+from tallylm.decoding.regulators.gates import Goal, Measure, Signals
+from tallylm.decoding.regulators.nodes import Node, Pen, Spelling, Steering, TokenWriter
 from tallylm.decoding.regulators.settings import MINILM, Regulation
 from tallylm.decoding.regulators.trace import Trace
 from tallylm.decoding.sampler import Sampling
 from tallylm.interface import Attends, LanguageModel
 
-BUDGET = 2.5  # tokens that may be generated for each one of the limit
-_RETRIES, _REACH = 2, 3
-_ASK_AFTER = 2
-_CONTRADICTED = -0.8
+_BUDGET = 2.5  # tokens that may be generated for each one of the limit
+_RETRIES = 2  # at one position
+_REACH = 3  # the most Nodes that a rollback drops
+_ASK_AFTER = 2  # recoveries by WTF, after which the user is told what keeps getting lost
+_CONTRADICTED = -0.8  # on the checker's scale from -1 to 1
+_CYCLIC_SHARE = 0.6  # of the 4-grams within a Node of data or code, above which it repeats
 _BRIDGE_TOKENS = 60
-_CYCLIC_SHARE = 0.6
+_BRIDGE_REQUEST = (
+    "Request: {request}\n\nAnswer so far: {answer}\n\n"
+    "In one sentence, say how the last sentence of that answer bears on the request."
+)
+_SAMPLED, _SAMPLED_FROM_NETWORKS = (12, 256), (4, 128)  # passages, and the most tokens in a Node
+
 
 Bridge = Callable[[str, int], tuple[str, int]]
 """From the text so far and a limit, a sentence that ties it to the request, and its tokens."""
@@ -78,7 +89,7 @@ class Regulator:
         self._positions = [_Position()]  # one more than the kept Nodes
         self._grams = Counter[tuple[str, ...]]()
         self._spelling = Spelling(self.pen.writer.tokenizer)
-        self._sure = self._rollbacks = self._recoveries = 0
+        self._yielded = self._rollbacks = self._recoveries = 0
         self._limit = self._budget = 0
         self._tightening = 1.0
         state, watched = self.pen.writer.state, "wai" in self.settings.gates or self.settings.bbam
@@ -86,42 +97,41 @@ class Regulator:
 
     def run(self, limit: int) -> Iterator[Node]:
         """Yield each Node once no rollback can reach it."""
-        self._limit, self._budget = limit, int(BUDGET * limit)
+        self._limit, self._budget = limit, int(_BUDGET * limit)
         steering, reason = Steering(self._spelling), None
         reach = _REACH - 1 if "wtf" in self.settings.gates else 0
         while not (reason := reason or self._reason_to_stop()):
             steering, reason = self._step(steering)
-            while self._sure < len(self.kept) - reach:
-                self._sure += 1
-                yield self.kept[self._sure - 1].node
+            while self._yielded < len(self.kept) - reach:
+                self._yielded += 1
+                yield self.kept[self._yielded - 1].node
         if reason == "budget":
             self._keep_best()
         missing = self.kept[-1].signals.missing if self.kept else self.goal.anchors
         asked = [anchor.text for anchor in missing] if self._recoveries >= _ASK_AFTER else None
         kept = {attempt.number for attempt in self.kept}
         self.trace.close(reason, kept, self._rollbacks, self.pen.generated, self.pen.length, asked)
-        yield from (attempt.node for attempt in self.kept[self._sure :])
+        yield from (attempt.node for attempt in self.kept[self._yielded :])
 
     def _reason_to_stop(self) -> str | None:
-        own, last = self.settings, self.kept[-1].signals if self.kept else None
-        close = own.stop_when_close and last and last.delta < own.delta_stop
+        settings, last = self.settings, self.kept[-1].signals if self.kept else None
+        close = settings.stop_when_close and last and last.delta < settings.delta_stop
+        anchored = last and len(self.kept) > 1 and last.s >= settings.tau_wri
         reasons = {
             "end of text": self.end_token is not None,
             "length": self.pen.length >= self._limit,
-            "t_max": own.t_max and len(self.kept) >= own.t_max,
-            "close": close
-            and last
-            and (own.literal or (len(self.kept) > 1 and last.s >= own.tau_wri)),
+            "t_max": settings.t_max and len(self.kept) >= settings.t_max,
+            "close": close and (settings.literal or anchored),
             "budget": self.pen.generated >= self._budget,
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 
     def _step(self, steering: Steering) -> tuple[Steering, str | None]:
         """Try one Node. Return how to steer the next, and any reason to stop."""
-        own, pen, here = self.settings, self.pen, self._positions[-1]
+        settings, pen, here = self.settings, self.pen, self._positions[-1]
         if self._heads:
             last = self.kept[-1].signals if self.kept else None
-            self._heads.steer_heads(steering.temperatures, gates.flatness(own, last))
+            self._heads.steer_heads(steering.temperatures, gates.flatness(settings, last))
         node = pen.write(steering, min(self._limit - pen.length, self._budget - pen.generated))
         if not node.tokens:
             if self.kept or not self._keep_best():
@@ -133,11 +143,11 @@ class Regulator:
         for gate in (gate for gate in ("wtf", "way", "wdt") if gate in signals.fired):
             if gate == "wdt" and self._spare(node) >= 0 and self._bridged(attempt):
                 return self._after(self.kept[-1].signals), None
-            if gate != "way" and self._spare(node) < 0:
+            if gate != "way" and self._spare(node) < 0:  # a text that drifts beats a short one
                 continue
             if gate == "wtf" and (target := self._recovery_point(attempt)) is not None:
                 return self._recover(attempt, target), None
-            if len(here.attempts) <= _RETRIES or own.literal:
+            if len(here.attempts) <= _RETRIES or settings.literal:
                 return self._retry(attempt, gate, len(self.kept)), None
             self.trace.act(attempt.number, "drop", gate, len(self.kept))
             self._roll_back(len(self.kept))
@@ -148,7 +158,7 @@ class Regulator:
         return self._after(signals), None
 
     def _spare(self, node: Node) -> int:
-        """The budget left after writing again from here. Drift is not worth a shortfall."""
+        """What would be left of the budget if the text were written again from this Node on."""
         return self._budget - self.pen.generated - (self._limit - node.start)
 
     def _attempt(self, node: Node, entropy: float | None = None, heads: bool = True) -> _Attempt:
@@ -206,16 +216,16 @@ class Regulator:
 
     def _after(self, signals: Signals, armed: bool = False) -> Steering:
         """What WRI and WAI ask of the Node after this one."""
-        own, steering = self.settings, Steering(self._spelling)
-        if "wri" in signals.fired or (armed and "wri" in own.gates):
-            steering.boost = gates.anchor_boost(own, signals)
-            steering.anchors = self.goal.anchors if own.literal else signals.missing
+        settings, steering = self.settings, Steering(self._spelling)
+        if "wri" in signals.fired or (armed and "wri" in settings.gates):
+            steering.boost = gates.anchor_boost(settings, signals)
+            steering.anchors = self.goal.anchors if settings.literal else signals.missing
         if "wai" in signals.fired:
-            steering.temperatures = gates.head_temperatures(own, signals)
+            steering.temperatures = gates.head_temperatures(settings, signals)
         return steering
 
     def _retry(self, failed: _Attempt, gate: str, position: int) -> Steering:
-        own, here = self.settings, self._positions[position]
+        settings, here = self.settings, self._positions[position]
         self.trace.act(failed.number, "drop", gate, position)
         opening = (*self.kept, failed)[position].node.opening
         here.banned |= self._spelling.variants(*opening) if opening else set(failed.node.tokens[:1])
@@ -223,18 +233,17 @@ class Regulator:
         steering = self._after(failed.signals, armed=gate != "way")
         structured = self.formulaic or is_symbolic(failed.node.text)  # its opening is syntax
         steering.banned = set() if structured and not failed.signals.measure.repeat else here.banned
-        steering.backward = own.literal
+        steering.backward = settings.literal
         if "way" in failed.signals.fired:
-            steering.pump = partial(
-                gates.wanted_entropy, own, failed.signals.w, bool(self.goal.anchors)
-            )
-            steering.bars_repeats = own.bar_repeats
+            anchored = bool(self.goal.anchors)
+            steering.pump = partial(gates.wanted_entropy, settings, failed.signals.w, anchored)
+            steering.bars_repeats = settings.bar_repeats
         return steering
 
     def _recovery_point(self, failed: _Attempt) -> int | None:
         """The position after the closest of the last Nodes, of those that may still be retried."""
         nodes, literal = [*self.kept, failed], self.settings.literal
-        reachable = range(max(1, self._sure, len(self.kept) - _REACH + 1), len(nodes) + literal)
+        reachable = range(max(1, self._yielded, len(self.kept) - _REACH + 1), len(nodes) + literal)
         open_positions = [
             position
             for position in reachable
@@ -261,15 +270,11 @@ class Regulator:
 
     def _bridged(self, jump: _Attempt) -> bool:
         """Keep a jump if the model can tie it to the request, in a sentence that is near both."""
-        own, pen, signals = self.settings, self.pen, jump.signals
+        settings, pen, signals = self.settings, self.pen, jump.signals
         capacity = min(self._limit - pen.length, self._budget - pen.generated, _BRIDGE_TOKENS)
         tried = len(self._positions[-1].attempts) > 1
-        if (
-            not (self.bridge and own.bridges)
-            or tried
-            or jump.node.last
-            or capacity < 2 * FEWEST_WORDS
-        ):
+        fits = not jump.node.last and capacity >= 2 * FEWEST_WORDS
+        if tried or not (self.bridge and settings.bridges and fits):
             return False
         text, cost = self.bridge(self._text(False) + jump.node.text, capacity)
         pen.generated += cost
@@ -278,12 +283,11 @@ class Regulator:
         self._keep(jump)
         attempt = self._attempt(node, heads=False)
         new = attempt.signals
-        near_jump = 1 - float(new.measure.embedding @ signals.measure.embedding) <= own.risk
-        closer = new.delta < signals.delta and (
-            own.literal or (new.delta <= own.risk and near_jump)
-        )
+        near_jump = 1 - float(new.measure.embedding @ signals.measure.embedding) <= settings.risk
+        near_both = near_jump and new.delta <= settings.risk
+        closer = new.delta < signals.delta and (settings.literal or near_both)
         sound = new.measure.whole and not new.measure.repeat and node.stop <= self._limit
-        if closer and sound and new.w < own.theta_c / 2:
+        if closer and sound and new.w < settings.theta_c / 2:
             self.trace.act(attempt.number, "bridge", "wdt")
             pen.go_back(pen.length, self._text() + text, node.tokens)
             self._positions[-1].attempts.append(attempt)
@@ -301,18 +305,9 @@ class Regulator:
         return lead + "".join(attempt.node.text for attempt in nodes)
 
 
-# --- From a model, a request and settings to a regulator that is ready to run.
-
-_BRIDGE_REQUEST = (
-    "Request: {request}\n\nAnswer so far: {answer}\n\n"
-    "In one sentence, say how the last sentence of that answer bears on the request."
-)
-_SAMPLED, _SAMPLED_FROM_NETWORKS = (12, 256), (4, 128)  # passages, and the most tokens in a Node
-
-
 def regulator_for(
     model: LanguageModel,
-    writer: Writer,
+    writer: TokenWriter,
     request: str,
     chat: bool,
     settings: Regulation,
@@ -322,8 +317,7 @@ def regulator_for(
     """`facts` go into the trace's header."""
     pretrained = model.pretrained
     embedder = open_embedder(settings.embedder or (MINILM if pretrained else "tfidf"), model)
-    name = getattr(embedder, "name", "custom")
-    calibrates = name != MINILM and None in (settings.delta_risk, settings.mu_wdt)
+    calibrates = embedder.name != MINILM and None in (settings.delta_risk, settings.mu_wdt)
     sampled = list(_sampled_passages(model, request)) if calibrates and not pretrained else []
     if formulaic := bool(sampled) and are_formulaic(sampled):
         progress.notice("This model's text repeats by nature, as records do; WRI and WAY are off.")
@@ -333,15 +327,14 @@ def regulator_for(
             limits = _thresholds_on(embedder, settings.good_text)
         else:
             lead = [request] if request.strip() else []
-            limits = embedders.thresholds(embedder, ([*lead, *texts] for texts in sampled))
+            limits = gates.thresholds(embedder, ([*lead, *texts] for texts in sampled))
         settings = settings.calibrated(*limits)
     goal = Goal(embedder([request])[0] if request.strip() else None, anchors_of(request, anchors))
     if not goal.anchors and "wri" in settings.gates:
         progress.notice("The prompt gives no anchors, so WRI is off; --anchor TEXT sets some.")
-    header = facts | {"embedder": name, "profile": settings.profile, "settings": settings.numbers()}
-    trace = Trace(
-        header | {"prompt": request, "chat": chat, "anchors": [own.text for own in goal.anchors]}
-    )
+    header = facts | {"embedder": embedder.name, "profile": settings.profile}
+    header |= {"settings": settings.numbers(), "prompt": request, "chat": chat}
+    trace = Trace(header | {"anchors": [anchor.text for anchor in goal.anchors]})
     before, bridge = ("", partial(_bridge, model, request)) if chat else (request, None)
     checker, pen = open_checker(settings.checker), Pen(writer, before)
     return Regulator(
@@ -352,11 +345,11 @@ def regulator_for(
 @lru_cache(8)
 def _thresholds_on(embedder: Embedder, text: str | None) -> tuple[float, float]:
     passages = embedders.built_in_passages() if text is None else embedders.passages_in(text)
-    return embedders.thresholds(embedder, passages)
+    return gates.thresholds(embedder, passages)
 
 
 def _sampled_passages(model: LanguageModel, request: str) -> Iterator[list[str]]:
-    """A small model holds no topic as people do, so its usual text is the measure of its worst."""
+    """Text to calibrate on. A small model always wanders, so it is held to its usual distances."""
     passages, capacity = _SAMPLED_FROM_NETWORKS if isinstance(model.start(), Attends) else _SAMPLED
     for seed in range(passages):
         sentence = _sentences(model, request, False, Sampling(), seed)

@@ -49,9 +49,10 @@ class Trace:
         self.records: list[Record] = [{"type": "header", "tallylm_trace": 1, **header}]
         self._began = time.perf_counter()
 
-    def add(self, position: int, node: "Node", own: "Signals", entropy: float | None) -> int:
-        numbers = {"delta": own.delta, "E": own.e, "S": own.s, "R": own.r, "Q": own.q, "d": own.d}
-        numbers |= {"W": own.w, "entropy": entropy}
+    def add(self, position: int, node: "Node", now: "Signals", entropy: float | None) -> int:
+        """Record an attempt, and return its number."""
+        numbers = {"delta": now.delta, "E": now.e, "S": now.s, "R": now.r, "Q": now.q, "d": now.d}
+        numbers |= {"W": now.w, "entropy": entropy}
         self.records.append(
             {
                 "type": "node",
@@ -60,10 +61,10 @@ class Trace:
                 "span": [node.start, node.stop],
                 "kept": False,
                 **{name: x if x is None else round(x, 4) for name, x in numbers.items()},
-                "chi": int(own.chi),
-                "repeat": own.measure.repeat,
-                "contradiction": own.measure.contradiction,
-                "gates": list(own.fired),
+                "chi": int(now.chi),
+                "repeat": now.measure.repeat,
+                "contradiction": now.measure.contradiction,
+                "gates": list(now.fired),
                 "action": "keep",
                 "by": None,
                 "rollback_to": None,

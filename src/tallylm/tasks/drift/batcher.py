@@ -25,16 +25,16 @@ from tallylm.text.documents import Documents
 
 Result = TypeVar("Result")
 _PACKED = "tallylm_packed"
-_JOBS = 192
+_JOBS = 192  # at once
 _TOKENS_AT_ONCE = 1024
-_SPARE = 136
+_SPARE = 136  # tokens by which a cache grows: more than an output has
 _LOCAL_SPANS = ("sliding_window", "attention_chunk_size", "window_size")
 
 
 class SharedState(AttentionLog):
     def __init__(self, model: "SharedModel") -> None:
         super().__init__()
-        self._model, self.inputs = model, [model.own.start_token]
+        self._model, self.inputs = model, [model.wrapped.start_token]
         self.read: list[int] = []
         self.cache: Tensor | None = None  # [layers, 2, heads, tokens, size]
         self.logs = np.zeros(0)
@@ -51,23 +51,22 @@ class SharedState(AttentionLog):
 
     def next_log_probs(self) -> Array:
         if self.inputs != self.read:
-            require(
-                len(self.inputs) <= self._model.own.window, "a prompt passes the model's context"
-            )
+            window = self._model.wrapped.window
+            require(len(self.inputs) <= window, "a prompt passes the model's context")
             self.kept = shared_length(self.read, self.inputs[:-1])
             self._model.wait_for(self)
             self.read = list(self.inputs)
             self.note_attention(len(self.inputs))
         return self.logs
 
-    def likeness(self) -> tuple[object, ...]:
+    def sharing_key(self) -> tuple[object, ...]:
         """States that agree in this give the same prediction. Steered heads set one apart."""
         probe = self.probe
         steered = probe and (probe.temperatures is not None or probe.flatness)
         self._apart |= bool(steered)
         return tuple(self.inputs), self.kept, self._apart and id(self)
 
-    def room_for(self, key: Tensor, layers: int) -> Tensor:
+    def grown_cache(self, key: Tensor, layers: int) -> Tensor:
         if self.cache is None or self.cache.shape[3] < len(self.inputs):
             old, (heads, _, size) = self.cache, key.shape
             self.cache = key.new_empty(layers, 2, heads, len(self.inputs) + _SPARE, size)
@@ -79,35 +78,36 @@ class SharedState(AttentionLog):
 class SharedModel(LanguageModel):
     pretrained = True
 
-    def __init__(self, own: PretrainedModel) -> None:
-        self.own, self.tokenizer = own, own.tokenizer
+    def __init__(self, wrapped: PretrainedModel) -> None:
+        self.wrapped, self.tokenizer = wrapped, wrapped.tokenizer
         self._lock = threading.Lock()
         self._waiting: list[tuple[SharedState, threading.Event]] = []
         self._running = 1
         self._failure: BaseException | None = None
         self._passing: list[tuple[SharedState, int, int]] = []
-        self.chats, self.stop_tokens = own.chats, own.stop_tokens
+        self.chats, self.stop_tokens = wrapped.chats, wrapped.stop_tokens
 
     def log_probs(self, docs: Documents) -> Array:
-        return self.own.log_probs(docs)
+        return self.wrapped.log_probs(docs)
 
     def chat_tokens(self, prompt: str, system: str | None) -> list[int]:
-        return self.own.chat_tokens(prompt, system)
+        return self.wrapped.chat_tokens(prompt, system)
 
     def start(self) -> SharedState:
         return SharedState(self)
 
     def agrees(self) -> bool:
         """Whether packing leaves this architecture's predictions as they are."""
-        config, window = self.own.network.config.get_text_config(), self.own.window
+        config, window = self.wrapped.network.config.get_text_config(), self.wrapped.window
         # Packed attention sees a job's whole text, and one pass holds jobs of every length.
         spans = (getattr(config, name, None) for name in _LOCAL_SPANS)
-        if any(span and span < window for span in spans) or self.own.least_read(np.array(window)):
+        is_local = any(span and span < window for span in spans)
+        if is_local or self.wrapped.least_read(np.array(window)):
             return False
         layers = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", ())
         if {*layers} - {"full_attention", "sliding_attention"}:
             return False  # only attention keeps the jobs apart
-        states = self.own.start(), self.start()
+        states = self.wrapped.start(), self.start()
         try:
             for tokens in ((5, 6, 7), (8,)):
                 for state in states:
@@ -167,37 +167,40 @@ class SharedModel(LanguageModel):
 
     def _predict(self, states: list[SharedState]) -> None:
         groups: dict[object, list[SharedState]] = {}
-        for state in sorted(states, key=lambda own: own.probe is None):  # a probed one leads
-            groups.setdefault(state.likeness(), []).append(state)
-        leaders = [group[0] for group in groups.values()]
-        passes = offsets_of([len(own.inputs) - own.kept for own in leaders])[:-1] // _TOKENS_AT_ONCE
+        for state in sorted(states, key=lambda state: state.probe is None):  # a probed one first
+            groups.setdefault(state.sharing_key(), []).append(state)
+        firsts = [group[0] for group in groups.values()]
+        starts = offsets_of([len(state.inputs) - state.kept for state in firsts])[:-1]
+        passes = starts // _TOKENS_AT_ONCE
         with torch_threads(), torch.inference_mode():
             for number in np.unique(passes):
-                self._pass([leaders[position] for position in np.flatnonzero(passes == number)])
-            for leader, *others in groups.values():
-                assert leader.cache is not None
-                new = slice(leader.kept, len(leader.inputs))
+                self._pass([firsts[position] for position in np.flatnonzero(passes == number)])
+            for first, *others in groups.values():
+                assert first.cache is not None
+                new = slice(first.kept, len(first.inputs))
                 for other in others:
-                    cache = other.room_for(leader.cache[0, 0], len(leader.cache))
-                    cache[..., new, :] = leader.cache[..., new, :]
-                    other.logs, other.hidden = leader.logs, leader.hidden
-                    if other.probe and leader.probe:
-                        other.probe.weights = leader.probe.weights
+                    cache = other.grown_cache(first.cache[0, 0], len(first.cache))
+                    cache[..., new, :] = first.cache[..., new, :]
+                    other.logs, other.hidden = first.logs, first.hidden
+                    if other.probe and first.probe:
+                        other.probe.weights = first.probe.weights
 
     def _pass(self, states: list[SharedState]) -> None:
-        network, device = self.own.placed(), self.own.device
+        network, device = self.wrapped.placed(), self.wrapped.device
         offsets = offsets_of([len(state.inputs) - state.kept for state in states]).tolist()
         self._passing = list(zip(states, offsets, offsets[1:], strict=False))
         tokens = [token for state in states for token in state.inputs[state.kept :]]
-        places = [position for state in states for position in range(state.kept, len(state.inputs))]
-        inputs, positions = (torch.tensor([own], device=device) for own in (tokens, places))
+        indices = [
+            position for state in states for position in range(state.kept, len(state.inputs))
+        ]
+        inputs, positions = (torch.tensor([row], device=device) for row in (tokens, indices))
         transformers.AttentionInterface.register(_PACKED, self._attend)
         with attending_by(network.config, _PACKED):
             hidden = network.base_model(inputs, position_ids=positions, use_cache=False)[0][0]
         logits = network.get_output_embeddings()(hidden[[stop - 1 for stop in offsets[1:]]])
         logs = logits[:, : len(self.tokenizer)].log_softmax(1).cpu().numpy()
-        for (state, start, stop), own in zip(self._passing, logs, strict=True):
-            state.logs, state.hidden = own, hidden[start:stop].cpu().numpy()
+        for (state, start, stop), row in zip(self._passing, logs, strict=True):
+            state.logs, state.hidden = row, hidden[start:stop].cpu().numpy()
 
     def _attend(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
@@ -205,11 +208,13 @@ class SharedModel(LanguageModel):
         both, layers, outputs = torch.cat([key, value]), module.config.num_hidden_layers, []
         for state, start, stop in self._passing:
             length = len(state.inputs)
-            cache = state.room_for(key[0], layers)[module.layer_idx, :, :, :length]
+            cache = state.grown_cache(key[0], layers)[module.layer_idx, :, :, :length]
             cache[:, :, state.kept :] = both[:, :, start:stop]
             mask = None
             if state.kept and stop - start > 1:
                 mask = key.new_ones(1, 1, stop - start, length).tril(state.kept).bool()
-            own = query[:, :, start:stop]
-            outputs.append(attend(state.probe, module, own, cache[:1], cache[1:], mask, **options))
+            asking = query[:, :, start:stop]
+            outputs.append(
+                attend(state.probe, module, asking, cache[:1], cache[1:], mask, **options)
+            )
         return torch.cat(outputs, 1), None
