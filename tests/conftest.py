@@ -39,7 +39,7 @@ def pytest_collection_modifyitems(items):
     first_cases = {}
     for item in items:
         if not any(map(item.path.is_relative_to, slow)):
-            first_cases.setdefault((item.path, item.originalname), item)
+            first_cases.setdefault(item.nodeid.partition("[")[0], item)
     for item in first_cases.values():
         item.add_marker("quick")
 
