@@ -117,7 +117,7 @@ def test_examples_run_and_print_what_is_shown(page, run, here, example_files):
     if page.name != "tutorial.md":  # which starts in an empty folder
         shutil.copytree(example_files, here, dirs_exist_ok=True)
     # Output that comes from Python's own text holds only for the version that the page names.
-    version = re.search(r"output is from Python (\d+\.\d+\.\d+)", page.read_text("utf-8"))
+    version = re.search(r"is\s+from\s+Python\s+(\d+\.\d+\.\d+)", page.read_text("utf-8"))
     comparable = not version or version[1] == platform.python_version()
     printed = ""
     for language, code in blocks_of(page):
