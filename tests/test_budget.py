@@ -31,7 +31,7 @@ def squeeze(monkeypatch):
     def tighten(working=3e-4):
         monkeypatch.setattr(budget, "_HELD", 0)
         monkeypatch.setattr(budget, "_WORKING", working)
-        monkeypatch.setattr(scratch, "_BRIEF", 2000)
+        monkeypatch.setattr(scratch, "_SMALLEST_TRACKED", 2000)
         monkeypatch.setattr(scratch, "_CHUNK", 1500)
         monkeypatch.setattr(sources, "CHUNK_BYTES", 4000)
 
