@@ -220,7 +220,7 @@ class Route(NamedTuple):
         return [[("frame", 0, 0)], [("frame", 0, 0), *equal], [("frames", 0, 0), *whole]]
 
 
-class _Trial:
+class _RouteTrial:
     """A route, with its addresses under the wirings by which it is first tried."""
 
     def __init__(self, route: Route, goals: Goals) -> None:
@@ -248,7 +248,7 @@ class _Trial:
 
 def find_neurons(stories: Stories, goals: Goals) -> list[tuple[Route, list[Wire]]]:
     """Try ever longer routes until the questions are answered."""
-    newest = [_Trial(Route.along(stories, ()), goals)]
+    newest = [_RouteTrial(Route.along(stories, ()), goals)]
     pool, best = list(newest), (-np.inf, list[tuple[Route, list[Wire]]]())
     for _ in range(_MOST_HOPS):
         newest = list(_longer(sorted(newest, key=partial(_worth, goals), reverse=True), goals))
@@ -261,7 +261,7 @@ def find_neurons(stories: Stories, goals: Goals) -> list[tuple[Route, list[Wire]
     return best[1]
 
 
-def _worth(goals: Goals, trial: _Trial) -> float:
+def _worth(goals: Goals, trial: _RouteTrial) -> float:
     """How promising a route is to go on from."""
     if goals.supporting is None:
         return trial.promise(BestAnswers.blank(len(goals.labels)))
@@ -269,7 +269,7 @@ def _worth(goals: Goals, trial: _Trial) -> float:
     return float(len(np.unique(trial.rows.questions[inside])) * (1 + inside.mean()))
 
 
-def _longer(trials: Sequence[_Trial], goals: Goals) -> Iterator[_Trial]:
+def _longer(trials: Sequence[_RouteTrial], goals: Goals) -> Iterator[_RouteTrial]:
     seen: set[bytes] = set()
     least, most = _LEAST_REACH * len(goals.labels), _CHAINS_A_QUESTION * len(goals.labels)
     for trial in trials:
@@ -279,11 +279,11 @@ def _longer(trials: Sequence[_Trial], goals: Goals) -> Iterator[_Trial]:
             fingerprint = xxhash.xxh3_128_digest(route.chains.data) if len(route.chains) else b""
             if least <= len(route.chains) <= most and fingerprint not in seen:
                 seen.add(fingerprint)
-                yield _Trial(route, goals)
+                yield _RouteTrial(route, goals)
 
 
 def _cover(
-    pool: Sequence[_Trial], questions: int
+    pool: Sequence[_RouteTrial], questions: int
 ) -> tuple[float, BestAnswers, list[tuple[Route, list[Wire]]]]:
     """Add the neuron that gains most, for as long as one does."""
     answers, neurons, spent = BestAnswers.blank(questions), list[tuple[Route, list[Wire]]](), 0.0
