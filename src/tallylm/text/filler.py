@@ -12,9 +12,17 @@ from typing import NamedTuple
 import numpy as np
 
 from tallylm._base.arrays import Array, frozen
-from tallylm._kernels.hashing import GOLDEN, roll
+from tallylm._kernels.hashing import fibonacci_hash, roll
 from tallylm._kernels.jit import inlined, int64, kernel
-from tallylm._kernels.memory import load_word, read, store_word, trailing_zeros, write
+from tallylm._kernels.memory import (
+    EACH_BYTE,
+    HIGH_BITS,
+    load_word,
+    read,
+    store_word,
+    trailing_zeros,
+    write,
+)
 from tallylm.text.documents import Texts, without_line_ends
 from tallylm.text.tokenizers.base import character_at
 
@@ -27,14 +35,12 @@ _ORDINARY_SPACES, _ORDINARY_SPACE_SHARE = 8, 1 / 16  # indentation, and gaps aft
 _LONGEST_INDENT = 32
 _STUFFED_SHARE = 0.1
 _SLOT_BITS = 12
-_EACH_BYTE = np.uint64(0x0101010101010101)
-_LOW_BITS, _HIGH_BITS = _EACH_BYTE * np.uint64(127), _EACH_BYTE * np.uint64(128)
+_LOW_BITS = ~HIGH_BITS
 _SPACE, _NEWLINE, _BRACE = b" \n}"
 _SPACES = frozen([chr(point).isspace() for point in range(ord("\u3000") + 2)], np.bool_)
-_SHORTEST = 10
-_LONGEST_SPAN = 16
-_NEW_SHARE = 0.25
-_SPAN_SLOT_BITS, _SAMPLED_BYTES = 12, 1 << 14
+# For degenerate text:
+_SHORTEST, _LONGEST_SPAN, _NEW_SHARE = 10, 16, 0.25
+_SAMPLED_BYTES = 1 << 14
 _WORD = re.compile(rb"[\w\x80-\xff]+")
 _ROW_END = re.compile(rb"[\n\]});]")
 
@@ -85,18 +91,18 @@ def _new_slots() -> Array:
 
 @inlined
 def _slot_of(word: np.uint64) -> int:
-    return int64(word * GOLDEN >> np.uint64(64 - _SLOT_BITS))
+    return fibonacci_hash(word, _SLOT_BITS)
 
 
 @inlined
 def _at_most(word: np.uint64, limit: int) -> np.uint64:
     """The high bit of each byte that is `limit` or less."""
-    return ~((word & _LOW_BITS) + _EACH_BYTE * np.uint64(127 - limit) | word) & _HIGH_BITS
+    return ~((word & _LOW_BITS) + EACH_BYTE * np.uint64(127 - limit) | word) & HIGH_BITS
 
 
 @inlined
 def _newlines(word: np.uint64) -> np.uint64:
-    return _at_most(word ^ _EACH_BYTE * np.uint64(_NEWLINE), 0)
+    return _at_most(word ^ EACH_BYTE * np.uint64(_NEWLINE), 0)
 
 
 @kernel
@@ -116,14 +122,14 @@ def _survey(
             if pairs != 0:  # a line end may have white space on one side for free
                 ends = _newlines(word) | _newlines(word << one | last_word >> np.uint64(56))
                 pairs &= ~ends | spaces << two | last_spaces >> np.uint64(48)
-                pairs &= _HIGH_BITS >> np.uint64(8 * max(index + 8 - stop, 0))
-                surplus += (pairs >> np.uint64(7)) * _EACH_BYTE >> np.uint64(56)
-                blank_from = blank_from if last_spaces == _HIGH_BITS else index
+                pairs &= HIGH_BITS >> np.uint64(8 * max(index + 8 - stop, 0))
+                surplus += (pairs >> np.uint64(7)) * EACH_BYTE >> np.uint64(56)
+                blank_from = blank_from if last_spaces == HIGH_BITS else index
                 evidence += 4 * (index - blank_from >= _LONGEST_INDENT)
             last_word, last_spaces = word, spaces
 
             # The bytes choose where a sample starts, so that two copies are sampled alike.
-            anchors = ~((word & _EACH_BYTE * np.uint64(7)) + _LOW_BITS) & _HIGH_BITS
+            anchors = ~((word & EACH_BYTE * np.uint64(7)) + _LOW_BITS) & HIGH_BITS
             here = index + (trailing_zeros(anchors) >> 3 & 7)
             sample, next_word = load_word(data, here), load_word(data, here + 8)
             slot = _slot_of(sample + (next_word << np.uint64(32)))
@@ -131,7 +137,7 @@ def _survey(
             write(slots, slot, here)
             in_text = np.uint64(before - start) < np.uint64(here - start)
             if (load_word(data, before) ^ sample) + np.uint64(not in_text) == 0:
-                if here + 12 > stop or _at_most(sample, _SPACE) == _HIGH_BITS:
+                if here + 12 > stop or _at_most(sample, _SPACE) == HIGH_BITS:
                     continue
                 if here - before <= 24:
                     evidence += 2
@@ -189,7 +195,7 @@ def _mark_repeats(text: Array, origin: int, slots: Array, marks: Array) -> None:
         word = load_word(text, index)
         before = int64(read(slots, _slot_of(word))) - origin
         write(slots, _slot_of(word), origin + index)
-        if _at_most(word, _SPACE) == _HIGH_BITS:
+        if _at_most(word, _SPACE) == HIGH_BITS:
             _mark(marks, index, _IN_ROW | _COPY)
         elif 0 <= before < index and load_word(text, before) == word:
             where = _IN_ROW if before >= row else _IN_OTHER_ROW
@@ -200,7 +206,7 @@ def _mark_repeats(text: Array, origin: int, slots: Array, marks: Array) -> None:
 
 @inlined
 def _mark(marks: Array, index: int, flag: int) -> None:
-    store_word(marks, index, load_word(marks, index) | _EACH_BYTE * np.uint64(flag))
+    store_word(marks, index, load_word(marks, index) | EACH_BYTE * np.uint64(flag))
 
 
 @inlined
@@ -261,7 +267,7 @@ def degenerate(texts: Texts) -> Array:
     A log, a table or a matrix repeats as much, but is told apart by its distinct rows.
     """
     found = np.zeros(len(texts), np.bool_)
-    _find_degenerate(*texts.arrays, np.zeros(2 << _SPAN_SLOT_BITS, np.uint64), found)
+    _find_degenerate(*texts.arrays, np.zeros(2 << _SLOT_BITS, np.uint64), found)
     found[found] = [not _has_distinct_rows(text) for text in texts[found]]
     return found
 
@@ -288,7 +294,7 @@ def _find_degenerate(data: Array, starts: Array, stops: Array, seen: Array, foun
             byte = max(int64(read(data, index)), 32)
             if byte != 32 or previous != 32:  # padding is no repetition
                 rolling = roll(rolling, byte, shift)
-                slot = 2 * int64(rolling * GOLDEN >> np.uint64(64 - _SPAN_SLOT_BITS))
+                slot = 2 * fibonacci_hash(rolling, _SLOT_BITS)
                 repeated = (read(seen, slot) == rolling) & (read(seen, slot + 1) == text + 1)
                 write(seen, slot, rolling)
                 write(seen, slot + 1, text + 1)
