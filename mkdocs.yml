@@ -39,6 +39,7 @@ nav:
       - Tasks: tasks.md
       - Weightless networks: ramnet.md
   - Extending:
+      - Adding a model kind: extending.md
       - Adding an input format: formats.md
   - Reference:
       - Commands: reference/commands.md

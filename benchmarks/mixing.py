@@ -6,7 +6,8 @@ import numpy as np
 
 import tallylm
 from benchmarks.tools import GPT2, WINDOW, row, table, tokens_of, wikitext
-from tallylm.interface import LanguageModel, Peaks
+from tallylm.interface import LanguageModel, TokenScores
+from tallylm.models.mixture.gate import CONFIDENCE
 from tallylm.text.documents import Documents
 
 
@@ -19,15 +20,17 @@ class Remembering(LanguageModel):
     def start(self):
         return self.model.start()
 
-    def peaks(self, docs):
+    def score_tokens(self, docs, top_k=CONFIDENCE):
+        assert top_k is CONFIDENCE
         for tokens in docs:
             if tokens.tobytes() not in self.known:
-                self.known[tokens.tobytes()] = self.model.peaks(Documents.of([tokens]))
-        parts = (self.known[tokens.tobytes()] for tokens in docs)
-        return Peaks(*map(np.concatenate, zip(*parts, strict=True)))
+                self.known[tokens.tobytes()] = self.model.score_tokens(
+                    Documents.of([tokens]), top_k
+                )
+        return TokenScores.join(self.known[tokens.tobytes()] for tokens in docs)
 
     def log_probs(self, docs):
-        return self.peaks(docs).log_probs
+        return self.score_tokens(docs).log_probs
 
 
 def run(options, folder):
@@ -44,5 +47,5 @@ def run(options, folder):
     for name, model in models.items():
         perplexity = np.exp(-model.log_probs(docs).mean())
         row(name, f"{perplexity:.2f}", f"{perplexity / baseline - 1:+.1%}")
-    hits = gpt2.core.peaks(docs).leaders[:, 0] == docs.tokens
+    hits = gpt2.core.score_tokens(docs).top_tokens[:, 0] == docs.tokens
     print(f"\nGPT-2's accuracy is {hits.mean():.1%}.")

@@ -21,17 +21,19 @@ TOPICS = [
 
 
 def embed(texts):
-    counts = [[sum(word in own.split() for word in words_of(t)) for own in TOPICS] for t in texts]
+    counts = [
+        [sum(word in topic.split() for word in words_of(t)) for topic in TOPICS] for t in texts
+    ]
     vectors = np.array(counts) + 1e-6
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
 class Scripted(LanguageModel):
-    """`script` lists the sentences that may come at each place, the likeliest first."""
+    """`script` lists the sentences that may come at each step, the likeliest first."""
 
     def __init__(self, script, heads=None):
-        self.script = [[own.split() for own in place] for place in script]
-        words = [REQUEST, *(own for place in script for own in place)]
+        self.script = [[sentence.split() for sentence in choices] for choices in script]
+        words = [REQUEST, *(sentence for choices in script for sentence in choices)]
         self.tokenizer = tallylm.fit(" ".join(words), "beam", tokens="word").tokenizer
         self.heads, self.temperatures = heads, []
 
@@ -42,7 +44,7 @@ class Scripted(LanguageModel):
         return (HeadedState if self.heads else State)(self)
 
     def run(self, length=None, regulate=True, anchors=(), **settings):
-        length, trace = length or sum(len(place[0]) for place in self.script), []
+        length, trace = length or sum(len(choices[0]) for choices in self.script), []
         limits = {"embedder": embed, "delta_risk": 0.6, "mu_wdt": 0.65}
         options = (
             {"regulate": limits | settings, "trace": trace, "anchors": anchors} if regulate else {}

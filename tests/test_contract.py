@@ -1,9 +1,19 @@
+from dataclasses import dataclass
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from tallylm.interface import BUILT_IN_KINDS
+import tallylm
+from tallylm.interface import (
+    BUILT_IN_KINDS,
+    Evidence,
+    LanguageModel,
+    ModelKind,
+    Stored,
+    TokenScores,
+)
 from tallylm.testing import check_model
 
 from support import TINY, prose
@@ -65,17 +75,153 @@ def test_a_plug_in():
     check_model("unigram_plugin:Unigram")
 
 
-class Unnormalised(Unigram):
+def test_a_plain_class_gets_the_defaults_and_keeps_its_attributes():
+    class Plain:
+        def __init__(self, tokenizer):
+            self.tokenizer, self.options = tokenizer, "unrelated"
+
+        @staticmethod
+        def check_options(added=1):
+            if added < 0:
+                raise tallylm.OptionError("added is negative")
+
+        @staticmethod
+        def fit(docs, tokenizer, *, seed, added=1):
+            return Plain(tokenizer)
+
+    assert tallylm.fit("ab", Plain, added=2).info()["tokenizer"] == "char"
+    for options, cause in [({"added": -1}, "negative"), ({"extra": 1}, "extra")]:
+        with pytest.raises(tallylm.OptionError, match=cause):
+            tallylm.fit("ab", Plain, **options)
+
+
+class Sound(Unigram, ModelKind):
+    """Each entry of `BROKEN` spoils this kind in one way."""
+
+
+def spoiled(field, change):
+    def score_tokens(self, docs, top_k=None):
+        scores = LanguageModel.score_tokens(self, docs, top_k)
+        return scores._replace(**{field: change(getattr(scores, field))})
+
+    return {"score_tokens": score_tokens}
+
+
+def all_positions(self, docs, top_k=None):
+    return LanguageModel.score_tokens(self, docs, top_k and top_k._replace(positions=None))
+
+
+def needs_a_token(self, docs, top_k=None):
+    docs.tokens.max()
+    return LanguageModel.score_tokens(self, docs, top_k)
+
+
+def rolled(model):
+    """Another sound model."""
+    return type(model)(model.tokenizer, np.roll(model.logs, 1))
+
+
+def roll_in_place(model):
+    model.logs = np.roll(model.logs, 1)
+
+
+def update_in_place(self, docs, tokenizer, *, seed):
+    new = self.fit(docs, tokenizer, seed=seed)
+    roll_in_place(self)
+    return new
+
+
+def unnormalised_update(self, docs, tokenizer, *, seed):
+    return type(self)(tokenizer, np.zeros(len(tokenizer)))
+
+
+def adaptation(scores_of):
+    def adapting(self):
+        return SimpleNamespace(
+            every=1, score_tokens=lambda docs: TokenScores(scores_of(self, docs), docs.tokens > 0)
+        )
+
+    return {"adapting": adapting}
+
+
+class Unforgetting:
+    """A state that is never the same after a `rewind`."""
+
+    def __init__(self, model):
+        self.logs, self.rewound = model.logs, False
+
     def next_log_probs(self):
-        return self.logs + 0.01
+        return np.roll(self.logs, self.rewound)
+
+    def push(self, token):
+        pass
+
+    def rewind(self, count):
+        self.rewound = True
 
 
-class Peeking(Unigram):
-    def log_probs(self, docs):
-        return self.logs[docs.tokens] + 0.01 * np.roll(docs.tokens, -1)
+def off_where(condition):
+    """The scores change in batches that meet the condition."""
+    return {"log_probs": lambda self, docs: self.logs[docs.tokens] - condition(docs)}
 
 
-@pytest.mark.parametrize(("kind", "rule"), [(Unnormalised, "sums to 1"), (Peeking, "step path")])
-def test_a_broken_kind_is_caught(kind, rule):
-    with pytest.raises(AssertionError, match=rule):
-        check_model(kind)
+def evidence(attribution_of):
+    return {"evidence": lambda self, docs, at: Evidence(["a"], "share", attribution_of(at))}
+
+
+def unseeded_fit(cls, docs, tokenizer, *, seed):
+    return cls(tokenizer, np.log(np.random.default_rng().dirichlet(np.ones(len(tokenizer)))))
+
+
+UPDATABLE = {"check_updatable": lambda self: None}
+BROKEN = {
+    "finite score": off_where(lambda docs: np.inf),
+    "sums to 1": {"next_log_probs": lambda self: self.logs + 0.01},
+    "step path agree": off_where(lambda docs: 0.01 * np.roll(docs.tokens, -1)),
+    "rewind forgets": {"start": lambda self: Unforgetting(self)},
+    "later tokens": off_where(lambda docs: (len(docs) == 2) * np.roll(docs.tokens, -30)),
+    "neighbouring documents": off_where(lambda docs: len(docs) == 1),
+    "batch size": off_where(lambda docs: len(docs) > 10),
+    "a hit is": spoiled("hits", np.logical_not),
+    "score_tokens gives the scores": spoiled("log_probs", np.negative),
+    "at the positions asked for": {"score_tokens": all_positions},
+    "top_probs are": spoiled("top_probs", np.fliplr),
+    "top_tokens are": spoiled("top_tokens", np.fliplr),
+    "no tokens": {"score_tokens": needs_a_token},
+    "a row for each position": evidence(lambda at: np.ones((1, 1))),
+    "which other positions": evidence(lambda at: np.full((len(at), 1), len(at))),
+    "heads by keys": {"steer_heads": lambda self: None, "attention": lambda self: np.ones(3)},
+    "outcomes": {"outcomes": lambda self, group, min_prob: (np.arange(2), np.full(2, 0.5))},
+    "ignores other names": {"with_options": lambda self, recency=True: self},
+    "show the change": {"runtime_options": lambda self: {"recency": True}},
+    "with_tokenizer": {"with_tokenizer": lambda self, tokenizer: rolled(self)},
+    "describe": {"describe": lambda self: {"logs": self.logs}},
+    "borrowed": {"borrowed": lambda self: [[1.0]]},
+    "stop_tokens": {"stop_tokens": ["."]},
+    "chat_tokens": {"chats": True},
+    "before it learns": adaptation(lambda model, docs: np.full(len(docs.tokens), docs.tokens[-1])),
+    "adapting leaves": {"adapting": roll_in_place},
+    "has learned the new text": UPDATABLE,
+    "updating leaves": UPDATABLE | {"updated": update_in_place},
+    "updated model keeps": UPDATABLE | {"updated": unnormalised_update},
+    "a saved model": {"stored": lambda self: Stored(arrays={"logs": rolled(self).logs})},
+    "ARPA": {"writes_arpa": True, "default_tokens": "word", "default_docs": "line"},
+    "fit takes checkpoint": {"takes_checkpoint": True},
+    "and extra_loss": {"takes_extra_loss": True},
+    "the same seed": {"fit": classmethod(unseeded_fit)},
+    "frozen dataclass": {"Options": dataclass(type("Options", (), {}))},
+    "wiring_settings": {"wiring_settings": lambda self: {"context": 1}},
+    "wiring_problem": {"searchable": True},
+}
+
+
+@pytest.mark.parametrize("rule", BROKEN)
+def test_a_broken_kind_is_told_the_rule(rule, monkeypatch):
+    kind = type("Broken", (Sound,), BROKEN[rule] | {"__module__": __name__})
+    monkeypatch.setitem(globals(), "Broken", kind)  # where its model file will look for it
+    with pytest.raises(AssertionError, match=f"^broken rule: .*{rule}"):
+        check_model(kind, bulk=1000)
+
+
+def test_the_kind_that_they_spoil_is_sound():
+    check_model(Sound, bulk=1000)

@@ -1,9 +1,15 @@
-"""The one interface of every model, the optional protocols beside it, and the kinds by name."""
+"""What a language model is to the rest of tallylm, and the model kinds by name.
 
+`LanguageModel` is the base of anything that scores tokens, and `ModelKind` of what `tallylm.fit`
+can build. A subclass gives the abstract methods, and overrides a default where it can do more.
+`tallylm.testing.check_model` tests it against every rule stated here.
+"""
+
+import math
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import (
     TYPE_CHECKING,
@@ -17,11 +23,15 @@ from typing import (
     runtime_checkable,
 )
 
-from tallylm._base.arrays import Array
+import numpy as np
+
+from tallylm._base.arrays import Array, ranges
 from tallylm._base.errors import OptionError
+from tallylm._base.options import Options as Options  # for plug-ins
+from tallylm._base.options import Range as Range
 from tallylm._base.plugins import Registry
 from tallylm.text.documents import Documents
-from tallylm.text.tokenizers import Tokenizer
+from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
 from tallylm.text.tokenizers.words import LEAST_BYTES_FOR_A_WORD
 
 if TYPE_CHECKING:
@@ -41,6 +51,10 @@ ASSEMBLED_KINDS = {
     "hf": "tallylm.models.neural.pretrained:PretrainedModel",
     "mix": "tallylm.models.mixture:Mixture",
 }
+ALL_TOKENS = -1
+"""The group that `Groups.outcomes` opens first."""
+
+_NOT_ASKED_FOR = np.zeros((0, 0))
 
 
 class State(Protocol):
@@ -55,6 +69,31 @@ class State(Protocol):
         """Forget the last `count` tokens."""
 
 
+@runtime_checkable
+class Attends(Protocol):
+    """A state whose middle attention layer can be read and steered."""
+
+    def steer_heads(self, temperatures: Array | None = None, flatness: float = 0.0) -> None:
+        """Record attention from now on, at these temperatures and with a share spread evenly."""
+
+    def attention(self, first_key: bool = False) -> Array | None:
+        """`[heads, keys]`: the mean since the last call of either method, if there is any."""
+
+
+@runtime_checkable
+class Groups(Protocol):
+    """A state that can leave unlikely tokens in groups, which makes sampling cheap."""
+
+    def outcomes(self, group: int, min_prob: float) -> tuple[Array, Array]:
+        """Split `group`, first `ALL_TOKENS`, until no group left has probability `min_prob`.
+
+        Only at a `min_prob` of 0 must it go all the way.
+        Return int64 ids, negative for groups, and their float64 probabilities within `group`.
+        A group's may be a bound from above, if what is in it is given as a share of that bound.
+        Both arrays may be reused by the next call.
+        """
+
+
 @dataclass(frozen=True)
 class Stored:
     """A model as a file holds it: JSON values and arrays."""
@@ -63,84 +102,82 @@ class Stored:
     arrays: Mapping[str, Array] = field(default_factory=dict)
 
 
-@runtime_checkable
-class RanksTokens(Protocol):
-    def log_probs_and_hits(self, docs: Documents) -> tuple[Array, Array]:
-        """`log_probs`, and whether each token was the likeliest, without whole distributions."""
+class TopK(NamedTuple):
+    """Asks `score_tokens` for the `k` likeliest tokens at each position."""
+
+    k: int
+    min_prob: float
+    """Above 0. Tokens that are less likely may be left out, which is what makes a search fast."""
+    positions: Array | None = None
+    """Rising indices into `docs.tokens`, each of which gets a row. By default, all."""
+    needs_tokens: bool = True
+    """If not, the model may leave out `top_tokens`, or give a longer list with none left out."""
+
+    def positions_in(self, docs: Documents) -> Array:
+        return np.arange(len(docs.tokens)) if self.positions is None else self.positions
 
 
-PEAK_FLOOR = 1 / 32
-
-
-class Peaks(NamedTuple):
-    """Scores, and how sure the model was before each token."""
+class TokenScores(NamedTuple):
+    """What `score_tokens` gives: a row for each token. What was not asked for may be empty."""
 
     log_probs: Array
-    highest: Array  # the likeliest token's probability, or `PEAK_FLOOR` if that is more
-    leaders: Array | None = None  # if they come cheap: the few likeliest tokens, best first
-    leader_probs: Array | None = None
+    hits: Array = _NOT_ASKED_FOR
+    """Without a `TopK`: whether no other token was likelier."""
+    top_probs: Array = _NOT_ASKED_FOR
+    """`[tokens, k]`, best first. For a token that is left out, any number up to `min_prob`."""
+    top_tokens: Array = _NOT_ASKED_FOR
+    """`[tokens, k]`, with -1 for a token that is left out."""
 
+    @classmethod
+    def from_candidates(
+        cls, log_probs: Array, rows: Array, tokens: Array, probs: Array, k: int
+    ) -> "TokenScores":
+        """The best `k` in each row, from candidates in any order, none of them twice."""
+        sizes, shape = np.bincount(rows, minlength=len(log_probs)), (len(log_probs), k)
+        ranks = ranges(np.zeros_like(sizes), sizes)
+        kept = np.lexsort((-probs, rows))[ranks < k]
+        cells = rows[kept], ranks[ranks < k]
+        top_probs, top_tokens = np.zeros(shape, np.float32), np.full(shape, NO_TOKEN, np.int32)
+        top_probs[cells], top_tokens[cells] = probs[kept], tokens[kept]
+        return cls(log_probs, top_probs=top_probs, top_tokens=top_tokens)
 
-@runtime_checkable
-class FindsPeaks(Protocol):
-    """A model that can tell a mixture how sure it is, without whole distributions."""
+    @classmethod
+    def join(cls, parts: Iterable["TokenScores"]) -> "TokenScores":
+        """The rows of one or more parts, in order."""
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def peaks(self, docs: Documents) -> Peaks: ...
-
-
-class Leaders(NamedTuple):
-    log_probs: Array
-    tokens: Array  # [places, count], best first, and then -1
-    probs: Array
-
-
-@runtime_checkable
-class Proposes(Protocol):
-    def leaders(self, docs: Documents, count: int, floor: float) -> Leaders:
-        """Scores, and the likeliest tokens in each place. Those below `floor` may be left out."""
+    def at(self, rows: Array | slice | None) -> "TokenScores":
+        """These rows alone, or all for `None`."""
+        return self if rows is None else TokenScores(*(a[rows] if len(a) else a for a in self))
 
 
 class Evidence(NamedTuple):
-    """Each array is `[tokens, names]`."""
+    """What each source (a neuron, an order, a member) did. Arrays are `[positions, sources]`."""
 
     names: Sequence[str]
     unit: Literal["bits", "share"]
-    say: Array
-    own: Array | None = None  # how often it had counted this token in this context
-    totals: Array | None = None  # and any token
+    attribution: Array
+    """The bits that each source gained for the token, or its share of the decision."""
+    counts: Array | None = None
+    """How often the source had seen this token in this context."""
+    totals: Array | None = None
+    """How often it had seen any token there."""
     sentences: Sequence[str] = ()
-    """What a page says in place of each name. It fills in `{token}`, `{times}`, `{total}`, and
+    """What a page says instead of each name. It fills in `{token}`, `{times}`, `{total}`, and
     `{1-3}` for the text from three tokens back to one."""
-    backs_off: bool = False  # the sources are n-gram orders, and the longest that has a say decides
-
-    def of(self, chosen: Array) -> "Evidence":
-        own, totals = (None if each is None else each[chosen] for each in (self.own, self.totals))
-        return self._replace(say=self.say[chosen], own=own, totals=totals)
+    backs_off: bool = False
+    """Whether the sources are n-gram orders, of which the longest that matches decides."""
 
 
-class Inspection(NamedTuple):
-    tokens: Array  # [positions, count], as in `Leaders`
-    probs: Array
-    evidence: Evidence | None
-
-
-@runtime_checkable
-class Inspects(Protocol):
-    """A model that explains a long text in little time and memory."""
-
-    def lean_log_probs(self, docs: Documents) -> Array:
-        """`log_probs`, with memory put before speed."""
-
-    def inspect(self, docs: Documents, positions: Array, count: int, floor: float) -> Inspection:
-        """`leaders` and `evidence` at these rising positions, at the cost of these alone."""
-
-
-class Adaptation(RanksTokens, Protocol):
+class Adaptation(Protocol):
     """Scores text in the order that it comes, and learns from each token after its score."""
 
     @property
     def every(self) -> int:
         """How many tokens it reads, at first, before it learns from them."""
+
+    def score_tokens(self, docs: Documents) -> TokenScores:
+        """With `hits`."""
 
 
 class WiringProblem(Protocol):
@@ -173,6 +210,8 @@ class LanguageModel(ABC):
     """A model over token ids. It must give `log_probs` and `start`; the rest has defaults."""
 
     tokenizer: Tokenizer
+    scores_sparsely: ClassVar[bool] = False
+    """Whether `score_tokens` at a few positions takes only the time and memory of those."""
     reveals_text: bool = False
     """Whether it stores n-grams of its training text, which `info` then warns of."""
     pretrained: ClassVar[bool] = False
@@ -191,6 +230,23 @@ class LanguageModel(ABC):
     @abstractmethod
     def start(self) -> State:
         """The step path: a state with no context."""
+
+    def score_tokens(self, docs: Documents, top_k: TopK | None = None) -> TokenScores:
+        """`log_probs`, with the hits or with the likeliest tokens.
+
+        This default reads every whole distribution from the step path, which is slow.
+        """
+        log_probs, steps = self.log_probs(docs), distributions(self, docs)
+        if top_k is None:
+            # Of tied tokens only the first is a hit, or a uniform model would always be right.
+            return TokenScores(log_probs, np.fromiter(map(np.argmax, steps), int) == docs.tokens)
+        rows, tokens, logs = [np.zeros(0, int)], [np.zeros(0, int)], [np.zeros(0)]
+        for row, step in enumerate(steps):
+            tokens.append(np.flatnonzero(step >= math.log(top_k.min_prob)))
+            logs.append(step[tokens[-1]])
+            rows.append(np.full(len(tokens[-1]), row))
+        candidates = np.concatenate(rows), np.concatenate(tokens), np.exp(np.concatenate(logs))
+        return TokenScores.from_candidates(log_probs, *candidates, top_k.k).at(top_k.positions)
 
     def stored(self) -> Stored:
         """All that `restore` needs, apart from the tokenizer."""
@@ -221,8 +277,8 @@ class LanguageModel(ABC):
         """This model for the same tokens and another kind of document, if it can read those."""
         return None
 
-    def evidence(self, docs: Documents) -> Evidence | None:
-        """What each neuron, order or member contributed to each token, for `explain`."""
+    def evidence(self, docs: Documents, positions: Array) -> Evidence | None:
+        """For `explain`: what decided the tokens at these rising positions, at least one."""
         return None
 
     def check_updatable(self) -> None:
@@ -293,32 +349,13 @@ class ModelKind(LanguageModel):
         raise NotImplementedError
 
 
-@runtime_checkable
-class Attends(Protocol):
-    """A state whose middle attention layer can be read and steered."""
-
-    def steer_heads(self, temperatures: Array | None = None, flatness: float = 0.0) -> None:
-        """Record attention from now on, at these temperatures and with a share spread evenly."""
-
-    def attention(self, first_key: bool = False) -> Array | None:
-        """`[heads, keys]`: the mean since the last call of either method, if there is any."""
-
-
-ALL_TOKENS = -1
-
-
-@runtime_checkable
-class Groups(Protocol):
-    """A state that can leave unlikely tokens in groups, which makes sampling cheap."""
-
-    def outcomes(self, group: int, floor: float) -> tuple[Array, Array]:
-        """Split `group`, first `ALL_TOKENS`, until no group left has probability `floor`.
-
-        Only at a floor of 0 must it go all the way.
-        Return int64 ids, negative for groups, and their float64 probabilities within `group`.
-        A group's may be a bound from above, if what is in it is given as a share of that bound.
-        Both arrays may be reused by the next call.
-        """
+def distributions(model: LanguageModel, docs: Documents) -> Iterator[Array]:
+    """The log-probabilities of the whole vocabulary before each token, from the step path."""
+    for tokens in docs:
+        state = model.start()
+        for token in tokens.tolist():
+            yield state.next_log_probs()
+            state.push(token)
 
 
 def with_defaults(kind: type) -> type[ModelKind]:

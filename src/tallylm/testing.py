@@ -1,7 +1,9 @@
-"""The contract that every model kind must keep, as a test to run on your own."""
+"""`check_model`: the contract of `tallylm.interface`, as a test to run on any model."""
 
+import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
@@ -9,17 +11,28 @@ import numpy as np
 from numpy.testing import assert_allclose
 
 from tallylm._base.arrays import Array
+from tallylm._base.errors import OptionError
 from tallylm._runtime.parallel import limit_threads
 from tallylm.api import Model, fit, load
-from tallylm.interface import ModelKind, RanksTokens
+from tallylm.decoding.generation import state_after
+from tallylm.interface import (
+    ALL_TOKENS,
+    Attends,
+    Groups,
+    LanguageModel,
+    ModelKind,
+    TopK,
+    distributions,
+)
 from tallylm.text.documents import Documents, Texts
-from tallylm.text.tokenizers import Framed
+from tallylm.text.tokenizers import NO_TOKEN, Framed, Tokenizer
 
 _WORDS = ("the", "a", "cat", "dog", "sat", "ran", "on", "under", "mat", "tree", "café", "and", ".")
+_TOP_K = TopK(3, min_prob=0.05)
 
 
 def check_model(
-    model: Model | str | type[ModelKind],
+    model: Model | str | type,
     texts: Sequence[str] | None = None,
     *,
     tolerance: float = 1e-4,
@@ -28,61 +41,256 @@ def check_model(
 ) -> None:
     """Raise `AssertionError`, naming the rule, where a model breaks the contract.
 
-    Given a kind's name or class, fit it on `texts` with `options`, twice, to see that fitting
-    repeats. Given a fitted model, check it on `texts`. Without `texts`, made-up ones serve.
-    `bulk` is the number of tokens in its largest batch; lower it for a slow model.
+    Every optional method that the model offers is checked too.
+
+    Args:
+        model: A fitted model, or a kind's name or class. A kind is fitted twice, to see that
+            fitting repeats.
+        texts: What to fit and check on. By default, made-up sentences.
+        tolerance: How far two log-probabilities may differ and still count as equal.
+        bulk: The number of tokens in the largest batch. Lower it for a slow model.
+        **options: For `fit`.
     """
     texts = texts or _made_up_texts(200, seed=0)
-    if isinstance(model, Model):
-        fitted = model
-    else:
-        fitted = fit(texts, model, threads=1, **options)
-        threads = 3 if cast(ModelKind, fitted.core).repeats_across_threads else 1
-        again = fit(texts, model, threads=threads, **options)
-    probes = [*(text[:300] for text in texts[:2]), *_made_up_texts(2, seed=1), "", "zebra ☃"]
-    opened = fitted.tokenizer.unit != "stream"
-    documents = list(fitted.tokenizer.encode(Framed(Texts.of(probes), opened, True)).documents)
-    docs = Documents.of(documents)
-
-    def same(actual: Array, expected: Array, rule: str) -> None:
-        assert_allclose(actual, expected, rtol=0, atol=tolerance, err_msg=rule)
-
-    expected = fitted.log_probs(docs)
-    same(np.isfinite(expected), np.ones(len(docs.tokens)), "every token has a finite score")
-    for variant in (fitted, fitted.with_options(recency=False)):
-        steps = np.concatenate([_distributions(variant, tokens) for tokens in documents])
-        same(np.exp(steps).sum(axis=1), np.ones(len(steps)), "each distribution sums to 1")
-        stepped = steps[np.arange(len(steps)), docs.tokens]
-        same(stepped, variant.log_probs(docs), "the batch path and the step path agree")
-        if variant is fitted and isinstance(fitted.core, RanksTokens):
-            margin = steps.max(axis=1) - stepped
-            clear = (margin > tolerance) | (np.sort(steps)[:, -2] < stepped - tolerance)
-            hits = fitted.core.log_probs_and_hits(docs)[1]
-            same(hits[clear], margin[clear] == 0, "a hit is the likeliest token")
-
-    longest = max(documents, key=len)
-    half = len(longest) // 2
-    changed = np.concatenate([longest[:half], longest[half:][::-1]])
-    both = fitted.log_probs(Documents.of([longest, changed])).reshape(2, -1)
-    same(both[1, :half], both[0, :half], "later tokens never change an earlier score")
-    same(
-        _rewound(fitted, changed, longest, half), _distributions(fitted, longest), "rewind forgets"
-    )
-
-    alone = np.concatenate([fitted.log_probs(Documents.of([tokens])) for tokens in documents])
-    same(alone, expected, "neighbouring documents change nothing")
-    copies = 1 + bulk // len(docs.tokens)
-    for threads in (1, 3):
-        with limit_threads(threads):
-            scores = fitted.log_probs(Documents.of(documents * copies))
-        same(scores, np.tile(expected, copies), "batch size and thread count change nothing")
-
+    fitted = model if isinstance(model, Model) else fit(texts, model, threads=1, **options)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        fitted.save(Path(folder) / "model.tally")
-        loaded = load(Path(folder) / "model.tally").with_options(**dict(fitted.chosen))
-        same(loaded.log_probs(docs), expected, "a saved model gives the same scores")
-    if not isinstance(model, Model):
-        same(again.log_probs(docs), expected, "the same seed and settings give the same model")
+        checks = _Checks(fitted, texts, tolerance, Path(folder))
+        checks.both_paths()
+        checks.independence(bulk)
+        checks.token_scores()
+        checks.evidence()
+        checks.state_protocols()
+        checks.settings_and_facts()
+        checks.learning()
+        checks.files()
+        if not isinstance(model, Model):
+            checks.fitting(model, options)
+            checks.wiring()
+
+
+@contextmanager
+def _rule(rule: str) -> Iterator[None]:
+    """Whatever goes wrong in the block breaks this rule."""
+    try:
+        yield
+    except Exception as error:
+        raise AssertionError(f"broken rule: {rule}\n{type(error).__name__}: {error}") from error
+
+
+def _holds(condition: object) -> None:
+    """Unlike `assert`, this also runs under `python -O`."""
+    if not np.all(condition):  # type: ignore[call-overload]
+        raise AssertionError("it does not hold")
+
+
+class _Checks:
+    """The rules, on a few probe texts: some from the training text, some new, one empty."""
+
+    def __init__(self, model: Model, texts: Sequence[str], tolerance: float, folder: Path) -> None:
+        self.model, self.core, self.texts = model, model.running, texts
+        self.tolerance, self.folder = tolerance, folder
+        self.probes = [*(text[:300] for text in texts[:2]), *_made_up_texts(2, 1), "", "zebra ☃"]
+        self.docs = _encoded(model.tokenizer, self.probes)
+        self.positions = np.arange(1, len(self.docs.tokens), 3)
+        # Two documents that share their first half.
+        self.longest = max(self.docs, key=len)
+        self.half = len(self.longest) // 2
+        self.shared = self.longest[: self.half].tolist()
+        self.changed = np.append(self.longest[: self.half], self.longest[self.half :][::-1])
+        with _rule("every token has a finite score"):
+            self.log_probs = self.core.log_probs(self.docs)
+            self.same(np.isfinite(self.log_probs), np.ones(len(self.docs.tokens)))
+
+    def same(self, actual: Array, expected: Array, slack: float = 0.0) -> None:
+        _holds(np.shape(actual) == np.shape(expected))
+        assert_allclose(actual, expected, rtol=0, atol=self.tolerance + slack)
+
+    def scores_as_before(self, model: LanguageModel | Model) -> None:
+        self.same(model.log_probs(self.docs), self.log_probs)
+
+    def paths_agree(self, model: LanguageModel, docs: Documents) -> Array:
+        """Return the distribution before each token."""
+        with _rule("each distribution sums to 1"):
+            steps = np.array([step.copy() for step in distributions(model, docs)])
+            self.same(np.exp(steps).sum(axis=1), np.ones(len(steps)))
+        with _rule("the batch path and the step path agree"):
+            self.same(steps[np.arange(len(steps)), docs.tokens], model.log_probs(docs))
+        return steps
+
+    def both_paths(self) -> None:
+        self.steps = self.paths_agree(self.core, self.docs)
+        self.paths_agree(self.core.with_options(recency=False), self.docs)
+        with _rule("rewind forgets"):
+            state = state_after(self.core, self.shared)
+            for token in self.changed[self.half :].tolist():
+                state.push(token)
+                state.next_log_probs()
+            state.rewind(len(self.changed) - self.half)
+            straight = state_after(self.core, self.shared)
+            for token in self.longest[self.half :].tolist():
+                self.same(state.next_log_probs().copy(), straight.next_log_probs())
+                state.push(token)
+                straight.push(token)
+
+    def independence(self, bulk: int) -> None:
+        with _rule("later tokens never change an earlier score"):
+            both = self.core.log_probs(Documents.of([self.longest, self.changed]))
+            self.same(*both.reshape(2, -1)[:, : self.half])
+        with _rule("neighbouring documents change nothing"):
+            alone = [self.core.log_probs(Documents.of([tokens])) for tokens in self.docs]
+            self.same(np.concatenate(alone), self.log_probs)
+        copies = 1 + bulk // len(self.docs.tokens)
+        for threads in (1, 3):
+            with _rule("batch size and thread count change nothing"), limit_threads(threads):
+                scores = self.core.log_probs(Documents.of(list(self.docs) * copies))
+                self.same(scores, np.tile(self.log_probs, copies))
+
+    def token_scores(self) -> None:
+        probs = np.exp(self.steps)
+        with _rule("a hit is the likeliest token"):
+            scores, target = self.core.score_tokens(self.docs), self.log_probs
+            second, best = np.sort(self.steps)[:, -2:].T
+            misses, hits = best > target + 2 * self.tolerance, second < target - 2 * self.tolerance
+            _holds(scores.hits[misses | hits] == hits[misses | hits])
+        with _rule("score_tokens gives the scores of log_probs"):
+            self.same(scores.log_probs, self.log_probs)
+        chosen = _TOP_K._replace(positions=self.positions)
+        for top_k in (_TOP_K, chosen, chosen._replace(k=0), TopK(1, _TOP_K.min_prob, None, False)):
+            rows, least = top_k.positions_in(self.docs), top_k.min_prob
+            with _rule("score_tokens gives the scores of log_probs, at the positions asked for"):
+                scores = self.core.score_tokens(self.docs, top_k)
+                self.same(scores.log_probs, self.log_probs[rows])
+            with _rule("top_probs are the highest probabilities, best first"):
+                highest = -np.sort(-np.pad(probs[rows], [(0, 0), (0, top_k.k)]))[:, : top_k.k]
+                listed = scores.top_probs if top_k.needs_tokens else scores.top_probs[:, :1]
+                self.same(listed.clip(least), highest.clip(least), least / 4)
+            with _rule("top_tokens are the tokens of top_probs"):
+                if top_k.k and (top_k.needs_tokens or scores.top_tokens.size):
+                    tokens = scores.top_tokens
+                    true = np.take_along_axis(probs[rows], tokens, 1) * (tokens != NO_TOKEN)
+                    self.same(scores.top_probs.clip(least), true.clip(least), least / 4)
+        for asked in (None, _TOP_K):
+            with _rule("score_tokens takes a text with no tokens"):
+                _holds(not len(self.core.score_tokens(Documents.of([[]]), asked).log_probs))
+
+    def evidence(self) -> None:
+        with _rule("evidence has a row for each position and a column for each source"):
+            whole = self.core.evidence(self.docs, np.arange(len(self.docs.tokens)))
+            if not (part := self.core.evidence(self.docs, self.positions)) or not whole:
+                return
+            _holds(len(part.sentences) in (0, len(part.names)))
+            for column in (part.attribution, part.counts, part.totals):
+                _holds(column is None or column.shape == (len(self.positions), len(part.names)))
+        with _rule("evidence does not depend on which other positions are asked for"):
+            self.same(part.attribution, whole.attribution[self.positions])
+
+    def state_protocols(self) -> None:
+        state = state_after(self.core, self.shared)
+        if isinstance(state, Attends):
+            with _rule("attention is heads by keys, and recording it changes no score"):
+                state.steer_heads()
+                state.next_log_probs()
+                weights = state.attention()
+                _holds(weights is None or (weights.ndim == 2 and (weights >= 0).all()))
+                plain = state_after(self.core, self.shared)
+                self.same(state.next_log_probs(), plain.next_log_probs())
+        if isinstance(state, Groups):
+            with _rule("outcomes, once every group is opened, are the distribution"):
+                probs = np.zeros(len(self.core.tokenizer))
+                _open_group(state, ALL_TOKENS, _TOP_K.min_prob, 1.0, probs)
+                self.same(probs, np.exp(state.next_log_probs()))
+
+    def settings_and_facts(self) -> None:
+        core, vocabulary = self.core, range(len(self.core.tokenizer))
+        with _rule("with_options takes its runtime_options, and ignores other names"):
+            options = {**core.runtime_options(), "no_such_option": 1}
+            self.scores_as_before(core.with_options(**options))
+        with _rule("with_options gives a new model, whose runtime_options show the change"):
+            before = dict(core.runtime_options())
+            for name in (name for name, value in before.items() if isinstance(value, bool)):
+                flipped = {name: not before[name]}
+                _holds(core.with_options(**flipped).runtime_options() == before | flipped)
+                _holds(core.runtime_options() == before)
+        with _rule("with_tokenizer keeps the scores of the same tokens"):
+            self.scores_as_before(core.with_tokenizer(core.tokenizer) or core)
+        with _rule("describe gives JSON values"):
+            json.dumps(dict(core.describe()))
+        with _rule("borrowed gives arrays"):
+            _holds([isinstance(array, np.ndarray) for array in core.borrowed()])
+        with _rule("stop_tokens are token ids"):
+            _holds([isinstance(token, int | np.integer) for token in core.stop_tokens])
+        with _rule("a model that chats has chat_tokens in its vocabulary"):
+            tokens = core.chat_tokens("the cat", None) if core.chats else []
+            _holds([int(token) in vocabulary for token in tokens])
+
+    def learning(self) -> None:
+        with _rule("an adaptation scores each token before it learns from it"):
+            if (first := self.core.adapting()) and (second := self.core.adapting()):
+                one = first.score_tokens(Documents.of([self.longest]))
+                other = second.score_tokens(Documents.of([self.changed]))
+                _holds(first.every >= 1 and len(one.hits) == len(self.longest))
+                self.same(one.log_probs[: self.half], other.log_probs[: self.half])
+        with _rule("adapting leaves the model as it was"):
+            self.scores_as_before(self.core)
+        try:
+            self.core.check_updatable()
+        except OptionError:
+            return
+        with _rule("an updated model has learned the new text"):
+            updated = self.model.update(self.probes).running
+            docs = _encoded(updated.tokenizer, self.probes)
+            _holds(not np.array_equal(updated.log_probs(docs), self.log_probs))
+        with _rule("updating leaves the old model as it was"):
+            self.scores_as_before(self.core)
+        with _rule("an updated model keeps the contract"):
+            self.paths_agree(updated, docs)
+
+    def files(self) -> None:
+        model, tokenizer = self.model, self.model.tokenizer
+        with _rule("a saved model gives the same scores"):
+            model.save(path := self.folder / "model.tally")
+            self.scores_as_before(load(path).with_options(**dict(model.chosen)))
+        if self.core.writes_arpa and (tokenizer.spec, tokenizer.unit) == ("word", "line"):
+            with _rule("its ARPA file gives the same scores"):
+                with (path := self.folder / "model.arpa").open("wb") as file:
+                    self.core.write_arpa(file)
+                self.same(load(path).score(self.probes).log_prob, model.score(self.probes).log_prob)
+
+    def fitting(self, model: str | type, options: Mapping[str, Any]) -> None:
+        kind = cast(ModelKind, self.core)
+        with _rule("fit takes checkpoint and extra_loss if the kind says so"):
+            more: dict[str, Any] = {"threads": 3 if kind.repeats_across_threads else 1}
+            more |= {"checkpoint": self.folder / "resume"} if kind.takes_checkpoint else {}
+            more |= {"extra_loss": None} if kind.takes_extra_loss else {}
+            again = fit(self.texts, model, **more | dict(options))
+        with _rule("the same seed and settings give the same model"):
+            self.scores_as_before(again)
+        with _rule("Options is a frozen dataclass"):
+            _holds(kind.Options is None or kind.Options.__dataclass_params__.frozen)
+
+    def wiring(self) -> None:
+        kind: Any = self.core
+        docs = _encoded(kind.tokenizer, self.texts)
+
+        def refits(wiring: Mapping[str, Any], **options: Any) -> None:
+            fitted = kind.fit(self.docs, kind.tokenizer, seed=1, wiring=wiring, **options)
+            _holds(json.dumps(fitted.wiring_settings()) == json.dumps(wiring))
+
+        with _rule("fit takes wiring_settings as its wiring"):
+            if (wiring := kind.wiring_settings()) is not None:
+                refits(wiring)
+        with _rule("a wiring_problem scores a genome alike each time, and gives its wiring"):
+            if not kind.searchable:
+                return
+            try:
+                problem = kind.wiring_problem(
+                    docs, kind.tokenizer, seed=0, from_random=False, device=None, wiring=wiring
+                )
+            except OptionError:  # the text is too short for a search
+                return
+            self.same(*problem.score([problem.start, problem.start]))
+            _holds(problem.final_fit_cost > 0)
+            refits(problem.settings_of(problem.start), **problem.kept_options)
 
 
 def _made_up_texts(count: int, seed: int) -> list[str]:
@@ -90,20 +298,16 @@ def _made_up_texts(count: int, seed: int) -> list[str]:
     return [" ".join(rng.choice(_WORDS, rng.integers(3, 16))) for _ in range(count)]
 
 
-def _distributions(model: Model, tokens: Array) -> Array:
-    return _rewound(model, tokens[:0], tokens, 0)
+def _encoded(tokenizer: Tokenizer, texts: Sequence[str]) -> Documents:
+    framed = Framed(Texts.of(texts), tokenizer.unit != "stream", True)
+    return tokenizer.encode(framed).documents.none_given()
 
 
-def _rewound(model: Model, detour: Array, tokens: Array, shared: int) -> Array:
-    """The distribution before each of `tokens`, with a detour pushed and rewound on the way."""
-    state = model.start()
-    steps = np.empty((len(tokens), len(model.tokenizer)))
-    for position, token in enumerate(tokens.tolist()):
-        if position == shared:
-            for wrong in detour[shared:].tolist():
-                state.push(wrong)
-                state.next_log_probs()
-            state.rewind(len(detour) - shared)
-        steps[position] = state.next_log_probs()
-        state.push(token)
-    return steps
+def _open_group(state: Groups, group: int, min_prob: float, mass: float, probs: Array) -> None:
+    """Add the probability of each token under `group` to `probs`."""
+    ids, shares = (array.tolist() for array in state.outcomes(group, min_prob))
+    for outcome, share in zip(ids, shares, strict=True):
+        if outcome >= 0:
+            probs[outcome] += mass * share
+        else:
+            _open_group(state, outcome, 0.0, mass * share, probs)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import tallylm
-from tallylm.analysis.alignment import compacted, cut_at, cuts_in, placed
+from tallylm.analysis.alignment import align, compacted, cut_at, cuts_in
 from tallylm.text.documents import Texts
 from tallylm.text.formats.records import Batch
 
@@ -60,9 +60,9 @@ def test_windows_cut_every_tokenizer_at_the_same_bytes(ram, kn, hf):
     cuts = cuts_in(batch.texts, 100, True)
     assert np.diff(cuts).mean() == pytest.approx(100, abs=2)
     for model in (ram, kn, tallylm.load(hf)):
-        tokens = placed(model.tokenizer, batch)
+        tokens = align(model.tokenizer, batch)
         assert tokens.stops[cut_at(tokens, cuts).offsets[1:-1] - 1].tolist() == cuts.tolist()
-    lines = placed(kn.tokenizer, compacted(Batch(Texts.of(["a b\nc d\n"]), False)))
+    lines = align(kn.tokenizer, compacted(Batch(Texts.of(["a b\nc d\n"]), False)))
     assert cut_at(lines, np.array([4])).given.tolist() == [1, 1]
 
 

@@ -9,6 +9,7 @@ import tokenizers
 
 import tallylm
 from tallylm.analysis import explanation as explaining
+from tallylm.interface import TopK
 from tallylm.models.ram import model as ram_model
 
 from support import held_out_prose, jsonl, prose, sentences, write
@@ -55,7 +56,7 @@ def test_it_keeps_the_text_and_agrees_with_the_model(models, kind):
         assert [p for _, p in record["alternatives"]] == pytest.approx(best, abs=tolerance)
     assert (found.evidence is None) == (kind == "hf")
     if kind in ("kn", "pruned", "beam", "mix"):
-        assert found.evidence.say.sum(axis=1) == pytest.approx(1)
+        assert found.evidence.attribution.sum(axis=1) == pytest.approx(1)
 
 
 @pytest.mark.parametrize(("kind", "options"), [("kn", {"order": 3}), ("beam", {}), ("ram", {})])
@@ -67,7 +68,7 @@ def test_the_counts_are_those_of_the_text(kind, options):
     )
     for name, context in (("last token", "a"), ("last 2 tokens", "da")):
         source = evidence.names.index(name)
-        assert evidence.own[2, source] == text.count(context + "b")
+        assert evidence.counts[2, source] == text.count(context + "b")
         assert evidence.totals[2, source] == text[:-1].count(context)
 
 
@@ -167,9 +168,11 @@ def test_details_of_some_tokens_are_those_of_the_whole(models, kind, monkeypatch
     found, chosen = models[kind].explain(held_out_prose()[:3000]), np.array([0, 5, 6, 200, 500])
     core, docs, some = found.scored.model, found.scored.docs, found.scored.details(chosen)
     assert some.alternative_probs == pytest.approx(
-        core.leaders(docs, 5, 0.01).probs[chosen], abs=0.01
+        core.score_tokens(docs, TopK(5, 0.01)).top_probs[chosen], abs=0.01
     )
-    assert some.evidence.say == pytest.approx(core.evidence(docs).say[chosen], abs=1e-5)
+    assert some.evidence.attribution == pytest.approx(
+        core.evidence(docs, np.arange(len(docs.tokens))).attribution[chosen], abs=1e-5
+    )
 
 
 def test_sections_remember_a_bracket_that_opened_long_before(ram, monkeypatch):

@@ -34,7 +34,7 @@ def test_no_token_is_learned_before_it_is_scored(kind):
     model, start = small(kind), held_out_prose()[:700]
 
     def scores(text):
-        return adaptation_of(model.core, 4000).log_probs_and_hits(encode(model, text))[0]
+        return adaptation_of(model.core, 4000).score_tokens(encode(model, text))[0]
 
     assert scores(start + "a" * 400)[:700] == pytest.approx(scores(start + "b" * 300)[:700])
     last = [scores(start[:300] + chr(byte))[-1] for byte in range(32, 127)]
@@ -52,7 +52,9 @@ def test_overlapping_windows_cannot_leak():
 def test_lines_and_several_trees(forest):
     text = [f"w{n % 5} w9 w8 w7" for n in range(200)]
     for model in (forest, tallylm.fit(sentences(300), "kn")):
-        frozen, adapted = (model.evaluate(text, adapt=own).cross_entropy for own in (False, True))
+        frozen, adapted = (
+            model.evaluate(text, adapt=adapt).cross_entropy for adapt in (False, True)
+        )
         assert adapted < 0.8 * frozen
 
 
@@ -62,7 +64,7 @@ def test_a_model_of_lines_learns_whole_lines_from_windows(window, stride):
     docs = model.tokenizer.encode(Framed(Texts.of(lines), True, True)).documents
     learner = adaptation_of(model.core, 100)
     for part in windows(docs, window, stride):
-        learner.log_probs_and_hits(part)
+        learner.score_tokens(part)
     learner._update()
     assert learner._model.log_probs(docs) == pytest.approx(model.update(lines).log_probs(docs))
 

@@ -5,10 +5,16 @@ import numpy as np
 import pytest
 
 import tallylm
-from tallylm.interface import PEAK_FLOOR
-from tallylm.models.common import leaders_of, peaks_of
-from tallylm.models.mixture.gate import log_sum, tune, tune_fixed
-from tallylm.testing import _distributions, check_model
+from tallylm.interface import TopK, distributions
+from tallylm.models.mixture.gate import (
+    CONFIDENCE,
+    MIN_CONFIDENCE,
+    log_sum,
+    max_probs_of,
+    tune,
+    tune_fixed,
+)
+from tallylm.testing import check_model
 from tallylm.text.documents import Documents
 
 from support import TINY, encode, held_out_prose, jsonl, prose, write
@@ -17,10 +23,16 @@ from unigram_plugin import Unigram
 TRAIN, TUNE, TEST = prose()[:30_000], prose()[30_000:45_000], held_out_prose()
 
 
+def _distributions(model, tokens):
+    return np.array(list(distributions(model, Documents.of([tokens]))))
+
+
 @pytest.fixture(scope="module")
 def models():
     kinds = {"ram": {}, "kn": {"order": 6}, "beam": {}, "looped": TINY, Unigram: {}}
-    return {kind: tallylm.fit(TRAIN, kind, tokens="char", **own) for kind, own in kinds.items()}
+    return {
+        kind: tallylm.fit(TRAIN, kind, tokens="char", **options) for kind, options in kinds.items()
+    }
 
 
 @pytest.mark.parametrize(
@@ -52,25 +64,26 @@ def test_a_saved_mixture_scores_canonically_equal_text_alike(models, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["ram", "kn", "beam", "looped", Unigram])
-def test_peaks_are_those_of_whole_distributions(kind, models):
+def test_highest_probabilities_are_those_of_whole_distributions(kind, models):
     docs = encode(models[kind], TEST[:400])
-    highest = np.exp(_distributions(models[kind], docs.tokens).max(1)).clip(PEAK_FLOOR)
-    assert peaks_of(models[kind].core, docs).highest == pytest.approx(highest, abs=1e-4)
+    highest = np.exp(_distributions(models[kind], docs.tokens).max(1)).clip(MIN_CONFIDENCE)
+    scores = models[kind].core.score_tokens(docs, CONFIDENCE)
+    assert max_probs_of([scores])[:, 0] == pytest.approx(highest, abs=1e-4)
 
 
 @pytest.mark.parametrize("tokens", ["char", "word"])
 @pytest.mark.parametrize("kind", ["beam", "bit-clusters", "token-clusters"])
-def test_leaders_are_those_of_whole_distributions(kind, tokens):
+def test_the_top_k_are_those_of_whole_distributions(kind, tokens):
     model = tallylm.fit(TRAIN[:8000], kind, tokens=tokens, docs="file")
     docs = encode(model, TEST[:600])
     probs = np.exp(_distributions(model, docs.tokens))
-    found = leaders_of(model.core, docs, 5, 0.0123)
+    found = model.core.score_tokens(docs, TopK(5, 0.0123))
     assert found.log_probs == pytest.approx(model.log_probs(docs))
     best = -np.sort(-probs)[:, :5]
-    assert found.probs == pytest.approx(best * (best >= 0.0123), abs=1e-6)
-    listed = np.take_along_axis(probs, found.tokens, 1) * (found.tokens >= 0)
-    assert found.probs == pytest.approx(listed, abs=1e-6)
-    assert not len(peaks_of(model.core, Documents.of([[]])).highest)
+    assert found.top_probs == pytest.approx(best * (best >= 0.0123), abs=1e-6)
+    listed = np.take_along_axis(probs, found.top_tokens, 1) * (found.top_tokens >= 0)
+    assert found.top_probs == pytest.approx(listed, abs=1e-6)
+    assert not len(model.core.score_tokens(Documents.of([[]]), CONFIDENCE).top_probs)
 
 
 def test_accuracy_is_exact_on_a_large_vocabulary():

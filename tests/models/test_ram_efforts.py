@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import tallylm
-from tallylm.interface import PEAK_FLOOR
-from tallylm.models.common import distributions
+from tallylm.interface import distributions
+from tallylm.models.mixture.gate import CONFIDENCE, MIN_CONFIDENCE
 from tallylm.models.ram.model import RamModel
 from tallylm.testing import check_model
 
@@ -31,23 +31,22 @@ def test_several_trees_with_vectors_keep_the_contract():
 def test_the_model_is_the_mean_of_its_trees(forest):
     core, docs = forest.core, encode(forest, "\n".join(sentences(20, seed=1)))
     alone = [
-        RamModel(core.tokenizer, core.wiring, [own], None, {}).log_probs(docs)
-        for own in core.members
+        RamModel(core.tokenizer, core.wiring, [member], None, {}).log_probs(docs)
+        for member in core.members
     ]
     assert len(alone) == 6
     assert np.ptp(alone, axis=0).mean() > 0.01
     assert forest.log_probs(docs) == pytest.approx(np.log(np.exp(alone).mean(axis=0)))
 
 
-def test_hits_and_peaks_of_several_trees_are_exact(forest):
+def test_hits_and_highest_probabilities_of_several_trees_are_exact(forest):
     docs = encode(forest, "\n".join(sentences(15, seed=1, words=300)))
     whole = np.exp(list(distributions(forest, docs)))
-    assert (
-        forest.core.log_probs_and_hits(docs)[1].tolist()
-        == (whole.argmax(1) == docs.tokens).tolist()
+    assert forest.core.score_tokens(docs).hits.tolist() == (whole.argmax(1) == docs.tokens).tolist()
+    highest = np.maximum(whole.max(axis=1), MIN_CONFIDENCE)
+    assert forest.core.score_tokens(docs, CONFIDENCE).top_probs[:, 0] == pytest.approx(
+        highest, abs=1e-5
     )
-    highest = np.maximum(whole.max(axis=1), PEAK_FLOOR)
-    assert forest.core.peaks(docs).highest == pytest.approx(highest, abs=1e-5)
 
 
 def test_vectors_learn_what_no_table_is_wired_to():

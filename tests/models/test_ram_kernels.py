@@ -44,7 +44,7 @@ def log(x):
     return (exponent - 1 + f + f * (1 - f) * (0.4228 - 0.1565 * f)) * np.log(2)
 
 
-def reference_logit(gate, successors, node, place):
+def reference_logit(gate, successors, node, position):
     """`successors` has a list of (leaf, tally, tally of the second kind) for each neuron."""
     low, middle, high, depth = node
     left, right = (
@@ -60,7 +60,7 @@ def reference_logit(gate, successors, node, place):
     signed[: odds.size + 2] = [*(flip * odds.ravel()), flip * prior, 1]
     sides = flip * (np.sign(right[:, 0]) - np.sign(left[:, 0]))
     plain = np.column_stack([0.4 * log(1 + left[:, 0] + right[:, 0]), sides]).ravel()
-    values = [*signed, *plain, 0.15 * depth, 0.2 * log(high - low), 1, 0.2 * log(place + 1)]
+    values = [*signed, *plain, 0.15 * depth, 0.2 * log(high - low), 1, 0.2 * log(position + 1)]
     for matrix in gate.matrices():
         output = values @ matrix[: len(values)].astype(float) + matrix[-1]
         values = np.where(output < 0, 0.05 * output, output)
@@ -163,9 +163,9 @@ def test_a_long_document_scores_the_same_in_sections_and_in_steps(ram, monkeypat
     monkeypatch.setattr(ram_module, "_SECTION", 777)
     assert ram.log_probs(docs) == pytest.approx(whole, abs=1e-9)
     state = ram.start()
-    for place, token in enumerate(docs.tokens.tolist()):
-        if place % 500 == 499:
-            assert state.next_log_probs()[token] == pytest.approx(whole[place], abs=1e-5)
+    for position, token in enumerate(docs.tokens.tolist()):
+        if position % 500 == 499:
+            assert state.next_log_probs()[token] == pytest.approx(whole[position], abs=1e-5)
         state.push(token)
 
 

@@ -107,7 +107,7 @@ def test_repeated_gibberish_scores_worse_than_fluent_text(ram):
 
 def test_unknown_words_are_expected_about_as_often_as_they_come():
     model, text = tallylm.fit(prose()[:60_000], tokens="word"), held_out_prose()
-    cuts = [place for place, character in enumerate(text[:3000]) if character == " "]
+    cuts = [position for position, character in enumerate(text[:3000]) if character == " "]
     expected = np.mean([np.exp(model.next_log_probs(text[:cut])[0]) for cut in cuts[::8]])
     result = model.evaluate(text[:3000])
     assert 0.4 < expected / (result.oov / result.tokens) < 2.5

@@ -6,7 +6,7 @@ import pytest
 
 import tallylm
 from tallylm import ramnet
-from tallylm.models.common import distributions
+from tallylm.interface import distributions
 
 from support import encode, held_out_prose, prose, sentences
 
@@ -15,12 +15,14 @@ def addresses(model, docs):
     """What each neuron reads before each token, from the definition."""
     wiring, tokens = model.wiring(), docs.tokens.tolist()
     width, context = wiring["token_bits"], wiring["context"]
-    for place in range(len(tokens)):
-        ids = [tokens[place - d] if d <= place else 2**width - 1 for d in range(1, context + 1)]
-        bits = "".join(f"{own:0{width}b}" for own in ids)
+    for position in range(len(tokens)):
+        ids = [
+            tokens[position - d] if d <= position else 2**width - 1 for d in range(1, context + 1)
+        ]
+        bits = "".join(f"{token:0{width}b}" for token in ids)
         yield [
-            [(n, *(bits[w] for w in wires)) for n, wires in enumerate(own)]
-            for own in wiring["clusters"]
+            [(n, *(bits[w] for w in wires)) for n, wires in enumerate(cluster)]
+            for cluster in wiring["clusters"]
         ]
 
 
@@ -85,7 +87,7 @@ def test_label_clusters_vote_save_and_erase(tmp_path):
         [3, 2, 0],
         [2, 2, 0],
     ]
-    own, spread, leader = loaded.vote_counts([[1, 1, 0, 1]], [999])
-    assert (own.tolist(), spread.tolist(), leader.tolist()) == ([2], [[998, 0, 2, 0]], [7])
+    votes, spread, winner = loaded.vote_counts([[1, 1, 0, 1]], [999])
+    assert (votes.tolist(), spread.tolist(), winner.tolist()) == ([2], [[998, 0, 2, 0]], [7])
     loaded.erase()
     assert not loaded.votes([[0, 0, 1, 1]]).any()

@@ -22,7 +22,7 @@ def test_a_wiring_comes_back_from_its_file_or_its_model(cli, kind):
     "text", ["\ufeff" + PLAIN.replace("\n", "\r\n"), PLAIN.replace("word", "WORD")]
 )
 def test_as_an_editor_saves_it(text):
-    models = [tallylm.fit(prose()[:2000], wiring=write("w.toml", own)) for own in (PLAIN, text)]
+    models = [tallylm.fit(prose()[:2000], wiring=write("w.toml", toml)) for toml in (PLAIN, text)]
     assert models[0].score("the value").log_prob == models[1].score("the value").log_prob
 
 

@@ -1,4 +1,4 @@
-"""Tokens with their places in the text, so that different tokenizers can be laid side by side."""
+"""Tokens with their offsets in the text, so that different tokenizers can be laid side by side."""
 
 import math
 from dataclasses import replace
@@ -20,7 +20,7 @@ _GRAPHEME = regex.compile(r"[\x00-\x7f]+(?![^\x00-\x7f])|(\X)")
 _TRACE = 1e-9
 
 
-class Placed(NamedTuple):
+class AlignedTokens(NamedTuple):
     docs: Documents
     stops: Array  # the byte of the batch before which each token ends
     spelling: Array  # the nats that it takes to spell each one out, if it is unknown
@@ -46,15 +46,15 @@ def opens_grapheme(text: str) -> Array:
     return opens
 
 
-def placed(
+def align(
     tokenizer: Tokenizer, batch: Batch, vocabulary: SharedVocabulary | None = None
-) -> Placed:
-    """The tokens of a compacted batch, read in the tokenizer's form and placed in the batch's."""
+) -> AlignedTokens:
+    """The tokens of a compacted batch, read in the tokenizer's form with offsets in the batch."""
     normal = in_form(batch, tokenizer.normalization)
     if normal is batch:
-        return _placed(tokenizer, batch, vocabulary)
+        return _align(tokenizer, batch, vocabulary)
     normal = compacted(normal)
-    tokens = _placed(tokenizer, normal, vocabulary)
+    tokens = _align(tokenizer, normal, vocabulary)
     # Normalization keeps the boundaries of graphemes. A cut in one that it resized goes to its end.
     typed, read = (_grapheme_offsets(each.texts.data) for each in (batch, normal))
     ends = np.searchsorted(read, tokens.stops)
@@ -67,14 +67,16 @@ def _grapheme_offsets(data: bytes) -> Array:
     return offsets
 
 
-def _placed(tokenizer: Tokenizer, batch: Batch, vocabulary: SharedVocabulary | None) -> Placed:
+def _align(
+    tokenizer: Tokenizer, batch: Batch, vocabulary: SharedVocabulary | None
+) -> AlignedTokens:
     framed, lines = framing = frame(batch, tokenizer.unit)
     docs, oov, spelling = tokenizer.encode(framed)
     stops = np.repeat(framed.texts.starts, docs.lengths)
     line_end = b"\n" * (framed.closed and tokenizer.joins_line_end)
     for text, start, given in zip(framed.texts, docs.offsets, docs.given, strict=False):
-        own = tokenizer.token_stops(text + line_end)
-        stops[start + given : start + given + len(own)] += own
+        ends = tokenizer.token_stops(text + line_end)
+        stops[start + given : start + given + len(ends)] += ends
     if framed.closed:
         stops[docs.offsets[1:] - 1] = framed.texts.stops + 1
     invented = np.zeros(len(stops), np.bool_)
@@ -100,11 +102,11 @@ def _placed(tokenizer: Tokenizer, batch: Batch, vocabulary: SharedVocabulary | N
         scales = spelling / np.maximum(sums_between(costs, docs.offsets, np.float64), _TRACE)
         costs *= np.repeat(scales, docs.lengths)
     sizes = int(framing.sizes.sum()), erased_bytes(tokenizer, batch.texts)
-    return Placed(docs, stops, costs, int(oov.sum()), invented, *sizes)
+    return AlignedTokens(docs, stops, costs, int(oov.sum()), invented, *sizes)
 
 
 def cuts_in(texts: Texts, size: int, at_spaces: bool) -> Array:
-    """Places about `size` bytes apart in each text: between characters, or after a word."""
+    """Offsets about `size` bytes apart in each text: between characters, or after a word."""
     counts = np.maximum(texts.sizes - 1, 0) // size
     cuts: Array = np.repeat(texts.starts, counts) + size * ranges(np.ones_like(counts), counts)
     data = texts.array
@@ -118,12 +120,11 @@ def cuts_in(texts: Texts, size: int, at_spaces: bool) -> Array:
     return cuts
 
 
-def cut_at(own: Placed, cuts: Array) -> Documents:
+def cut_at(aligned: AlignedTokens, cuts: Array) -> Documents:
     """The same tokens, with no context across the cuts."""
-    docs = own.docs
-    firsts = np.searchsorted(
-        own.stops + ~docs.predicted(), cuts, "right"
-    )  # a marker stays with its line
+    docs = aligned.docs
+    # A start marker stays with its line.
+    firsts = np.searchsorted(aligned.stops + ~docs.predicted(), cuts, "right")
     offsets = np.union1d(docs.offsets, firsts)
     given = np.zeros(len(offsets), np.int64)
     np.maximum.at(given, np.searchsorted(offsets, docs.offsets[:-1]), docs.given)

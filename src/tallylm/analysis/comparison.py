@@ -1,4 +1,7 @@
-"""Ranking models on the same bytes, whatever their tokens, with bootstrap intervals."""
+"""Ranking models on the same bytes, whatever their tokens.
+
+The text is cut into blocks of equal size. Intervals come from a paired bootstrap over the blocks.
+"""
 
 import math
 import time
@@ -13,8 +16,8 @@ from numba.core import event
 from tallylm._base import progress
 from tallylm._base.arrays import Array
 from tallylm._runtime.parallel import map_shards
-from tallylm.analysis.alignment import compacted, cut_at, cuts_in, placed
-from tallylm.evaluation.metrics import log_probs_and_hits, score_batch
+from tallylm.analysis.alignment import align, compacted, cut_at, cuts_in
+from tallylm.evaluation.metrics import score_batch
 from tallylm.interface import LanguageModel
 from tallylm.text.documents import Texts
 from tallylm.text.formats.records import Batch
@@ -22,9 +25,12 @@ from tallylm.text.framing import normalize
 from tallylm.text.sketch import Sketch, share_seen
 from tallylm.text.tokenizers import SharedVocabulary
 
-# --- Paired intervals, by the bootstrap.
-
 _RESAMPLES = 4000
+_BLOCKS, _SMALLEST_BLOCK = 200, 128
+_TIMED_SECONDS, _MOST_TIMINGS = 0.25, 5
+
+Interval = tuple[float, float]
+Result = TypeVar("Result")
 
 
 def paired(
@@ -51,14 +57,6 @@ def ratio(one: Array, other: Array) -> Array:
     return shares
 
 
-# --- Measuring models on the same bytes, whatever their tokens.
-
-_BLOCKS, _SMALLEST_BLOCK = 200, 128
-_TIMED_SECONDS, _MOST_TIMINGS = 0.25, 5
-
-Result = TypeVar("Result")
-
-
 def timed(work: Callable[[], Result]) -> tuple[Result, float]:
     """Its result, and the seconds that it took apart from loading or compiling kernels."""
     started, loading = time.perf_counter(), event.TimingListener()
@@ -67,7 +65,7 @@ def timed(work: Callable[[], Result]) -> tuple[Result, float]:
     return result, time.perf_counter() - started - (loading.duration if loading.done else 0)
 
 
-class Measured(NamedTuple):
+class _Measured(NamedTuple):
     bits: Array  # in each block
     tokens: int
     oov: int
@@ -76,11 +74,11 @@ class Measured(NamedTuple):
     erased: int  # the bytes that it did not pay for
 
 
-class Course:
+class ComparedText:
     """A text with its windows, and with the blocks that intervals are drawn over."""
 
     def __init__(self, batches: Iterable[Batch], window: int | None, at_spaces: bool) -> None:
-        self._batches = [own for own in map(compacted, batches) if own.texts.data]
+        self._batches = [batch for batch in map(compacted, batches) if batch.texts.data]
         self._window, self._at_spaces = window, at_spaces
         lengths = [len(batch.texts.data) for batch in self._batches]
         self._origins, self.size = np.cumsum([0, *lengths])[:-1], sum(lengths)
@@ -88,25 +86,25 @@ class Course:
         self._edges = np.arange(count + 1) * self.size // count
         self.block_sizes = np.diff(self._edges)
 
-    def measure(self, model: LanguageModel, vocabulary: SharedVocabulary | None) -> Measured:
-        def score(pair: tuple[Batch, int]) -> Measured:
+    def measure(self, model: LanguageModel, vocabulary: SharedVocabulary | None) -> _Measured:
+        def score(pair: tuple[Batch, int]) -> _Measured:
             batch, origin = pair
-            own = placed(model.tokenizer, batch, vocabulary)
-            docs = own.docs
+            aligned = align(model.tokenizer, batch, vocabulary)
+            docs = aligned.docs
             if self._window:
-                docs = cut_at(own, cuts_in(batch.texts, self._window, self._at_spaces))
-            logs, hits = log_probs_and_hits(model, docs)
-            counted = docs.predicted() & ~own.invented
-            bits = np.cumsum(np.where(counted, own.spelling - logs, 0)) / math.log(2)
+                docs = cut_at(aligned, cuts_in(batch.texts, self._window, self._at_spaces))
+            logs, hits, *_ = model.score_tokens(docs)
+            counted = docs.predicted() & ~aligned.invented
+            bits = np.cumsum(np.where(counted, aligned.spelling - logs, 0)) / math.log(2)
             # A token that spans an edge is shared between its blocks.
-            stops = np.append(0, own.stops)
+            stops = np.append(0, aligned.stops)
             by_edge = np.interp(self._edges - origin, stops, np.append(0, bits))
             by_edge[self._edges <= origin] = 0
-            totals = int(counted.sum()), own.oov, -logs[counted].sum(), int(hits[counted].sum())
-            return Measured(np.diff(by_edge), *totals, own.erased)
+            totals = int(counted.sum()), aligned.oov, -logs[counted].sum(), int(hits[counted].sum())
+            return _Measured(np.diff(by_edge), *totals, aligned.erased)
 
         parts = map_shards(score, zip(self._batches, self._origins.tolist(), strict=True))
-        total = Measured(*map(sum, zip(*parts, strict=True)))  # type: ignore[arg-type]
+        total = _Measured(*map(sum, zip(*parts, strict=True)))  # type: ignore[arg-type]
         # Bytes that a model does not read are charged at its rate for the rest.
         return total._replace(bits=total.bits * (self.size / (self.size - total.erased)))
 
@@ -135,11 +133,6 @@ class Course:
 
     def seen(self, trained_on: Sketch | None, form: str) -> float | None:
         return share_seen(trained_on, (normalize(batch.texts, form) for batch in self._batches))
-
-
-# --- Ranking models on one course.
-
-Interval = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -178,15 +171,15 @@ class Entry(NamedTuple):
     fit_seconds: float | None
 
 
-def standings(entries: Sequence[Entry], course: Course) -> list[Standing]:
+def standings(entries: Sequence[Entry], text: ComparedText) -> list[Standing]:
     """From the fewest bits a byte to the most."""
     vocabulary = SharedVocabulary.of(
         [entry.model.tokenizer for entry in sorted(entries, key=lambda entry: entry.name)]
     )
     scoring = progress.track(entries, "Scoring", len(entries))
-    results = [course.measure(entry.model, vocabulary) for entry in scoring]
+    results = [text.measure(entry.model, vocabulary) for entry in scoring]
     first, *others = (entry.model.tokenizer for entry in entries)
-    same_tokens = len({own.tokens for own in results}) == 1 and all(
+    same_tokens = len({result.tokens for result in results}) == 1 and all(
         map(first.has_tokens_of, others)
     )
     ranked = sorted(
@@ -194,10 +187,10 @@ def standings(entries: Sequence[Entry], course: Course) -> list[Standing]:
     )
     best = ranked[0][1]
 
-    def standing(entry: Entry, own: Measured) -> Standing:
-        model, info, sizes = entry.model, entry.info, course.block_sizes
+    def standing(entry: Entry, result: _Measured) -> Standing:
+        model, info, sizes = entry.model, entry.info, text.block_sizes
         rate, gap = (
-            paired(bits, sizes, compare=ratio) for bits in (own.bits, own.bits - best.bits)
+            paired(bits, sizes, compare=ratio) for bits in (result.bits, result.bits - best.bits)
         )
         return Standing(
             name=entry.name,
@@ -207,18 +200,18 @@ def standings(entries: Sequence[Entry], course: Course) -> list[Standing]:
             interval=(rate["low"], rate["high"]),
             behind_best=gap["value"],
             behind_interval=(gap["low"], gap["high"]),
-            perplexity=math.exp(min(own.nats / own.tokens, 700)) if same_tokens else None,
-            accuracy=own.hits / own.tokens,
-            tokens=own.tokens,
-            oov=own.oov,
+            perplexity=math.exp(min(result.nats / result.tokens, 700)) if same_tokens else None,
+            accuracy=result.hits / result.tokens,
+            tokens=result.tokens,
+            oov=result.oov,
             model_bytes=entry.size,
-            bytes_per_second=course.speed(model),
+            bytes_per_second=text.speed(model),
             fit_seconds=entry.fit_seconds,
             context=info.get("context"),
             recency=model.runtime_options().get("recency"),
             training_tokens=info["training_tokens"],
             training_bytes=info["training_tokens"] and info["training_bytes"],
-            seen=course.seen(entry.trained_on, model.tokenizer.normalization),
+            seen=text.seen(entry.trained_on, model.tokenizer.normalization),
         )
 
     return [standing(*pair) for pair in ranked]

@@ -1,4 +1,8 @@
-"""What a model made of each token of a text."""
+"""What a model made of each token of a text.
+
+`explain` gives each token's surprise at once. The alternatives, the evidence and the most
+surprising words are worked out when they are first asked for.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,17 +16,19 @@ import regex
 
 from tallylm._base.arrays import Array, spans
 from tallylm._base.errors import InputError
-from tallylm.analysis.alignment import compacted, placed
-from tallylm.interface import Evidence, Inspection, Inspects, LanguageModel, Leaders
-from tallylm.models.common import leaders_of
+from tallylm.analysis.alignment import align, compacted
+from tallylm.interface import Evidence, LanguageModel, TokenScores, TopK
 from tallylm.text.documents import Documents, Texts, open_characters
 from tallylm.text.formats.records import Batch
 from tallylm.text.framing import normalize
 from tallylm.text.tokenizers import NO_TOKEN, Framed, Tokenizer
 
-# --- The words of a text that surprised a model most, apart from the punctuation around them.
-
-_FEWEST, _SHARE = 20, 0.02
+MAX_TOKENS = 1_000_000
+_MAX_BYTES = 20 * MAX_TOKENS
+_ALTERNATIVES = TopK(5, min_prob=0.01)
+_TOP_SOURCES = 5
+_RECORDS_AT_ONCE = 4096
+_FEWEST_WORDS, _SHARE_OF_WORDS = 20, 0.02
 # In scripts that put no space between words, each character stands for one.
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}&&\p{L}]"
 _LETTER = rf"[A-Za-z[\p{{L}}--{_UNSPACED}]]"
@@ -64,7 +70,9 @@ def surprising_words(
         sums = np.zeros(len(bits) + 1)
         np.cumsum(bits, dtype=np.float64, out=sums[1:])
         costs = sums.take(lasts, mode="clip") - sums[firsts]
-    worst = np.argsort(-costs, kind="stable")[: max(_FEWEST, int(_SHARE * len(costs)))]
+    worst = np.argsort(-costs, kind="stable")[
+        : max(_FEWEST_WORDS, int(_SHARE_OF_WORDS * len(costs)))
+    ]
     return [
         Word(text[start:end], cost, start, first + int(bits[first:after].argmax()))
         for start, end, cost, first, after in zip(
@@ -81,15 +89,6 @@ def _spelling(words: list[str], tokenizer: Tokenizer) -> Array:
     nats = tokenizer.encode(Framed(forms)).spelling.reshape(3, -1)
     bits: Array = nats.min(axis=0) / math.log(2)
     return bits
-
-
-# --- What a model made of each token of a text.
-
-MAX_TOKENS = 1_000_000
-_MAX_BYTES = 20 * MAX_TOKENS
-ALTERNATIVES, WITNESSES = 5, 5
-_LEAST_ALTERNATIVE = 0.01
-_RECORDS_AT_ONCE = 4096
 
 
 class Aside(NamedTuple):
@@ -114,7 +113,9 @@ class Details(NamedTuple):
     def witnesses(self, rows: Array | slice = slice(None)) -> Array:
         if self.evidence is None:
             return np.zeros_like(self.alternatives[rows, :0], np.int64)
-        return np.argsort(-np.abs(self.evidence.say[rows]), axis=1, kind="stable")[:, :WITNESSES]
+        return np.argsort(-np.abs(self.evidence.attribution[rows]), axis=1, kind="stable")[
+            :, :_TOP_SOURCES
+        ]
 
 
 class Scored:
@@ -124,35 +125,27 @@ class Scored:
         self.model, self.docs = model, docs
 
     @cached_property
-    def _leaders(self) -> Leaders:
-        """For any other model, one pass gives both these and the scores."""
-        return leaders_of(self.model, self.docs, ALTERNATIVES, _LEAST_ALTERNATIVE)
+    def _everywhere(self) -> TokenScores:
+        """Where a few positions cost as much as all, one pass serves every later call."""
+        return self.model.score_tokens(self.docs, _ALTERNATIVES)
+
+    def _at(self, positions: Array, k: int) -> TokenScores:
+        if not self.model.scores_sparsely:
+            return self._everywhere.at(positions)
+        return self.model.score_tokens(self.docs, _ALTERNATIVES._replace(k=k, positions=positions))
 
     def log_probs(self) -> Array:
-        if isinstance(self.model, Inspects):
-            logs = self.model.lean_log_probs(self.docs)
-        else:
-            logs = self._leaders.log_probs
-        predicted: Array = logs[self.docs.predicted()]
-        return predicted
+        return self._at(np.flatnonzero(self.docs.predicted()).astype(np.int32), 0).log_probs
 
     def details(self, chosen: Array, evidence: bool = True) -> Details:
         """For these rising indices among the predicted tokens."""
-        tokens, probs, found = self._inspect(
-            np.flatnonzero(self.docs.predicted())[chosen], evidence
-        )
-        tokens[probs < _LEAST_ALTERNATIVE] = NO_TOKEN
+        positions = np.flatnonzero(self.docs.predicted())[chosen]
+        *_, probs, tokens = self._at(positions, _ALTERNATIVES.k)
+        tokens[probs < _ALTERNATIVES.min_prob] = NO_TOKEN
         listed = np.unique(tokens[tokens != NO_TOKEN])
         indices = np.where(tokens == NO_TOKEN, NO_TOKEN, np.searchsorted(listed, tokens))
+        found = self.model.evidence(self.docs, positions) if evidence else None
         return Details(indices, probs, _names(self.model.tokenizer, listed), found)
-
-    def _inspect(self, positions: Array, evidence: bool) -> Inspection:
-        model, docs = self.model, self.docs
-        if isinstance(model, Inspects):
-            return model.inspect(docs, positions, ALTERNATIVES, _LEAST_ALTERNATIVE)
-        found = model.evidence(docs) if evidence else None
-        found = found and found.of(positions)
-        return Inspection(self._leaders.tokens[positions], self._leaders.probs[positions], found)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -202,7 +195,7 @@ class Explanation:
 
     @property
     def alternatives(self) -> Array:
-        """`[tokens, 5]` places in `names`, best first, or -1."""
+        """`[tokens, 5]` indices into `names`, best first, or -1."""
         return self._details.alternatives
 
     @property
@@ -218,7 +211,7 @@ class Explanation:
         return self._details.evidence
 
     def witnesses(self) -> Array:
-        """`[tokens, up to 5]`: the neurons or orders with the most say, as places in `evidence`."""
+        """`[tokens, up to 5]`: the sources that weighed most, as indices into `evidence`."""
         return self._details.witnesses()
 
     def records(self, positions: Iterable[int] | None = None) -> Iterator[dict[str, Any]]:
@@ -251,7 +244,11 @@ class Explanation:
             return [[] for _ in rows]
         sources = self._details.witnesses(rows)
         columns = {"name": [evidence.names[source] for source in sources.ravel().tolist()]}
-        named = {evidence.unit: evidence.say, "counted": evidence.own, "of": evidence.totals}
+        named = {
+            evidence.unit: evidence.attribution,
+            "counted": evidence.counts,
+            "of": evidence.totals,
+        }
         for key, column in named.items():
             if column is not None:
                 columns[key] = column[rows[:, None], sources].astype(float).ravel().tolist()
@@ -320,7 +317,7 @@ class _Part(NamedTuple):
 def _read(tokenizer: Tokenizer, batch: Batch, origin: int) -> _Part:
     """One batch, whose text follows `origin` characters."""
     batch = compacted(batch)
-    tokens, texts = placed(tokenizer, batch), batch.texts
+    tokens, texts = align(tokenizer, batch), batch.texts
     predicted = tokens.docs.predicted()
     ends = np.minimum(tokens.stops[predicted], len(texts.data))
     firsts = np.searchsorted(ends, texts.starts, "right")

@@ -138,19 +138,21 @@ def _detail_columns(details: Details) -> tuple[dict[str, Array], dict[str, Any]]
     data: dict[str, Any] = {"names": list(map(visible, details.names))}
     if (evidence := details.evidence) is None:
         return columns, data
-    parts = spans(len(evidence.say), _RANKED_AT_ONCE)
+    parts = spans(len(evidence.attribution), _RANKED_AT_ONCE)
     sources = np.concatenate([details.witnesses(slice(*part)).astype(np.int16) for part in parts])
-    weights = np.abs(np.take_along_axis(evidence.say, sources, 1))
+    weights = np.abs(np.take_along_axis(evidence.attribution, sources, 1))
     if evidence.unit == "bits":  # neurons offset each other, so one's sign says little of its count
-        weights /= np.maximum(np.linalg.norm(evidence.say, 1, axis=1, keepdims=True), 1e-30)
+        weights /= np.maximum(np.linalg.norm(evidence.attribution, 1, axis=1, keepdims=True), 1e-30)
     columns |= {"sources": sources, "weights": np.nan_to_num(weights) * 100}
-    if evidence.own is not None and evidence.totals is not None:
-        for name, tallies in (("counts", evidence.own), ("totals", evidence.totals)):
+    if evidence.counts is not None and evidence.totals is not None:
+        for name, tallies in (("counts", evidence.counts), ("totals", evidence.totals)):
             # An occurrence that has faded with age still happened.
             listed = np.take_along_axis(tallies, sources, 1)
             columns[name] = np.ceil(listed - 0.01).astype(np.uint32)
     if evidence.backs_off:
-        columns["matched"] = ((evidence.say > 0) * np.arange(len(evidence.names))).max(axis=1)
+        columns["matched"] = ((evidence.attribution > 0) * np.arange(len(evidence.names))).max(
+            axis=1
+        )
     sentences = list(map(visible, evidence.sentences or evidence.names))
     return columns, data | {"sentences": sentences, "worded": bool(evidence.sentences)}
 

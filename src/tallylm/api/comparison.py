@@ -13,7 +13,7 @@ from tallylm._base import progress
 from tallylm._base.errors import InputError, require
 from tallylm._base.options import setting_of
 from tallylm._io.files import Output
-from tallylm.analysis.comparison import Course, Entry, standings, timed
+from tallylm.analysis.comparison import ComparedText, Entry, standings, timed
 from tallylm.analysis.comparison_page import Comparison, comparison_page
 from tallylm.analysis.pages import check_page_destination, write_page
 from tallylm.api.model import Model, load_among
@@ -83,7 +83,7 @@ def compare(
         # Every model's bits are divided by the same bytes: as typed, unless all share a form.
         forms = {entry.model.tokenizer.normalization for entry in entries}
         form = forms.pop() if len(forms) == 1 else "none"
-        course = Course((in_form(batch, form) for batch in batches), window, at_spaces)
+        course = ComparedText((in_form(batch, form) for batch in batches), window, at_spaces)
         ranked = standings(entries, course)
     protocol = {
         "docs": "record" if reading.docs == "file" and batches[0].closed else reading.docs,

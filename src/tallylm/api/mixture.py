@@ -15,7 +15,7 @@ from tallylm._io.files import Output, refuse_overwriting
 from tallylm.api.model import Model, load
 from tallylm.api.options import ReadOptions, paths_among, reading_with
 from tallylm.api.storage import NO_ARPA, Origin, check_model_destination, names_arpa
-from tallylm.models.mixture.gate import Gate
+from tallylm.models.mixture.gate import MixtureGate
 from tallylm.models.mixture.model import Mixture, sample_of, shared_tokenizer, tuned
 from tallylm.text.formats.readers import Inputs, read_inputs
 from tallylm.text.formats.records import Batch
@@ -68,7 +68,7 @@ def mix(
         tokenizer = tokenizer.normalizing("nfc")
     mixture = Mixture(tokenizer, [model.kind for model in loaded], members, [], {})
     if tune is None:
-        gate = Gate.fixed(np.array(weights, np.float64))
+        gate = MixtureGate.fixed(np.array(weights, np.float64))
         tuning = {"weights": np.exp(gate.bias).tolist(), "weighted_by": "fixed"}
         mixture = replace(mixture, gates=[gate], tuning=tuning)
     else:

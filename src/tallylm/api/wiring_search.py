@@ -17,7 +17,7 @@ from tallylm.api.options import paths_among
 from tallylm.api.storage import check_model_destination, check_side_file
 from tallylm.api.trainer import fit_after
 from tallylm.interface import find_kind
-from tallylm.models.common import WiringSource
+from tallylm.models.options import WiringSource
 from tallylm.search.engine import DistributedProblem, Outcome, Settings, run_search
 from tallylm.text.documents import Documents
 from tallylm.text.formats.readers import Inputs

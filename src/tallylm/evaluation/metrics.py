@@ -1,4 +1,8 @@
-"""Measuring a model on text: a score for each document, or one result for them all."""
+"""Measuring a model on text.
+
+`score_batch` gives a score for each document. `evaluate` gives one token-weighted result for a
+whole text, from the model as it is or from an adaptation that goes on learning from that text.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -14,8 +18,7 @@ from tallylm._base.errors import InputError, OptionError
 from tallylm._kernels.jit import kernel
 from tallylm._kernels.memory import read
 from tallylm._runtime.parallel import map_shards
-from tallylm.interface import Adaptation, BatchScorer, LanguageModel, RanksTokens
-from tallylm.models.common import distributions
+from tallylm.interface import Adaptation, BatchScorer, LanguageModel, TokenScores
 from tallylm.text.documents import Documents, Texts
 from tallylm.text.filler import blank, find_filler, padding_of
 from tallylm.text.formats.records import Batch
@@ -23,7 +26,10 @@ from tallylm.text.framing import as_scored, check_window, frame, windows
 from tallylm.text.sketch import Sketch, leak_warning
 from tallylm.text.tokenizers import SharedVocabulary, Tokenizer
 
-# --- A score for each document.
+_MERGED_BYTES = 1 << 18
+# How much `_ByUpdates` reads between updates, each of which costs as much as the model is large.
+_FEWEST_TOKENS, _SHARE_OF_TRAINING = 256, 1 / 128
+_CONTEXT = 1024
 
 
 @dataclass(frozen=True)
@@ -125,76 +131,6 @@ def _sum_predicted(values: Array, offsets: Array, given: Array, sums: Array) -> 
         sums[document] = total
 
 
-# --- One token-weighted result for a whole text.
-
-# --- Models that go on learning from the text that they are scored on.
-
-_FEWEST_TOKENS = 256
-_SHARE = 1 / 128  # of the model's text, since an update costs as much as the model is large
-_CONTEXT = 1024
-
-
-def adaptation_of(model: LanguageModel, tokens: int) -> Adaptation:
-    """`tokens` is the size of the model's training text. The model itself never changes."""
-    if adaptation := model.adapting():
-        return adaptation
-    try:
-        model.check_updatable()
-    except OptionError as error:
-        raise OptionError(f"--adapt needs a model that can learn, but {error}") from None
-    return _ByUpdates(model, tokens)
-
-
-class _ByUpdates:
-    """Scores a stretch of text, then updates the model with it."""
-
-    def __init__(self, model: LanguageModel, tokens: int) -> None:
-        self._model, self._tokens = model, tokens
-        self._pending: list[Documents] = []
-        self._unended = np.zeros(0, np.int32)  # a line or record is learned whole
-        self.every = self._due = self._stretch()
-
-    def log_probs_and_hits(self, docs: Documents) -> tuple[Array, Array]:
-        size, start = len(docs.tokens), 0
-        logs, hits = np.zeros(size), np.zeros(size, np.bool_)
-        while start < size:
-            if self._due <= 0:
-                self._update()
-            stop = min(size, start + self._due)
-            part = docs.section(start, stop, _CONTEXT)
-            found = log_probs_and_hits(self._model, part)
-            logs[start:stop], hits[start:stop] = (each[start - stop :] for each in found)
-            self._pending.append(self._new_in(part))
-            self._due -= stop - start
-            start = stop
-        return logs, hits
-
-    def _new_in(self, docs: Documents) -> Documents:
-        """Without the context, which was learned where it was scored. Windows are joined again."""
-        tokens, tokenizer = docs.tokens[docs.predicted()], self._model.tokenizer
-        if tokenizer.unit == "stream":
-            return Documents(tokens, offsets_of(docs.lengths - docs.given), np.zeros(len(docs)))
-        tokens = np.append(self._unended, tokens)
-        ends = np.append(0, np.flatnonzero(tokens == tokenizer.end) + 1)
-        self._unended = tokens[ends[-1] :]
-        return Documents(tokens[: ends[-1]], ends, np.zeros(len(ends) - 1)).as_lines(tokenizer.end)
-
-    def _update(self) -> None:
-        docs, self._pending = Documents.join(self._pending), []
-        if docs.predicted().any():
-            self._model = self._model.updated(docs, self._model.tokenizer, seed=0)
-        self._tokens += len(docs.tokens)
-        self._due = self._stretch()
-
-    def _stretch(self) -> int:
-        return max(_FEWEST_TOKENS, int(_SHARE * self._tokens))
-
-
-# --- One token-weighted result for a whole text.
-
-_MERGED_BYTES = 1 << 18
-
-
 @dataclass(frozen=True)
 class Evaluation:
     tokens: int
@@ -230,10 +166,10 @@ def evaluate(
         tokens, nats, hits = 0, 0.0, 0
         for blocks in windows(documents, window, stride):
             predicted = blocks.predicted()
-            log_probs, ranked_first = log_probs_and_hits(adaptation or model, blocks)
+            scores = (adaptation or model).score_tokens(blocks)
             tokens += int(predicted.sum())
-            nats -= log_probs[predicted].sum(dtype=np.float64)
-            hits += int(ranked_first[predicted].sum())
+            nats -= scores.log_probs[predicted].sum(dtype=np.float64)
+            hits += int(scores.hits[predicted].sum())
         overlap = trained_on.overlap(batch.texts) if trained_on else (0, 0)
         sizes = framing.sizes.sum(), erased_bytes(model.tokenizer, batch.texts)
         return [tokens, *sizes, oov.sum(), nats, spelling.sum(), hits, *overlap]
@@ -270,7 +206,7 @@ def erased_bytes(tokenizer: Tokenizer, texts: Texts) -> int:
 
 
 def _merged(batches: Iterable[Batch]) -> Iterator[Batch]:
-    """Small files together, since each call of an adaptation has a cost of its own."""
+    """Small files together, since each call of an adaptation has a fixed cost."""
     for closed, run in groupby(batches, lambda batch: batch.closed):
         held: list[bytes] = []
         size = 0
@@ -283,10 +219,57 @@ def _merged(batches: Iterable[Batch]) -> Iterator[Batch]:
             yield Batch(Texts.of_bytes(held), closed)
 
 
-def log_probs_and_hits(model: LanguageModel | RanksTokens, docs: Documents) -> tuple[Array, Array]:
-    if isinstance(model, RanksTokens):
-        return model.log_probs_and_hits(docs)
-    steps = zip(distributions(model, docs), docs.tokens, strict=True)
-    # Of tied tokens only the first is a hit, or a uniform model would always be right.
-    hits = [logs.argmax() == token for logs, token in steps]
-    return model.log_probs(docs), np.array(hits, np.bool_)
+def adaptation_of(model: LanguageModel, tokens: int) -> Adaptation:
+    """`tokens` is the size of the model's training text. The model itself never changes."""
+    if adaptation := model.adapting():
+        return adaptation
+    try:
+        model.check_updatable()
+    except OptionError as error:
+        raise OptionError(f"--adapt needs a model that can learn, but {error}") from None
+    return _ByUpdates(model, tokens)
+
+
+class _ByUpdates:
+    """Scores a stretch of text, then updates the model with it."""
+
+    def __init__(self, model: LanguageModel, tokens: int) -> None:
+        self._model, self._tokens = model, tokens
+        self._pending: list[Documents] = []
+        self._unended = np.zeros(0, np.int32)  # a line or record is learned whole
+        self.every = self._due = self._stretch()
+
+    def score_tokens(self, docs: Documents) -> TokenScores:
+        size, start = len(docs.tokens), 0
+        logs, hits = np.zeros(size), np.zeros(size, np.bool_)
+        while start < size:
+            if self._due <= 0:
+                self._update()
+            stop = min(size, start + self._due)
+            part = docs.section(start, stop, _CONTEXT)
+            found = self._model.score_tokens(part).at(slice(start - stop, None))
+            logs[start:stop], hits[start:stop] = found.log_probs, found.hits
+            self._pending.append(self._new_in(part))
+            self._due -= stop - start
+            start = stop
+        return TokenScores(logs, hits)
+
+    def _new_in(self, docs: Documents) -> Documents:
+        """Without the context, which was learned where it was scored. Windows are joined again."""
+        tokens, tokenizer = docs.tokens[docs.predicted()], self._model.tokenizer
+        if tokenizer.unit == "stream":
+            return Documents(tokens, offsets_of(docs.lengths - docs.given), np.zeros(len(docs)))
+        tokens = np.append(self._unended, tokens)
+        ends = np.append(0, np.flatnonzero(tokens == tokenizer.end) + 1)
+        self._unended = tokens[ends[-1] :]
+        return Documents(tokens[: ends[-1]], ends, np.zeros(len(ends) - 1)).as_lines(tokenizer.end)
+
+    def _update(self) -> None:
+        docs, self._pending = Documents.join(self._pending), []
+        if docs.predicted().any():
+            self._model = self._model.updated(docs, self._model.tokenizer, seed=0)
+        self._tokens += len(docs.tokens)
+        self._due = self._stretch()
+
+    def _stretch(self) -> int:
+        return max(_FEWEST_TOKENS, int(_SHARE_OF_TRAINING * self._tokens))

@@ -1,9 +1,13 @@
-"""What model kinds share: stepping, their likeliest tokens, copied text and wiring files."""
+"""What model kinds share: a simple step path, held-out and copied text, and wiring files.
+
+Copies are left out of fitting, since a model that is validated on them learns to trust long
+contexts blindly. A wiring file is TOML, for people to read and for `fit` to take.
+"""
 
 import json
-import os
+import math
 import tomllib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,19 +16,33 @@ import numpy as np
 from tallylm._base.arrays import Array, frozen, ranges
 from tallylm._base.errors import OptionError, require
 from tallylm._io import store
-from tallylm._kernels.hashing import GOLDEN, find_slot, finish, mix, new_map, slots_for
+from tallylm._kernels.hashing import (
+    GOLDEN,
+    finish,
+    map_get,
+    map_setdefault,
+    mix,
+    new_map,
+    slots_for,
+)
 from tallylm._kernels.jit import int64, kernel
 from tallylm._kernels.memory import read, write
 from tallylm._runtime import scratch
 from tallylm._runtime.budget import working_bytes
-from tallylm.interface import PEAK_FLOOR, FindsPeaks, LanguageModel, Leaders, Peaks, Proposes
+from tallylm.models.options import WiringSource
 from tallylm.text.documents import Documents
 from tallylm.text.formats.sources import head_of
-from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
+from tallylm.text.tokenizers import Tokenizer
 
-# --- What model kinds share: stepping through documents, their likeliest tokens, and copied text.
+MAX_FILE_BYTES = 1 << 23
+_WIRING_HEADING = "# A tallylm wiring, for `fit --wiring`."
+_LONG_BYTES = 1024
+_SHORT_BYTES = (256, 64, 24)
+_MOSTLY_COPIED = 0.6
+_PATTERN_TOKENS = 1000
+_COPY, _ORIGINAL = 1, 2
 
-# --- What the step paths of several models share.
+_Wiring = TypeVar("_Wiring")
 
 
 def check_token(token: int, vocabulary: int) -> None:
@@ -35,15 +53,6 @@ def check_token(token: int, vocabulary: int) -> None:
 def check_rewind(count: int, length: int) -> None:
     if not 0 <= count <= length:
         raise OptionError(f"cannot rewind {count} tokens of {length}")
-
-
-def distributions(model: LanguageModel, docs: Documents) -> Iterator[Array]:
-    """The whole distribution before each token: the slow way, which any model allows."""
-    for tokens in docs:
-        state = model.start()
-        for token in tokens.tolist():
-            yield state.next_log_probs()
-            state.push(token)
 
 
 class TokenState:
@@ -65,42 +74,6 @@ class TokenState:
         del self._tokens[len(self._tokens) - count :]
 
 
-# --- The likeliest tokens in each place, from any model.
-
-
-def leaders_of(model: LanguageModel, docs: Documents, count: int, floor: float) -> Leaders:
-    if not len(docs.tokens):
-        return Leaders(np.zeros(0), np.zeros((0, count), np.int32), np.zeros((0, count)))
-    if isinstance(model, Proposes):
-        return model.leaders(docs, count, floor)
-    positions, tokens, found = [], [], []
-    for position, logs in enumerate(distributions(model, docs)):
-        tokens.append(np.flatnonzero(logs >= np.log(floor)))
-        found.append(logs[tokens[-1]])
-        positions.append(np.full(len(tokens[-1]), position))
-    listed = np.concatenate(positions), np.concatenate(tokens), np.exp(np.concatenate(found))
-    return best_of(model.log_probs(docs), *listed, count)
-
-
-def peaks_of(model: LanguageModel, docs: Documents) -> Peaks:
-    if isinstance(model, FindsPeaks):
-        return model.peaks(docs)
-    logs, _, probs = leaders_of(model, docs, 1, PEAK_FLOOR)
-    return Peaks(logs, np.maximum(probs[:, 0], PEAK_FLOOR, dtype=np.float64))
-
-
-def best_of(logs: Array, positions: Array, tokens: Array, probs: Array, count: int) -> Leaders:
-    """From candidates in any order, none of them twice."""
-    order = np.lexsort((-probs, positions))
-    sizes = np.bincount(positions, minlength=len(logs))
-    ranks = ranges(np.zeros_like(sizes), sizes)
-    kept, shape = order[ranks < count], (len(logs), count)
-    leaders = Leaders(logs, np.full(shape, NO_TOKEN, np.int32), np.zeros(shape, np.float32))
-    leaders.tokens[positions[kept], ranks[ranks < count]] = tokens[kept]
-    leaders.probs[positions[kept], ranks[ranks < count]] = probs[kept]
-    return leaders
-
-
 def context_name(tokens: int) -> str:
     return {0: "no context", 1: "last token"}.get(tokens, f"last {tokens} tokens")
 
@@ -111,16 +84,13 @@ def count_sentence(tokens: int) -> str:
     return where + ", {token} came {times} in {total}"
 
 
-# --- Finding copied text. A model validated on copies learns to trust long contexts blindly.
-
-_LONG_BYTES = 1024
-_SHORT_BYTES = (256, 64, 24)
-_MOSTLY_COPIED = 0.6
-_PATTERN_TOKENS = 1000
-_COPY, _ORIGINAL = 1, 2
+def held_out_mask(size: int, blocks: int, share: float) -> Array:
+    """A mask of the last `share` of each of so many equal blocks."""
+    mask: Array = np.arange(size) * blocks / size % 1 >= 1 - share
+    return mask
 
 
-def original_places(docs: Documents, tokenizer: Tokenizer) -> Array:
+def original_positions(docs: Documents, tokenizer: Tokenizer) -> Array:
     """The positions of the predicted tokens that are not later copies."""
     counted = docs.predicted()
     tokens = scratch.select(docs.tokens, counted)
@@ -136,15 +106,15 @@ def later_copies(tokens: Array, piece_sizes: Array, end: int) -> Array:
     see too little that is new.
     """
     token_bytes = max(piece_sizes @ scratch.histogram(tokens, len(piece_sizes)) / len(tokens), 1)
-    copied = _copies(_marks(tokens, _LONG_BYTES / token_bytes))
+    copied = _copies(_repeats(tokens, _LONG_BYTES / token_bytes))
 
     def others() -> Array:
         return scratch.select(tokens, ~copied)
 
     copied[~copied] = _surplus_lines(others(), end)
-    if _is_mostly_copied(_marks(others(), _SHORT_BYTES[-1] / token_bytes)):
+    if _is_mostly_copied(_repeats(others(), _SHORT_BYTES[-1] / token_bytes)):
         for size in _SHORT_BYTES:
-            marks = _marks(others(), size / token_bytes)
+            marks = _repeats(others(), size / token_bytes)
             if _is_mostly_copied(marks):
                 copied[~copied] = _copies(marks)
     # A few words over and over are a pattern to learn, with no other text to be wrong about.
@@ -185,55 +155,63 @@ def _is_mostly_copied(marks: Array) -> bool:
     return bool(originals > _MOSTLY_COPIED * (originals + len(marks) - np.count_nonzero(marks)))
 
 
-def _marks(tokens: Array, length: float) -> Array:
-    """Mark spans of about this length that stand twice, as copies and as their originals."""
+def _repeats(tokens: Array, length: float) -> Array:
+    """Mark spans of about this length that stand twice, as `_COPY` and as `_ORIGINAL`."""
     span = max(4, round(length))
-    sampling = min(max(span // 8, 1), 64)  # one place in so many is remembered, chosen by content
-    marks, capacity = scratch.zeros(len(tokens), np.uint8), 5 * len(tokens) // (4 * sampling) + 1024
-    passes = -(
-        -8 * slots_for(capacity) // working_bytes()
-    )  # each remembers a share of those places
-    tokens, seed, capacity = frozen(tokens, np.int32), span - 4 * (sampling - 1), capacity // passes
+    sampling = min(max(span // 8, 1), 64)  # one window in so many is looked up, chosen by content
+    tokens, window = frozen(tokens, np.int32), span - 4 * (sampling - 1)
+    capacity = 5 * len(tokens) // (4 * sampling) + 1024
+    # Each pass takes a share of the windows, so memory decides the time but not the result.
+    passes = math.ceil(8 * slots_for(capacity) / working_bytes())
+    gaps, capacity = scratch.zeros(len(tokens), np.int32), capacity // passes
     for number in range(passes):
-        lots = sampling * passes, sampling * number
-        _mark_copies(tokens, span, seed, *lots, new_map(capacity), capacity, marks)
+        buckets = sampling * passes, sampling * number
+        _find_gaps(tokens, window, *buckets, new_map(capacity), capacity, gaps)
+    marks = scratch.zeros(len(tokens), np.uint8)
+    _mark_repeats(tokens, gaps, span, marks)
     return marks
 
 
 @kernel
-def _mark_copies(
+def _find_gaps(
     tokens: Array,
-    span: int,
-    seed: int,
-    lots: int,
-    own: int,
+    window: int,
+    buckets: int,
+    wanted: int,
     first_seen: Array,
     capacity: int,
-    marks: Array,
+    gaps: Array,
 ) -> None:
-    """Find repeats of sampled spans of `seed` tokens, and extend each in both directions."""
+    """At the end of each window that hashes to the wanted bucket, write how far back it first was.
+
+    The hash is polynomial, since a window may be longer than `hashing.roll` remembers.
+    """
     leaving = np.uint64(1)
-    for _ in range(seed):
+    for _ in range(window):
         leaving *= GOLDEN
     rolling = np.uint64(0)
-    covered = examined = 0
     for i in range(len(tokens)):
         rolling = rolling * GOLDEN + np.uint64(read(tokens, i) + 1)
-        if i >= seed:
-            rolling -= leaving * np.uint64(read(tokens, i - seed) + 1)
+        if i < window:
+            continue
+        rolling -= leaving * np.uint64(read(tokens, i - window) + 1)
         key = finish(rolling)
-        # The choice needs bits of its own: those of the key also pick its slot, and would crowd it.
-        lot = np.uint32(finish(key) >> np.uint64(48))
-        if i < max(seed, examined) or lot % np.uint32(lots) != own:
+        # The bucket needs fresh bits: those of the key also pick its slot, and would crowd it.
+        if np.uint32(finish(key) >> np.uint64(48)) % np.uint32(buckets) == wanted:
+            first = map_setdefault(first_seen, key, i) if capacity else map_get(first_seen, key)
+            capacity -= first == i
+            if 0 < first < i:
+                write(gaps, i, i - first)
+
+
+@kernel
+def _mark_repeats(tokens: Array, gaps: Array, span: int, marks: Array) -> None:
+    """Extend each repeated window in both directions, and mark it if it then has `span` tokens."""
+    covered = examined = 0
+    for i in range(len(tokens)):
+        gap = int64(read(gaps, i))
+        if gap == 0 or i < examined:
             continue
-        slot = find_slot(first_seen, key)
-        if read(first_seen, slot) == 0:
-            if capacity > 0:
-                write(first_seen, slot, key)
-                write(first_seen, slot + 1, i)
-                capacity -= 1
-            continue
-        gap = i - int64(read(first_seen, slot + 1))
         start = stop = i
         while start > max(gap, covered) and tokens[start - 1] == tokens[start - 1 - gap]:
             start -= 1
@@ -247,25 +225,15 @@ def _mark_copies(
         examined = stop
 
 
-# --- Wiring files: a model's wiring as TOML, for people to read and for `fit` to take.
-
-WiringSource = str | os.PathLike[str] | Mapping[str, Any]
-"""A wiring file, a model file, or the settings themselves."""
-
-Wiring = TypeVar("Wiring")
-MAX_FILE_BYTES = 1 << 23
-_HEADING = "# A tallylm wiring, for `fit --wiring`."
-
-
 def wiring_text(kind: str, settings: Mapping[str, Any]) -> str:
-    lines = [_HEADING, f"model = {json.dumps(kind)}"]
+    lines = [_WIRING_HEADING, f"model = {json.dumps(kind)}"]
     lines += [f"{name} = {_value(value, '')}" for name, value in settings.items()]
     return "\n".join(lines) + "\n"
 
 
 def read_wiring(
-    source: WiringSource, kind: str, restore: Callable[[Mapping[str, Any]], Wiring]
-) -> Wiring:
+    source: WiringSource, kind: str, restore: Callable[[Mapping[str, Any]], _Wiring]
+) -> _Wiring:
     name = "the wiring" if isinstance(source, Mapping) else f"the wiring in {source}"
     try:
         settings = dict(source) if isinstance(source, Mapping) else _settings_in(Path(source))

@@ -10,7 +10,6 @@ import numpy as np
 
 from tallylm._base.arrays import frozen
 from tallylm._base.errors import InputError
-from tallylm.evaluation.metrics import log_probs_and_hits
 from tallylm.interface import LanguageModel
 from tallylm.models.kneser_ney import KneserNeyModel
 from tallylm.models.ram import RamModel
@@ -105,4 +104,4 @@ class Code(ControlledTask):
 
 
 def _accuracy(model: LanguageModel, docs: Documents) -> float:
-    return float(log_probs_and_hits(model, docs)[1].mean())
+    return float(model.score_tokens(docs).hits.mean())

@@ -80,7 +80,7 @@ def test_a_run_past_the_context_ends_cleanly(model):
 
 def test_a_chat_model_gets_its_template_and_the_users_text_stays_text(llama):
     core = tallylm.load(llama).core
-    tokenizer, end = core.own_tokenizer, core.stop_token
+    tokenizer, end = core.hf_tokenizer, core.stop_token
     assert (
         tokenizer.decode(core.chat_tokens("Hi", "Be brief"))
         == "system: Be brief\n<|end|>user: Hi\n<|end|>assistant:"
@@ -98,7 +98,7 @@ def test_a_chat_model_gets_its_template_and_the_users_text_stays_text(llama):
 )
 def test_the_hook_with_gates_off_is_the_librarys_generate(llama, options):
     core = tallylm.load(llama).core
-    network, tokenizer = core.network, core.own_tokenizer
+    network, tokenizer = core.network, core.hf_tokenizer
     inputs = tokenizer("The value of it", return_tensors="pt")
     outputs = []
     for hook in (None, tallylm.regulated(tokenizer, gates="none", **LIGHT)):
@@ -112,7 +112,7 @@ def test_the_hook_with_gates_off_is_the_librarys_generate(llama, options):
 
 def test_the_hook_regulates_each_row_of_a_batch(llama, tmp_path):
     core = tallylm.load(llama).core
-    tokenizer, prompts = core.own_tokenizer, ["The value", "An assignment binds a name"]
+    tokenizer, prompts = core.hf_tokenizer, ["The value", "An assignment binds a name"]
     tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "left"
     chats = [[{"role": "user", "content": text}] for text in prompts]
     inputs = tokenizer.apply_chat_template(
@@ -141,7 +141,7 @@ def longer_by_row(input_ids, scores):
 
 def padded_batch(llama):
     core = tallylm.load(llama).core
-    tokenizer = core.own_tokenizer
+    tokenizer = core.hf_tokenizer
     tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "left"
     inputs = tokenizer(["The value", "An assignment binds a name"], padding=True)
     inputs = {name: torch.tensor(rows) for name, rows in inputs.items()}

@@ -45,7 +45,7 @@ def test_public_files_score_as_written_and_survive_conversion(name):
         steps.append(state.next_log_probs())
         state.push(token)
     stepped = np.array(steps)[range(len(steps)), docs.tokens]
-    logs, hits = model.core.log_probs_and_hits(docs)
+    logs, hits, *_ = model.core.score_tokens(docs)
     assert logs == pytest.approx(stepped)
     assert hits.tolist() == (stepped >= np.max(steps, axis=1) - 1e-9).tolist()
     assert "<" not in model.generate(length=100, seed=0)

@@ -1,6 +1,5 @@
 """EntropyBeam's formula. A token's boost is its log score above one that no order has seen."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from tallylm._base.arrays import Array
 from tallylm._kernels.jit import inlined, int64, kernel
 from tallylm._kernels.memory import read, write
+from tallylm.models.options import BeamOptions
 from tallylm.tables.counts import Taps, fill_addresses, ngram
 from tallylm.tables.packed import Tables, cursor_of, find_rows, symbol_at, total_at
 
@@ -28,22 +28,15 @@ class Beam(NamedTuple):
     alpha: float
     tau: float
     min_count: float
-    small_boosts: Array  # by count
+    small_boosts: Array  # float64[_TABULATED], by count
     order_zero: int  # its table, or one past the last if there is none
-    zero_sums: Array  # its total, and its sum of (count + alpha) * boost
-    base: Array  # each token's boost in it
-    distinct: Array  # the distinct boosts in it, lowest first, and how many symbols have each
+    zero_sums: Array  # float64[2]: its total, and its sum of (count + alpha) * boost
+    base: Array  # float64[vocabulary]: each token's boost in it
+    distinct: Array  # float64[2, n]: its distinct boosts, rising, and how many symbols have each
 
     @classmethod
-    def of(
-        cls,
-        orders: Sequence[int],
-        tables: Tables,
-        tokens: int,
-        reserved: int,
-        numbers: Sequence[float],
-    ) -> "Beam":
-        alpha, tau, min_count = map(float, numbers)
+    def of(cls, options: BeamOptions, tables: Tables, tokens: int, reserved: int) -> "Beam":
+        orders, alpha = options.order_tuple, float(options.alpha)
         counts, zero = np.zeros(tokens), [*orders, 0].index(0)
         if zero < len(orders):
             keys, tallies = tables.unpack(zero)
@@ -52,31 +45,22 @@ class Beam(NamedTuple):
         distinct = np.array(np.unique(np.sort(base)[reserved:], return_counts=True))
         sums = np.array([counts.sum(), ((counts + alpha) * base).sum()])
         taps, small = Taps.of(list(map(ngram, orders))), np.log1p(np.arange(_TABULATED) / alpha)
-        return cls(
-            taps,
-            tables,
-            tokens - reserved,
-            alpha,
-            tau,
-            min_count,
-            small,
-            zero,
-            sums,
-            base,
-            distinct,
-        )
+        numbers = tokens - reserved, alpha, float(options.tau), float(options.min_count)
+        return cls(taps, tables, *numbers, small, zero, sums, base, distinct)
 
 
-class Work(NamedTuple):
-    addresses: Array
-    rows: Array
-    open_rows: Array
-    weights: Array  # of each order, then a 0
-    boosts: Array  # of each token, from the orders above 0
-    boosted: Array  # how many tokens have one, then those tokens
+class BeamWorkspace(NamedTuple):
+    """One thread's working memory."""
+
+    addresses: Array  # uint64[_LOOKUPS]
+    rows: Array  # int64[orders, _LOOKUPS, 2]: the first and past-the-last entry of each row
+    open_rows: Array  # int64[_LOOKUPS, 2], for `find_rows`
+    weights: Array  # float64[orders + 1]: of each order, then a 0
+    boosts: Array  # float64[vocabulary]: of each token, from the orders above 0
+    boosted: Array  # int64[vocabulary + 1]: how many tokens have one, then those tokens
 
     @classmethod
-    def for_beam(cls, beam: Beam) -> "Work":
+    def for_beam(cls, beam: Beam) -> "BeamWorkspace":
         orders, size = len(beam.tables.layout), len(beam.base)
         return cls(
             np.empty(_LOOKUPS, np.uint64),
@@ -88,13 +72,28 @@ class Work(NamedTuple):
         )
 
 
+class Survey(NamedTuple):
+    """What `survey` finds at some positions."""
+
+    weights: Array  # float64[positions, orders]
+    scores: Array  # float64[positions, 2]: the logs of the true token and of the likeliest
+    pairs: Array  # int64[capacity]: row << 32 | token, for each token that is likely enough
+    logs: Array  # float64[capacity]: of those tokens
+
+
 @kernel
 def blend(
-    beam: Beam, field: Array, history: Array, start: int, work: Work, logs: Array, peaks: Array
+    beam: Beam,
+    field: Array,
+    history: Array,
+    start: int,
+    work: BeamWorkspace,
+    logs: Array,
+    max_logs: Array,
 ) -> None:
-    """Score the tokens from `start` on, and the likeliest in each place.
+    """Score the tokens from `start` on, and the likeliest at each position.
 
-    The last place's weights and boosts are left in `work`.
+    The last position's weights and boosts are left in `work`.
     """
     for block in range(0, len(logs), _LOOKUPS):
         addresses = work.addresses[: min(_LOOKUPS, len(logs) - block)]
@@ -114,18 +113,9 @@ def blend(
                 normaliser += np.exp(base + work.boosts[token]) - np.exp(base)
                 best = max(best, base + work.boosts[token])
             token = field[0, start + block + i]
-            own = weight * beam.base[token] + work.boosts[token]
+            score = weight * beam.base[token] + work.boosts[token]
             normaliser = np.log(normaliser)
-            logs[block + i], peaks[block + i] = own - normaliser, best - normaliser
-
-
-class Survey(NamedTuple):
-    """Each place's weights and scores, and the tokens that pass a floor."""
-
-    weights: Array
-    scores: Array  # of its own token, and of the likeliest
-    pairs: Array  # place << 32 | token
-    logs: Array
+            logs[block + i], max_logs[block + i] = score - normaliser, best - normaliser
 
 
 @kernel
@@ -134,27 +124,27 @@ def survey(
     field: Array,
     history: Array,
     positions: Array,
-    work: Work,
-    floor: float,
+    work: BeamWorkspace,
+    min_log: float,
     found: Survey,
 ) -> int:
-    """Fill `found` for these positions, and return how many tokens it lists. `floor` is a log."""
+    """Fill `found` for these positions, and return how many tokens it lists."""
     size = 0
     for i in range(len(found.weights)):
-        log, peak = found.scores[i][:1], found.scores[i][1:]
-        blend(beam, field, history, positions[i], work, log, peak)
+        log, max_log = found.scores[i][:1], found.scores[i][1:]
+        blend(beam, field, history, positions[i], work, log, max_log)
         for order in range(len(work.rows)):
             found.weights[i, order] = work.weights[order]
-        weight, own = work.weights[beam.order_zero], field[0, positions[i]]
-        offset = log[0] - weight * beam.base[own] - work.boosts[own]
-        if peak[0] < floor:
+        weight, target = work.weights[beam.order_zero], field[0, positions[i]]
+        offset = log[0] - weight * beam.base[target] - work.boosts[target]
+        if max_log[0] < min_log:
             continue
         # Mostly no token can pass on order 0 alone, and then only the boosted ones are tried.
-        any_may_pass = offset + weight * beam.distinct[0, -1] >= floor
+        any_may_pass = offset + weight * beam.distinct[0, -1] >= min_log
         for n in range(len(beam.base) if any_may_pass else work.boosted[0]):
             token = n if any_may_pass else work.boosted[1 + n]
             score = offset + weight * beam.base[token] + work.boosts[token]
-            if score >= floor and size < len(found.logs):
+            if score >= min_log and size < len(found.logs):
                 found.pairs[size], found.logs[size] = i << 32 | token, score
                 size += 1
     return size
@@ -171,7 +161,7 @@ def _boost_of(beam: Beam, count: int) -> float:
 
 
 @inlined
-def _weigh_orders(beam: Beam, work: Work, lookup: int) -> None:
+def _weigh_orders(beam: Beam, work: BeamWorkspace, lookup: int) -> None:
     orders, highest, softmax = len(work.rows), 0.0, 0.0
     for order in range(orders):
         cursor, total, weighted = cursor_of(beam.tables, order), int64(0), 0.0
@@ -193,7 +183,7 @@ def _weigh_orders(beam: Beam, work: Work, lookup: int) -> None:
 
 
 @inlined
-def _boost_tokens(beam: Beam, work: Work, lookup: int) -> None:
+def _boost_tokens(beam: Beam, work: BeamWorkspace, lookup: int) -> None:
     entries, boosts, boosted = beam.tables.entries, work.boosts, work.boosted
     for token in boosted[1 : 1 + boosted[0]]:
         boosts[token] = 0.0

@@ -1,8 +1,8 @@
 """EntropyBeam: a product of n-gram distributions, each weighted by how decided it is."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from itertools import chain
 from typing import Any, Self
 
@@ -10,12 +10,12 @@ import numpy as np
 
 from tallylm._base import progress
 from tallylm._base.arrays import Array, frozen, spans
-from tallylm._base.errors import OptionError, require
 from tallylm._runtime import scratch
 from tallylm._runtime.parallel import map_anywhere, map_shards
-from tallylm.interface import PEAK_FLOOR, Evidence, Inspection, Leaders, ModelKind, Peaks, Stored
-from tallylm.models.beam.formula import Beam, Survey, Work, blend, survey
-from tallylm.models.common import TokenState, best_of, context_name, count_sentence
+from tallylm.interface import Evidence, ModelKind, Stored, TokenScores, TopK
+from tallylm.models.beam.formula import Beam, BeamWorkspace, Survey, blend, survey
+from tallylm.models.common import TokenState, context_name, count_sentence
+from tallylm.models.options import BeamOptions
 from tallylm.tables.counts import (
     Counts,
     KeyShape,
@@ -32,100 +32,57 @@ from tallylm.tables.packed import Tables, pack
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
 
-MAX_ORDER = 256
 RESERVED_PROBABILITY = 1e-9  # for each token outside the model's symbols
-_ORDERS, _ALPHA, _TAU, _MIN_COUNT = (0, 1, 2, 3, 4, 6, 8, 12, 16), 0.05, 0.10, 1.0
 _SCORING_SHARD, _SURVEYED = 1 << 14, 1 << 12
 
 
-@dataclass(frozen=True)
-class Settings:
-    orders: tuple[int, ...]
-    alpha: float
-    tau: float
-    min_count: float
-    as_lines: bool  # the text was separate strings with no newline, and each was given one
-
-    def __post_init__(self) -> None:
-        orders = self.orders
-        require(
-            orders and len(set(orders)) == len(orders) and all(0 <= n <= MAX_ORDER for n in orders),
-            f"--orders takes different numbers from 0 to {MAX_ORDER}",
-        )
-        for name in ("alpha", "tau", "min_count"):
-            require(
-                1e-9 <= getattr(self, name) <= 1e9,
-                f"--{name.replace('_', '-')} must be a positive number, from 1e-9 to 1e9",
-            )
-
-
-def _shard(docs: Documents) -> tuple[Documents, Array, Array]:
-    return docs, scratch.keep(docs.history()), scratch.keep(np.flatnonzero(docs.predicted()))
-
-
 class BeamModel(ModelKind):
+    Options = BeamOptions
     reveals_text = True
+    scores_sparsely = True
 
     def __init__(
-        self, tokenizer: Tokenizer, settings: Settings, tables: Tables, reserved: Sequence[int]
-    ) -> None:
-        self.tokenizer, self.settings, self.tables = tokenizer, settings, tables
-        self._reserved = list(reserved)
-        numbers = settings.alpha, settings.tau, settings.min_count
-        self._beam = Beam.of(settings.orders, tables, len(tokenizer), len(reserved), numbers)
-
-    @classmethod
-    def check_options(cls, **options: Any) -> None:
-        cls._settings(**options)
-
-    @staticmethod
-    def _settings(
-        orders: int | Sequence[int] = _ORDERS,
-        alpha: float = _ALPHA,
-        tau: float = _TAU,
-        min_count: float = _MIN_COUNT,
-    ) -> Settings:
-        orders = [orders] if isinstance(orders, int) else orders
-        try:
-            numbers = tuple(map(int, orders)), float(alpha), float(tau), float(min_count)
-        except (TypeError, ValueError):
-            raise OptionError("--orders, --alpha, --tau and --min-count take numbers") from None
-        return Settings(*numbers, as_lines=False)
-
-    @classmethod
-    def fit(
-        cls,
-        docs: Documents,
+        self,
         tokenizer: Tokenizer,
-        *,
-        seed: int = 0,
-        orders: int | Sequence[int] = _ORDERS,
-        alpha: float = _ALPHA,
-        tau: float = _TAU,
-        min_count: float = _MIN_COUNT,
-    ) -> Self:
+        options: BeamOptions,
+        as_lines: bool,  # the text was separate strings with no newline, and each was given one
+        tables: Tables,
+        reserved: list[int],  # the markers that the text lacked
+    ) -> None:
+        self.tokenizer, self.options, self.tables = tokenizer, options, tables
+        self._as_lines, self._reserved, self._orders = as_lines, reserved, options.order_tuple
+        self._beam = Beam.of(options, tables, len(tokenizer), len(reserved))
+
+    @classmethod
+    def fit(cls, docs: Documents, tokenizer: Tokenizer, *, seed: int = 0, **options: Any) -> Self:
         # `score` ends each string with a newline, which must not be left all but impossible.
         as_lines = len(docs) > 1 and tokenizer.unit == "stream"
         as_lines &= not any(tokenizer.end in chunk for chunk in scratch.chunks(docs.tokens))
-        settings = replace(cls._settings(orders, alpha, tau, min_count), as_lines=as_lines)
-        return cls._counted(docs, tokenizer, settings, None)
+        return cls._counted(docs, tokenizer, BeamOptions(**options), as_lines, None)
 
     def check_updatable(self) -> None:
         pass
 
     def updated(self, docs: Documents, tokenizer: Tokenizer, *, seed: int = 0) -> Self:
-        return self._counted(docs, tokenizer, self.settings, self)
+        return self._counted(docs, tokenizer, self.options, self._as_lines, self)
 
     @classmethod
     def _counted(
-        cls, docs: Documents, tokenizer: Tokenizer, settings: Settings, earlier: "BeamModel | None"
+        cls,
+        docs: Documents,
+        tokenizer: Tokenizer,
+        options: BeamOptions,
+        as_lines: bool,
+        earlier: "BeamModel | None",
     ) -> Self:
-        docs = docs.as_lines(tokenizer.end) if settings.as_lines else docs
-        taps = Taps.of([ngram(order) for order in settings.orders])
+        docs = docs.as_lines(tokenizer.end) if as_lines else docs
+        orders = options.order_tuple
+        taps = Taps.of([ngram(order) for order in orders])
         shape = KeyShape.for_symbols(len(tokenizer))
+        sections = (docs.section(*span, max(orders)) for span in shard_spans(len(docs.tokens)))
         shards = [
-            _shard(docs.section(*span, max(settings.orders)))
-            for span in shard_spans(len(docs.tokens))
+            (part, scratch.keep(part.history()), scratch.keep(np.flatnonzero(part.predicted())))
+            for part in sections
         ]
 
         def count(table: int) -> Tables:
@@ -143,64 +100,54 @@ class BeamModel(ModelKind):
                 parts = chain([old], parts)
             return pack(merge(parts), shape).kept()
 
-        tables = range(len(settings.orders))
+        tables = range(len(orders))
         packed = list(progress.track(map_anywhere(count, tables), "Counting", len(tables)))
-        # The formula's V leaves out the tokenizer's own markers unless the text has them.
+        # The formula's V leaves out the tokenizer's markers unless the text has them.
         markers = earlier._reserved if earlier else {tokenizer.unknown, tokenizer.end} - {NO_TOKEN}
         seen = scratch.histogram(scratch.select(docs.tokens, docs.predicted()), len(tokenizer))
         reserved = sorted(marker for marker in markers if not seen[marker])
-        return cls(tokenizer, settings, Tables.join(packed), reserved)
+        return cls(tokenizer, options, as_lines, Tables.join(packed), reserved)
 
     @classmethod
     def restore(cls, stored: Stored, tokenizer: Tokenizer) -> Self:
         values = dict(stored.settings)
         reserved = sorted(set(range(len(tokenizer))).intersection(values.pop("reserved")))
-        settings = Settings(tuple(map(int, values.pop("orders"))), **values)
-        tables = Tables.restore(stored.arrays, len(settings.orders))
+        as_lines = bool(values.pop("as_lines"))
+        options = BeamOptions(**values)
+        tables = Tables.restore(stored.arrays, len(options.order_tuple))
         tables.check_symbols(len(tokenizer), 64)
-        return cls(tokenizer, settings, tables, reserved)
+        return cls(tokenizer, options, as_lines, tables, reserved)
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        numbers = {name: float(n) for name, n in asdict(self.options).items() if name != "orders"}
+        return {"orders": self._orders, **numbers}
 
     def stored(self) -> Stored:
-        return Stored({**asdict(self.settings), "reserved": self._reserved}, self.tables._asdict())
+        settings = self._settings | {"as_lines": self._as_lines, "reserved": self._reserved}
+        return Stored(settings, self.tables._asdict())
 
     def describe(self) -> Mapping[str, Any]:
-        settings = {
-            name: value for name, value in asdict(self.settings).items() if name != "as_lines"
-        }
-        return {
-            **settings,
-            "context": max(self.settings.orders),
-            "symbols": self._beam.symbols,
-            **self.tables.describe(),
-        }
+        sizes = {"context": max(self._orders), "symbols": self._beam.symbols}
+        return {**self._settings, **sizes, **self.tables.describe()}
 
     def log_probs(self, docs: Documents) -> Array:
         return self._score(docs)[0]
 
-    def log_probs_and_hits(self, docs: Documents) -> tuple[Array, Array]:
-        logs, peaks = self._score(docs)
-        return logs, logs >= peaks
+    def score_tokens(self, docs: Documents, top_k: TopK | None = None) -> TokenScores:
+        if top_k is None:
+            logs, max_logs = self._score(docs)
+            return TokenScores(logs, logs >= max_logs)
+        if top_k.k and (top_k.k > 1 or top_k.needs_tokens):
+            return self._survey(docs, top_k.positions_in(docs), top_k.k, top_k.min_prob)[0]
+        logs, max_logs = self._score(docs)
+        return TokenScores(logs, top_probs=np.exp(max_logs[:, None][:, : top_k.k])).at(
+            top_k.positions
+        )
 
-    def peaks(self, docs: Documents) -> Peaks:
-        logs, peaks = self._score(docs)
-        return Peaks(logs, np.maximum(np.exp(peaks), PEAK_FLOOR))
-
-    def leaders(self, docs: Documents, count: int, floor: float) -> Leaders:
-        return self._survey(docs, np.arange(len(docs.tokens)), count, floor)[0]
-
-    def evidence(self, docs: Documents) -> Evidence:
-        positions = np.arange(len(docs.tokens))
-        return self._evidence(docs, positions, self._survey(docs, positions, 0, 1)[1])
-
-    def lean_log_probs(self, docs: Documents) -> Array:
-        return self.log_probs(docs)
-
-    def inspect(self, docs: Documents, positions: Array, count: int, floor: float) -> Inspection:
-        leaders, weights = self._survey(docs, positions, count, floor)
-        return Inspection(leaders.tokens, leaders.probs, self._evidence(docs, positions, weights))
-
-    def _evidence(self, docs: Documents, positions: Array, weights: Array) -> Evidence:
-        field, history, orders = token_field(docs.tokens), docs.history(), self.settings.orders
+    def evidence(self, docs: Documents, positions: Array) -> Evidence:
+        weights = self._survey(docs, positions, 0, 1)[1]
+        field, history, orders = token_field(docs.tokens), docs.history(), self._orders
         counts, totals = np.empty((2, *weights.shape))
         for table in range(len(orders)):
             addresses = addresses_of(self._beam.taps, table, field, history)[positions]
@@ -210,53 +157,50 @@ class BeamModel(ModelKind):
         return Evidence(names, "share", weights, counts, totals, sentences)
 
     def _survey(
-        self, docs: Documents, positions: Array, count: int, floor: float
-    ) -> tuple[Leaders, Array]:
-        """The likeliest tokens at each position, and the orders' weights."""
+        self, docs: Documents, positions: Array, k: int, min_prob: float
+    ) -> tuple[TokenScores, Array]:
+        """The likeliest tokens at each position, and the orders' weights there."""
         field, history = token_field(docs.tokens), docs.history()
+        weights = np.empty((len(positions), len(self._orders)))
+        most_listed = min(int(1 / min_prob) + len(self._reserved), len(self.tokenizer))
 
-        def read(span: tuple[int, int]) -> tuple[Array, ...]:
-            shard, work = frozen(positions[slice(*span)], np.int64), Work.for_beam(self._beam)
-            capacity = (
-                len(shard) * min(int(1 / floor) + len(self._reserved), len(self.tokenizer)) + 1
+        def read(span: tuple[int, int]) -> TokenScores:
+            shard, work = (
+                frozen(positions[slice(*span)], np.int64),
+                BeamWorkspace.for_beam(self._beam),
             )
-            weights = np.empty((len(shard), len(self.settings.orders)))
-            scores, pairs, logs = (
-                np.empty((len(shard), 2)),
-                np.empty(capacity, np.int64),
-                np.empty(capacity),
-            )
-            found = Survey(weights, scores, pairs, logs)
-            size = survey(self._beam, field, history, shard, work, math.log(floor), found)
-            tokens = pairs[:size] & 0xFFFFFFFF
+            capacity = len(shard) * most_listed + 1
+            scores, logs = np.empty((len(shard), 2)), np.empty(capacity)
+            found = Survey(weights[slice(*span)], scores, np.empty(capacity, np.int64), logs)
+            size = survey(self._beam, field, history, shard, work, math.log(min_prob), found)
+            rows, tokens = np.divmod(found.pairs[:size], 1 << 32)
             probs = np.exp(self._with_reserve(logs[:size], tokens))
-            scores = self._with_reserve(scores[:, 0], docs.tokens[shard])
-            return *best_of(scores, pairs[:size] >> 32, tokens, probs, count), weights
+            log_probs = self._with_reserve(scores[:, 0], docs.tokens[shard])
+            return TokenScores.from_candidates(log_probs, rows, tokens, probs, k)
 
-        parts = map_shards(read, spans(len(positions), _SURVEYED))
-        *leaders, weights = map(np.concatenate, zip(*parts, strict=True))
-        return Leaders(*leaders), weights
+        shards = list(spans(len(positions), _SURVEYED)) or [(0, 0)]
+        return TokenScores.join(map_shards(read, shards)), weights
 
     def _score(self, docs: Documents) -> tuple[Array, Array]:
-        logs, peaks = np.empty((2, len(docs.tokens)))
+        logs, max_logs = np.empty((2, len(docs.tokens)))
         field, history = token_field(docs.tokens), docs.history()
 
         def score(span: tuple[int, int]) -> None:
-            part, work = slice(*span), Work.for_beam(self._beam)
-            blend(self._beam, field, history, span[0], work, logs[part], peaks[part])
+            part, work = slice(*span), BeamWorkspace.for_beam(self._beam)
+            blend(self._beam, field, history, span[0], work, logs[part], max_logs[part])
 
         list(map_shards(score, spans(len(logs), _SCORING_SHARD)))
-        return self._with_reserve(logs, docs.tokens), peaks + self._log_unreserved
+        return self._with_reserve(logs, docs.tokens), max_logs + self._log_unreserved
 
     def start(self) -> TokenState:
-        work, vocabulary = Work.for_beam(self._beam), np.arange(len(self.tokenizer))
-        log, peak = np.empty((2, 1))
-        reach = max(self.settings.orders)
+        work, vocabulary = BeamWorkspace.for_beam(self._beam), np.arange(len(self.tokenizer))
+        log, max_log = np.empty((2, 1))
+        reach = max(self._orders)
         history = frozen(np.arange(reach + 1), np.int32)
 
         def predict(context: list[int]) -> Array:
             field = token_field(np.array([*context, 0], np.int32))
-            blend(self._beam, field, history, len(context), work, log, peak)
+            blend(self._beam, field, history, len(context), work, log, max_log)
             boosts = work.boosts + work.weights[self._beam.order_zero] * self._beam.base
             return self._with_reserve(log[0] - boosts[0] + boosts, vocabulary)
 

@@ -1,11 +1,13 @@
-"""The `kn` model behind the common interface."""
+"""The `kn` model: interpolated modified Kneser-Ney, or any back-off model from an ARPA file.
+
+Scores come from the kernels in `scoring`. Top-k lists and `explain`'s evidence come from
+`_ContextNodes`, which walks the same trie with NumPy.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
-from numbers import Real
 from typing import Any, BinaryIO, ClassVar, Self
 
 import numpy as np
@@ -16,8 +18,8 @@ from tallylm._base.errors import require
 from tallylm._io import store
 from tallylm._runtime.budget import has_disk_for, require_disk
 from tallylm._runtime.parallel import map_shards
-from tallylm.interface import PEAK_FLOOR, Evidence, Leaders, ModelKind, Peaks, Stored
-from tallylm.models.common import TokenState, best_of, context_name, count_sentence
+from tallylm.interface import Evidence, ModelKind, Stored, TokenScores, TopK
+from tallylm.models.common import TokenState, context_name, count_sentence
 from tallylm.models.kneser_ney.arpa_reader import with_every_suffix
 from tallylm.models.kneser_ney.arpa_writer import write_arpa
 from tallylm.models.kneser_ney.estimation import (
@@ -39,7 +41,6 @@ from tallylm.models.kneser_ney.scoring import (
 from tallylm.models.kneser_ney.trie import (
     BACKOFF,
     CHILDREN,
-    MAX_ORDER,
     NO_NODE,
     PROB,
     START,
@@ -47,104 +48,18 @@ from tallylm.models.kneser_ney.trie import (
     Trie,
     children_of,
 )
+from tallylm.models.options import KneserNeyOptions
 from tallylm.tables.ngrams import SYMBOL_MASK, Level, count_ngrams, estimate_ngrams
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
 
-# --- What each order of a back-off model says of a token, and which tokens it would prefer.
-
-
-class Contexts:
-    """The node of each length that ends before each place. The empty context is node 0."""
-
-    def __init__(self, trie: Trie, docs: Documents, lead: int) -> None:
-        self._trie, self.symbols, opens = trie, docs.tokens + 1, docs.history() == 0
-        read = np.where(opens & (docs.tokens == lead), START, self.symbols)
-        self._nodes = [np.zeros(len(read), np.int32)]
-        for level in range(len(trie.layout) - 1):
-            ending = self._children(level, np.arange(len(read)), read)
-            self._nodes.append(np.where(opens, NO_NODE, np.roll(ending, 1)))
-
-    def _children(self, level: int, positions: Array, symbols: Array) -> Array:
-        parents = self._nodes[level][positions]
-        return children_of(self._trie, level, parents, symbols) if level else symbols
-
-    def _rows(self, level: int) -> tuple[Array, Array, Array]:
-        """The distinct rows as starts and widths, and which one each place has."""
-        if not level:
-            return np.array([START + 1]), np.array([self._trie.sizes[0] - 1]), self._nodes[0]
-        nodes, which = np.unique(self._nodes[level], return_inverse=True)
-        firsts = self._trie.column(level - 1, CHILDREN)
-        starts, stops = firsts[nodes].astype(np.int64), firsts[nodes + 1]
-        return starts, np.where(nodes == NO_NODE, 0, stops - starts), which
-
-    def _column(self, level: int, column: int, nodes: Array, missing: Array | float) -> Array:
-        """As plain numbers."""
-        values, known = np.broadcast_to(missing, len(nodes)).astype(np.float64), nodes != NO_NODE
-        values[known] = 10.0 ** self._trie.column(level, column)[nodes[known]].astype(np.float64)
-        return values
-
-    def parts(self, positions: Array, symbols: Array) -> Array:
-        """`[places, orders]`: what each order adds to the symbol's probability."""
-        parts = np.zeros((len(positions), len(self._nodes)))
-        for level, contexts in enumerate(self._nodes):
-            if level:
-                parts *= self._column(level - 1, BACKOFF, contexts[positions], 1)[:, None]
-            lower, nodes = parts.sum(axis=1), self._children(level, positions, symbols)
-            probs = self._column(level, PROB, nodes, lower)
-            parts[probs < lower] = 0  # an imported model need not be interpolated
-            parts[:, level] = probs - parts.sum(axis=1)
-        return parts
-
-    def candidates(self, count: int, floor: float) -> tuple[Array, Array]:
-        """Places with the likeliest symbols of each of their rows, among which the best must be."""
-        found = []
-        for level in range(len(self._nodes)):
-            starts, widths, which = self._rows(level)
-            nodes, probs = ranges(starts, widths), self._trie.column(level, PROB)
-            likely = probs[nodes] >= np.log10(floor)
-            nodes, rows = nodes[likely], np.repeat(np.arange(len(widths)), widths)[likely]
-            nodes, widths = (
-                nodes[np.lexsort((-probs[nodes], rows))],
-                np.bincount(rows, None, len(widths)),
-            )
-            sizes = np.minimum(widths, count)
-            best = nodes[ranges(offsets_of(widths)[which], sizes[which])]
-            symbols = self._trie.column(level, SYMBOL)[best] & SYMBOL_MASK
-            found.append(np.repeat(np.arange(len(which)), sizes[which]) << 32 | symbols)
-        pairs = np.sort(np.concatenate(found))  # `unique` would hash them, which is slower
-        pairs = pairs[np.diff(pairs, prepend=-1) > 0]
-        pairs = pairs[(pairs & SYMBOL_MASK > START) & (pairs & SYMBOL_MASK < self._trie.sizes[0])]
-        return pairs >> 32, pairs & SYMBOL_MASK
-
-    def evidence(self, counted: Iterable[Array] | None) -> Evidence:
-        positions, levels = np.arange(len(self.symbols)), range(len(self._nodes))
-        parts = self.parts(positions, self.symbols)
-        shares = parts / np.maximum(parts.sum(axis=1, keepdims=True), 1e-300)
-        evidence = Evidence(list(map(context_name, levels)), "share", shares, backs_off=True)
-        if counted is None:
-            entries = [f"Its entry for {{token}} after {{1-{level}}}" for level in levels[1:]]
-            return evidence._replace(sentences=["Its entry for {token} alone", *entries])
-        own, totals = np.zeros((2, *parts.shape))
-        for level, tallies in enumerate(counted):
-            nodes = self._children(level, positions, self.symbols)
-            starts, widths, which = self._rows(level)
-            own[nodes != NO_NODE, level] = tallies[nodes[nodes != NO_NODE]]
-            sums = sums_between(tallies[ranges(starts, widths)], offsets_of(widths), np.int64)
-            totals[:, level] = sums[which]
-        sentences = list(map(count_sentence, levels))
-        return evidence._replace(own=own, totals=totals, sentences=sentences)
-
-
-# --- The `kn` model behind the common interface.
-
-_ORDER = 5
 _SHARD = 1 << 17
 _BYTES_FOR_AN_NGRAM = 48  # on disk at the peak, the model file included
 
 
 @dataclass(frozen=True, eq=False)
 class KneserNeyModel(ModelKind):
+    Options = KneserNeyOptions
     default_tokens: ClassVar[str] = "word"
     default_docs: ClassVar[str] = "line"
     reveals_text = True
@@ -157,37 +72,8 @@ class KneserNeyModel(ModelKind):
     prune: Sequence[int] = ()
 
     @classmethod
-    def fit(
-        cls,
-        docs: Documents,
-        tokenizer: Tokenizer,
-        *,
-        seed: int = 0,
-        order: int = _ORDER,
-        prune: int | Sequence[int] = (0,),
-    ) -> Self:
-        """`prune` has a count for each order, the last standing for the rest. N-grams seen no
-        more often than that are dropped."""
-        thresholds = cls._thresholds(order, prune)
-        return cls._from_text(docs, tokenizer, thresholds, None)
-
-    @classmethod
-    def check_options(cls, **options: Any) -> None:
-        cls._thresholds(**options)
-
-    @staticmethod
-    def _thresholds(order: int = _ORDER, prune: int | Sequence[int] = 0) -> list[int]:
-        """Return the count to prune at in each order."""
-        prune = [prune] if isinstance(prune, int) else prune
-        require(
-            order in range(1, MAX_ORDER + 1) and not isinstance(order, float),
-            f"--order must be from 1 to {MAX_ORDER}",
-        )
-        require(0 < len(prune) <= order, f"--prune takes up to {order} counts, one for each order")
-        whole = all(isinstance(count, Real) for count in prune)
-        rising = whole and all(a <= b < 2**32 for a, b in pairwise([0, *prune]))
-        require(rising, "--prune takes counts from 0 up that never fall, such as 0,0,1")
-        return [int(count) for count in (*prune, *[prune[-1]] * order)][:order]
+    def fit(cls, docs: Documents, tokenizer: Tokenizer, *, seed: int = 0, **options: Any) -> Self:
+        return cls._from_text(docs, tokenizer, KneserNeyOptions(**options).thresholds, None)
 
     @classmethod
     def _from_text(
@@ -282,33 +168,38 @@ class KneserNeyModel(ModelKind):
     def _likeliest(self) -> Array:
         return likeliest_children(self.trie)
 
-    def log_probs_and_hits(self, docs: Documents) -> tuple[Array, Array]:
-        logs, rivals = self._score_with_rivals(docs, 0.0)
-        return logs, rivals <= logs
+    def score_tokens(self, docs: Documents, top_k: TopK | None = None) -> TokenScores:
+        if top_k is None:
+            logs, best_other = self._score_with_best(docs, 1.0)
+            return TokenScores(logs, best_other <= logs)
+        if top_k.k == 1 and not top_k.needs_tokens:
+            logs, best = self._score_with_best(docs, top_k.min_prob)
+            return TokenScores(logs, top_probs=np.exp(best)[:, None]).at(top_k.positions)
+        contexts = _ContextNodes(self.trie, docs, self._lead)
+        rows, symbols = contexts.candidates(top_k.k, top_k.min_prob)
+        candidates = rows, symbols - 1, contexts.parts(rows, symbols).sum(axis=1)
+        scores = TokenScores.from_candidates(self.log_probs(docs), *candidates, top_k.k)
+        return scores.at(top_k.positions)
 
-    def peaks(self, docs: Documents) -> Peaks:
-        logs, rivals = self._score_with_rivals(docs, math.log10(PEAK_FLOOR))
-        return Peaks(logs, np.maximum(np.exp(rivals), PEAK_FLOOR))
-
-    def leaders(self, docs: Documents, count: int, floor: float) -> Leaders:
-        contexts = Contexts(self.trie, docs, self._lead)
-        positions, symbols = contexts.candidates(count, floor)
-        probs = contexts.parts(positions, symbols).sum(axis=1)
-        return best_of(self.log_probs(docs), positions, symbols - 1, probs, count)
-
-    def evidence(self, docs: Documents) -> Evidence:
+    def evidence(self, docs: Documents, positions: Array) -> Evidence:
         large = self.large_tallies
         counted = None if large is None else tallies_of(self.trie, large)
-        return Contexts(self.trie, docs, self._lead).evidence(counted)
+        return _ContextNodes(self.trie, docs, self._lead).evidence(positions, counted)
 
-    def _score_with_rivals(self, docs: Documents, floor: float) -> tuple[Array, Array]:
-        logs, rivals = np.empty((2, len(docs.tokens)))
+    def _score_with_best(self, docs: Documents, min_prob: float) -> tuple[Array, Array]:
+        """Two logs for each token: its score, and the likeliest token's or that of `min_prob`.
+
+        At a `min_prob` of 1 the search stops at any token that is likelier than the true one.
+        """
+        logs, best = np.empty((2, len(docs.tokens)))
         block = ScoringBlock.for_trie(self.trie)
         for start, stop in spans(len(logs), BLOCK - self.order):
             first = self._score(docs, start, block, logs[start:stop]) - (stop - start)
-            find_best_other(self.trie, self._likeliest, block, first, floor, rivals[start:stop])
-        rivals[docs.offsets[:-1][docs.lengths > 0]] = float(self._unigrams.max()) * LN_10
-        return logs, rivals
+            find_best_other(
+                self.trie, self._likeliest, block, first, math.log10(min_prob), best[start:stop]
+            )
+        best[docs.offsets[:-1][docs.lengths > 0]] = float(self._unigrams.max()) * LN_10
+        return logs, best
 
     @cached_property
     def _unigrams(self) -> Array:
@@ -326,3 +217,85 @@ class KneserNeyModel(ModelKind):
             return logs
 
         return TokenState(predict, self.order, len(self.tokenizer))
+
+
+class _ContextNodes:
+    """The node of each length that ends before each position. The empty context is node 0."""
+
+    def __init__(self, trie: Trie, docs: Documents, lead: int) -> None:
+        self._trie, self.symbols, opens = trie, docs.tokens + 1, docs.history() == 0
+        read = np.where(opens & (docs.tokens == lead), START, self.symbols)
+        self._nodes = [np.zeros(len(read), np.int32)]
+        for level in range(len(trie.layout) - 1):
+            ending = self._children(level, np.arange(len(read)), read)
+            self._nodes.append(np.where(opens, NO_NODE, np.roll(ending, 1)))
+
+    def _children(self, level: int, positions: Array, symbols: Array) -> Array:
+        parents = self._nodes[level][positions]
+        return children_of(self._trie, level, parents, symbols) if level else symbols
+
+    def _rows(self, level: int) -> tuple[Array, Array, Array]:
+        """The distinct rows as starts and widths, and which one each position has."""
+        if not level:
+            return np.array([START + 1]), np.array([self._trie.sizes[0] - 1]), self._nodes[0]
+        nodes, which = np.unique(self._nodes[level], return_inverse=True)
+        firsts = self._trie.column(level - 1, CHILDREN)
+        starts, stops = firsts[nodes].astype(np.int64), firsts[nodes + 1]
+        return starts, np.where(nodes == NO_NODE, 0, stops - starts), which
+
+    def _column(self, level: int, column: int, nodes: Array, missing: Array | float) -> Array:
+        """As plain numbers."""
+        values, known = np.broadcast_to(missing, len(nodes)).astype(np.float64), nodes != NO_NODE
+        values[known] = 10.0 ** self._trie.column(level, column)[nodes[known]].astype(np.float64)
+        return values
+
+    def parts(self, positions: Array, symbols: Array) -> Array:
+        """`[positions, orders]`: what each order adds to the symbol's probability."""
+        parts = np.zeros((len(positions), len(self._nodes)))
+        for level, contexts in enumerate(self._nodes):
+            if level:
+                parts *= self._column(level - 1, BACKOFF, contexts[positions], 1)[:, None]
+            lower, nodes = parts.sum(axis=1), self._children(level, positions, symbols)
+            probs = self._column(level, PROB, nodes, lower)
+            parts[probs < lower] = 0  # an imported model need not be interpolated
+            parts[:, level] = probs - parts.sum(axis=1)
+        return parts
+
+    def candidates(self, count: int, min_prob: float) -> tuple[Array, Array]:
+        """Positions, each with its rows' likeliest symbols, among which the best must be."""
+        found = []
+        for level in range(len(self._nodes)):
+            starts, widths, which = self._rows(level)
+            nodes, probs = ranges(starts, widths), self._trie.column(level, PROB)
+            likely = probs[nodes] >= np.log10(min_prob)
+            nodes, rows = nodes[likely], np.repeat(np.arange(len(widths)), widths)[likely]
+            nodes, widths = (
+                nodes[np.lexsort((-probs[nodes], rows))],
+                np.bincount(rows, None, len(widths)),
+            )
+            sizes = np.minimum(widths, count)
+            best = nodes[ranges(offsets_of(widths)[which], sizes[which])]
+            symbols = self._trie.column(level, SYMBOL)[best] & SYMBOL_MASK
+            found.append(np.repeat(np.arange(len(which)), sizes[which]) << 32 | symbols)
+        pairs = np.sort(np.concatenate(found))  # `unique` would hash them, which is slower
+        pairs = pairs[np.diff(pairs, prepend=-1) > 0]
+        pairs = pairs[(pairs & SYMBOL_MASK > START) & (pairs & SYMBOL_MASK < self._trie.sizes[0])]
+        return pairs >> 32, pairs & SYMBOL_MASK
+
+    def evidence(self, positions: Array, counted: Iterable[Array] | None) -> Evidence:
+        symbols, levels = self.symbols[positions], range(len(self._nodes))
+        parts = self.parts(positions, symbols)
+        shares = parts / np.maximum(parts.sum(axis=1, keepdims=True), 1e-300)
+        evidence = Evidence(list(map(context_name, levels)), "share", shares, backs_off=True)
+        if counted is None:
+            entries = [f"Its entry for {{token}} after {{1-{level}}}" for level in levels[1:]]
+            return evidence._replace(sentences=["Its entry for {token} alone", *entries])
+        counts, totals = np.zeros((2, *parts.shape))
+        for level, tallies in enumerate(counted):
+            nodes = self._children(level, positions, symbols)
+            starts, widths, which = self._rows(level)
+            counts[nodes != NO_NODE, level] = tallies[nodes[nodes != NO_NODE]]
+            sums = sums_between(tallies[ranges(starts, widths)], offsets_of(widths), np.int64)
+            totals[:, level] = sums[which[positions]]
+        sentences = list(map(count_sentence, levels))
+        return evidence._replace(counts=counts, totals=totals, sentences=sentences)

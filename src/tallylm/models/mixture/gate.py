@@ -1,4 +1,7 @@
-"""The weights of a blend: a small network on how sure each model is, and on the last token."""
+"""The weights of a mixture, their tuning, and whether a token is the mixture's likeliest.
+
+The gate is a small network. It reads each member's highest probability, and the token before.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -7,18 +10,28 @@ from typing import NamedTuple
 import numpy as np
 
 from tallylm._base.arrays import Array, frozen
-from tallylm.interface import ALL_TOKENS, PEAK_FLOOR, Groups, LanguageModel, Peaks, State
+from tallylm.interface import ALL_TOKENS, Groups, LanguageModel, State, TokenScores, TopK
+from tallylm.models.common import held_out_mask
 from tallylm.text.documents import Documents
+from tallylm.text.tokenizers import NO_TOKEN
 
 NO_LAST_TOKEN = -1
+MIN_CONFIDENCE = 1 / 32  # the gate reads any lower highest probability as this
+CONFIDENCE = TopK(1, MIN_CONFIDENCE, needs_tokens=False)
+"""What the gate asks of each member."""
+
 _HIDDEN = 24
-_COMMON = 10  # times that a token must be seen to get weights of its own
+_COMMON = 10  # times that a token must be seen to get a row of weights
 _TOO_FEW = 500  # tokens to tune anything but a fixed blend on
 _STEPS, _BATCH, _RATE, _DECAY, _CHECK_EVERY = 600, 512, 0.02, 0.1, 20
 _LEAST_WEIGHT = 1e-6
+_HELD_BLOCKS, _HELD_SHARE = 8, 1 / 6 + 1e-12  # so that rounding cannot move a block's edge
+_NONE = np.zeros(0, np.int64)
+_LEAST_MIN_PROB = 1e-5
+_TIE = 1 + 1e-6
 
 
-class Gate(NamedTuple):
+class MixtureGate(NamedTuple):
     """With no hidden units it is a fixed blend."""
 
     bias: Array  # [models]
@@ -28,13 +41,13 @@ class Gate(NamedTuple):
     common: Array  # sorted token ids
 
     @classmethod
-    def fixed(cls, weights: Array) -> "Gate":
+    def fixed(cls, weights: Array) -> "MixtureGate":
         models, logs = len(weights), np.log(np.maximum(weights / weights.sum(), 1e-300))
         nothing = np.zeros((3 * models + 1, 0)), np.zeros((1, 0)), np.zeros((0, models))
         return cls(logs, *nothing, np.zeros(0, np.int64))
 
     @classmethod
-    def restore(cls, arrays: Mapping[str, Array], models: int) -> "Gate":
+    def restore(cls, arrays: Mapping[str, Array], models: int) -> "MixtureGate":
         hidden, common = len(arrays["outputs"]), len(arrays["common"])
         shapes = (models,), (3 * models + 1, hidden), (1 + common, hidden), (hidden, models), common
         *weights, ids = (arrays[n].reshape(s) for n, s in zip(cls._fields, shapes, strict=True))
@@ -44,9 +57,9 @@ class Gate(NamedTuple):
     def is_fixed(self) -> bool:
         return not len(self.outputs)
 
-    def log_weights(self, highest: Array, last: Array) -> Array:
-        """For each place, from each model's highest probability there and the token before."""
-        return self._forward(_features(highest), self._rows(last))[1]
+    def log_weights(self, max_probs: Array, last: Array) -> Array:
+        """For each position, from each model's highest probability there and the token before."""
+        return self._forward(_features(max_probs), self._rows(last))[1]
 
     def _rows(self, last: Array) -> Array:
         return np.searchsorted(self.common, last, "right") * np.isin(last, self.common)
@@ -64,7 +77,14 @@ def log_sum(logs: Array) -> Array:
     return sums
 
 
-def tune_fixed(logs: Array) -> Gate:
+def max_probs_of(scores: Sequence[TokenScores]) -> Array:
+    """`[tokens, members]`: each member's highest probability, as the gate reads it."""
+    columns = np.column_stack([member.top_probs[:, 0] for member in scores])
+    max_probs: Array = np.maximum(columns, MIN_CONFIDENCE, dtype=np.float64)
+    return max_probs
+
+
+def tune_fixed(logs: Array) -> MixtureGate:
     """The best fixed blend of scores `[tokens, models]`, by expectation-maximisation."""
     probs = np.exp(logs - logs.max(1, keepdims=True))
     weights = np.full(logs.shape[1], 1 / logs.shape[1])
@@ -73,33 +93,31 @@ def tune_fixed(logs: Array) -> Gate:
         weights = np.maximum(weights, _LEAST_WEIGHT)
         if np.abs(weights - before).max() < 1e-6:
             break
-    return Gate.fixed(weights)
+    return MixtureGate.fixed(weights)
 
 
-def tune(logs: Array, highest: Array, last: Array, seed: int) -> Gate:
-    """Start from the fixed blend, and keep what does best on a sixth that is set aside."""
+def tune(logs: Array, max_probs: Array, last: Array, seed: int) -> MixtureGate:
+    """Start from the fixed blend, and keep what does best on a held-out sixth."""
     best = tune_fixed(logs)
     if len(logs) < _TOO_FEW:
         return best
-    rng, features = np.random.default_rng(seed), _features(highest)
-    is_aside = np.arange(len(logs)) * 48 // len(logs) % 6 == 5
-    taught, aside = np.flatnonzero(~is_aside), np.flatnonzero(is_aside)
-    tokens, counts = np.unique(last[taught], return_counts=True)
+    rng, features = np.random.default_rng(seed), _features(max_probs)
+    is_held = held_out_mask(len(logs), _HELD_BLOCKS, _HELD_SHARE)
+    training, held = np.flatnonzero(~is_held), np.flatnonzero(is_held)
+    tokens, counts = np.unique(last[training], return_counts=True)
     common = tokens[counts >= _COMMON].astype(np.int64)
-    gate = Gate(
-        np.maximum(
-            best.bias, np.log(0.02)
-        ),  # a model that is rarely the best may still have its day
+    gate = MixtureGate(
+        np.maximum(best.bias, np.log(0.02)),  # so that a member that is rarely best can recover
         rng.normal(0, 0.3, (features.shape[1], _HIDDEN)),
         np.zeros((1 + len(common), _HIDDEN)),
         np.zeros((_HIDDEN, logs.shape[1])),
         common,
     )
     rows = gate._rows(last)
-    least = -log_sum(best.bias + logs[aside]).mean()
+    least = -log_sum(best.bias + logs[held]).mean()
     moments = [np.zeros((2, *weights.shape)) for weights in gate[:4]]
     for step in range(1, _STEPS + 1):
-        batch = rng.choice(taught, _BATCH)
+        batch = rng.choice(training, _BATCH)
         gradients = _gradients(gate, features[batch], rows[batch], logs[batch])
         rate = _RATE * (1 - step / _STEPS) * np.sqrt(1 - 0.999**step) / (1 - 0.9**step)
         for weights, gradient, (first, second) in zip(gate, gradients, moments, strict=False):
@@ -107,13 +125,13 @@ def tune(logs: Array, highest: Array, last: Array, seed: int) -> Gate:
             second += 0.001 * (gradient**2 - second)
             weights -= rate * (first / (np.sqrt(second) + 1e-8) + _DECAY * weights)
         if step % _CHECK_EVERY == 0:
-            loss = -log_sum(gate._forward(features[aside], rows[aside])[1] + logs[aside]).mean()
+            loss = -log_sum(gate._forward(features[held], rows[held])[1] + logs[held]).mean()
             if loss < least:
-                least, best = loss, Gate(*(array.copy() for array in gate))
+                least, best = loss, MixtureGate(*(array.copy() for array in gate))
     return best
 
 
-def _gradients(gate: Gate, features: Array, rows: Array, logs: Array) -> list[Array]:
+def _gradients(gate: MixtureGate, features: Array, rows: Array, logs: Array) -> list[Array]:
     hidden, log_weights = gate._forward(features, rows)
     joint = log_weights + logs
     at_logits = (np.exp(log_weights) - np.exp(joint - log_sum(joint)[:, None])) / len(logs)
@@ -123,21 +141,14 @@ def _gradients(gate: Gate, features: Array, rows: Array, logs: Array) -> list[Ar
     return [at_logits.sum(0), features.T @ at_hidden, by_token, hidden.T @ at_logits]
 
 
-def _features(highest: Array) -> Array:
+def _features(max_probs: Array) -> Array:
     """Three views of each probability, for its middle and both ends, and a constant."""
-    highest = np.minimum(highest, 1)
-    views = [3 * highest - 1, np.log(highest) + 1.5, np.log(1.003 - highest) / 1.5 + 0.7]
-    return np.column_stack([*views, np.ones(len(highest))])
+    max_probs = np.minimum(max_probs, 1)
+    views = [3 * max_probs - 1, np.log(max_probs) + 1.5, np.log(1.003 - max_probs) / 1.5 + 0.7]
+    return np.column_stack([*views, np.ones(len(max_probs))])
 
 
-# --- Whether a token is a blend's likeliest, with as few whole distributions as can be.
-
-_NONE = np.zeros(0, np.int64)
-_LEAST_FLOOR = 1e-5
-_TIE = 1 + 1e-6
-
-
-class _Known(NamedTuple):
+class _PartialDistribution(NamedTuple):
     """Part of a distribution. No token that is not listed passes `ceiling`."""
 
     tokens: Array
@@ -146,13 +157,14 @@ class _Known(NamedTuple):
 
 
 def find_hits(
-    models: Sequence[LanguageModel], docs: Documents, peaks: Sequence[Peaks], weights: Array
+    models: Sequence[LanguageModel], docs: Documents, scores: Sequence[TokenScores], weights: Array
 ) -> Array:
-    probs = np.exp(np.column_stack([each.log_probs for each in peaks]))
-    highest = np.column_stack([each.highest for each in peaks])
-    own = (weights * probs).sum(1) * _TIE
-    hits: Array = (weights * np.minimum(highest, 1 - probs)).sum(1) <= own
-    misses = (weights * highest * (highest > PEAK_FLOOR)).max(1) > own
+    """Whether each token is the mixture's likeliest. Bounds settle most, and steps the rest."""
+    probs = np.exp(np.column_stack([each.log_probs for each in scores]))
+    max_probs = max_probs_of(scores)
+    target_prob = (weights * probs).sum(1) * _TIE
+    hits: Array = (weights * np.minimum(max_probs, 1 - probs)).sum(1) <= target_prob
+    misses = (weights * max_probs * (max_probs > MIN_CONFIDENCE)).max(1) > target_prob
     positions = np.flatnonzero(~hits & ~misses & docs.predicted())
     starts = docs.offsets[np.searchsorted(docs.offsets, positions, "right") - 1]
     states, begun, read = [model.start() for model in models], 0, 0
@@ -164,28 +176,29 @@ def find_hits(
             for token in docs.tokens[max(start, read) : position].tolist():
                 state.push(token)
         begun, read = start, position
-        known = [_from_batch(each, position) for each in peaks]
+        known = list(map(partial(_from_batch, position), scores, max_probs[position]))
         hits[position] = _decide(
-            openers, known, weights[position], int(docs.tokens[position]), own[position]
+            openers, known, weights[position], int(docs.tokens[position]), target_prob[position]
         )
     return hits
 
 
-def _from_batch(peaks: Peaks, position: int) -> _Known:
-    if peaks.leaders is None or peaks.leader_probs is None:
-        return _Known(_NONE, _NONE, peaks.highest[position])
-    probs = peaks.leader_probs[position]
-    return _Known(peaks.leaders[position], probs, probs[-1])
+def _from_batch(position: int, scores: TokenScores, max_prob: float) -> _PartialDistribution:
+    if scores.top_tokens.shape[1] <= CONFIDENCE.k:
+        return _PartialDistribution(_NONE, _NONE, max_prob)
+    probs = scores.top_probs[position]
+    listed = scores.top_tokens[position] != NO_TOKEN
+    return _PartialDistribution(scores.top_tokens[position, listed], probs[listed], probs[-1])
 
 
 def _decide(
-    openers: Sequence[Callable[[float], _Known]],
-    known: list[_Known],
+    openers: Sequence[Callable[[float], _PartialDistribution]],
+    known: list[_PartialDistribution],
     weights: Array,
     token: int,
-    own: float,
+    target_prob: float,
 ) -> bool:
-    """Bound every rival from both sides, and open the vaguest model until that is enough."""
+    """Bound every other token from both sides, and open the vaguest model until that is enough."""
     while True:
         slack = weights * [each.ceiling for each in known]
         size = 1 + max(token, *(each.tokens.max(initial=0) for each in known))
@@ -194,20 +207,20 @@ def _decide(
             least[tokens] += weight * probs
             above_slack[tokens] += weight * (probs - ceiling)
         least[token] = above_slack[token] = 0
-        if not least.max() <= own:  # a NaN must end the loop too
+        if not least.max() <= target_prob:  # a NaN must end the loop too
             return False
-        if slack.sum() + above_slack.max() <= own:
+        if slack.sum() + above_slack.max() <= target_prob:
             return True
         # A model that listed nothing is a table model, and cheap to ask.
         unasked = [each.tokens is _NONE for each in known]
         vaguest = int((slack + unasked).argmax())
-        known[vaguest] = openers[vaguest](min(known[vaguest].ceiling, own) / 8)
+        known[vaguest] = openers[vaguest](min(known[vaguest].ceiling, target_prob) / 8)
 
 
-def _opened(state: State, groups: Groups | None, floor: float) -> _Known:
-    if groups is not None and floor > _LEAST_FLOOR:
-        ids, probs = groups.outcomes(ALL_TOKENS, floor)
-        if (ceiling := probs[ids < 0].max(initial=0)) < 4 * floor:  # or it has hardly opened
-            return _Known(ids[ids >= 0], probs[ids >= 0], ceiling)
+def _opened(state: State, groups: Groups | None, min_prob: float) -> _PartialDistribution:
+    if groups is not None and min_prob > _LEAST_MIN_PROB:
+        ids, probs = groups.outcomes(ALL_TOKENS, min_prob)
+        if (ceiling := probs[ids < 0].max(initial=0)) < 4 * min_prob:  # or it has hardly opened
+            return _PartialDistribution(ids[ids >= 0], probs[ids >= 0], ceiling)
     probs = np.exp(state.next_log_probs())
-    return _Known(np.arange(len(probs)), probs, 0.0)
+    return _PartialDistribution(np.arange(len(probs)), probs, 0.0)

@@ -1,4 +1,7 @@
-"""A mixture: its members on one tokenizer, its scores, and the tuning of its weights."""
+"""A mixture: a weighted mean of its members' distributions, and the tuning of the weights.
+
+The members share their tokens, but may have been fitted on different kinds of document.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,36 +13,39 @@ import numpy as np
 from tallylm._base import progress
 from tallylm._base.arrays import Array, spans, under
 from tallylm._base.errors import OptionError
-from tallylm.interface import (
-    PEAK_FLOOR,
-    Evidence,
-    LanguageModel,
-    Leaders,
-    Peaks,
-    State,
-    Stored,
-    find_kind,
+from tallylm.interface import Evidence, LanguageModel, State, Stored, TokenScores, TopK, find_kind
+from tallylm.models.common import check_rewind
+from tallylm.models.mixture.gate import (
+    CONFIDENCE,
+    MIN_CONFIDENCE,
+    NO_LAST_TOKEN,
+    MixtureGate,
+    find_hits,
+    log_sum,
+    max_probs_of,
+    tune,
+    tune_fixed,
 )
-from tallylm.models.common import best_of, check_rewind, leaders_of, peaks_of
-from tallylm.models.mixture.gate import NO_LAST_TOKEN, Gate, find_hits, log_sum, tune, tune_fixed
 from tallylm.text.documents import Documents
 from tallylm.text.framing import windows
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer, restore_tokenizer
 
-# --- Bringing models to one tokenizer.
-
 _UNITS = ("record", "stream", "line")  # a later one can be brought to an earlier one
+_CANDIDATES = 32  # from each member, for the mixture's top k
+_BLOCK = 4096  # tokens, where a long text is sampled
+_TOKENS_A_TICK = 8192  # of the progress bar
 
 
 def shared_tokenizer(models: Sequence[LanguageModel]) -> Tokenizer:
     tokenizers = [model.tokenizer for model in models]
     chosen = min(tokenizers, key=lambda each: (_UNITS.index(each.unit), not each.leads))
-    for model, own in zip(models, tokenizers, strict=True):
-        if own.spec != chosen.spec and not own.has_tokens_of(chosen):
-            cause = f"{own.spec} and {chosen.spec} differ; fit them with the same --tokens"
-        elif chosen.unit == "record" != own.unit and model.with_tokenizer(chosen) is None:
+    for model in models:
+        other = model.tokenizer
+        if other.spec != chosen.spec and not other.has_tokens_of(chosen):
+            cause = f"{other.spec} and {chosen.spec} differ; fit them with the same --tokens"
+        elif chosen.unit == "record" != other.unit and model.with_tokenizer(chosen) is None:
             cause = "only one was fitted on records; fit them on the same kind of --docs"
-        elif not own.has_tokens_of(chosen):
+        elif not other.has_tokens_of(chosen):
             cause = "their vocabularies differ; fit them with the same --vocab-from FILE"
         else:
             continue
@@ -47,14 +53,14 @@ def shared_tokenizer(models: Sequence[LanguageModel]) -> Tokenizer:
     return chosen
 
 
-def brought_to(tokenizer: Tokenizer, model: LanguageModel) -> LanguageModel:
+def _brought_to(tokenizer: Tokenizer, model: LanguageModel) -> LanguageModel:
     if model.tokenizer.unit == tokenizer.unit:
         return model
-    return model.with_tokenizer(tokenizer) or LineByLine(tokenizer, model)
+    return model.with_tokenizer(tokenizer) or _LineByLine(tokenizer, model)
 
 
 @dataclass(frozen=True)
-class LineByLine(LanguageModel):
+class _LineByLine(LanguageModel):
     """A model of lines on a stream: it starts afresh after each newline."""
 
     tokenizer: Tokenizer
@@ -65,15 +71,10 @@ class LineByLine(LanguageModel):
         logs: Array = self.model.log_probs(lines)[lines.predicted()]
         return logs
 
-    def peaks(self, docs: Documents) -> Peaks:
+    def score_tokens(self, docs: Documents, top_k: TopK | None = None) -> TokenScores:
         lines = self._lines(docs)
-        own = lines.predicted()
-        logs, highest, *rest = peaks_of(self.model, lines)
-        return Peaks(logs[own], highest[own], *(a if a is None else a[own] for a in rest))
-
-    def leaders(self, docs: Documents, count: int, floor: float) -> Leaders:
-        lines = self._lines(docs)
-        return Leaders(*(a[lines.predicted()] for a in leaders_of(self.model, lines, count, floor)))
+        scores = self.model.score_tokens(lines, top_k and top_k._replace(positions=None))
+        return scores.at(lines.predicted()).at(top_k.positions if top_k else None)
 
     def start(self) -> "_LineState":
         return _LineState(self.model.start(), self.tokenizer.end)
@@ -112,17 +113,12 @@ class _LineState:
             self._state.push(token)
 
 
-# --- The mixture behind the common interface.
-
-_PROPOSED = 32
-
-
 @dataclass(frozen=True, eq=False)
 class Mixture(LanguageModel):
     tokenizer: Tokenizer
     kinds: Sequence[str]
     members: Sequence[LanguageModel]
-    gates: Sequence[Gate]  # for recency off, and for on if any member has it
+    gates: Sequence[MixtureGate]  # for recency off, and for on if any member has it
     tuning: Mapping[str, Any]
 
     @classmethod
@@ -130,11 +126,11 @@ class Mixture(LanguageModel):
         listed, members = stored.settings["members"], []
         for number, member in enumerate(listed):
             arrays = under(f"{number}.tokenizer.", stored.arrays)
-            own = restore_tokenizer(member["tokenizer"], member["unit"], arrays)
+            tokens = restore_tokenizer(member["tokenizer"], member["unit"], arrays)
             saved = Stored(member["settings"], under(f"{number}.model.", stored.arrays))
-            members.append(find_kind(member["kind"], may_import=False).restore(saved, own))
+            members.append(find_kind(member["kind"], may_import=False).restore(saved, tokens))
         gates = [
-            Gate.restore(under(f"gate{number}.", stored.arrays), len(members))
+            MixtureGate.restore(under(f"gate{number}.", stored.arrays), len(members))
             for number in range(1 + ("gate1.bias" in stored.arrays))
         ]
         kinds = [member["kind"] for member in listed]
@@ -144,12 +140,12 @@ class Mixture(LanguageModel):
     def stored(self) -> Stored:
         listed, parts = [], {f"gate{n}": gate._asdict() for n, gate in enumerate(self.gates)}
         for number, (kind, member) in enumerate(zip(self.kinds, self.members, strict=True)):
-            own, tokenizer = member.stored(), member.tokenizer
+            saved, tokenizer = member.stored(), member.tokenizer
             facts = {"kind": kind, "tokenizer": tokenizer.spec, "unit": tokenizer.unit}
-            listed.append(facts | {"settings": dict(own.settings)})
-            parts[f"{number}.model"] = dict(own.arrays)
+            listed.append(facts | {"settings": dict(saved.settings)})
+            parts[f"{number}.model"] = dict(saved.arrays)
             parts[f"{number}.tokenizer"] = tokenizer.arrays()
-        arrays = {f"{part}.{name}": a for part, own in parts.items() for name, a in own.items()}
+        arrays = {f"{part}.{name}": a for part in parts for name, a in parts[part].items()}
         return Stored({"members": listed, "tuning": self.tuning}, arrays)
 
     def borrowed(self) -> Iterator[Array]:
@@ -171,77 +167,77 @@ class Mixture(LanguageModel):
 
     def describe(self) -> Mapping[str, Any]:
         facts = {"members": list(self.kinds), **self.tuning}
-        own = [member.describe() for member in self.members]
-        contexts = sum(each.get("contexts", 0) for each in own)
-        facts["context"] = max((each["context"] for each in own if "context" in each), default=None)
+        parts = [member.describe() for member in self.members]
+        contexts = sum(part.get("contexts", 0) for part in parts)
+        facts["context"] = max((p["context"] for p in parts if "context" in p), default=None)
         return facts | ({"contexts": contexts} if contexts else {})
 
     @cached_property
     def models(self) -> list[LanguageModel]:
-        return [brought_to(self.tokenizer, member) for member in self.members]
+        return [_brought_to(self.tokenizer, member) for member in self.members]
 
     @property
-    def gate(self) -> Gate:
+    def gate(self) -> MixtureGate:
         return self.gates[-1 if self.runtime_options().get("recency") else 0]
 
     def log_probs(self, docs: Documents) -> Array:
         if self.gate.is_fixed:
             logs = np.column_stack([model.log_probs(docs) for model in self.models])
             return log_sum(logs + self.gate.bias)
-        return self._blend(docs, [peaks_of(model, docs) for model in self.models])[0]
+        return self._blend(docs, self._confidences(docs))[0]
 
-    def log_probs_and_hits(self, docs: Documents) -> tuple[Array, Array]:
-        peaks = [peaks_of(model, docs) for model in self.models]
-        logs, log_weights = self._blend(docs, peaks)
-        return logs, find_hits(self.models, docs, peaks, np.exp(log_weights))
+    def score_tokens(self, docs: Documents, top_k: TopK | None = None) -> TokenScores:
+        """A top k comes from the members' lists, so a probability may be a little too low."""
+        if top_k is None:
+            scores = self._confidences(docs)
+            logs, log_weights = self._blend(docs, scores)
+            return TokenScores(logs, find_hits(self.models, docs, scores, np.exp(log_weights)))
+        asked = TopK(max(top_k.k, _CANDIDATES), min(top_k.min_prob / 4, MIN_CONFIDENCE))
+        scores = [model.score_tokens(docs, asked) for model in self.models]
+        logs, log_weights = self._blend(docs, scores)
+        tokens = np.hstack([member.top_tokens for member in scores])
+        probs = np.hstack([member.top_probs for member in scores])
+        rows, columns = np.nonzero(tokens != NO_TOKEN)
+        shares = probs[rows, columns] * np.exp(log_weights)[rows, columns // asked.k]
+        pairs, which = np.unique(rows << 32 | tokens[rows, columns], return_inverse=True)
+        candidates = pairs >> 32, pairs & 0xFFFFFFFF, np.bincount(which, shares)
+        return TokenScores.from_candidates(logs, *candidates, top_k.k).at(top_k.positions)
 
-    def leaders(self, docs: Documents, count: int, floor: float) -> Leaders:
-        """From each member's own few, so a probability may be a little too low."""
-        own = [leaders_of(model, docs, _PROPOSED, floor / 4) for model in self.models]
-        peaks = [Peaks(each.log_probs, np.maximum(each.probs[:, 0], PEAK_FLOOR)) for each in own]
-        logs, log_weights = self._blend(docs, peaks)
-        tokens = np.hstack([each.tokens for each in own])
-        probs = np.hstack(
-            [each.probs * w[:, None] for each, w in zip(own, np.exp(log_weights.T), strict=True)]
-        )
-        listed = np.nonzero(tokens != NO_TOKEN)
-        pairs, which = np.unique(listed[0] << 32 | tokens[listed], return_inverse=True)
-        return best_of(
-            logs, pairs >> 32, pairs & 0xFFFFFFFF, np.bincount(which, probs[listed]), count
-        )
-
-    def evidence(self, docs: Documents) -> Evidence:
-        peaks = [peaks_of(model, docs) for model in self.models]
-        logs, log_weights = self._blend(docs, peaks)
-        own = np.column_stack([each.log_probs for each in peaks]) + log_weights
+    def evidence(self, docs: Documents, positions: Array) -> Evidence:
+        scores = self._confidences(docs)
+        logs, log_weights = self._blend(docs, scores)
+        weighted = np.column_stack([member.log_probs for member in scores]) + log_weights
         names = [f"{number}: {kind}" for number, kind in enumerate(self.kinds, 1)]
-        return Evidence(names, "share", np.exp(own - logs[:, None]))
+        return Evidence(names, "share", np.exp(weighted - logs[:, None])[positions])
 
-    def start(self) -> "MixtureState":
-        return MixtureState(self.models, self.gate)
+    def start(self) -> "_MixtureState":
+        return _MixtureState(self.models, self.gate)
 
-    def _blend(self, docs: Documents, peaks: Sequence[Peaks]) -> tuple[Array, Array]:
-        logs, highest, last = gate_inputs(docs, peaks)
-        log_weights = self.gate.log_weights(highest, last)
+    def _confidences(self, docs: Documents) -> list[TokenScores]:
+        return [model.score_tokens(docs, CONFIDENCE) for model in self.models]
+
+    def _blend(self, docs: Documents, scores: Sequence[TokenScores]) -> tuple[Array, Array]:
+        """The mixture's log-probabilities, and the logs of its weights."""
+        logs, max_probs, last = _gate_inputs(docs, scores)
+        log_weights = self.gate.log_weights(max_probs, last)
         return log_sum(logs + log_weights), log_weights
 
 
-def gate_inputs(docs: Documents, peaks: Sequence[Peaks]) -> tuple[Array, Array, Array]:
-    """For each token: every model's score, every model's highest probability, the token before."""
+def _gate_inputs(docs: Documents, scores: Sequence[TokenScores]) -> tuple[Array, Array, Array]:
+    """For each token: every member's score and highest probability, and the token before."""
     last = np.where(docs.history() > 0, np.roll(docs.tokens, 1), NO_LAST_TOKEN)
-    logs = np.column_stack([each.log_probs for each in peaks])
-    return logs, np.column_stack([each.highest for each in peaks]), last
+    return np.column_stack([member.log_probs for member in scores]), max_probs_of(scores), last
 
 
-class MixtureState:
-    def __init__(self, models: Sequence[LanguageModel], gate: Gate) -> None:
+class _MixtureState:
+    def __init__(self, models: Sequence[LanguageModel], gate: MixtureGate) -> None:
         self._states, self._gate = [model.start() for model in models], gate
         self._tokens = [NO_LAST_TOKEN]
 
     def next_log_probs(self) -> Array:
         logs = np.array([state.next_log_probs() for state in self._states])
-        highest = np.maximum(np.exp(logs.max(1)), PEAK_FLOOR)
-        log_weights = self._gate.log_weights(highest[None], np.array(self._tokens[-1:]))
+        max_probs = np.maximum(np.exp(logs.max(1)), MIN_CONFIDENCE)
+        log_weights = self._gate.log_weights(max_probs[None], np.array(self._tokens[-1:]))
         return log_sum((logs + log_weights.T).T)
 
     def push(self, token: int) -> None:
@@ -255,12 +251,6 @@ class MixtureState:
         del self._tokens[len(self._tokens) - count :]
 
 
-# --- Choosing a mixture's weights on held-out text.
-
-_BLOCK = 4096  # tokens, where a long text is sampled
-_TOKENS_A_TICK = 8192
-
-
 def sample_of(docs: Documents, window: int | None, most: int) -> Documents:
     """Evenly spaced blocks with about `most` tokens in all."""
     if window is None and len(docs.tokens) <= most:
@@ -271,31 +261,30 @@ def sample_of(docs: Documents, window: int | None, most: int) -> Documents:
 
 
 def tuned(mixture: Mixture, docs: Documents, fixed: bool, seed: int) -> Mixture:
-    """Recency changes how far a model can be trusted, so each setting gets its own gate."""
-    gates: list[Gate] = []
-    peaks: dict[int, Peaks] = {}
+    """Recency changes how far a model can be trusted, so each setting gets a gate."""
+    gates: list[MixtureGate] = []
+    scores: dict[int, TokenScores] = {}
     for recency in (False, True)[: 1 + ("recency" in mixture.runtime_options())]:
         variant = mixture.with_options(recency=recency)
         for number, (member, model) in enumerate(zip(variant.members, variant.models, strict=True)):
             if not recency or "recency" in member.runtime_options():
-                peaks[number] = _read(model, docs, f"Reading with {mixture.kinds[number]}")
-        inputs = gate_inputs(docs, list(peaks.values()))
-        logs, highest, last = (column[docs.predicted()] for column in inputs)
-        gates.append(tune_fixed(logs) if fixed else tune(logs, highest, last, seed))
-    return replace(mixture, gates=gates, tuning=_report(gates[-1], logs, highest, last))
+                scores[number] = _read(model, docs, f"Reading with {mixture.kinds[number]}")
+        inputs = _gate_inputs(docs, list(scores.values()))
+        logs, max_probs, last = (column[docs.predicted()] for column in inputs)
+        gates.append(tune_fixed(logs) if fixed else tune(logs, max_probs, last, seed))
+    return replace(mixture, gates=gates, tuning=_report(gates[-1], logs, max_probs, last))
 
 
-def _read(model: LanguageModel, docs: Documents, label: str) -> Peaks:
+def _read(model: LanguageModel, docs: Documents, label: str) -> TokenScores:
     parts = list(spans(len(docs), max(1, len(docs) * _TOKENS_A_TICK // len(docs.tokens))))
-    found = [
-        peaks_of(model, docs.take(np.arange(*part)))[:2]
+    return TokenScores.join(
+        model.score_tokens(docs.take(np.arange(*part)), CONFIDENCE)
         for part in progress.track(parts, label, len(parts))
-    ]
-    return Peaks(*np.concatenate(found, 1))
+    )
 
 
-def _report(gate: Gate, logs: Array, highest: Array, last: Array) -> dict[str, Any]:
-    log_weights = gate.log_weights(highest, last)
+def _report(gate: MixtureGate, logs: Array, max_probs: Array, last: Array) -> dict[str, Any]:
+    log_weights = gate.log_weights(max_probs, last)
     return {
         "weights": np.exp(log_weights).mean(0).tolist(),
         "weighted_by": "fixed" if gate.is_fixed else "confidence",

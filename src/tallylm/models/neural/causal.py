@@ -1,7 +1,8 @@
 """The batch path and the step path of a network with a limited context.
 
 Past its context a network reads in windows that move on by half their size. Both paths use the
-same windows, so they agree at any length.
+same windows, so they agree at any length. A `Probe` on one attention layer sets the heads'
+temperatures and keeps what they attend to, for the regulators.
 """
 
 from abc import abstractmethod
@@ -19,13 +20,16 @@ from torch import Tensor
 
 from tallylm._base.arrays import Array, spans
 from tallylm._runtime.devices import torch_threads
-from tallylm.interface import PEAK_FLOOR, LanguageModel, Leaders, Peaks
+from tallylm.interface import LanguageModel, TokenScores, TopK
 from tallylm.models.common import check_rewind, check_token
 from tallylm.text.documents import Documents
 from tallylm.text.framing import Blocks, blocks_of, last_window
-from tallylm.text.tokenizers import Tokenizer
+from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
 
-# --- A hand on one attention layer: it sets the heads' temperatures, and keeps what they attend to.
+_LOGITS_AT_ONCE = 1 << 26
+_TOKENS_AT_ONCE = {"cpu": 1 << 11, "gpu": 1 << 15}
+_NORMALISED_AT_ONCE = 1 << 19  # stays in a CPU's cache
+_LISTED_ANYWAY = 32  # tokens that spare a mixture most of a network's slow steps
 
 _active: ContextVar["Probe | None"] = ContextVar("probe", default=None)
 
@@ -97,23 +101,17 @@ class AttentionLog:
         rows, self._rows = self._rows, []
         if not rows:
             return None
-        total = np.zeros((len(rows[0][1]), max(max(end, own.shape[1]) for end, own in rows)))
-        for end, own in rows:
-            seen = own[:, 1 - first_key :]
-            end = max(end, own.shape[1])
+        total = np.zeros(
+            (len(rows[0][1]), max(max(end, weights.shape[1]) for end, weights in rows))
+        )
+        for end, weights in rows:
+            seen = weights[:, 1 - first_key :]
+            end = max(end, weights.shape[1])
             total[:, end - seen.shape[1] : end] += seen
         return total / len(rows)
 
 
-# --- The batch path and the step path of a network with a limited context.
-
-_LOGITS_AT_ONCE = 1 << 26
-_TOKENS_AT_ONCE = {"cpu": 1 << 11, "gpu": 1 << 15}
-_NORMALISED_AT_ONCE = 1 << 19  # stays in a CPU's cache
-_LEADERS = 32
-
-
-class Reader(Protocol):
+class IncrementalReader(Protocol):
     """One pass of a network along some rows of tokens."""
 
     def read(self, inputs: Tensor, keep: int) -> Tensor:
@@ -124,7 +122,7 @@ class Reader(Protocol):
 
 
 class FirstInput(int):
-    """A token that, pushed first, takes the place of the start token. A chat opens with one."""
+    """A token that, pushed first, replaces the start token. A chat opens with one."""
 
 
 class CausalModel(LanguageModel):
@@ -136,7 +134,7 @@ class CausalModel(LanguageModel):
     device: torch.device
 
     @abstractmethod
-    def reader(self, cached: bool) -> Reader:
+    def reader(self, cached: bool) -> IncrementalReader:
         """Without `cached`, it is asked to read only once."""
 
     @property
@@ -153,26 +151,24 @@ class CausalModel(LanguageModel):
     def log_probs(self, docs: Documents) -> Array:
         return self._score(docs, 0)[0]
 
-    def log_probs_and_hits(self, docs: Documents) -> tuple[Array, Array]:
-        logs, _, leader_logs = self._score(docs, 1)
-        return logs, logs >= leader_logs[:, 0]
-
-    def peaks(self, docs: Documents) -> Peaks:
-        logs, leaders, probs = self.leaders(docs, _LEADERS, 0)
-        return Peaks(logs, np.maximum(probs[:, 0], PEAK_FLOOR, dtype=np.float64), leaders, probs)
-
-    def leaders(self, docs: Documents, count: int, floor: float) -> Leaders:
-        logs, leaders, leader_logs = self._score(docs, min(count, len(self.tokenizer)))
-        return Leaders(logs, leaders, np.exp(leader_logs))
+    def score_tokens(self, docs: Documents, top_k: TopK | None = None) -> TokenScores:
+        if top_k is None:
+            logs, _, top_logs = self._score(docs, 1)
+            return TokenScores(logs, logs >= top_logs[:, 0])
+        k = top_k.k if top_k.needs_tokens else max(top_k.k, _LISTED_ANYWAY)
+        logs, top_tokens, top_logs = self._score(docs, k)
+        scores = TokenScores(logs, top_probs=np.exp(top_logs), top_tokens=top_tokens)
+        return scores.at(top_k.positions)
 
     def start(self) -> "CausalState":
         return CausalState(self)
 
-    def _score(self, docs: Documents, count: int) -> tuple[Array, Array, Array]:
-        """Each token's score, and the `count` likeliest tokens in its place with theirs."""
+    def _score(self, docs: Documents, k: int) -> tuple[Array, Array, Array]:
+        """Each token's score, and the `k` likeliest tokens at its position with theirs."""
         size = len(docs.tokens)
         logs = np.zeros(size)
-        leaders, leader_logs = np.zeros((size, count), np.int32), np.zeros((size, count), "f")
+        top_tokens = np.full((size, k), NO_TOKEN, np.int32)
+        top_logs, count = np.full((size, k), -np.inf, np.float32), min(k, len(self.tokenizer))
         rows = _NORMALISED_AT_ONCE if self.device.type == "cpu" else _LOGITS_AT_ONCE
         with torch_threads(), torch.inference_mode():
             for positions, logits in self._logits(docs):
@@ -185,12 +181,12 @@ class CausalModel(LanguageModel):
                     logs[chosen] = normalised.gather(1, targets.long()).cpu().numpy()[wanted, 0]
                     if count:
                         best = normalised.max(1, True) if count == 1 else normalised.topk(count)
-                        leader_logs[chosen] = best.values.cpu().numpy()[wanted]
-                        leaders[chosen] = best.indices.cpu().numpy()[wanted]
-        return logs, leaders, leader_logs
+                        top_logs[chosen, :count] = best.values.cpu().numpy()[wanted]
+                        top_tokens[chosen, :count] = best.indices.cpu().numpy()[wanted]
+        return logs, top_tokens, top_logs
 
     def _logits(self, docs: Documents) -> Iterator[tuple[Array, Tensor]]:
-        """Rows of logits, and the place of the token that each predicts, or -1 for none."""
+        """Rows of logits, and the position of the token that each predicts, or -1 for none."""
         at_once = _TOKENS_AT_ONCE["cpu" if self.device.type == "cpu" else "gpu"]
         at_once = max(1, min(at_once, _LOGITS_AT_ONCE // len(self.tokenizer)))
         for starts, stops, given in _batches(self._blocks(docs), at_once, self.least_read):
@@ -218,10 +214,10 @@ class CausalModel(LanguageModel):
 class Follower(AttentionLog):
     """Keeps a reader's cache in step with inputs that grow and shrink."""
 
-    def __init__(self, new_reader: Callable[[], Reader], device: torch.device) -> None:
+    def __init__(self, new_reader: Callable[[], IncrementalReader], device: torch.device) -> None:
         super().__init__()
         self._new_reader, self.device = new_reader, device
-        self._reader: Reader | None = None
+        self._reader: IncrementalReader | None = None
         self._read: list[int] = []
         self._logits = torch.zeros(0)
 

@@ -1,4 +1,8 @@
-"""Pretrained Hugging Face models: `hf:NAME` as a language model, and those that read sentences."""
+"""Pretrained Hugging Face models.
+
+`PretrainedModel` is `hf:NAME` as a language model. `SentenceEmbedder` and `EntailmentChecker` read
+whole sentences, for the regulators.
+"""
 
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -37,13 +41,12 @@ from tallylm.text.framing import prompt_tokens
 from tallylm.text.tokenizers import Tokenizer
 from tallylm.text.tokenizers.subwords import SubwordTokenizer
 
-# --- `hf:NAME`: a Hugging Face causal language model behind the common interface.
-
 _CONTEXT_IF_UNSTATED = 2048
 _SLOT = "\ue000"  # stands for a text in a chat template
 _UNKNOWN_TO_NETWORK = 30.0  # nats below the likeliest token
 _CHATML = ("<|im_start|>", "<|im_end|>")
 _DOCUMENT_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>")
+_SENTENCES_AT_ONCE, _LONGEST_SENTENCE = 32, 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +60,7 @@ class PretrainedModel(CausalModel):
     stop_token: int
     window: int
     device: torch.device
-    own_tokenizer: Any
+    hf_tokenizer: Any
     revision: str | None = None  # the hub's commit, or a folder's fingerprint
 
     @classmethod
@@ -88,16 +91,18 @@ class PretrainedModel(CausalModel):
             return replace(model, device=choose_device(), revision=found)
 
     @classmethod
-    def around(cls, name: str, network: Any, own: Any) -> Self:
+    def around(cls, name: str, network: Any, hf_tokenizer: Any) -> Self:
         """From a network and its `transformers` tokenizer."""
-        tokenizer = SubwordTokenizer(f"hf:{name}", "stream", own.backend_tokenizer.to_str())
+        tokenizer = SubwordTokenizer(
+            f"hf:{name}", "stream", hf_tokenizer.backend_tokenizer.to_str()
+        )
         tokenizer.leads = False
-        normalizer = own.backend_tokenizer.normalizer
+        normalizer = hf_tokenizer.backend_tokenizer.normalizer
         if normalizer and normalizer.normalize_str("e\u0301").endswith("\u00e9"):
             tokenizer.normalization = "nfc"  # so that the bytes which it saves are not counted
-        start, stop = _document_markers(own, network.config.get_text_config())
+        start, stop = _document_markers(hf_tokenizer, network.config.get_text_config())
         window = context_of(network) or _CONTEXT_IF_UNSTATED
-        return cls(tokenizer, name, network, start, stop, window, network.device, own)
+        return cls(tokenizer, name, network, start, stop, window, network.device, hf_tokenizer)
 
     @classmethod
     def restore(cls, stored: Stored, tokenizer: Tokenizer) -> Self:
@@ -151,24 +156,25 @@ class PretrainedModel(CausalModel):
     def stop_tokens(self) -> Collection[int]:  # type: ignore[override]
         listed = getattr(self.network.generation_config, "eos_token_id", None)
         ends = listed if isinstance(listed, list | tuple) else [listed]
-        return {self.stop_token, self.own_tokenizer.eos_token_id, *ends} - {None}
+        return {self.stop_token, self.hf_tokenizer.eos_token_id, *ends} - {None}
 
     @property
     def chats(self) -> bool:  # type: ignore[override]
-        return bool(self.own_tokenizer.chat_template)
+        return bool(self.hf_tokenizer.chat_template)
 
     def chat_tokens(self, prompt: str, system: str | None) -> list[int]:
         """The spelling of a special token in either text stays text."""
-        own, texts = self.own_tokenizer, {"system": system, "user": prompt}
+        hf_tokenizer, texts = self.hf_tokenizer, {"system": system, "user": prompt}
         texts = {role: text for role, text in texts.items() if text is not None}
         tokens: list[int] = []
-        if any(mark in text for mark in own.get_added_vocab() for text in texts.values() if text):
+        specials = hf_tokenizer.get_added_vocab()
+        if any(special in text for special in specials for text in texts.values() if text):
             frames = self._chat(dict.fromkeys(texts, _SLOT)).split(_SLOT)
             for frame, text in zip(frames, [*texts.values(), ""], strict=False):
-                tokens += own.encode(frame, add_special_tokens=False)
+                tokens += hf_tokenizer.encode(frame, add_special_tokens=False)
                 tokens += prompt_tokens(self.tokenizer, text or "")
         else:
-            tokens = own.encode(self._chat(texts), add_special_tokens=False)
+            tokens = hf_tokenizer.encode(self._chat(texts), add_special_tokens=False)
         if not tokens or tokens[0] == self.start_token:
             return tokens[1:]
         return [FirstInput(tokens[0]), *tokens[1:]]
@@ -176,7 +182,7 @@ class PretrainedModel(CausalModel):
     def chat_frame(self) -> tuple[str, str]:
         """What stands just before a user's last turn, and after it."""
         before, _, after = self._chat({"user": _SLOT}).partition(_SLOT)
-        marks = (before.rfind(mark) for mark in self.own_tokenizer.get_added_vocab())
+        marks = (before.rfind(mark) for mark in self.hf_tokenizer.get_added_vocab())
         return before[max(0, *marks) :], after
 
     def placed(self) -> Any:
@@ -185,13 +191,13 @@ class PretrainedModel(CausalModel):
                 self.network.to(self.device)
         return self.network
 
-    def reader(self, cached: bool) -> "_Reader":
-        return _Reader(self, cached)
+    def reader(self, cached: bool) -> "_PretrainedReader":
+        return _PretrainedReader(self, cached)
 
     def _chat(self, texts: Mapping[str, str | None]) -> str:
         turns = [{"role": role, "content": text} for role, text in texts.items()]
         try:
-            text = self.own_tokenizer.apply_chat_template(
+            text = self.hf_tokenizer.apply_chat_template(
                 turns, tokenize=False, add_generation_prompt=True
             )
         except Exception as error:  # a template may raise anything
@@ -201,8 +207,8 @@ class PretrainedModel(CausalModel):
         return str(text)
 
 
-class _Reader(NetworkReader):
-    """The logits over our own tokenizer's tokens."""
+class _PretrainedReader(NetworkReader):
+    """The logits over tallylm's tokenizer's tokens."""
 
     def __init__(self, model: PretrainedModel, cached: bool) -> None:
         super().__init__(model.network, model.cache_use if cached else CacheUse())
@@ -217,7 +223,7 @@ class _Reader(NetworkReader):
             low = logits.amax(2, keepdim=True) - _UNKNOWN_TO_NETWORK
             logits = pad(logits, (0, size - logits.shape[2]), value=-torch.inf)
             logits[..., known:] = low
-        if ends_records:  # the network's own end of text stands for the end marker
+        if ends_records:  # the network's end of text stands for the end marker
             ends = [model.stop_token, model.tokenizer.end]
             logits[..., ends] = logits[..., ends[::-1]]
         return logits
@@ -263,11 +269,6 @@ def _sample_chat(tokenizer: Any) -> str:
         return ""
 
 
-# --- Hugging Face models that read sentences: an embedder, and a judge of entailment.
-
-_AT_ONCE, _LONGEST = 32, 256
-
-
 class _Encoder:
     def __init__(self, name: str, kind: Any) -> None:
         with loading(name):
@@ -276,7 +277,7 @@ class _Encoder:
         self._tokenizer.truncation_side = "left"  # a request ends in what it asks
 
     def run(self, *texts: Sequence[str]) -> tuple[Any, Any]:
-        longest = min(_LONGEST, self._tokenizer.model_max_length)
+        longest = min(_LONGEST_SENTENCE, self._tokenizer.model_max_length)
         with torch_threads(), torch.inference_mode():
             inputs = self._tokenizer(
                 *map(list, texts),
@@ -306,7 +307,7 @@ class SentenceEmbedder:
 
     def __call__(self, texts: Sequence[str]) -> Array:
         order, parts = np.argsort(list(map(len, texts))), []
-        for span in spans(len(texts), _AT_ONCE):
+        for span in spans(len(texts), _SENTENCES_AT_ONCE):
             output, mask = self._encoder.run([texts[position] for position in order[slice(*span)]])
             parts.append((output.last_hidden_state * mask[..., None]).sum(1).numpy())
         sums = np.concatenate(parts)[np.argsort(order)]
@@ -317,7 +318,8 @@ class SentenceEmbedder:
 class EntailmentChecker:
     def __init__(self, name: str) -> None:
         self._encoder = _Encoder(name, transformers.AutoModelForSequenceClassification)
-        labels = {own.lower(): n for n, own in self._encoder.network.config.id2label.items()}
+        names = self._encoder.network.config.id2label
+        labels = {label.lower(): column for column, label in names.items()}
         wanted = ("entailment", "contradiction")
         require(
             set(wanted) <= set(labels), f"hf:{name} is no entailment model: it lacks their labels"

@@ -1,8 +1,7 @@
-"""`gpt` and `looped` behind the common interface, and the windows of text that they train on."""
+"""`gpt` and `looped`: small transformers, and the windows of text that they train on."""
 
 import copy
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -13,20 +12,19 @@ import torch
 from torch import Tensor
 
 from tallylm._base.arrays import Array, ranges, spans
-from tallylm._io.store import CHECKPOINT_SECONDS, Checkpoint, fingerprint
+from tallylm._io.store import Checkpoint, fingerprint
 from tallylm._runtime.budget import MEGABYTE, require_memory
 from tallylm._runtime.devices import Team, choose_device
 from tallylm.interface import ModelKind, Stored
 from tallylm.models.common import later_copies
 from tallylm.models.neural.attention import Cache
 from tallylm.models.neural.causal import CausalModel
-from tallylm.models.neural.design import Design, Shape, design_of
+from tallylm.models.neural.design import Design, Shape
 from tallylm.models.neural.network import Transformer
-from tallylm.models.neural.trainer import IGNORED, ExtraLoss, TokenRows, summed_loss, train
+from tallylm.models.neural.trainer import IGNORED, TokenRows, summed_loss, train
+from tallylm.models.options import GptOptions, LoopedOptions, TransformerOptions
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
-
-# --- Windows of a text to train on, and some of it held out.
 
 _HELD_OUT_SHARE, _HELD_OUT_MOST, _HELD_OUT_BLOCKS = 0.05, 1 << 14, 16
 _TOO_FEW_TO_HOLD_OUT = 500
@@ -34,20 +32,20 @@ _LOGITS_AT_ONCE = 1 << 24
 _TORCH_BYTES, _BYTES_FOR_A_TOKEN = 300 * MEGABYTE, 24
 
 
-class Stream(NamedTuple):
+class _TokenStream(NamedTuple):
     """Documents end to end. No loss falls on the first token of one, or on a given token."""
 
     tokens: Array
     targets: Array
     openings: Array  # where documents start
 
-    def part(self, kept: Array) -> "Stream":
+    def part(self, kept: Array) -> "_TokenStream":
         """The tokens of a mask. A gap starts a new document."""
         opens = ~np.append(False, kept[:-1])
         opens[self.openings] = True
         opens = opens[kept]
         targets = np.where(opens, IGNORED, self.targets[kept])
-        return Stream(self.tokens[kept], targets, np.flatnonzero(opens))
+        return _TokenStream(self.tokens[kept], targets, np.flatnonzero(opens))
 
     def rows(self, starts: Array, length: int) -> TokenRows:
         positions = starts[:, None] + np.arange(length)
@@ -66,7 +64,7 @@ class TextBatches:
         self.counts[docs.tokens[~fresh]] = self.counts[docs.tokens[~fresh]].clip(1)
         tokens = (np.cumsum(self.counts > 0, dtype=np.int32) - 1)[docs.tokens]
         targets = np.where(docs.predicted(), tokens, IGNORED)
-        whole = Stream(tokens, targets, docs.offsets[:-1][docs.lengths > 0]).part(fresh)
+        whole = _TokenStream(tokens, targets, docs.offsets[:-1][docs.lengths > 0]).part(fresh)
         held = _held_out(len(whole.tokens))
         self.holds_out = bool(held.any())
         self._training = whole.part(~held)
@@ -107,11 +105,8 @@ def _held_out(size: int) -> Array:
     return mask
 
 
-# --- `gpt` and `looped` behind the common interface.
-
-
-class _Placed(NamedTuple):
-    """The model on one device. Tokens that the text lacked have no weights of their own."""
+class _OnDevice(NamedTuple):
+    """The model on one device. Tokens that the text lacked have no weights."""
 
     network: Transformer
     rows: Tensor  # each token's row in the network; a lacking one reads as the rarest
@@ -120,23 +115,22 @@ class _Placed(NamedTuple):
     opening: Tensor  # the logits of a token with no context, from counts
 
     @classmethod
-    def of(cls, network: Transformer, counts: Array, device: torch.device) -> "_Placed":
+    def of(cls, network: Transformer, counts: Array, device: torch.device) -> "_OnDevice":
         known = counts[counts > 0]
         rows = np.where(counts > 0, np.cumsum(counts > 0) - 1, known.argmin())
         # Good and Turing: a new token is about as likely as one that was seen once.
         novelty = ((known == 1).sum() + 1) / (known.sum() + 1)
         arrays = rows, counts == 0, np.log(known, dtype=np.float32)
-        own_rows, lacking, opening = (torch.tensor(array, device=device) for array in arrays)
-        placed = network if device.type == "cpu" else copy.deepcopy(network).to(device)
+        row_of_token, lacking, opening = (torch.tensor(array, device=device) for array in arrays)
+        on_device = network if device.type == "cpu" else copy.deepcopy(network).to(device)
         each = math.log(novelty / max(1, len(counts) - len(known)))
-        return cls(placed, own_rows, lacking, each, opening)
+        return cls(on_device, row_of_token, lacking, each, opening)
 
 
 @dataclass(frozen=True, eq=False)
 class TransformerModel(CausalModel, ModelKind):
-    kind: ClassVar[str]
+    Options: ClassVar[type[TransformerOptions]]
     default_tokens: ClassVar[str] = "bpe:1024"
-    default_docs: ClassVar[str] = "file"
     repeats_across_threads: ClassVar[bool] = False
     takes_checkpoint = True
     takes_extra_loss = True
@@ -149,40 +143,32 @@ class TransformerModel(CausalModel, ModelKind):
     device: torch.device
     window: int
     start_token: int = 0  # a stand-in: the network is never shown it
-    placed: dict[torch.device, _Placed] = field(default_factory=dict)
+    on_device: dict[torch.device, _OnDevice] = field(default_factory=dict)
 
     @classmethod
-    def fit(
-        cls,
-        docs: Documents,
-        tokenizer: Tokenizer,
-        *,
-        seed: int = 0,
-        preset: str = "default",
-        device: str = "auto",
-        checkpoint: str | os.PathLike[str] | None = None,
-        checkpoint_seconds: float = CHECKPOINT_SECONDS,
-        extra_loss: ExtraLoss | None = None,
-        **settings: Any,
-    ) -> Self:
-        """`settings` are fields of `Shape` and `Recipe`, such as `steps`, `seconds` and `loops`."""
-        design, position = design_of(cls.kind, preset, **settings), choose_device(device)
+    def fit(cls, docs: Documents, tokenizer: Tokenizer, *, seed: int = 0, **options: Any) -> Self:
+        chosen = cls.Options(**options)
+        design, device, extra_loss = (
+            chosen.design(),
+            choose_device(chosen.device),
+            chosen.extra_loss,
+        )
         batches = TextBatches(docs, tokenizer, design, seed)
         recipe = design.recipe.for_data(batches.steps_in_a_pass, 2 * design.recipe.warmup)
-        keeper = None
-        if checkpoint:
+        checkpoint = None
+        if chosen.checkpoint:
             run = fingerprint(
                 (design, seed, extra_loss, tokenizer.vocabulary), docs.tokens, docs.offsets
             )
-            keeper = Checkpoint(Path(checkpoint), run, checkpoint_seconds)
+            checkpoint = Checkpoint(Path(chosen.checkpoint), run, chosen.checkpoint_seconds)
         network = Transformer.seeded(design.shape, int((batches.counts > 0).sum()), seed)
         state = train(
-            network, recipe, batches, batches.validate, seed, position, keeper, extra_loss
+            network, recipe, batches, batches.validate, seed, device, checkpoint, extra_loss
         )
         best = state.best
-        team = Team.join(position)
+        team = Team.join(device)
         training = {
-            "preset": preset,
+            "preset": chosen.preset,
             "steps": state.step,
             "kept_step": best["step"],
             "held_out": {"cross_entropy": best["loss"]} if batches.holds_out else None,
@@ -230,24 +216,24 @@ class TransformerModel(CausalModel, ModelKind):
         loops = {"loops": shape.loops} if self.network.loop else {}
         return {"parameters": self.network.size, **sizes, **loops, **self.training}
 
-    def reader(self, cached: bool) -> "_Reader":
-        if self.device not in self.placed:
+    def reader(self, cached: bool) -> "_TransformerReader":
+        if self.device not in self.on_device:
             with torch.inference_mode(False):
-                self.placed[self.device] = _Placed.of(self.network, self.counts, self.device)
-        return _Reader(self.placed[self.device], self.loops, cached)
+                self.on_device[self.device] = _OnDevice.of(self.network, self.counts, self.device)
+        return _TransformerReader(self.on_device[self.device], self.loops, cached)
 
 
 class GptModel(TransformerModel):
-    kind = "gpt"
+    Options = GptOptions
 
 
 class LoopedModel(TransformerModel):
-    kind = "looped"
+    Options = LoopedOptions
 
 
-class _Reader:
-    def __init__(self, placed: _Placed, loops: int, cached: bool) -> None:
-        self._placed, self._loops = placed, loops
+class _TransformerReader:
+    def __init__(self, on_device: _OnDevice, loops: int, cached: bool) -> None:
+        self._placed, self._loops = on_device, loops
         self._cache = Cache(loops) if cached else None
         self._started = False
 

@@ -8,6 +8,7 @@ import numpy as np
 from tallylm._base.arrays import Array, spans
 from tallylm._kernels.hashing import new_map
 from tallylm._runtime.parallel import map_shards
+from tallylm.interface import TokenScores
 from tallylm.models.ram.gate import Learner
 from tallylm.models.ram.member import Member
 from tallylm.models.ram.paths import Walk, floored_log, walk_paths
@@ -37,9 +38,9 @@ class RamAdaptation:
         self._learners = [Learner.for_gate(each.network.gate) for each in members]
         self._past = Documents.of([])
 
-    def log_probs_and_hits(self, docs: Documents) -> tuple[Array, Array]:
+    def score_tokens(self, docs: Documents) -> TokenScores:
         found = score_sections(docs, _SECTION, self._wiring.reach, self._read)
-        return floored_log(found[0]), found[1] <= found[0]
+        return TokenScores(floored_log(found[0]), found[1] <= found[0])
 
     def _read(self, new: Documents) -> Array:
         docs, first = Documents.join([self._past, new]), len(self._past.tokens)

@@ -11,7 +11,7 @@ from tallylm._base.arrays import Array, spans
 from tallylm._kernels.hashing import GOLDEN, new_map
 from tallylm._runtime import scratch
 from tallylm._runtime.parallel import Local, map_anywhere
-from tallylm.models.common import original_places
+from tallylm.models.common import original_positions
 from tallylm.models.ram.tape import NO_LINK, link_addresses, read_tape
 from tallylm.models.ram.tree import Tree
 from tallylm.models.ram.wiring import Wiring
@@ -51,7 +51,7 @@ class Text(NamedTuple):
         if tokenizer.unit == "stream" and len(docs) > 1:
             # Separate texts show how a line starts and ends, which `score` will ask of the model.
             docs = docs.as_lines(tokenizer.end)
-        counted, size = original_places(docs, tokenizer), len(tokenizer)
+        counted, size = original_positions(docs, tokenizer), len(tokenizer)
         counts = np.zeros(size, np.int64)
         for chunk in scratch.chunks(counted):
             np.add.at(counts, docs.tokens[chunk], 1)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallylm._base.errors import require
-from tallylm.models.common import WiringSource, read_wiring
+from tallylm.models.common import read_wiring
+from tallylm.models.options import WiringSource
 from tallylm.models.ram.counting import Text
 from tallylm.models.ram.likeness import Likeness
 from tallylm.models.ram.wiring import Wiring
@@ -126,7 +126,6 @@ _PLANS = {
 
 def choose_plan(effort: str, wiring: WiringSource | None, text: Text) -> Plan:
     """Subwords, and scripts with thousands of characters, are syllables."""
-    require(effort in EFFORTS, f"--effort takes fast, default or max, not {effort!r}")
     beyond_an_alphabet = np.sort(text.counts)[:-256].sum() / text.counts.sum()
     kind = "syllables" if beyond_an_alphabet > 0.01 else "letters"
     plan = _PLANS["words" if text.tokenizer.spec == "word" else kind][EFFORTS.index(effort)]

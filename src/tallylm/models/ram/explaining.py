@@ -8,11 +8,11 @@ import numpy as np
 
 from tallylm._base.arrays import Array, offsets_of
 from tallylm.interface import Evidence
-from tallylm.models.common import best_of, context_name, count_sentence
+from tallylm.models.common import context_name, count_sentence
 from tallylm.models.ram.fields import Field
 from tallylm.models.ram.gate import COLUMNS
 from tallylm.models.ram.paths import Walk, walk_paths
-from tallylm.models.ram.reading import Reader, leaders_of_mean
+from tallylm.models.ram.reading import Reader
 from tallylm.models.ram.wiring import Wiring, parse_taps
 
 # In the order in which they read best. The page fills in the words.
@@ -68,15 +68,6 @@ def _phrases(neuron: str) -> list[str]:
     if Field.WORD in fields and phrases == ["after {1-1}"]:
         phrases, fields = ["{word_or_last}"], fields - {Field.WORD}
     return phrases + [phrase for field, phrase in _FIELD_PHRASES.items() if field in fields]
-
-
-def top_k(
-    readers: Sequence[Reader], positions: Array, count: int, floor: float
-) -> tuple[Array, Array]:
-    """`[positions, count]` of the likeliest tokens, and of their probabilities."""
-    at, tokens, probs = leaders_of_mean(readers, readers, positions, np.full(len(positions), floor))
-    best = best_of(np.zeros(len(positions)), np.searchsorted(positions, at), tokens, probs, count)
-    return best.tokens, best.probs
 
 
 def attribution(readers: Sequence[Reader], positions: Array) -> Array:

@@ -9,7 +9,6 @@ import numpy as np
 from tallylm._base import progress
 from tallylm._base.arrays import Array
 from tallylm._runtime import scratch
-from tallylm._runtime.budget import working_bytes
 from tallylm._runtime.parallel import map_shards
 from tallylm.models.ram.bench import Network
 from tallylm.models.ram.counting import Earlier, TableCounter, Text
@@ -32,7 +31,6 @@ from tallylm.text.tokenizers import Tokenizer
 _MOST_PASSES = 3
 _GROWTH = 0.25
 _FEWEST_TREE_PLACES, _MOST_TREE_PLACES = 2_000, 1 << 22
-_BYTES_FOR_A_NEIGHBOUR = 50
 _HELD_FROM_VECTORS = 0.3
 _VECTOR_PASSES, _MOST_VECTOR_TOKENS = 2, 30_000_000
 _VECTOR_RATE, _LAST_VECTOR_RATE = 0.06, 0.03
@@ -77,7 +75,7 @@ def plant(
 ) -> Sapling:
     tokenizer, wiring, tokens = text.tokenizer, plan.wiring, text.docs.tokens
     masses = text.counts + text.stand_ins.sum() * (np.arange(len(tokenizer)) == tokenizer.unknown)
-    places = _text_for_tree(split, len(text.counted), len(likeness.neighbours) * len(plan.trees))
+    places = _text_for_tree(split, len(text.counted))
     alike = token_vectors(likeness, tokens, places, masses, tokenizer.pieces, rng)
     tree, vectors = grow_tree(alike, masses, rng), Vectors.none()
     if wiring.vectors:
@@ -101,9 +99,7 @@ def update_members(
     text, hosts = Text.of(docs, tokenizer, known), np.zeros(0, np.int64)
     if len(tokenizer) > known:
         tokens, rng = text.docs.tokens, np.random.default_rng(seed)
-        places = np.arange(
-            0, len(tokens), 1 + 2 * _BYTES_FOR_A_NEIGHBOUR * len(tokens) // working_bytes()
-        )
+        places = scratch.keep(np.arange(0, len(tokens), 1 + len(tokens) // _MOST_TREE_PLACES))
         alike = token_vectors(Likeness(), tokens, places, text.counts, tokenizer.pieces, rng)
         hosts = find_hosts(alike, text.counts, known)
     # A gate misjudges tables much fuller than those it learned on, so it then goes on learning.
@@ -130,7 +126,7 @@ def update_members(
     return _learn(text, wiring, list(map(regrow, members)), seed)
 
 
-def _text_for_tree(split: Split, tokens: int, neighbours: int) -> Array:
+def _text_for_tree(split: Split, tokens: int) -> Array:
     """A tree that has seen the folds fits them too well, which misleads the gate.
 
     So it sees none of them where enough text is left, and half otherwise. A tiny text gets a
@@ -140,8 +136,8 @@ def _text_for_tree(split: Split, tokens: int, neighbours: int) -> Array:
     if len(places) < tokens // 2:
         halves = (block[: len(block) // 2] for fold in split.folds for block in fold)
         places = np.concatenate([places, *halves])
-    most = min(_MOST_TREE_PLACES, working_bytes() // (_BYTES_FOR_A_NEIGHBOUR * neighbours))
-    places = scratch.every(scratch.select(places, places > 0), 1 + len(places) // most)
+    step = 1 + len(places) // _MOST_TREE_PLACES
+    places = scratch.keep(scratch.every(scratch.select(places, places > 0), step))
     return places if len(places) >= _FEWEST_TREE_PLACES else places[:0]
 
 

@@ -13,17 +13,17 @@ from tallylm._base.arrays import Array, spans, under
 from tallylm._base.errors import require
 from tallylm._io import store
 from tallylm._runtime.parallel import map_shards
-from tallylm.interface import Evidence, Inspection, Leaders, ModelKind, Peaks, Stored
-from tallylm.models.common import WiringSource
+from tallylm.interface import Evidence, ModelKind, Stored, TokenScores, TopK
+from tallylm.models.options import RamOptions
 from tallylm.models.ram.adapting import RamAdaptation
 from tallylm.models.ram.counting import Text
-from tallylm.models.ram.efforts import choose_plan
-from tallylm.models.ram.explaining import attribution, evidence_of, top_k
+from tallylm.models.ram.efforts import Plan, choose_plan
+from tallylm.models.ram.explaining import attribution, evidence_of
 from tallylm.models.ram.fitting import fit_members, update_members
 from tallylm.models.ram.forest import ForestState
 from tallylm.models.ram.member import Member
 from tallylm.models.ram.paths import floored_log
-from tallylm.models.ram.reading import Bar, Reader, score_sections, score_span
+from tallylm.models.ram.reading import Bar, Reader, leaders_of_mean, score_sections, score_span
 from tallylm.models.ram.room import BYTES_FOR_A_WORD, least_counts, require_room
 from tallylm.models.ram.search import RamProblem
 from tallylm.models.ram.state import RamState
@@ -41,10 +41,11 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True, eq=False)
 class RamModel(ModelKind):
+    Options = RamOptions
     default_tokens: ClassVar[str] = "char+byte"
-    default_docs: ClassVar[str] = "file"
     bytes_for_a_word: ClassVar[int] = BYTES_FOR_A_WORD
     reveals_text = True
+    scores_sparsely = True
     searchable = True
 
     tokenizer: Tokenizer
@@ -55,18 +56,8 @@ class RamModel(ModelKind):
     recency: bool = True
 
     @classmethod
-    def fit(
-        cls,
-        docs: Documents,
-        tokenizer: Tokenizer,
-        *,
-        seed: int = 0,
-        effort: str = "default",
-        wiring: WiringSource | None = None,
-    ) -> Self:
-        require_room(docs, tokenizer, effort == "max")
-        text = Text.of(docs, tokenizer)
-        return cls(tokenizer, *fit_members(text, choose_plan(effort, wiring, text), seed))
+    def fit(cls, docs: Documents, tokenizer: Tokenizer, *, seed: int = 0, **options: Any) -> Self:
+        return cls(tokenizer, *fit_members(*_planned(docs, tokenizer, RamOptions(**options)), seed))
 
     @classmethod
     def wiring_problem(
@@ -80,11 +71,8 @@ class RamModel(ModelKind):
         **options: Any,
     ) -> RamProblem:
         require(device is None, "--device is for bit-clusters alone")
-        effort = options.get("effort", "default")
-        require_room(docs, tokenizer, effort == "max")
-        text = Text.of(docs, tokenizer)
-        plan = choose_plan(effort, options.get("wiring"), text)
-        return RamProblem(text, plan, np.random.default_rng(seed), from_random, effort)
+        chosen, rng = RamOptions(**options), np.random.default_rng(seed)
+        return RamProblem(*_planned(docs, tokenizer, chosen), rng, from_random, chosen.effort)
 
     def check_updatable(self) -> None:
         if self.pruned:
@@ -166,44 +154,38 @@ class RamModel(ModelKind):
     def log_probs(self, docs: Documents) -> Array:
         return floored_log(self._score(docs, None)[0])
 
-    def log_probs_and_hits(self, docs: Documents) -> tuple[Array, Array]:
-        probs, rivals = self._score(docs, "own")
-        return floored_log(probs), rivals <= probs
+    def score_tokens(self, docs: Documents, top_k: TopK | None = None) -> TokenScores:
+        if top_k is None:
+            probs, best_other = self._score(docs, "own")
+            return TokenScores(floored_log(probs), best_other <= probs)
+        if top_k.k == 1 and not top_k.needs_tokens and top_k.positions is None:
+            probs, max_probs = self._score(docs, top_k.min_prob)
+            return TokenScores(floored_log(probs), top_probs=max_probs[:, None])
+        return self._list(docs, top_k.positions_in(docs), top_k.k, top_k.min_prob)
 
-    def peaks(self, docs: Documents) -> Peaks:
-        probs, rivals = self._score(docs, "floor")
-        return Peaks(floored_log(probs), rivals)
-
-    def leaders(self, docs: Documents, count: int, floor: float) -> Leaders:
-        def propose(readers: list[Reader], span: tuple[int, int]) -> tuple[Array, Array]:
-            return top_k(readers, np.arange(*span), count, floor)
-
-        columns = map(np.concatenate, zip(*self._map(docs, _SHARD, propose), strict=True))
-        return Leaders(self.log_probs(docs), *columns)
-
-    def evidence(self, docs: Documents) -> Evidence:
-        parts = self._map(docs, _EXPLAINED, lambda each, span: attribution(each, np.arange(*span)))
-        return evidence_of(self.wiring, self.recency, np.concatenate(parts, axis=1))
-
-    def lean_log_probs(self, docs: Documents) -> Array:
-        def ask(readers: list[Reader], at: Array, rows: slice) -> None:
+    def _list(self, docs: Documents, positions: Array, k: int, min_prob: float) -> TokenScores:
+        def score(readers: list[Reader], at: Array, rows: slice) -> None:
             tokens = readers[0].tape.tokens[at]
-            probs[rows] = np.mean([reader.ask(at, tokens) for reader in readers], axis=0)
+            logs[rows] = floored_log(np.mean([each.ask(at, tokens) for each in readers], axis=0))
+            if k:
+                where, ids, probs = leaders_of_mean(
+                    readers, readers, at, np.full(len(at), min_prob)
+                )
+                best = TokenScores.from_candidates(at, np.searchsorted(at, where), ids, probs, k)
+                top_probs[rows], top_tokens[rows] = best.top_probs, best.top_tokens
 
-        probs = np.empty(len(docs.tokens))
-        self._visit(docs, np.arange(len(probs), dtype=np.int32), _SHARD, ask)
-        return floored_log(probs)
+        logs, shape = np.empty(len(positions)), (len(positions), k)
+        top_probs, top_tokens = np.empty(shape, np.float32), np.empty(shape, np.int32)
+        self._visit(docs, positions, _SHARD, score)
+        return TokenScores(logs, top_probs=top_probs, top_tokens=top_tokens)
 
-    def inspect(self, docs: Documents, positions: Array, count: int, floor: float) -> Inspection:
-        def look(readers: list[Reader], at: Array, rows: slice) -> None:
+    def evidence(self, docs: Documents, positions: Array) -> Evidence:
+        def attribute(readers: list[Reader], at: Array, rows: slice) -> None:
             columns[:, rows] = attribution(readers, at)
-            tokens[rows], probs[rows] = top_k(readers, at, count, floor)
 
-        size, neurons = len(positions), self.running[0].network.gate.neurons
-        columns = np.empty((3, size, neurons), np.float32)
-        tokens, probs = np.empty((size, count), np.int32), np.empty((size, count), np.float32)
-        self._visit(docs, positions, _EXPLAINED, look)
-        return Inspection(tokens, probs, evidence_of(self.wiring, self.recency, columns))
+        columns = np.empty((3, len(positions), self.running[0].network.gate.neurons), np.float32)
+        self._visit(docs, positions, _EXPLAINED, attribute)
+        return evidence_of(self.wiring, self.recency, columns)
 
     def _visit(
         self,
@@ -215,7 +197,7 @@ class RamModel(ModelKind):
         """Work on shards of rising positions: as they stand on a short tape, and as rows."""
         openings: list[Array | None] = [None] * len(self.running)
         context = HORIZON + self.wiring.reach
-        for start, stop in spans(int(positions[-1]) + 1, _LEAN_SECTION):
+        for start, stop in spans(int(positions.max(initial=-1)) + 1, _LEAN_SECTION):
             section = docs.section(start, stop, context)
             origin, tapes = stop - len(section.tokens), self._tapes(section, openings)
             first, last = np.searchsorted(positions, [start, stop]).tolist()
@@ -235,16 +217,14 @@ class RamModel(ModelKind):
 
         def score(section: Documents) -> Array:
             found = np.ones((2, len(section.tokens)))
-            self._map(section, _SHARD, lambda own, span: score_span(own, section, span, bar, found))
+            tapes = self._tapes(section, [None] * len(self.running))
+            shards = spans(len(section.tokens), _SHARD)
+            self._read(
+                tapes, shards, lambda each, span: score_span(each, section, span, bar, found)
+            )
             return found
 
         return score_sections(docs, _SECTION, self.wiring.reach, score)
-
-    def _map(
-        self, docs: Documents, size: int, work: Callable[[list[Reader], tuple[int, int]], Result]
-    ) -> list[Result]:
-        tapes = self._tapes(docs, [None] * len(self.running))
-        return self._read(tapes, spans(len(docs.tokens), size), work)
 
     def _tapes(self, docs: Documents, openings: Sequence[Array | None]) -> list[Tape]:
         return [
@@ -266,3 +246,9 @@ class RamModel(ModelKind):
             return [Reader(member.network, tape, self.recency) for member, tape in pairs]
 
         return list(map_shards(lambda span: work(readers_of(threading.get_ident()), span), shards))
+
+
+def _planned(docs: Documents, tokenizer: Tokenizer, options: RamOptions) -> tuple[Text, Plan]:
+    require_room(docs, tokenizer, options.effort == "max")
+    text = Text.of(docs, tokenizer)
+    return text, choose_plan(options.effort, options.wiring, text)

@@ -6,15 +6,14 @@ from typing import Literal
 import numpy as np
 
 from tallylm._base.arrays import Array, spans
-from tallylm.interface import PEAK_FLOOR
 from tallylm.models.ram.bench import Bench, Network
 from tallylm.models.ram.frontier import Frontier, find_rivals, list_leaders
 from tallylm.models.ram.paths import Walk, walk_paths
 from tallylm.models.ram.tape import HORIZON, Tape
 from tallylm.text.documents import Documents
 
-Bar = Literal["own", "floor"] | None
-"""Which rivals to seek: any that passes the token's own probability, or the best past the floor."""
+Bar = Literal["own"] | float | None
+"""Which rivals to seek: any that passes the token's own probability, or the best past a number."""
 
 
 class Reader:
@@ -84,7 +83,7 @@ def score_span(
     probs[part] = total / len(readers)
     if not bar:
         return
-    rivals[part] = probs[part] if bar == "own" else np.maximum(probs[part], PEAK_FLOOR)
+    rivals[part] = probs[part] if bar == "own" else np.maximum(probs[part], bar)
     if len(readers) == 1:
         readers[0].raise_to_rivals(runs, rivals, bar == "own")
         return
@@ -92,7 +91,7 @@ def score_span(
         bars = rivals[part] = len(readers) * probs[part]
         readers[0].raise_to_rivals(runs, rivals, True)
         rivals[part] = np.where(rivals[part] > bars, rivals[part] / len(readers), probs[part])
-    undecided = (probs[part] <= 0.5) & ((rivals[part] <= probs[part]) | (bar == "floor"))
+    undecided = (probs[part] <= 0.5) & ((rivals[part] <= probs[part]) | (bar != "own"))
     _find_rivals_of_mean(readers, span[0] + np.flatnonzero(undecided), bar, found)
 
 

@@ -1,4 +1,7 @@
-"""What both weightless models share: fitting, storage and the two paths."""
+"""What both weightless models share: their wiring, fitting, storage and the two paths.
+
+They read the last few token ids in binary. A `BitWiring` says which bits each neuron reads.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
@@ -12,20 +15,25 @@ from tallylm._base.errors import require
 from tallylm._io import store
 from tallylm._runtime.budget import require_memory
 from tallylm._runtime.parallel import map_shards
-from tallylm.interface import Evidence, Leaders, ModelKind, Stored
-from tallylm.models.common import TokenState, WiringSource, best_of, original_places, read_wiring
+from tallylm.interface import Evidence, ModelKind, Stored, TokenScores, TopK, WiringProblem
+from tallylm.models.common import TokenState, held_out_mask, original_positions, read_wiring
+from tallylm.models.options import ClustersOptions
 from tallylm.ramnet.clusters import Predictions, fit_gain
 from tallylm.ramnet.parts import flatten, rebuild
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
-
-# --- What weightless models read: the last few token ids, in binary.
 
 Clusters = tuple[tuple[tuple[int, ...], ...], ...]
 
 MAX_CONTEXT = 64
 MAX_NEURONS = 1 << 14
 _FADING = 6.0  # a wire to the token before is so many times less likely
+_CONTEXT = 4
+_BLOCKS, _HELD_SHARE = 20, 0.1
+_SHARD = 1 << 12
+_BYTES_FOR_A_TOKEN = 100  # to fit
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -51,15 +59,17 @@ class BitWiring:
                     f"it takes the whole numbers context (1 to {MAX_CONTEXT}) and token_bits "
                     "(1 to 24), and the list clusters"
                 )
-        if not (clusters and all(isinstance(own, list | tuple) and own for own in clusters)):
+        if not (
+            clusters and all(isinstance(cluster, list | tuple) and cluster for cluster in clusters)
+        ):
             raise ValueError("each cluster is a list of neurons")
         if sum(map(len, clusters)) > MAX_NEURONS:
             raise ValueError(f"it has more than {MAX_NEURONS:,} neurons")
-        for wires in (wires for own in clusters for wires in own):
+        for wires in (wires for cluster in clusters for wires in cluster):
             listed = isinstance(wires, list | tuple) and len(wires) <= 64
             if not (listed and all(isinstance(wire, int) and wire in inputs for wire in wires)):
                 raise ValueError(f"a neuron is a list of up to 64 inputs, each below {len(inputs)}")
-        return cls(context, bits, tuple(tuple(map(tuple, own)) for own in clusters))
+        return cls(context, bits, tuple(tuple(map(tuple, cluster)) for cluster in clusters))
 
     @property
     def inputs(self) -> int:
@@ -67,7 +77,7 @@ class BitWiring:
 
     @property
     def neurons(self) -> list[tuple[int, ...]]:
-        return [wires for own in self.clusters for wires in own]
+        return [wires for cluster in self.clusters for wires in cluster]
 
     @property
     def odds(self) -> Array:
@@ -82,11 +92,11 @@ class BitWiring:
             chosen = rng.choice(self.inputs, min(width, self.inputs), replace=False, p=self.odds)
             return tuple(sorted(chosen.tolist()))
 
-        clusters = tuple(tuple(map(wires, own)) for own in widths.tolist())
+        clusters = tuple(tuple(map(wires, row)) for row in widths.tolist())
         return BitWiring(self.context, self.token_bits, clusters)
 
     def rows(self, docs: Documents, positions: Array, history: Array) -> Array:
-        """The input bits for the tokens at `places`. Before a document, every bit is 1."""
+        """The input bits for the tokens at `positions`. Before a document, every bit is 1."""
         back = np.arange(1, self.context + 1)
         ids = docs.tokens.take(positions[:, None] - back, mode="clip")
         ids[history[positions, None] < back] = -1
@@ -94,29 +104,19 @@ class BitWiring:
         return np.unpackbits(data, 1, self.token_bits).reshape(len(positions), self.inputs)
 
 
-# --- What both weightless models share: fitting, storage and the two paths.
-
-_CONTEXT = 4
-_BLOCKS, _HELD_SHARE = 20, 0.1
-_SHARD = 1 << 12
-Result = TypeVar("Result")
-
-
-def split_places(docs: Documents, tokenizer: Tokenizer, most: int) -> tuple[Array, Array]:
-    """The places to write, and up to `most` held out in blocks. Long copies are in neither."""
-    positions = original_places(docs, tokenizer)
-    share = min(_HELD_SHARE, most / len(positions))
-    held = np.arange(len(positions)) * _BLOCKS / len(positions) % 1 >= 1 - share
+def split_positions(docs: Documents, tokenizer: Tokenizer, most: int) -> tuple[Array, Array]:
+    """The positions to write, and up to `most` held out in blocks. Long copies are in neither."""
+    positions = original_positions(docs, tokenizer)
+    held = held_out_mask(len(positions), _BLOCKS, min(_HELD_SHARE, most / len(positions)))
     return positions[~held], positions[held]
 
 
 @dataclass(frozen=True, eq=False)
 class WeightlessModel(ModelKind):
+    Options = ClustersOptions
     default_tokens: ClassVar[str] = "char+byte"
-    default_docs: ClassVar[str] = "file"
     searchable = True
     name: ClassVar[str]
-    bytes_for_a_token: ClassVar[int] = 100  # to fit
 
     tokenizer: Tokenizer
     wiring: BitWiring
@@ -132,6 +132,10 @@ class WeightlessModel(ModelKind):
     @abstractmethod
     def new_layer(cls, wiring: BitWiring, ids: int, tokens: int) -> Any: ...
 
+    @classmethod
+    @abstractmethod
+    def problem_class(cls) -> Callable[..., WiringProblem]: ...
+
     @abstractmethod
     def write(self, docs: Documents, positions: Array) -> None: ...
 
@@ -139,11 +143,11 @@ class WeightlessModel(ModelKind):
     def verdict(self, rows: Array, tokens: Array) -> Predictions: ...
 
     @abstractmethod
-    def likely(self, rows: Array, floor: float) -> tuple[Array, Array, Array]:
-        """The rows and tokens whose probabilities reach the floor, and those probabilities."""
+    def likely(self, rows: Array, min_prob: float) -> tuple[Array, Array, Array]:
+        """The rows and tokens whose probabilities reach `min_prob`, and those probabilities."""
 
     @abstractmethod
-    def testimony(self, rows: Array, tokens: Array) -> Evidence: ...
+    def evidence_for(self, rows: Array, tokens: Array) -> Evidence: ...
 
     @abstractmethod
     def distribution(self, row: Array) -> Array: ...
@@ -153,54 +157,47 @@ class WeightlessModel(ModelKind):
         """Raise `ValueError` unless the layer, the wiring and the tokenizer fit each other."""
 
     @classmethod
-    def fit(
-        cls,
-        docs: Documents,
-        tokenizer: Tokenizer,
-        *,
-        seed: int = 0,
-        wiring: WiringSource | None = None,
-        context: int | None = None,
-        neurons: int | None = None,
-        bits: int | None = None,
-    ) -> Self:
-        """`neurons` is the number in each cluster, and `bits` the width of their addresses."""
-        require_memory(cls.bytes_for_a_token * len(docs.tokens), cls.name)
-        own = cls.wiring_for(docs, tokenizer, seed, wiring, context, neurons, bits)
-        model = cls(tokenizer, own, cls.new_layer(own, len(tokenizer), len(docs.tokens)), 1.0)
-        written, held = split_places(docs, tokenizer, 10_000)
+    def fit(cls, docs: Documents, tokenizer: Tokenizer, *, seed: int = 0, **options: Any) -> Self:
+        require_memory(_BYTES_FOR_A_TOKEN * len(docs.tokens), cls.name)
+        wiring = cls.wiring_for(docs, tokenizer, seed, ClustersOptions(**options))
+        model = cls(tokenizer, wiring, cls.new_layer(wiring, len(tokenizer), len(docs.tokens)), 1.0)
+        written, held = split_positions(docs, tokenizer, 10_000)
         model.write(docs, written)
         if len(held):
-            verdict = model.verdict(own.rows(docs, held, docs.history()), docs.tokens[held])
+            verdict = model.verdict(wiring.rows(docs, held, docs.history()), docs.tokens[held])
             model.write(docs, held)
             return replace(model, gain=fit_gain(verdict.log_probs))
         return model
 
     @classmethod
     def wiring_for(
+        cls, docs: Documents, tokenizer: Tokenizer, seed: int, options: ClustersOptions
+    ) -> BitWiring:
+        """The wiring that the options name, or else a random one of their sizes."""
+        token_bits = len(tokenizer).bit_length()
+        if options.wiring is not None:
+            wiring = read_wiring(options.wiring, cls.name, BitWiring.restore)
+            problem = f"the wiring is for tokens of {wiring.token_bits} bits, not {token_bits}"
+            require(wiring.token_bits == token_bits, problem)
+            return wiring
+        widths = cls.widths(len(tokenizer), len(docs.tokens), options.neurons, options.bits)
+        empty = BitWiring(int(options.context or _CONTEXT), token_bits, ())
+        return empty.drawn(widths, np.random.default_rng(seed))
+
+    @classmethod
+    def wiring_problem(
         cls,
         docs: Documents,
         tokenizer: Tokenizer,
+        *,
         seed: int,
-        wiring: WiringSource | None = None,
-        context: int | None = None,
-        neurons: int | None = None,
-        bits: int | None = None,
-    ) -> BitWiring:
-        token_bits, sizes = len(tokenizer).bit_length(), (context, neurons, bits)
-        if wiring is not None:
-            require(sizes == (None,) * 3, "--wiring already sets context, neurons and bits")
-            own = read_wiring(wiring, cls.name, BitWiring.restore)
-            problem = f"the wiring is for tokens of {own.token_bits} bits, not {token_bits}"
-            require(own.token_bits == token_bits, problem)
-            return own
-        limits = {"context": MAX_CONTEXT, "neurons": MAX_NEURONS // 24, "bits": 64}
-        for size, (name, most) in zip(sizes, limits.items(), strict=True):
-            valid = size is None or (isinstance(size, int) and 1 <= size <= most)
-            require(valid, f"{name} must be from 1 to {most}")
-        widths = cls.widths(len(tokenizer), len(docs.tokens), neurons, bits)
-        empty = BitWiring(context or _CONTEXT, token_bits, ())
-        return empty.drawn(widths, np.random.default_rng(seed))
+        from_random: bool,
+        device: str | None,
+        **options: Any,
+    ) -> WiringProblem:
+        wiring = cls.wiring_for(docs, tokenizer, seed, ClustersOptions(**options))
+        rng = np.random.default_rng(seed) if from_random else None
+        return cls.problem_class()(docs, tokenizer, wiring, rng, device)
 
     @classmethod
     def restore(cls, stored: Stored, tokenizer: Tokenizer) -> Self:
@@ -230,37 +227,38 @@ class WeightlessModel(ModelKind):
         }
 
     def log_probs(self, docs: Documents) -> Array:
-        return self.log_probs_and_hits(docs)[0]
+        return self.score_tokens(docs).log_probs
 
-    def log_probs_and_hits(self, docs: Documents) -> tuple[Array, Array]:
-        logs, hits = np.empty(len(docs.tokens)), np.empty(len(docs.tokens), np.bool_)
+    def score_tokens(self, docs: Documents, top_k: TopK | None = None) -> TokenScores:
+        def score(rows: Array, tokens: Array) -> TokenScores:
+            verdict = self.verdict(rows, tokens)
+            logs = verdict.log_probs(self.gain)
+            if top_k is None:
+                return TokenScores(logs, verdict.hits(self.gain))
+            return TokenScores.from_candidates(logs, *self.likely(rows, top_k.min_prob), top_k.k)
 
-        def score(positions: Array, rows: Array) -> None:
-            verdict = self.verdict(rows, docs.tokens[positions])
-            logs[positions], hits[positions] = verdict.log_probs(self.gain), verdict.hits(self.gain)
+        positions = top_k.positions_in(docs) if top_k else np.arange(len(docs.tokens))
+        return TokenScores.join(self._map(docs, positions, score))
 
-        self._map(docs, score)
-        return logs, hits
-
-    def leaders(self, docs: Documents, count: int, floor: float) -> Leaders:
-        def propose(positions: Array, rows: Array) -> Leaders:
-            logs = self.verdict(rows, docs.tokens[positions]).log_probs(self.gain)
-            return best_of(logs, *self.likely(rows, floor), count)
-
-        return Leaders(*map(np.concatenate, zip(*self._map(docs, propose), strict=True)))
-
-    def evidence(self, docs: Documents) -> Evidence:
-        parts = self._map(
-            docs, lambda positions, rows: self.testimony(rows, docs.tokens[positions])
+    def evidence(self, docs: Documents, positions: Array) -> Evidence:
+        parts = self._map(docs, positions, self.evidence_for)
+        columns = zip(
+            *((part.attribution, part.counts, part.totals) for part in parts), strict=True
         )
-        say, own, totals = map(np.concatenate, zip(*(part[2:5] for part in parts), strict=True))
-        return parts[0]._replace(say=say, own=own, totals=totals)
+        attribution, counts, totals = map(np.concatenate, columns)
+        return parts[0]._replace(attribution=attribution, counts=counts, totals=totals)
 
-    def _map(self, docs: Documents, work: Callable[[Array, Array], Result]) -> list[Result]:
-        """Over shards of places, with their rows of input bits."""
+    def _map(
+        self, docs: Documents, positions: Array, work: Callable[[Array, Array], _Result]
+    ) -> list[_Result]:
+        """`work` takes the input bits and the tokens of a shard of the positions."""
         history = docs.history()
-        shards = (np.arange(*span) for span in spans(len(history), _SHARD))
-        return list(map_shards(lambda own: work(own, self.wiring.rows(docs, own, history)), shards))
+
+        def run(span: tuple[int, int]) -> _Result:
+            shard = positions[slice(*span)]
+            return work(self.wiring.rows(docs, shard, history), docs.tokens[shard])
+
+        return list(map_shards(run, list(spans(len(positions), _SHARD)) or [(0, 0)]))
 
     def start(self) -> TokenState:
         def predict(context: list[int]) -> Array:

@@ -1,6 +1,6 @@
 """The two weightless models: a cluster of neurons for each token, or for each bit of its id."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -25,35 +25,25 @@ from tallylm.ramnet.layers import RAMLayer, to_bits
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
 
-# --- A cluster of neurons for each token. Its score is the share of them that hold TRUE.
-
-_TOKEN_NEURONS = 32
+_TOKEN_NEURONS, _BIT_NEURONS = 32, 8
+_ROWS_AT_ONCE = 1 << 14
 
 
 def token_outcomes(ballots: VoteCounts, tokens: Array) -> Predictions:
-    own, spread, leader = ballots
-    return Predictions(lambda gain: log_shares(own, spread, gain), lambda gain: leader == tokens)
+    votes, spread, winner = ballots
+    return Predictions(lambda gain: log_shares(votes, spread, gain), lambda gain: winner == tokens)
 
 
 class TokenClusters(WeightlessModel):
+    """A cluster of neurons for each token. Its score is the share of them that hold TRUE."""
+
     name: ClassVar[str] = "token-clusters"
 
     @classmethod
-    def wiring_problem(
-        cls,
-        docs: Documents,
-        tokenizer: Tokenizer,
-        *,
-        seed: int,
-        from_random: bool,
-        device: str | None,
-        **options: Any,
-    ) -> WiringProblem:
-        from tallylm.models.weightless.search import TokenClustersProblem
+    def problem_class(cls) -> Callable[..., WiringProblem]:
+        from tallylm.models.weightless.search import TokenClustersProblem  # it imports this module
 
-        wiring = cls.wiring_for(docs, tokenizer, seed, **options)
-        rng = np.random.default_rng(seed) if from_random else None
-        return TokenClustersProblem(docs, tokenizer, wiring, rng, device)
+        return TokenClustersProblem
 
     @classmethod
     def widths(cls, ids: int, tokens: int, neurons: int | None, bits: int | None) -> Array:
@@ -74,15 +64,15 @@ class TokenClusters(WeightlessModel):
     def verdict(self, rows: Array, tokens: Array) -> Predictions:
         return token_outcomes(self.layer.vote_counts(rows, tokens), tokens)
 
-    def likely(self, rows: Array, floor: float) -> tuple[Array, Array, Array]:
+    def likely(self, rows: Array, min_prob: float) -> tuple[Array, Array, Array]:
         spread = self.layer.vote_counts(rows, np.zeros(len(rows), np.int32)).histogram
         by_votes = np.exp(log_shares(np.arange(spread.shape[1])[:, None], spread, self.gain))
-        positions, tokens, votes = self.layer.with_votes(rows, (by_votes < floor).sum(axis=0))
+        positions, tokens, votes = self.layer.with_votes(rows, (by_votes < min_prob).sum(axis=0))
         return positions, tokens, by_votes[votes, positions]
 
-    def testimony(self, rows: Array, tokens: Array) -> Evidence:
+    def evidence_for(self, rows: Array, tokens: Array) -> Evidence:
         """A neuron's vote is shared among the tokens that it holds TRUE for."""
-        own, totals = self.layer.tallies(rows, tokens)
+        counts, totals = self.layer.tallies(rows, tokens)
         names = [f"neuron {n}, {len(wires)} bits" for n, wires in enumerate(self.wiring.neurons)]
         sentences = [
             f"Table {number}, which reads parts of {{1-{reach}}}, "
@@ -90,7 +80,7 @@ class TokenClusters(WeightlessModel):
             for number, wires in enumerate(self.wiring.neurons, 1)
             for reach in [max(wires, default=0) // self.wiring.token_bits + 1]
         ]
-        return Evidence(names, "share", own / np.maximum(totals, 1), own, totals, sentences)
+        return Evidence(names, "share", counts / np.maximum(totals, 1), counts, totals, sentences)
 
     def distribution(self, row: Array) -> Array:
         votes = self.layer.votes(row)[0]
@@ -102,12 +92,6 @@ class TokenClusters(WeightlessModel):
 
     def describe(self) -> Mapping[str, Any]:
         return {**super().describe(), **self.layer.sizes()}
-
-
-# --- A cluster of counting neurons for each bit of the next token's id.
-
-_BIT_NEURONS = 8
-_ROWS_AT_ONCE = 1 << 14
 
 
 def id_bits(ids: int) -> int:
@@ -129,24 +113,15 @@ def bit_outcomes(logits: Array, tokens: Array, ids: int) -> Predictions:
 
 
 class BitClusters(WeightlessModel):
+    """A cluster of counting neurons for each bit of the next token's id."""
+
     name: ClassVar[str] = "bit-clusters"
 
     @classmethod
-    def wiring_problem(
-        cls,
-        docs: Documents,
-        tokenizer: Tokenizer,
-        *,
-        seed: int,
-        from_random: bool,
-        device: str | None,
-        **options: Any,
-    ) -> WiringProblem:
-        from tallylm.models.weightless.search import BitClustersProblem
+    def problem_class(cls) -> Callable[..., WiringProblem]:
+        from tallylm.models.weightless.search import BitClustersProblem  # it imports this module
 
-        wiring = cls.wiring_for(docs, tokenizer, seed, **options)
-        rng = np.random.default_rng(seed) if from_random else None
-        return BitClustersProblem(docs, tokenizer, wiring, rng, device)
+        return BitClustersProblem
 
     @classmethod
     def widths(cls, ids: int, tokens: int, neurons: int | None, bits: int | None) -> Array:
@@ -186,16 +161,16 @@ class BitClusters(WeightlessModel):
     def verdict(self, rows: Array, tokens: Array) -> Predictions:
         return bit_outcomes(self._logits(rows), tokens, len(self.tokenizer))
 
-    def likely(self, rows: Array, floor: float) -> tuple[Array, Array, Array]:
-        return likely_ids(bit_shares(self._logits(rows), self.gain), len(self.tokenizer), floor)
+    def likely(self, rows: Array, min_prob: float) -> tuple[Array, Array, Array]:
+        return likely_ids(bit_shares(self._logits(rows), self.gain), len(self.tokenizer), min_prob)
 
-    def testimony(self, rows: Array, tokens: Array) -> Evidence:
+    def evidence_for(self, rows: Array, tokens: Array) -> Evidence:
         ones, shares = (
             to_bits(tokens, len(self._sizes)) > 0,
             bit_shares(self._logits(rows), self.gain).T,
         )
         tallies = np.add.reduceat(self.layer.tallies(rows), offsets_of(self._sizes)[:-1], 1, float)
-        own = np.where(ones, tallies[..., 1], tallies[..., 0])
+        counts = np.where(ones, tallies[..., 1], tallies[..., 0])
         names = [f"bit {bit} of the id" for bit in range(len(self._sizes))]
         sentences = [
             f"In contexts like this, binary digit {bit + 1} of the next token's number "
@@ -203,7 +178,7 @@ class BitClusters(WeightlessModel):
             for bit in range(len(self._sizes))
         ]
         gains = 1 + np.log2(np.where(ones, shares, 1 - shares))
-        return Evidence(names, "bits", gains, own, tallies.sum(2), sentences)
+        return Evidence(names, "bits", gains, counts, tallies.sum(2), sentences)
 
     def distribution(self, row: Array) -> Array:
         products = np.ones(1)

@@ -1,5 +1,6 @@
 """Searching the wiring of the weightless language models."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import lru_cache
@@ -10,7 +11,7 @@ import numpy as np
 from tallylm._base.arrays import Array
 from tallylm._base.errors import require
 from tallylm._runtime.parallel import map_shards
-from tallylm.models.weightless.base import BitWiring, split_places
+from tallylm.models.weightless.base import BitWiring, split_positions
 from tallylm.models.weightless.clusters import (
     bit_outcomes,
     clusters_of,
@@ -35,13 +36,13 @@ class _WeightlessProblem:
     start: Genome
 
     def __init__(self, docs: Documents, tokenizer: Tokenizer, wiring: BitWiring) -> None:
-        written, held = split_places(docs, tokenizer, _MOST_HELD_OUT)
+        written, held = split_positions(docs, tokenizer, _MOST_HELD_OUT)
         require(len(held) >= 100, TOO_LITTLE_TEXT)
         self.final_fit_cost = _FINAL_FIT_COST * max(1, len(written) / _MOST_WRITTEN)
         self.kept_options: Mapping[str, Any] = {}
         written, history = written[:: -(-len(written) // _MOST_WRITTEN)], docs.history()
         self.wiring, self.ids = wiring, len(tokenizer)
-        self.written, self.held = (wiring.rows(docs, own, history) for own in (written, held))
+        self.written, self.held = (wiring.rows(docs, part, history) for part in (written, held))
         self.targets, self.truth = docs.tokens[written], docs.tokens[held]
 
     def settings_of(self, genome: Genome) -> Mapping[str, Any]:
@@ -65,7 +66,8 @@ class BitClustersProblem(_WeightlessProblem):
     ) -> None:
         super().__init__(docs, tokenizer, wiring)
         clusters = clusters_of(wiring, self.ids)
-        sizes = [(-(-len(own) // 2), len(own) + -(-len(own) // 2)) for own in wiring.clusters]
+        counts = list(map(len, wiring.clusters))
+        sizes = [(math.ceil(count / 2), math.ceil(count * 1.5)) for count in counts]
         self.space = self._space(sizes, _WIDEST_DENSE, bool(random))
         self.start = self.space.random(random) if random else genome_of(wiring.clusters)
         rows = PopulationData(
