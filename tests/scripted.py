@@ -4,6 +4,7 @@ import numpy as np
 
 import tallylm
 from tallylm.api.generation import generate
+from tallylm.api.options import GenerateOptions
 from tallylm.decoding.regulators.embedders import words_of
 from tallylm.interface import LanguageModel
 
@@ -50,7 +51,9 @@ class Scripted(LanguageModel):
             {"regulate": limits | settings, "trace": trace, "anchors": anchors} if regulate else {}
         )
         options |= {"length": length, "temperature": 0, "allow_loops": True, "seed": 0}
-        return "".join(generate(self, "scripted", REQUEST, options)).strip(), trace
+        return "".join(
+            generate(self, "scripted", GenerateOptions(REQUEST, **options))
+        ).strip(), trace
 
 
 class State:

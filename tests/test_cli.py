@@ -70,7 +70,7 @@ def test_a_kind_from_an_entry_point(here, monkeypatch):
         ("fit a.txt -o m.tally --vocab-from empty.txt", "--vocab-from has no text"),
         ("fit a.txt -o m.tally --encoding undefined", "--encoding"),
         ("eval MODEL . --rejects a.txt", "in an input folder"),
-        ("eval MODEL a.txt --rejects MODEL", "other than rejects"),
+        ("eval MODEL a.txt --rejects MODEL", "is no list of rejects"),
         ("score MODEL a.txt -o out.parquet.gz", "end the name in .parquet"),
         ("fit a.txt -o nowhere/m.tally", "no folder nowhere"),
         ("fit a.txt -o m.tally --model lstm", "no model kind 'lstm'"),
@@ -132,14 +132,14 @@ def test_progress_bars_appear_on_a_terminal(cli, monkeypatch):
     assert "Training the gate" in cli.err
 
 
-def test_a_rival_arpa_file_is_cut_into_the_same_tokens(cli):
+def test_a_second_arpa_file_is_cut_into_the_same_tokens(cli):
     write("a.txt", "the cat\nsat on\n")
     cli("fit", "a.txt", "--model", "kn", "--tokens", "char", "-o", "a.arpa")
-    rival = "--against", "a.arpa", "--tokens", "char"
+    against = "--against", "a.arpa", "--tokens", "char"
     assert (
-        json.loads(cli("filter", "a.arpa", "a.txt", "-o", "b.txt", "--keep", 1, *rival, "--json"))[
-            "cut_off"
-        ]
+        json.loads(
+            cli("filter", "a.arpa", "a.txt", "-o", "b.txt", "--keep", 1, *against, "--json")
+        )["cut_off"]
         == 0
     )
 
@@ -152,7 +152,7 @@ def test_an_order_past_its_limit_does_not_wait_for_the_text(cli):
 
 
 def test_a_kind_in_the_current_folder_is_found(cli):
-    write("a.txt", "a b"), write("own_kind.py", "from unigram_plugin import Unigram")
+    write("a.txt", "a b"), write("local_kind.py", "from unigram_plugin import Unigram")
     before = list(sys.path)
-    cli("fit", "a.txt", "-o", "m.tally", "--model", "own_kind:Unigram")
+    cli("fit", "a.txt", "-o", "m.tally", "--model", "local_kind:Unigram")
     assert sys.path == before

@@ -1,7 +1,13 @@
 """Language models that fit on a CPU in seconds.
 
-model = tallylm.fit(["to be or not to be", "that is the question"])
-model.score(["to be"]).bits_per_byte
+`fit` makes a `Model` from text, `load` opens a saved one, and the `Model` scores and generates.
+
+Examples:
+    >>> import tallylm
+    >>> model = tallylm.fit(["to be or not to be", "that is the question"], "kn")
+    >>> fluent, shuffled = model.score(["not to be", "be to not"]).bits_per_byte
+    >>> bool(fluent < shuffled)
+    True
 """
 
 from importlib import import_module
@@ -18,27 +24,19 @@ from tallylm._base.errors import (
 )
 
 if TYPE_CHECKING:
-    from tallylm.api import (
-        Comparison,
-        Evaluation,
-        Explanation,
-        FilterReport,
-        Model,
-        Regulation,
-        Scores,
-        compare,
-        demo,
-        filter_scored,
-        fit,
-        load,
-        mix,
-        prompt_rules,
-        read_trace,
-        regulated,
-        trace_lines,
-        update,
-    )
+    from tallylm.analysis.comparison_page import Comparison
+    from tallylm.analysis.explanation import Explanation
+    from tallylm.api.comparison import compare
+    from tallylm.api.corpus import filter_scored
+    from tallylm.api.generation import regulated
+    from tallylm.api.mixture import mix
+    from tallylm.api.model import Model, load
+    from tallylm.api.trainer import demo, fit, update
     from tallylm.api.wiring_search import SearchResult, search_wiring
+    from tallylm.corpus.filter import FilterReport
+    from tallylm.decoding.regulators.settings import Regulation, prompt_rules
+    from tallylm.decoding.regulators.trace import read_trace, trace_lines
+    from tallylm.evaluation.metrics import Evaluation, Scores
     from tallylm.tasks import TaskResult, list_tasks, task
 
 __version__ = "0.3.0"
@@ -75,14 +73,29 @@ __all__ = [
     "update",
 ]
 
-_HOMES = {"task": "tallylm.tasks", "search": "tallylm.api.wiring_search"}
+# Each is imported on first use, so that `tallylm --help` does not wait for Numba.
+_NAMES_BY_MODULE = {
+    "analysis.comparison_page": ["Comparison"],
+    "analysis.explanation": ["Explanation"],
+    "api.comparison": ["compare"],
+    "api.corpus": ["filter_scored"],
+    "api.generation": ["regulated"],
+    "api.mixture": ["mix"],
+    "api.model": ["Model", "load"],
+    "api.trainer": ["demo", "fit", "update"],
+    "api.wiring_search": ["SearchResult", "search_wiring"],
+    "corpus.filter": ["FilterReport"],
+    "decoding.regulators.settings": ["Regulation", "prompt_rules"],
+    "decoding.regulators.trace": ["read_trace", "trace_lines"],
+    "evaluation.metrics": ["Evaluation", "Scores"],
+    "tasks": ["TaskResult", "list_tasks", "task"],
+}
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `tallylm --help` does not wait for Numba.
-    if name in __all__:
-        home = next((own for word, own in _HOMES.items() if word in name.lower()), "tallylm.api")
-        return getattr(import_module(home), name)
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return globals().setdefault(name, getattr(import_module(f"tallylm.{module}"), name))
     raise AttributeError(f"module 'tallylm' has no attribute {name!r}")
 
 

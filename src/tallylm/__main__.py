@@ -1,3 +1,5 @@
+"""`python -m tallylm` is the `tallylm` command."""
+
 from tallylm.cli import main
 
 main()

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import tallylm
+from tallylm.decoding import Sampling
 from tallylm.decoding.generation import Continuation, Dry
-from tallylm.decoding.sampler import Sampler, Sampling, WholeVocabulary
+from tallylm.decoding.sampler import Sampler, WholeVocabulary
 from tallylm.interface import ALL_TOKENS, BUILT_IN_KINDS
 
 from support import prose, sentences

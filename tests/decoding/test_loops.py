@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import tallylm
+from tallylm.decoding import Sampling
 from tallylm.decoding.generation import Continuation
-from tallylm.decoding.sampler import Sampling
 from tallylm.models.common import TokenState
 
 from support import write

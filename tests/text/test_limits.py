@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tallylm
-from tallylm.api import training_text
+from tallylm.api import reading
 from tallylm.text.formats import sources
 
 from support import SMALL_ARPA, write
@@ -122,6 +122,6 @@ def test_one_past_a_limit(cli, command, limit):
 
 
 def test_too_many_words(cli, monkeypatch):
-    monkeypatch.setattr(training_text, "MAX_VOCABULARY", 4)
+    monkeypatch.setattr(reading, "MAX_VOCABULARY", 4)
     assert "--vocab-size" in cli.refuses("fit", write("a.txt", "a b c"), *KN)
     assert len(tallylm.fit("a b c", "kn", vocab_size=2).vocabulary) == 4

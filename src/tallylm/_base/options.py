@@ -7,7 +7,8 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import MISSING, fields
 from inspect import Parameter, Signature, cleandoc
 from numbers import Integral, Real
@@ -78,8 +79,7 @@ class Option(NamedTuple):
     def parameter(self) -> Parameter:
         kind = Parameter.KEYWORD_ONLY if self.is_keyword_only else Parameter.POSITIONAL_OR_KEYWORD
         default = Parameter.empty if self.default is MISSING else self.default
-        written = getattr(self.type, "__forward_arg__", self.type)  # a type in quotes
-        return Parameter(self.name, kind, default=default, annotation=written)
+        return Parameter(self.name, kind, default=default, annotation=self.type)
 
     def check(self, value: Any) -> None:
         """Raise `OptionError` for a value of the wrong type, or a number out of range."""
@@ -103,6 +103,15 @@ class _OptionsType(type):
             known["settings"].check(settings := keywords.get("settings"))
             keywords["settings"] = {**(settings or {}), **{n: keywords.pop(n) for n in others}}
         return cast(T, type.__call__(cls, *args, **keywords))
+
+    @property
+    def __signature__(cls) -> Signature:
+        """The fields, in the order of their help."""
+        order = list(help_of(cls))
+        parameters = [option.parameter for option in options_of(cls).values()]
+        keywords = [each for each in parameters if each.kind is Parameter.KEYWORD_ONLY]
+        keywords.sort(key=lambda each: [*order, each.name].index(each.name))
+        return Signature([*(each for each in parameters if each not in keywords), *keywords])
 
 
 class Options(metaclass=_OptionsType):
@@ -140,9 +149,9 @@ class Options(metaclass=_OptionsType):
         """The same as calling the class."""
         return cls(*args, **keywords)
 
-    def values_of(self, base: type["Options"]) -> dict[str, Any]:
-        """The values of the fields that come from one of the base classes."""
-        return {name: getattr(self, name) for name in options_of(base)}
+    def values_of(self, base: type, **changes: Any) -> dict[str, Any]:
+        """The values of the fields that another dataclass has, such as a base class."""
+        return {name: getattr(self, name) for name in options_of(base)} | changes
 
 
 def options_of(cls: Any) -> dict[str, Option]:
@@ -158,10 +167,14 @@ def options_of(cls: Any) -> dict[str, Option]:
 
 
 def help_of(cls: Any) -> dict[str, str]:
-    """Each field's help. A class's docstring overrides those of its bases."""
-    sections = (cleandoc(base.__doc__ or "").partition("Attributes:") for base in cls.__mro__)
-    entries = [entry for *_, section in sections for entry in _HELP_ENTRY.findall(section)]
-    return {name: " ".join(text.split()) for name, text in reversed(entries)}
+    """Each field's help. A class's docstring comes before its bases', and overrides them."""
+    helps: dict[str, str] = {}
+    for base in cls.__mro__:
+        for name, text in _HELP_ENTRY.findall(
+            cleandoc(base.__doc__ or "").partition("Attributes:")[2]
+        ):
+            helps.setdefault(name, " ".join(text.split()))
+    return helps
 
 
 def takes(cls: Callable[P, Options]) -> "_Decorator[T, P]":
@@ -181,13 +194,31 @@ def method_takes(cls: Callable[P, Options]) -> "_MethodDecorator[T, P]":
 
 def _documented(function: T, cls: Any, *first: Parameter) -> T:
     """Set the function's signature, and put an `Args:` section before its docstring's examples."""
-    parameters = sorted((each.parameter for each in options_of(cls).values()), key=lambda p: p.kind)
-    returned, helps = function.__annotations__["return"], help_of(cls)
-    vars(function)["__signature__"] = Signature([*first, *parameters], return_annotation=returned)
-    section = "".join(f"    {each.name}: {helps.get(each.name)}\n" for each in parameters)
+    parameters, helps = cls.__signature__.parameters, help_of(cls)
+    returned = function.__annotations__["return"]
+    signature = Signature([*first, *parameters.values()], return_annotation=returned)
+    vars(function)["__signature__"] = signature
+    section = "".join(f"    {name}: {helps[name]}\n" for name in parameters if name in helps)
     text = cleandoc(function.__doc__ or "")
     function.__doc__ = text.replace("Examples:", f"Args:\n{section}\nExamples:")
     return function
+
+
+@contextmanager
+def refusing_unknown(keywords: Collection[str], owner: str) -> Iterator[None]:
+    """For a call of a plain function: turn an unknown keyword into an `OptionError`."""
+    try:
+        yield
+    except TypeError as error:
+        refuse_unknown(
+            [n for n in keywords if f"unexpected keyword argument {n!r}" in str(error)], owner
+        )
+        raise
+
+
+def refuse_unknown(names: Collection[str], owner: str) -> None:
+    """Raise `OptionError` if there are any of these unknown options."""
+    require(not names, f"--{min(names, default='').replace('_', '-')} is not an option of {owner}")
 
 
 def alternatives(annotation: Any) -> tuple[Any, ...]:
@@ -230,6 +261,11 @@ def _type_in_words(annotation: Any) -> str:
 def _shown(value: Any) -> str:
     text = repr(value)
     return text if len(text) <= 60 and "\n" not in text else f"this {type(value).__name__}"
+
+
+def given(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that have a value, which leaves the rest to their defaults."""
+    return {name: value for name, value in options.items() if value is not None and value != ()}
 
 
 def setting_of(pair: str) -> tuple[str, Any]:

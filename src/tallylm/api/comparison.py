@@ -7,19 +7,19 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 from tallylm._base import progress
 from tallylm._base.errors import InputError, require
-from tallylm._base.options import setting_of
-from tallylm._io.files import Output
+from tallylm._base.options import given, setting_of, takes
 from tallylm.analysis.comparison import ComparedText, Entry, standings, timed
 from tallylm.analysis.comparison_page import Comparison, comparison_page
 from tallylm.analysis.pages import check_page_destination, write_page
 from tallylm.api.model import Model, load_among
-from tallylm.api.options import ReadOptions, paths_among, reading_with
-from tallylm.api.storage import size_of
-from tallylm.api.trainer import checked_kind, fit
+from tallylm.api.options import CompareOptions, FitOptions, ReadOptions
+from tallylm.api.reading import paths_among, reading_with
+from tallylm.api.storage import pretrained_kind, size_of
+from tallylm.api.trainer import fit, plan_of
 from tallylm.interface import BUILT_IN_KINDS
 from tallylm.text.formats.readers import Inputs, read_inputs
 from tallylm.text.formats.sources import STANDARD_INPUT
@@ -31,23 +31,20 @@ Entrant = Model | str | os.PathLike[str] | type
 """A model, its file or `hf:` name, or with `train` a kind such as `kn,order=3`."""
 
 
+@takes(CompareOptions)
 def compare(
-    models: Iterable[Entrant] | Mapping[str, Entrant],
-    on: Inputs,
-    *,
-    train: Inputs | None = None,
-    output: Output | None = None,
-    window: int | None = None,
-    recency: bool | None = None,
-    tokens: str | None = None,
-    device: str | None = None,
-    seed: int = 0,
-    **options: Unpack[ReadOptions],
+    models: Iterable[Entrant] | Mapping[str, Entrant], on: Inputs, **keywords: Any
 ) -> Comparison:
-    """Score the same bytes with each model, and write a page if there is an `output`.
+    """Score the same bytes with each model, whatever their tokenizers, and rank them.
 
-    `window` is in bytes. `tokens` is for the kinds that are fitted here, and for ARPA files.
+    Examples:
+        >>> text = ["the cat sat", "the dog sat", "the cat ran"] * 5
+        >>> result = tallylm.compare(["kn,order=1", "kn,order=3"], "the cat sat", train=text)
+        >>> [row.name for row in result.models]
+        ['kn,order=3', 'kn,order=1']
     """
+    options = CompareOptions(models=models, on=on, **keywords)
+    train, output, window, tokens = options.train, options.output, options.window, options.tokens
     require(not isinstance(models, str | Model), "give a list of models")
     named = list(models.items()) if isinstance(models, Mapping) else [(None, m) for m in models]
     require(named, "give at least one model")
@@ -58,24 +55,24 @@ def compare(
     if output is not None:
         check_page_destination(Path(output), paths_among(on) + paths_among(train))
     # Whatever can be wrong is found before the first fit.
-    plans = [_kind_of(own, train is not None) or _loaded(own, tokens) for _, own in named]
+    plans = [_kind_of(each, train is not None) or _loaded(each, tokens) for _, each in named]
     with reading_with(options, "file", on) as reading:
         batches = list(read_inputs(on, reading))
         if not any(text.strip() for batch in batches for text in batch.texts):
             raise InputError("there is no text to compare on")
-        fitting = {**options, "seed": seed, "tokens": tokens}
-        if train is not None and options.get("rejects"):  # listed once, however many are fitted
+        fitting = options.values_of(ReadOptions, seed=options.seed, tokens=tokens)
+        if train is not None and options.rejects:  # listed once, however many are fitted
             fitting["rejects"] = os.devnull
             deque(read_inputs(train, reading), 0)
         entries: list[Entry] = []
-        chosen = {key: x for key, x in (("recency", recency), ("device", device)) if x is not None}
+        chosen = {"recency": options.recency, "device": options.device}
         for number, ((name, entrant), plan) in enumerate(zip(named, plans, strict=True), 1):
             name = name or _name_of(entrant)
             name += f" ({number})" * any(entry.name == name for entry in entries)
             model, seconds = (
                 (plan, None) if isinstance(plan, Model) else _fitted(name, plan, train, fitting)
             )
-            core, origin = model.with_options(**chosen).running, model.origin
+            core, origin = model.with_options(**given(chosen)).running, model.origin
             entries.append(
                 Entry(name, core, model.info(), size_of(core, origin), origin.sketch, seconds)
             )
@@ -103,7 +100,7 @@ def _kind_of(entrant: Entrant, may_fit: bool) -> tuple[Any, dict[str, Any]] | No
     if isinstance(entrant, type):
         require(may_fit, f"{entrant.__name__} is a model kind; give --train to fit it")
         return entrant, {}
-    if not isinstance(entrant, str) or entrant.startswith("hf:"):
+    if not isinstance(entrant, str) or pretrained_kind(entrant):
         return None
     kind, *settings = re.split(r",(?=[\w-]+=)", entrant)
     is_file = Path(entrant).is_file()
@@ -111,9 +108,9 @@ def _kind_of(entrant: Entrant, may_fit: bool) -> tuple[Any, dict[str, Any]] | No
     if not may_fit or (is_file and entrant not in BUILT_IN_KINDS):
         return None
     require(":" in kind or not Path(kind).suffix, f"there is no file {entrant}")
-    own = dict(map(setting_of, settings))
-    checked_kind(kind, own)
-    return kind, own
+    keywords = dict(map(setting_of, settings))
+    plan_of(FitOptions((), kind, **keywords))
+    return kind, keywords
 
 
 def _name_of(entrant: Entrant) -> str:

@@ -11,7 +11,7 @@ from tallylm._io.files import Output
 from tallylm.analysis.explanation import Aside, Explanation, explain
 from tallylm.analysis.explanation_page import explanation_page
 from tallylm.analysis.pages import check_page_destination, write_page
-from tallylm.api.options import paths_among
+from tallylm.api.reading import paths_among
 from tallylm.decoding.regulators import trace
 from tallylm.interface import LanguageModel
 from tallylm.text.documents import Texts
@@ -23,6 +23,7 @@ from tallylm.text.formats.records import Batch, Reading
 def explained(
     model: LanguageModel, name: str, texts: Inputs, reading: Reading, output: Output | None
 ) -> Explanation:
+    """Explain the texts, and write a page if there is an `output`."""
     paths = paths_among(texts)
     if output is not None:
         check_page_destination(Path(output), paths)
@@ -37,7 +38,7 @@ def explained(
 
 
 def _of_trace(model: LanguageModel, name: str, records: list[trace.Record]) -> Explanation:
-    """The prompt and what was kept, with each dropped Node where it would have stood."""
+    """The prompt and what was kept, with each dropped sentence where it would have stood."""
     nodes = [record for record in records if record["type"] == "node"]
     kept = sorted((node for node in nodes if node["kept"]), key=lambda node: node["position"])
     parts = [records[0]["prompt"] + "\n" * bool(records[0].get("chat")), *(n["text"] for n in kept)]

@@ -1,26 +1,22 @@
 """Generating text, plain or regulated."""
 
-import os
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 from tallylm._base import progress
 from tallylm._base.errors import needing_extra, require
-from tallylm.api.options import refuse_unknown
+from tallylm._base.options import options_of, takes
+from tallylm._io.files import Output
+from tallylm.api.options import GenerateOptions, Regulate
+from tallylm.decoding import Sampling
 from tallylm.decoding.generation import Continuation, opening_tokens
 from tallylm.decoding.regulators.settings import Regulation
-from tallylm.decoding.regulators.trace import Record, request_for, write_trace
-from tallylm.decoding.sampler import Sampling
+from tallylm.decoding.regulators.trace import request_for, write_trace
 from tallylm.interface import LanguageModel
 from tallylm.text.formats.outputs import Kind, check_output
-
-Regulate = bool | Regulation | Mapping[str, Any]
-"""Whether to regulate, or with which settings."""
-
-TraceOutput = str | os.PathLike[str] | list[Record]
 
 _EARLY_STOPS = {
     "every retry repeats": "every try at the next sentence repeats; "
@@ -30,45 +26,12 @@ _EARLY_STOPS = {
 _NO_TEXT = "the model wrote only white space or its end of text; try another --prompt or --length"
 
 
-class GenerateOptions(TypedDict, total=False):
-    length: int
-    """How many tokens to add; 200 by default. A pretrained model may end its text sooner."""
-    temperature: float
-    """0.8 by default; 0 is greedy."""
-    top_k: int | None
-    top_p: float
-    min_p: float
-    dry: float
-    dry_base: float
-    dry_allowed: int
-    allow_loops: bool
-    seed: int | None
-    chat: bool | None
-    """Whether the prompt is a user's turn. It is for a model that has a chat template."""
-    system: str | None
-    regulate: Regulate
-    anchors: str | Sequence[str]
-    trace: TraceOutput | None
-    """A file for the regulators' records, or a list to add them to."""
-
-
-def regulation_of(regulate: Regulate) -> Regulation | None:
-    if isinstance(regulate, Mapping):
-        return Regulation.of(**regulate)
-    return regulate if isinstance(regulate, Regulation) else Regulation() if regulate else None
-
-
-def generate(
-    model: LanguageModel, name: str, prompt: str, options: GenerateOptions
-) -> Iterator[str]:
-    """Options are checked at once. Regulated text comes a sentence at a time."""
-    refuse_unknown(options, GenerateOptions.__annotations__)
-    given: dict[str, Any] = dict(options)
-    sampling = Sampling(**{key: given[key] for key in Sampling.__annotations__ if key in given})
-    length, seed, trace = options.get("length", 200), options.get("seed"), options.get("trace")
-    require(length >= 0, "--length must be 0 or more")
-    context, chat = opening_tokens(model, prompt, options.get("chat"), options.get("system"))
-    settings, anchors = regulation_of(options.get("regulate", False)), options.get("anchors", ())
+def generate(model: LanguageModel, name: str, options: GenerateOptions) -> Iterator[str]:
+    """The pieces of a text. Mistakes are raised at once. Regulated text comes by the sentence."""
+    prompt, length, seed, trace = options.prompt, options.length, options.seed, options.trace
+    sampling = Sampling(**options.values_of(Sampling))
+    context, chat = opening_tokens(model, prompt, options.chat, options.system)
+    settings, anchors = _regulation_of(options.regulate), _listed(options.anchors)
     if not settings:
         require(not anchors and trace is None, "--anchor and --trace need --regulate")
         tokens = Continuation(model, context, sampling, seed).plain(length)
@@ -81,7 +44,7 @@ def generate(
     seed = secrets.randbits(32) if seed is None else seed  # so that the trace can repeat the run
     facts = {"model": name, "seed": int(seed), "length": length, "sampling": asdict(sampling)}
     writer = Continuation(model, context, sampling, seed)
-    regulator = regulator_for(model, writer, prompt, chat, settings, _listed(anchors), facts)
+    regulator = regulator_for(model, writer, prompt, chat, settings, anchors, facts)
 
     def sentences() -> Iterator[str]:
         blank = length > 0
@@ -103,35 +66,62 @@ def generate(
     return sentences()
 
 
-def regulated(
-    tokenizer: Any,
-    *,
-    anchors: str | Sequence[str] = (),
-    request: str | None = None,
-    trace: str | os.PathLike[str] | None = None,
-    streamer: Any = None,
-    **settings: Any,
-) -> Any:
-    """For `transformers`: `model.generate(**inputs, custom_generate=regulated(tokenizer))`.
+@dataclass(frozen=True, kw_only=True)
+class RegulatedOptions(Regulation):
+    """The options of `regulated`. `settings` ends up with those of `Regulation`.
 
-    `request` is the text to stay near, if that is not the prompt.
-    `settings` are those of `Regulation.of`.
+    Attributes:
+        tokenizer: The model's `transformers` tokenizer.
+        anchors: Terms that the text must hold to.
+        request: The text to stay near, if that is not the prompt.
+        trace: Record here what the regulators saw.
+        streamer: A `transformers` streamer, which `generate` itself does not pass on.
+        settings: The regulators' settings as a dictionary.
     """
+
+    passed_on = options_of(Regulation)
+
+    tokenizer: Any = field(kw_only=False)
+    anchors: str | Sequence[str] = ()
+    request: str | None = None
+    trace: Output | None = None
+    streamer: Any = None
+    settings: Mapping[str, Any] | None = None
+
+
+@takes(RegulatedOptions)
+def regulated(tokenizer: Any, **keywords: Any) -> Any:
+    """The regulators inside `transformers`, as the `custom_generate` of a model's `generate`.
+
+    It also takes each of `Regulation`'s settings as a keyword.
+
+    Examples:
+        >>> hook = tallylm.regulated(tokenizer, anchors="tides")  # doctest: +SKIP
+        >>> network.generate(**inputs, custom_generate=hook)  # doctest: +SKIP
+    """
+    options = RegulatedOptions(tokenizer=tokenizer, **keywords)
     with needing_extra("neural", "regulated"):
         from tallylm.decoding.regulators.hook import Hook
-    path = None if trace is None else Path(trace)
+    path = None if options.trace is None else Path(options.trace)
     if path:
         check_output(path, Kind.TRACE)
-    return Hook(tokenizer, Regulation.of(**settings), _listed(anchors), request, path, streamer)
+    settings, anchors = Regulation.of(**options.settings or {}), _listed(options.anchors)
+    return Hook(tokenizer, settings, anchors, options.request, path, options.streamer)
 
 
 def regulariser_of(regulate: Regulate) -> Any:
     """The extra loss of a network's training, if any."""
-    if not (settings := regulation_of(regulate)):
+    if not (settings := _regulation_of(regulate)):
         return None
     with needing_extra("neural", "--regulate"):
         from tallylm.decoding.regulators.loss import Regulariser
     return Regulariser(settings)
+
+
+def _regulation_of(regulate: Regulate) -> Regulation | None:
+    if isinstance(regulate, Mapping):
+        return Regulation.of(**regulate)
+    return regulate if isinstance(regulate, Regulation) else Regulation() if regulate else None
 
 
 def _listed(anchors: str | Sequence[str]) -> Sequence[str]:

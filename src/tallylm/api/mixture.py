@@ -5,16 +5,24 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Unpack
+from typing import Any
 
 import numpy as np
 
 from tallylm._base import progress
 from tallylm._base.errors import InputError, require
+from tallylm._base.options import takes
 from tallylm._io.files import Output, refuse_overwriting
 from tallylm.api.model import Model, load
-from tallylm.api.options import ReadOptions, paths_among, reading_with
-from tallylm.api.storage import NO_ARPA, Origin, check_model_destination, names_arpa
+from tallylm.api.options import MixOptions
+from tallylm.api.reading import paths_among, reading_with
+from tallylm.api.storage import (
+    NO_ARPA,
+    Origin,
+    check_model_destination,
+    names_arpa,
+    registered_name,
+)
 from tallylm.models.mixture.gate import MixtureGate
 from tallylm.models.mixture.model import Mixture, sample_of, shared_tokenizer, tuned
 from tallylm.text.formats.readers import Inputs, read_inputs
@@ -25,23 +33,23 @@ from tallylm.text.sketch import Sketch, leak_warning, share_seen
 MAX_MEMBERS = 64
 
 
-def mix(
-    models: Sequence[Model | str | os.PathLike[str]],
-    tune: Inputs | None = None,
-    *,
-    fixed: bool = False,
-    weights: Sequence[float] | None = None,
-    window: int | None = None,
-    tune_tokens: int = 50_000,
-    seed: int = 0,
-    device: str | None = None,
-    output: Output | None = None,
-    **options: Unpack[ReadOptions],
-) -> Model:
+@takes(MixOptions)
+def mix(models: Sequence[Model | Output], tune: Inputs | None = None, **keywords: Any) -> Model:
     """Blend models that share a tokenizer, with weights tuned on text that none was fitted on.
 
-    The weights follow how sure each model is, unless `fixed`. `weights` gives them with no tuning.
+    Examples:
+        >>> text = ["the cat sat", "the dog sat", "the cat ran"]
+        >>> members = [tallylm.fit(text, "kn", order=order) for order in (1, 2)]
+        >>> tallylm.mix(members, weights=[1, 3]).info()["weights"]
+        [0.25, 0.75]
     """
+    options = MixOptions(models=models, tune=tune, **keywords)
+    weights, window, output, device = (
+        options.weights,
+        options.window,
+        options.output,
+        options.device,
+    )
     listed = not isinstance(models, str | os.PathLike | Model)
     require(listed and 2 <= len(models) <= MAX_MEMBERS, f"mix takes 2 to {MAX_MEMBERS} models")
     require((tune is None) != (weights is None), "give either --tune FILE or --weights")
@@ -49,19 +57,19 @@ def mix(
         len(weights) == len(models) and all(0 < w < math.inf for w in weights)
     )
     require(valid, "--weights takes a number above 0 for each model")
-    require(tune_tokens >= 1, "--tune-tokens must be at least 1")
-    require(seed >= 0, "--seed must be 0 or more")
     check_window(window, None)
     if output is not None:
-        check_model_destination(Path(output), paths_among(tune), options.get("rejects"))
+        check_model_destination(Path(output), paths_among(tune), options.rejects)
         require(not names_arpa(Path(output)), NO_ARPA)
     loaded = [model if isinstance(model, Model) else load(model) for model in models]
-    outputs = [Path(path) for path in (output, options.get("rejects")) if path]
+    outputs = [Path(path) for path in (output, options.rejects) if path]
     refuse_overwriting([model.path for model in loaded if model.path], outputs)
-    own_loops = any("loops" in dict(model.chosen) for model in loaded)
-    require(not own_loops, "a member runs the loops that it trained with; set loops on the mixture")
-    placed = {"device": device} if device else {}
-    members = [model.core.with_options(**dict(model.chosen) | placed) for model in loaded]
+    sets_loops = any("loops" in dict(model.chosen) for model in loaded)
+    require(
+        not sets_loops, "a member runs the loops that it trained with; set loops on the mixture"
+    )
+    on_device = {"device": device} if device else {}
+    members = [model.core.with_options(**dict(model.chosen) | on_device) for model in loaded]
     tokenizer = shared_tokenizer(members)
     docs = next(model.origin.docs for model in loaded if model.tokenizer is tokenizer)
     if any(model.tokenizer.normalization == "nfc" for model in loaded):
@@ -79,18 +87,20 @@ def mix(
                 raise InputError("there is no text to tune on")
             seen = [_share_seen(model, batches) for model in loaded]
             text = tokenizer.encode_all(frame(batch, tokenizer.unit).framed for batch in batches)
-            mixture = tuned(mixture, sample_of(text, window, tune_tokens), fixed, seed)
+            sample = sample_of(text, window, options.tune_tokens)
+            mixture = tuned(mixture, sample, options.fixed, options.seed)
         mixture = replace(mixture, tuning={**mixture.tuning, "tuning_text_seen": seen})
     sketches = [model.origin.sketch for model in loaded if model.origin.sketch]
     sketch = Sketch.merge(sketches, max(each.size for each in sketches)) if sketches else None
     watches = [watch for model in loaded for watch in model.watches]
-    mixed = Model(mixture, Origin("mix", docs, sketch=sketch), watches=watches)
+    mixed = Model(mixture, Origin(registered_name(Mixture), docs, sketch=sketch), watches=watches)
     if output is not None:
         mixed.save(output)
     return mixed
 
 
 def _share_seen(model: Model, batches: Sequence[Batch]) -> float | None:
+    """The share of the tuning text that a member was fitted on, with a warning if it is large."""
     seen = share_seen(model.origin.sketch, (batch.texts for batch in batches))
     text = "the tuning text, so it will get too much weight"
     if warning := leak_warning(f"The {model.kind} model", seen, text):

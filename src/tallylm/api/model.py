@@ -1,4 +1,4 @@
-"""The model that users hold."""
+"""`Model`, which users hold, and `load`, which opens one."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,46 +6,50 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 from tallylm._base.arrays import Array
 from tallylm._base.errors import ModelFileError, OptionError, require
+from tallylm._base.options import given, method_takes, takes
 from tallylm._io.files import Output, refuse_overwriting
 from tallylm._io.store import FileWatch
-from tallylm._runtime.parallel import Cluster, limit_threads, map_anywhere, on_cluster
+from tallylm._runtime.parallel import limit_threads, map_anywhere, on_cluster
 from tallylm.analysis.explanation import Explanation
-from tallylm.api.corpus import clear_stale_outputs, filtered, judge_of, refuse_rejects_among
+from tallylm.api.corpus import filtered, score_to_files
 from tallylm.api.explanation import explained
-from tallylm.api.generation import GenerateOptions, generate
+from tallylm.api.generation import generate
 from tallylm.api.options import (
-    FitOptions,
-    ReadOptions,
-    as_paths,
-    fitting_with,
-    reading_with,
-    refuse_unknown,
+    EvaluateOptions,
+    ExplainOptions,
+    FilterOptions,
+    GenerateOptions,
+    LoadOptions,
+    NextTokenOptions,
+    RunOptions,
+    ScoreFilesOptions,
+    ScoreOptions,
+    UpdateOptions,
 )
+from tallylm.api.reading import learning_with, reading_with, updated
 from tallylm.api.storage import (
     Origin,
     detached,
     flatten,
     identity_of,
     names_arpa,
+    pretrained_kind,
     read_model,
-    read_pretrained,
     rebuild,
     write_model,
     write_wiring,
 )
-from tallylm.api.training_text import updated
 from tallylm.corpus.filter import FilterReport
-from tallylm.corpus.score import plan_scoring, write_scores
 from tallylm.decoding.generation import state_after
 from tallylm.evaluation.metrics import Evaluation, Scores, adaptation_of, evaluate, score_batch
 from tallylm.interface import LanguageModel, State, Stored
 from tallylm.text.documents import Documents
 from tallylm.text.formats.outputs import Kind, kind_of_file
-from tallylm.text.formats.readers import Inputs, list_sources, read_inputs
+from tallylm.text.formats.readers import Inputs, read_inputs
 from tallylm.text.framing import check_window, last_window, prompt_tokens
 from tallylm.text.tokenizers import Tokenizer
 
@@ -56,7 +60,13 @@ _RECOVERABLE = "Training text can be recovered from this model. Share it as you 
 class Model:
     """A fitted or loaded model. It never changes, and threads may share it.
 
-    Wherever a method takes `texts`, a string is a document and a `Path` is a file or folder.
+    Get one from `fit`, `load` or `mix`. Wherever a method takes `texts`, a string is a document
+    and a `Path` is a file or folder. The methods' examples use this model:
+
+    Examples:
+        >>> model = tallylm.fit(["the cat sat", "the dog sat", "the cat ran"], "kn", order=2)
+        >>> model.kind, model.info()["training_tokens"]
+        ('kn', 12)
     """
 
     core: LanguageModel
@@ -69,146 +79,124 @@ class Model:
 
     @property
     def kind(self) -> str:
+        """The name of its kind, such as `ram` or `kn`."""
         return self.origin.kind
 
     @property
     def name(self) -> str:
-        return (
-            self.path.name if self.path else self.tokenizer.spec if self.kind == "hf" else self.kind
-        )
+        """What tables and pages call it: its file's name, or else its kind."""
+        unnamed = self.tokenizer.spec if self.core.pretrained else self.kind
+        return self.path.name if self.path else unnamed
 
     @property
     def tokenizer(self) -> Tokenizer:
+        """What turns text into token ids."""
         return self.core.tokenizer
 
     @property
     def vocabulary(self) -> Sequence[str]:
+        """The text of each token, by id."""
         return self.tokenizer.vocabulary
 
-    def evaluate(
-        self,
-        texts: Inputs,
-        *,
-        window: int | None = None,
-        stride: int | None = None,
-        recency: bool | None = None,
-        adapt: bool = False,
-        **options: Unpack[ReadOptions],
-    ) -> Evaluation:
-        """One result for all the text. Recency is on unless it is turned off.
+    @method_takes(EvaluateOptions)
+    def evaluate(self, texts: Inputs, **keywords: Any) -> Evaluation:
+        """Measure loss, perplexity, bits a byte and accuracy, as one result for all the text.
 
-        With `adapt`, a copy of the model learns from each token once it has scored it.
+        Examples:
+            >>> result = model.evaluate(["the dog ran"])
+            >>> result.tokens, round(result.perplexity, 1)
+            (4, 5.3)
         """
+        options = EvaluateOptions(texts=texts, **keywords)
         with self._unchanged(), reading_with(options, self.origin.docs, texts) as reading:
-            core, batches = self._core(recency, True), read_inputs(texts, reading, "Evaluating")
-            learner = adaptation_of(core, self.origin.tokens or 0) if adapt else None
-            sketch = self.origin.sketch
-            return evaluate(core, batches, reading.docs, window, stride, sketch, learner)
+            core = self._core(options.recency, True)
+            batches, sketch = read_inputs(texts, reading, "Evaluating"), self.origin.sketch
+            learner = adaptation_of(core, self.origin.tokens or 0) if options.adapt else None
+            return evaluate(
+                core, batches, reading.docs, options.window, options.stride, sketch, learner
+            )
 
-    def score(
-        self,
-        texts: Inputs,
-        *,
-        recency: bool | None = None,
-        cluster: Cluster | None = None,
-        **options: Unpack[ReadOptions],
-    ) -> Scores:
-        """A score for each string, and for each line or record of a file.
+    @method_takes(ScoreOptions)
+    def score(self, texts: Inputs, **keywords: Any) -> Scores:
+        """Score each string, and each line or record of a file. Pass many at once for speed.
 
-        Recency is off unless it is turned on, since it makes repeated junk look fluent.
+        Examples:
+            >>> fluent, shuffled = model.score(["the dog sat", "sat dog the"]).log_prob
+            >>> bool(fluent > shuffled)
+            True
         """
-        with reading_with(options, "line", texts) as reading, on_cluster(cluster):
-            score = partial(score_batch, self._scorer(recency))
+        options = ScoreOptions(texts=texts, **keywords)
+        with reading_with(options, "line", texts) as reading, on_cluster(options.cluster):
+            score = partial(score_batch, self._scorer(options.recency))
             return Scores.join(map_anywhere(score, read_inputs(texts, reading, "Scoring")))
 
-    def explain(
-        self,
-        texts: Inputs,
-        output: Output | None = None,
-        *,
-        recency: bool | None = None,
-        **options: Unpack[ReadOptions],
-    ) -> Explanation:
-        """Each token's surprise, its alternatives, and what decided it. `output` gets a page.
+    @method_takes(ExplainOptions)
+    def explain(self, texts: Inputs, output: Output | None = None, **keywords: Any) -> Explanation:
+        """Give each token's surprise, its alternatives, and what decided it.
 
         The file of a regulators' trace gives that run's text, with what was dropped.
+
+        Examples:
+            >>> explanation = model.explain("the cat flew")
+            >>> explanation.texts[explanation.bits.argmax()].strip()
+            'flew'
         """
+        options = ExplainOptions(texts=texts, output=output, **keywords)
         with self._unchanged(), reading_with(options, self.origin.docs, texts) as reading:
-            return explained(self._core(recency, True), self.name, texts, reading, output)
+            return explained(self._core(options.recency, True), self.name, texts, reading, output)
 
-    def score_files(
-        self,
-        files: Inputs,
-        output: Output | None = None,
-        *,
-        prefix: str = "lm_",
-        recency: bool | None = None,
-        cluster: Cluster | None = None,
-        **options: Unpack[ReadOptions],
-    ) -> None:
-        """Write each record with its scores, to a file, a folder or standard output.
+    @method_takes(ScoreFilesOptions)
+    def score_files(self, files: Inputs, output: Output | None = None, **keywords: Any) -> None:
+        r"""Write each record with its scores. In a folder, a rerun skips the finished files.
 
-        In a folder, what an earlier run of the same job finished is skipped.
+        Examples:
+            >>> _ = Path("lines.txt").write_text("the cat sat\n")
+            >>> model.score_files("lines.txt", "scored.jsonl")
+            >>> json.loads(Path("scored.jsonl").read_text())["lm_tokens"]
+            4
         """
-        paths = as_paths(files)
-        with reading_with(options, "line", paths) as reading, on_cluster(cluster):
-            refuse_overwriting([self.path] if self.path else [], [Path(output) if output else None])
-            jobs = plan_scoring(list_sources(paths, reading), output, paths)
-            refuse_rejects_among(jobs, options)
-            scorer = self._scorer(recency)
-            write_scores(scorer, scorer._identity, jobs, reading, prefix)
-            clear_stale_outputs(jobs, output, paths)
+        options = ScoreFilesOptions(files=files, output=output, **keywords)
+        refuse_overwriting([self.path] if self.path else [], [Path(output) if output else None])
+        scorer = self._scorer(options.recency)
+        score_to_files(options, scorer, scorer._identity)
 
-    def filter(
-        self,
-        files: Inputs,
-        output: Output,
-        *,
-        keep: float | None = None,
-        max_bits_per_byte: float | None = None,
-        min_bits_per_byte: float | None = None,
-        dropped: Output | None = None,
-        by: str | None = None,
-        against: "Model | None" = None,
-        reuse_scores: bool = False,
-        prefix: str = "lm_",
-        keep_repetitive: bool = False,
-        recency: bool | None = None,
-        cluster: Cluster | None = None,
-        **options: Unpack[ReadOptions],
-    ) -> FilterReport:
-        """Copy the records with the fewest bits a byte, unchanged, and say how many went where.
+    @method_takes(FilterOptions)
+    def filter(self, files: Inputs, output: Output, **keywords: Any) -> FilterReport:
+        r"""Copy the records with the fewest bits a byte, unchanged, and say how many went where.
 
-        `keep` is a share of the records that have text, and `by` a field whose groups are each
-        cut on their own. With `against`, the score is this model's less that one's.
+        Examples:
+            >>> _ = Path("lines.txt").write_text("zebra quagga\nthe cat sat\n")
+            >>> model.filter("lines.txt", "best.txt", keep=0.5).kept, Path("best.txt").read_text()
+            (1, 'the cat sat\n')
         """
-        rival = against._scorer(recency) if against else None
-        judge = judge_of(
-            self._scorer(recency),
-            rival,
-            prefix if reuse_scores else None,
-            by,
-            keep_repetitive,
-            keep,
-            min_bits_per_byte,
-            max_bits_per_byte,
-        )
-        return filtered(judge, keep, files, output, dropped, cluster, options)
+        options = FilterOptions(files=files, output=output, **keywords)
+        against, recency = options.against, options.recency
+        require(isinstance(against, Model | None), "--against takes a Model, which `load` gives")
+        second = against._scorer(recency) if against else None
+        return filtered(options, self._scorer(recency), second, options.reuse_scores)
 
-    def generate(
-        self, prompt: str = "", *, recency: bool | None = None, **options: Unpack[GenerateOptions]
-    ) -> str:
-        """The text that follows the prompt.
+    @method_takes(GenerateOptions)
+    def generate(self, prompt: str = GenerateOptions.prompt, **keywords: Any) -> str:
+        """Write the text that follows the prompt.
 
-        Recency is off unless it is turned on, since it feeds on its own samples.
+        Examples:
+            >>> model.generate("the", length=2, temperature=0)
+            ' cat sat'
         """
-        return "".join(self.stream(prompt, recency=recency, **options))
+        return "".join(self._pieces(GenerateOptions(prompt=prompt, **keywords)))
 
-    def stream(
-        self, prompt: str = "", *, recency: bool | None = None, **options: Unpack[GenerateOptions]
-    ) -> Iterator[str]:
-        """`generate`, a piece at a time."""
-        pieces = generate(self._core(recency, False), self.name, prompt, options)
+    @method_takes(GenerateOptions)
+    def stream(self, prompt: str = GenerateOptions.prompt, **keywords: Any) -> Iterator[str]:
+        """`generate`, a piece at a time.
+
+        Examples:
+            >>> list(model.stream("the", length=2, temperature=0))
+            [' cat', ' sat']
+        """
+        return self._pieces(GenerateOptions(prompt=prompt, **keywords))
+
+    def _pieces(self, options: GenerateOptions) -> Iterator[str]:
+        pieces = generate(self._core(options.recency, False), self.name, options)
         return self._checked(pieces) if self.watches else pieces
 
     def _checked(self, pieces: Iterator[str]) -> Iterator[str]:
@@ -219,23 +207,32 @@ class Model:
                 return
             yield piece
 
-    def next_log_probs(
-        self,
-        prompt: str = "",
-        *,
-        window: int | None = None,
-        stride: int | None = None,
-        recency: bool | None = None,
-    ) -> Array:
-        """Natural logs over `vocabulary`: what `evaluate` would give the token after `prompt`."""
+    @method_takes(NextTokenOptions)
+    def next_log_probs(self, prompt: str = NextTokenOptions.prompt, **keywords: Any) -> Array:
+        """Natural logs over `vocabulary`: what `evaluate` would give the token after the prompt.
+
+        Examples:
+            >>> model.vocabulary[model.next_log_probs("the dog").argmax()]
+            'sat'
+        """
+        options = NextTokenOptions(prompt=prompt, **keywords)
+        window, stride = options.window, options.stride
         check_window(window, stride)
         tokens = prompt_tokens(self.tokenizer, prompt)
         context = last_window(tokens, int(self.tokenizer.unit != "stream"), window, stride)
         with self._unchanged():
-            return state_after(self._core(recency, True), context).next_log_probs()
+            return state_after(self._core(options.recency, True), context).next_log_probs()
 
     def log_probs(self, docs: Documents) -> Array:
-        """The batch path, on token ids."""
+        """The batch path on token ids: the natural log of each token's probability.
+
+        Examples:
+            >>> from tallylm.text.documents import Documents
+            >>> ids = np.array([model.vocabulary.index(word) for word in ("the", "cat")], np.int32)
+            >>> docs = Documents(ids, offsets=np.array([0, 2]), given=np.array([0]))
+            >>> bool(np.isclose(model.log_probs(docs)[1], model.next_log_probs("the")[ids[1]]))
+            True
+        """
         outside = len(docs.tokens) and not 0 <= docs.tokens.min() <= docs.tokens.max() < len(
             self.tokenizer
         )
@@ -244,22 +241,43 @@ class Model:
             return self.running.log_probs(docs)
 
     def start(self) -> State:
-        """The step path, on token ids."""
+        """The step path on token ids: a state with no context, to push tokens onto.
+
+        Examples:
+            >>> state = model.start()
+            >>> state.push(model.vocabulary.index("dog"))
+            >>> model.vocabulary[state.next_log_probs().argmax()]
+            'sat'
+        """
         with self._unchanged():
             return self.running.start()
 
-    def with_options(self, **options: Any) -> "Model":
-        """The same model with other run-time settings: `recency`, `loops` or `device`."""
-        known = {"recency", "device", *self.core.runtime_options()}
-        refuse_unknown(options, known, f"this {self.kind} model has")
-        chosen = tuple(
-            pair for pair in (dict(self.chosen) | options).items() if pair[1] is not None
+    @method_takes(RunOptions)
+    def with_options(self, **keywords: Any) -> "Model":
+        """The same model with other run-time settings.
+
+        Examples:
+            >>> ram = tallylm.fit("the cat sat on the mat", effort="fast")
+            >>> ram.with_options(recency=False).evaluate("the mat").protocol["recency"]
+            False
+        """
+        settings = RunOptions(**keywords).settings or {}
+        changes = {name: value for name, value in keywords.items() if name != "settings"} | dict(
+            settings
         )
+        unknown = changes.keys() - {"recency", "device", *self.core.runtime_options()}
+        require(not unknown, f"this {self.kind} model has no option {min(unknown, default='')!r}")
+        chosen = tuple(given(dict(self.chosen) | changes).items())
         self.core.with_options(**dict(chosen))  # refuses a bad value now
         return replace(self, chosen=chosen)
 
     def info(self) -> dict[str, Any]:
-        """What `tallylm info --json` prints."""
+        """The model's facts, as `tallylm info --json` prints them.
+
+        Examples:
+            >>> model.info()["tokenizer"], model.info()["order"]
+            ('word', 2)
+        """
         sketch = self.origin.sketch
         facts = {
             "model": self.kind,
@@ -279,34 +297,60 @@ class Model:
         """Write a `.tally` file, or ARPA if the name ends in `.arpa`, compressed or not.
 
         Whatever happens, `path` holds a whole model or what it held before.
+
+        Examples:
+            >>> model.save("pets.tally")
+            >>> tallylm.load("pets.tally").name
+            'pets.tally'
         """
         with self._unchanged():
             write_model(Path(path), self.core, self.origin, self.bases)
 
     def export(self, path: Output) -> None:
-        """`save`, or write the model's wiring alone if the name ends in `.toml`."""
+        """`save`, or write the model's wiring alone if the name ends in `.toml`.
+
+        Examples:
+            >>> model.export("pets.arpa")
+            >>> "ngram 2=8" in Path("pets.arpa").read_text()
+            True
+        """
         if Path(path).suffix.lower() == ".toml":
             write_wiring(Path(path), self.kind, self.wiring())
         else:
             self.save(path)
 
     def wiring(self) -> Mapping[str, Any]:
-        """What each neuron reads, as `fit` takes it."""
+        """What each neuron reads, as `fit` takes it.
+
+        Examples:
+            >>> tallylm.fit("the cat sat", "bit-clusters", context=2).wiring()["context"]
+            2
+        """
         if (settings := self.core.wiring_settings()) is None:
             raise OptionError(f"a {self.kind} model has no wiring")
         return settings
 
-    def update(self, texts: Inputs, *, seed: int = 0, **options: Unpack[FitOptions]) -> "Model":
-        """A new model that has also learned from this text. The old text is not needed."""
-        with self._unchanged(), fitting_with(options, self.origin.docs, texts) as reading:
-            core, origin = updated(self.core, self.origin, texts, reading, seed)
+    @method_takes(UpdateOptions)
+    def update(self, texts: Inputs, **keywords: Any) -> "Model":
+        """A new model that has also learned from this text. The old text is not needed.
+
+        Examples:
+            >>> "bird" in model.update(["the bird sat"]).vocabulary, "bird" in model.vocabulary
+            (True, False)
+        """
+        options = UpdateOptions(texts=texts, **keywords)
+        with self._unchanged(), learning_with(options, self.origin.docs, texts) as reading:
+            core, origin = updated(self.core, self.origin, texts, reading, options.seed)
             core = detached(core, origin) if self.watches else core
         bases = {self.path.resolve(): self.checksum} if self.path and self.checksum else {}
         return Model(core, origin, chosen=self.chosen, bases=bases | self.bases)
 
+    def _settings(self, recency: bool | None, default: bool) -> dict[str, Any]:
+        """The call's `recency` comes first, then that of `with_options`, then the default."""
+        return {"recency": default, **dict(self.chosen), **given({"recency": recency})}
+
     def _core(self, recency: bool | None, default: bool) -> LanguageModel:
-        options = {"recency": default, **dict(self.chosen)}
-        return self.core.with_options(**options | ({} if recency is None else {"recency": recency}))
+        return self.core.with_options(**self._settings(recency, default))
 
     @cached_property
     def running(self) -> LanguageModel:
@@ -315,17 +359,18 @@ class Model:
 
     def _scorer(self, recency: bool | None) -> "Model":
         """Unlike its core, a model goes to a cluster as its path."""
-        given = {} if recency is None else {"recency": recency}
-        return replace(
-            self, chosen=tuple(({"recency": False, **dict(self.chosen)} | given).items())
-        )
+        return replace(self, chosen=tuple(self._settings(recency, False).items()))
 
     def _identity(self) -> object:
         settings = sorted(pair for pair in self.chosen if pair[0] != "device")
         return identity_of(self.core, self.origin, self.checksum), settings
 
     def check_files(self) -> None:
-        """Raise `ModelFileError` if a file that the model maps has been overwritten in place."""
+        """Raise `ModelFileError` if a file that the model maps has been overwritten in place.
+
+        Examples:
+            >>> model.check_files()  # every scoring call does this
+        """
         for watch in self.watches:
             watch.check()
 
@@ -339,27 +384,35 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         """A loaded model pickles as its path, which each process opens for itself."""
         if self.path:
-            is_arpa = self.kind == "kn" and self.origin.tokens is None
-            tokens = self.tokenizer.spec if is_arpa else None
-            return _reload, (self.path, tokens, self.checksum, self.chosen, type(self.core))
+            return _reload, (
+                self.path,
+                self.tokenizer.spec,
+                self.checksum,
+                self.chosen,
+                type(self.core),
+            )
         return _unflatten, (flatten(self.core, self.origin), type(self.core), self.chosen)
 
     def __repr__(self) -> str:
         return f"<tallylm.Model {self.kind}, {len(self.tokenizer):,} {self.tokenizer.spec} tokens>"
 
 
-def load(
-    path: str | os.PathLike[str], *, tokens: str | None = None, threads: int | None = None
-) -> Model:
-    """Open a `.tally` file, which is checked whole and, if large, mapped, or read an ARPA file.
+@takes(LoadOptions)
+def load(path: Output, **keywords: Any) -> Model:
+    """Open a model. A `.tally` file is checked whole and, if large, mapped into memory.
 
-    `tokens` says how to cut text for an ARPA file, by default into words.
-    `hf:NAME` is a Hugging Face model or folder.
+    Examples:
+        >>> model.save("pets.arpa")
+        >>> tallylm.load("pets.arpa").generate("the", length=1, temperature=0)
+        ' cat'
     """
-    if (name := os.fspath(path)).startswith("hf:"):
+    options = LoadOptions(path=path, **keywords)
+    name, tokens = os.fspath(path), options.tokens
+    if kind := pretrained_kind(name):
         require(tokens in (None, name), f"{name} has its own tokenizer; drop --tokens")
-        return Model(*read_pretrained(name.removeprefix("hf:")))
-    with limit_threads(threads):
+        prefix, _, rest = name.partition(":")
+        return Model(kind.open(rest), Origin(prefix, "file"))
+    with limit_threads(options.threads):
         core, origin, checksum, watches = read_model(Path(path), tokens)
     return Model(core, origin, Path(path).absolute(), checksum, watches=watches)
 
@@ -367,12 +420,12 @@ def load(
 def names_model(name: str) -> bool:
     """Whether a command's argument is a model, where it could also be text."""
     path = Path(name)
-    is_named = name.startswith("hf:") or names_arpa(path) or path.suffix.lower() == ".tally"
-    return is_named or kind_of_file(path) is Kind.MODEL
+    is_named = pretrained_kind(name) or names_arpa(path) or path.suffix.lower() == ".tally"
+    return bool(is_named) or kind_of_file(path) is Kind.MODEL
 
 
-def load_among(path: str | os.PathLike[str], tokens: str | None) -> Model:
-    """One of several models, where `tokens` is for those that have no tokenizer of their own."""
+def load_among(path: Output, tokens: str | None) -> Model:
+    """One of several models, where `tokens` is for those that hold no tokenizer."""
     return load(path, tokens=tokens if names_arpa(Path(path)) else None)
 
 

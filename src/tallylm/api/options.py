@@ -1,120 +1,500 @@
-"""The options that every call which reads text shares."""
+"""Each command's options: the one source of its flags, its Python keywords and their help.
 
-import inspect
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from pathlib import Path
-from typing import Any, TypedDict
+`--help` imports this module, so it must import no NumPy, Numba or PyTorch. Types from modules that
+do are named in quotes, and are checked where the value is used.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from tallylm._base.errors import require
+from tallylm._base.options import Options, Range, options_of
 from tallylm._io.files import Output
-from tallylm._runtime.budget import MEGABYTE, Size, limit_memory, working_bytes
-from tallylm._runtime.parallel import Cluster, limit_threads, on_cluster, thread_count
-from tallylm.text.formats.outputs import check_rejects, setting_aside
-from tallylm.text.formats.readers import Inputs, is_table
-from tallylm.text.formats.records import Reading
+from tallylm.decoding import Sampling
+from tallylm.decoding.regulators.settings import Regulation
+from tallylm.models.options import (
+    BeamOptions,
+    ClustersOptions,
+    KneserNeyOptions,
+    NetworkOptions,
+    RamOptions,
+    TransformerOptions,
+)
 
-_BYTES_FOR_A_THREAD = 24 * MEGABYTE
+if TYPE_CHECKING:
+    from collections.abc import Iterable
 
+    from tallylm.api.comparison import Entrant
+    from tallylm.api.model import Model
+    from tallylm.text.formats.readers import Inputs
 
-class ReadOptions(TypedDict, total=False):
-    docs: str | None
-    """What a document is in plain text: `file`, `line` or `paragraph`."""
-    field: str
-    """The text column of a record, with dots for nesting."""
-    encoding: str
-    include: str | Sequence[str] | None
-    """Globs that narrow a folder."""
-    follow_links: bool
-    """Read what a folder's links lead to, even outside it."""
-    format: str | None
-    """For files whose suffix does not tell it."""
-    rejects: Output | None
-    """Where bad records are set aside. Without it, the first one is an error."""
-    threads: int | None
+Seed = Annotated[int, Range(0)]
+Threads = Annotated[int | None, Range(1)]
+Regulate = bool | Regulation | Mapping[str, Any]
 
 
-class FitOptions(ReadOptions, total=False):
-    memory: Size | None
-    """Such as `4G`. By default, three quarters of what the machine or container has."""
-    scratch: Output | None
-    """The folder for what does not fit in memory. By default, the model's own."""
-    cluster: Cluster | None
+def _names_in(*classes: type[Options]) -> set[str]:
+    return {name for cls in classes for name in options_of(cls)} - {"settings"}
 
 
-@contextmanager
-def fitting_with(
-    options: FitOptions, default_docs: str, texts: Inputs, output: Output | None = None
-) -> Iterator[Reading]:
-    reading_options: Any = dict(options)
-    memory, cluster = reading_options.pop("memory", None), reading_options.pop("cluster", None)
-    with (
-        limit_memory(memory, scratch_folder(reading_options.pop("scratch", None), output)),
-        on_cluster(cluster),
-        reading_with(reading_options, default_docs, texts) as reading,
-        limit_threads(max(1, min(thread_count(), working_bytes() // _BYTES_FOR_A_THREAD))),
-    ):
-        yield replace(reading, whole_files=False)  # a long file is never held whole
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions(Options):
+    """What every call that reads text shares.
+
+    Attributes:
+        texts: A string is a document, and a `Path` is a file or folder. Give one, any iterable of
+            them, or a table.
+        files: The name of a file or folder, or several.
+        docs: What a document is in plain text. By default, as suits the model and the command.
+        field: The text column of a record, with dots for nesting.
+        encoding: The encoding of the input.
+        include: Read only those files of a folder that match a glob.
+        follow_links: Follow links that leave a folder.
+        format: text, jsonl, csv, tsv, rawtsv, parquet or arrow. By default, as the suffix says.
+        rejects: Set bad records aside in this file. By default, the first one is an error.
+        threads: How many threads to use. By default, one for each core.
+        cluster: Run on the workers of this Dask scheduler.
+    """
+
+    docs: Literal["file", "line", "paragraph"] | None = None
+    field: str = "text"
+    encoding: str = "utf-8"
+    include: str | Sequence[str] | None = None
+    follow_links: bool = False
+    format: str | None = None
+    rejects: Output | None = None
+    threads: Threads = None
 
 
-def scratch_folder(scratch: Output | None, output: Output | None) -> Path | None:
-    """The system's folder for temporary files comes last, since it often lies in memory."""
-    if scratch is not None:
-        return Path(scratch)
-    to_file = output is not None and (Path(output).is_file() or not Path(output).exists())
-    return Path(output).absolute().parent if output is not None and to_file else None
+@dataclass(frozen=True, kw_only=True)
+class LearnOptions(ReadOptions):
+    """What every call that learns from text shares.
+
+    Attributes:
+        seed: The same seed gives the same model.
+        memory: The most memory to use, such as 4G. By default, 75% of the machine's.
+        scratch: The folder for what does not fit in memory. By default, the model file's.
+    """
+
+    seed: Seed = 0
+    memory: float | str | None = None
+    scratch: Output | None = None
+    cluster: Any = None
 
 
-@contextmanager
-def reading_with(options: ReadOptions, default_docs: str, texts: Inputs) -> Iterator[Reading]:
-    refuse_unknown(options, ReadOptions.__annotations__)
-    include = options.get("include") or ()
-    reading = Reading(
-        options.get("docs") or default_docs,
-        options.get("field", "text"),
-        options.get("encoding", "utf-8"),
-        [include] if isinstance(include, str) else include,
-        "jsonl" if options.get("format") == "json" else options.get("format"),
-        follow_links=bool(options.get("follow_links")),
-        whole_files=options.get("docs") == "file",
-    )
-    rejects = Path(name) if (name := options.get("rejects")) else None
-    if rejects:
-        check_rejects(rejects, paths_among(texts))
-    with limit_threads(options.get("threads")), setting_aside(reading, rejects) as reading:
-        yield reading
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(LearnOptions):
+    """What `fit` and `search` share. `settings` ends up with all the model kind's options.
+
+    Attributes:
+        output: Save the model here: X.tally, or X.arpa for kn.
+        tokens: char, byte, char+byte, word, bpe:SIZE or hf:NAME. By default, the kind's choice.
+        vocab_from: Take the vocabulary from this text alone.
+        vocab_size: Keep only so many of the commonest words or characters.
+        normalize: The Unicode form that the model reads. By default nfc, but none for ARPA.
+        settings: Any other option of the model kind, such as a network's width.
+    """
+
+    texts: "Inputs" = field(kw_only=False)
+    model: str | type = field(default="ram", kw_only=False)
+    output: Output | None = None
+    tokens: str | None = None
+    vocab_from: "Inputs | None" = None
+    vocab_size: Annotated[int | None, Range(1)] = None
+    normalize: Literal["nfc", "none"] | None = None
+    settings: Mapping[str, Any] | None = None
+
+    def check(self) -> None:
+        """The kind checks its options, and does so only for those that were given."""
 
 
-def refuse_unknown(options: Iterable[str], known: Iterable[str], owner: str = "there is") -> None:
-    unknown = set(options).difference(known)
-    require(not unknown, f"{owner} no option {min(unknown, default='')!r}")
+_KINDS = RamOptions, KneserNeyOptions, BeamOptions, ClustersOptions, TransformerOptions
 
 
-def check_keywords(function: Callable[..., Any], options: Iterable[str], owner: str) -> None:
-    """Refuse the options that are not among a function's keyword-only parameters."""
-    kinds = {name: each.kind for name, each in inspect.signature(function).parameters.items()}
-    if inspect.Parameter.VAR_KEYWORD not in kinds.values():
-        for option in options:
-            takes = kinds.get(option) is inspect.Parameter.KEYWORD_ONLY
-            require(takes, f"--{option.replace('_', '-')} is not an option of {owner}")
+@dataclass(frozen=True, kw_only=True)
+class FitOptions(
+    TrainOptions, RamOptions, KneserNeyOptions, BeamOptions, ClustersOptions, TransformerOptions
+):
+    """The options of `fit`.
+
+    Attributes:
+        model: ram, kn, beam, token-clusters, bit-clusters, gpt, looped, or a plug-in's
+            module:Class.
+        regulate: For gpt and looped, add the regulators' terms to the loss.
+    """
+
+    passed_on = _names_in(*_KINDS)
+
+    regulate: Regulate = False
 
 
-def paths_among(texts: Inputs | None) -> list[Path]:
-    """The inputs that name files. An iterator is left unread."""
-    listed = texts if isinstance(texts, list | tuple | set | frozenset) else [texts]
-    return [Path(text) for text in listed if isinstance(text, os.PathLike)]
+@dataclass(frozen=True, kw_only=True)
+class SearchOptions(TrainOptions, RamOptions, ClustersOptions):
+    """The options of `search`.
+
+    Attributes:
+        model: ram, token-clusters or bit-clusters.
+        method: How to search.
+        fitness: What to improve.
+        seconds: The time for searching and fitting. By default 300, unless evaluations are counted.
+        evaluations: Score so many wirings. Only such a run repeats exactly.
+        population: The wirings in a round. By default 16 for tabu, and else 50.
+        wiring: Start from this wiring file, or this model's wiring. By default, from the kind's.
+        from_random: Start from a random wiring.
+        save_wiring: Write the wiring that was found to this .toml file.
+        plot: Draw the run in this .png file.
+        checkpoint: Where a killed run resumes from. By default, beside the model file.
+        device: For bit-clusters, use PyTorch on cuda, mps or cpu.
+    """
+
+    passed_on = _names_in(RamOptions, ClustersOptions)
+
+    method: Literal["tabu", "genetic", "random"] = "tabu"
+    fitness: Literal["loss", "accuracy", "harmonic"] = "loss"
+    seconds: float | None = None
+    evaluations: int | None = None
+    population: int | None = None
+    from_random: bool = False
+    save_wiring: Output | None = None
+    plot: Output | None = None
+    checkpoint: Output | None = None
+    device: str | None = None
 
 
-def as_paths(files: Inputs) -> list[Path]:
-    """For calls that take files alone, where a string can only be a name."""
-    if isinstance(files, str | os.PathLike):
-        return [Path(files)]
-    listed = list(files) if isinstance(files, Iterable) and not is_table(files) else [files]
-    names = [name for name in listed if isinstance(name, str | os.PathLike)]
-    require(
-        len(names) == len(listed),
-        "this call takes names of files; for a table or texts in memory, use `score`",
-    )
-    return list(map(Path, names))
+@dataclass(frozen=True, kw_only=True)
+class UpdateOptions(LearnOptions):
+    """The options of `Model.update`."""
+
+    texts: "Inputs" = field(kw_only=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpdateFileOptions(LearnOptions):
+    """The options of `update`.
+
+    Attributes:
+        model: The file of the model to add to.
+        output: Save the new model here. It may be the old one's file.
+        tokens: For an ARPA file, how to cut text. By default, into words.
+    """
+
+    model: Output = field(kw_only=False)
+    texts: "Inputs" = field(kw_only=False)
+    output: Output = field(kw_only=False)
+    tokens: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixOptions(ReadOptions):
+    """The options of `mix`.
+
+    Attributes:
+        models: From 2 to 64 models, or their files.
+        tune: Text that no model was fitted on, to tune the weights with.
+        output: Save the mixture here.
+        fixed: Tune one weight for each model. By default, weights follow how sure each is.
+        weights: Use these weights, with no tuning.
+        window: Tune on blocks of so many tokens that start with no context.
+        tune_tokens: Tune on at most about so many tokens.
+        seed: The same seed gives the same weights.
+        device: Where networks run: auto, cpu, cuda, cuda:N or mps. By default, auto.
+    """
+
+    models: "Sequence[Model | Output]" = field(kw_only=False)
+    tune: "Inputs | None" = field(default=None, kw_only=False)
+    output: Output | None = None
+    fixed: bool = False
+    weights: Sequence[float] | None = None
+    window: int | None = None
+    tune_tokens: Annotated[int, Range(1)] = 50_000
+    seed: Seed = 0
+    device: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions(Options):
+    """The options of `load`.
+
+    Attributes:
+        path: A .tally file, an ARPA file, or hf:NAME for a Hugging Face model or folder.
+        tokens: For an ARPA file, how to cut text. By default, into words.
+        threads: How many threads to use. By default, one for each core.
+    """
+
+    path: Output = field(kw_only=False)
+    tokens: str | None = None
+    threads: Threads = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(Options):
+    """The options of `Model.with_options`.
+
+    Attributes:
+        recency: Let ram learn from the document as it reads. By default, each call decides.
+        loops: For looped, how many loops to run. By default, as it was trained.
+        device: Where a network runs: auto, cpu, cuda, cuda:N or mps. By default, auto.
+        settings: Any other run-time setting that a plug-in has.
+    """
+
+    recency: bool | None = None
+    loops: int | None = None
+    device: str | None = None
+    settings: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _WindowOptions(Options):
+    """How much context a token is given.
+
+    Attributes:
+        window: Cut the text into blocks of so many tokens that start with no context.
+        stride: Start a block every so many tokens. By default, blocks do not overlap.
+        recency: Let ram learn from the document as it reads. On by default.
+    """
+
+    window: int | None = None
+    stride: int | None = None
+    recency: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class NextTokenOptions(_WindowOptions):
+    """The options of `Model.next_log_probs`.
+
+    Attributes:
+        prompt: The text so far.
+    """
+
+    prompt: str = field(default="", kw_only=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateOptions(_WindowOptions, ReadOptions):
+    """The options of `eval`.
+
+    Attributes:
+        adapt: Let a copy of the model learn from each token once it has scored it.
+    """
+
+    texts: "Inputs" = field(kw_only=False)
+    adapt: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreOptions(ReadOptions):
+    """The options of `Model.score`.
+
+    Attributes:
+        recency: Let ram learn from the document as it reads. Off by default, since it makes
+            repeated junk look fluent.
+    """
+
+    texts: "Inputs" = field(kw_only=False)
+    recency: bool | None = None
+    cluster: Any = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreFilesOptions(ReadOptions):
+    """The options of `score`.
+
+    Attributes:
+        output: A folder, or a file whose suffix names its format. By default, standard output.
+        prefix: What the names of the new fields start with.
+        recency: Let ram learn from the document as it reads. Off by default.
+    """
+
+    files: "Inputs" = field(kw_only=False)
+    output: Output | None = field(default=None, kw_only=False)
+    prefix: str = "lm_"
+    recency: bool | None = None
+    cluster: Any = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FilterScoredOptions(ReadOptions):
+    """The options of `filter_scored`.
+
+    Attributes:
+        output: A file, a folder, or - for standard output.
+        keep: Keep this share of the records that have text, the best first.
+        max_bits_per_byte: Drop what scores above this.
+        min_bits_per_byte: Drop what scores below this.
+        dropped: Save the rest here.
+        by: Cut the records with each value of this field separately.
+        prefix: What the names of the fields with earlier scores start with.
+        keep_repetitive: Do not drop degenerate repetition.
+    """
+
+    files: "Inputs" = field(kw_only=False)
+    output: Output = field(kw_only=False)
+    keep: float | None = None
+    max_bits_per_byte: float | None = None
+    min_bits_per_byte: float | None = None
+    dropped: Output | None = None
+    by: str | None = None
+    prefix: str = ScoreFilesOptions.prefix
+    keep_repetitive: bool = False
+    cluster: Any = None
+
+    def check(self) -> None:
+        limits = (self.keep, self.max_bits_per_byte, self.min_bits_per_byte)
+        require(limits != (None,) * 3, "give --keep, --max-bits-per-byte or --min-bits-per-byte")
+        require(None in limits[:2], "give --keep or --max-bits-per-byte, not both")
+        require(0 <= (self.keep or 0) <= 1, "--keep takes a fraction from 0 to 1")
+        lowest, highest = self.bounds
+        require(lowest <= highest, "--min-bits-per-byte must be a number below --max-bits-per-byte")
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The lowest and the highest score that may stay."""
+        least, most = self.min_bits_per_byte, self.max_bits_per_byte
+        return -math.inf if least is None else least, math.inf if most is None else most
+
+
+@dataclass(frozen=True, kw_only=True)
+class FilterOptions(FilterScoredOptions):
+    """The options of `filter`.
+
+    Attributes:
+        against: Rank by the difference from this second model's score.
+        reuse_scores: Use the scores that the records already hold.
+        recency: Let ram learn from the document as it reads. Off by default.
+    """
+
+    against: "Model | None" = None
+    reuse_scores: bool = False
+    recency: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateOptions(Sampling):
+    """The options of `generate`.
+
+    Attributes:
+        prompt: The text to continue.
+        length: How many tokens to add. A pretrained model may end its text sooner.
+        seed: The same seed gives the same text. By default, each run differs.
+        recency: Let ram learn from the text as it writes. Off by default, since it feeds on its
+            samples.
+        chat: Take the prompt as a user's turn. On by default if the model has a chat template.
+        system: A system prompt, such as `tallylm rules` prints.
+        regulate: Watch for loops and drift, and rewind past them.
+        anchors: A term that regulated text must hold to.
+        trace: Record here what the regulators saw, for `tallylm trace`.
+    """
+
+    prompt: str = field(default="", kw_only=False)
+    length: Annotated[int, Range(0)] = 200
+    seed: int | None = None
+    recency: bool | None = None
+    chat: bool | None = None
+    system: str | None = None
+    regulate: Regulate = False
+    anchors: str | Sequence[str] = ()
+    trace: Output | list[Any] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExplainOptions(ReadOptions):
+    """The options of `explain`.
+
+    Attributes:
+        output: Write a page to this .html file.
+        recency: Let ram learn from the document as it reads. On by default.
+    """
+
+    texts: "Inputs" = field(kw_only=False)
+    output: Output | None = field(default=None, kw_only=False)
+    recency: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions(ReadOptions):
+    """The options of `compare`.
+
+    Attributes:
+        models: Models, their files, or kinds to fit such as `kn,order=3`. A dictionary names them.
+        on: The test text.
+        train: Fit kinds such as kn,order=3 on this text.
+        output: Write a page to this .html file.
+        window: Cut the text into blocks of so many bytes that start with no context.
+        recency: Let ram learn from the document as it reads. On by default.
+        tokens: How to cut text, for the kinds that are fitted and for ARPA files.
+        device: Where networks run: auto, cpu, cuda, cuda:N or mps. By default, auto.
+        seed: For the kinds that are fitted.
+    """
+
+    models: "Iterable[Entrant] | Mapping[str, Entrant]" = field(kw_only=False)
+    on: "Inputs" = field(kw_only=False)
+    train: "Inputs | None" = None
+    output: Output | None = None
+    window: int | None = None
+    recency: bool | None = None
+    tokens: str | None = None
+    device: str | None = None
+    seed: Seed = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskSettings(NetworkOptions):
+    """The options that some built-in tasks have. None leaves a value to the task.
+
+    Attributes:
+        data: The folder that holds the task's files.
+        examples: The test examples in each generated split. By default, the task's choice.
+        control: For weightless tasks, a control run: erased, shuffled or renamed.
+        variant: For brackets: first-error (the default), balanced or three-errors.
+        train: For custom, a file of records with a prompt and an answer.
+        test: For custom, such a file to test on.
+        tokens: For custom, how to cut text: char (the default) or word.
+        model: looped (the default) or gpt. For drift, a model file or hf:NAME; GPT-2 by default.
+        settings: Any other option of the task, such as a network's width.
+    """
+
+    data: Output | None = None
+    examples: int | None = None
+    control: str | None = None
+    variant: str | None = None
+    train: Output | None = None
+    test: Output | None = None
+    tokens: str | None = None
+    model: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskOptions(TaskSettings):
+    """The options of `task`. `settings` ends up with all those of the task's class.
+
+    Attributes:
+        name: A task's name, or its class.
+        output: A folder for result.json and any plots, from which a killed run resumes. The
+            command's default is NAME-results.
+        seeds: How many runs. By default, the task's choice.
+        seed: The first run's seed.
+        threads: How many threads to use. By default, one for each core.
+        cluster: Run on the workers of this Dask scheduler.
+    """
+
+    passed_on = _names_in(TaskSettings)
+
+    name: str | type = field(kw_only=False)
+    output: Output | None = None
+    seeds: Annotated[int | None, Range(1, 1000)] = None
+    seed: Seed = 0
+    threads: Threads = None
+    cluster: Any = None
+
+
+@dataclass(frozen=True)
+class DemoOptions(Options):
+    """The options of `demo`.
+
+    Attributes:
+        seed: The same seed gives the same models and sample.
+    """
+
+    seed: Seed = 0

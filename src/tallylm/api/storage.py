@@ -1,4 +1,4 @@
-"""What a model file holds: the kind's own data, its tokenizer, and facts about its training."""
+"""Model files: where one may be written, what it holds, and how it is read back."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from tallylm._base.errors import ModelFileError, OptionError, require
 from tallylm._io import store
 from tallylm._io.files import Output, is_within, refuse_overwriting, replacing
 from tallylm._io.store import fingerprint
-from tallylm.interface import LanguageModel, Stored, find_kind
+from tallylm.interface import ASSEMBLED_KINDS, BUILT_IN_KINDS, LanguageModel, Stored, find_kind
 from tallylm.models.common import wiring_text
 from tallylm.text.formats.outputs import Kind, check_output, kind_of_file, open_output
 from tallylm.text.formats.records import DOCS
@@ -23,10 +23,11 @@ from tallylm.text.framing import Normalization
 from tallylm.text.sketch import Sketch
 from tallylm.text.tokenizers import Unit, restore_tokenizer
 
-# --- Where a model, a wiring or a plot may be written.
+NO_ARPA = "only a kn model can be written as ARPA"
 
 
 def names_arpa(path: Path) -> bool:
+    """Whether the name is an ARPA file's, compressed or not."""
     return without_compression(path).suffix.lower() in (".arpa", ".lm")
 
 
@@ -53,11 +54,6 @@ def check_side_file(path: Path, suffix: str) -> None:
     check_output(path, Kind.WIRING if suffix == ".toml" else Kind.PLOT)
 
 
-# --- What a model file holds: the kind's own data, its tokenizer, and facts about its training.
-
-NO_ARPA = "only a kn model can be written as ARPA"
-
-
 @dataclass(frozen=True)
 class Origin:
     """How a model came to be."""
@@ -70,7 +66,8 @@ class Origin:
 
 
 def flatten(model: LanguageModel, origin: Origin) -> Stored:
-    own, tokenizer = model.stored(), model.tokenizer
+    """The kind's data, the tokenizer and the facts about training, as a file holds them."""
+    stored, tokenizer = model.stored(), model.tokenizer
     settings = {
         "written_by": __version__,
         "kind": origin.kind,
@@ -82,9 +79,9 @@ def flatten(model: LanguageModel, origin: Origin) -> Stored:
             "normalization": tokenizer.normalization,
             "fixed": origin.fixed_vocabulary,
         },
-        "model": dict(own.settings),
+        "model": dict(stored.settings),
     }
-    arrays = {f"model.{name}": array for name, array in own.arrays.items()}
+    arrays = {f"model.{name}": array for name, array in stored.arrays.items()}
     arrays |= {f"tokenizer.{name}": array for name, array in tokenizer.arrays().items()}
     return Stored(settings, arrays | ({"sketch": origin.sketch.hashes} if origin.sketch else {}))
 
@@ -105,6 +102,7 @@ def size_of(model: LanguageModel, origin: Origin) -> int:
 
 
 def rebuild(stored: Stored) -> tuple[LanguageModel, Origin]:
+    """The inverse of `flatten`."""
     settings, arrays = stored.settings, stored.arrays
     spec, unit = settings["tokenizer"]["spec"], settings["tokenizer"]["unit"]
     if unit not in get_args(Unit) or settings["docs"] not in DOCS:
@@ -159,12 +157,22 @@ def write_wiring(path: Path, kind: str, settings: Mapping[str, Any]) -> None:
         file.write(wiring_text(kind, settings).encode())
 
 
-def read_pretrained(name: str) -> tuple[LanguageModel, Origin]:
-    kind: Any = find_kind("hf")
-    return kind.open(name), Origin("hf", "file")
+def registered_name(kind: type) -> str:
+    """The name under which files store a built-in kind."""
+    kinds = BUILT_IN_KINDS | ASSEMBLED_KINDS
+    return next(name for name, target in kinds.items() if target.endswith(f":{kind.__name__}"))
+
+
+def pretrained_kind(name: str) -> Any:
+    """The kind that opens a name such as `hf:gpt2`, or None for the name of a file."""
+    prefix, colon, _ = name.partition(":")
+    kind = find_kind(prefix) if colon and prefix in ASSEMBLED_KINDS else None
+    return kind if kind and kind.pretrained else None
 
 
 class Loaded(NamedTuple):
+    """What reading a model file gives."""
+
     model: LanguageModel
     origin: Origin
     checksum: str  # or for an ARPA file, anything else that changes when the file does
@@ -172,6 +180,7 @@ class Loaded(NamedTuple):
 
 
 def read_model(path: Path, tokens: str | None) -> Loaded:
+    """Read a `.tally` or an ARPA file, whichever its first bytes say it is."""
     if not path.is_file():
         raise ModelFileError(f"there is no model file {path}")
     head = head_of(path)
@@ -191,7 +200,8 @@ def read_model(path: Path, tokens: str | None) -> Loaded:
 
     status = path.stat()
     imported = KneserNeyModel(*read_arpa(path, tokens or "word"))
-    return Loaded(imported, Origin("kn", "line"), f"{status.st_size} {status.st_mtime_ns}")
+    origin = Origin(registered_name(KneserNeyModel), "line")
+    return Loaded(imported, origin, f"{status.st_size} {status.st_mtime_ns}")
 
 
 def _read_tally(path: Path) -> Loaded:

@@ -1,70 +1,47 @@
-"""A search for a language model's wiring, from its text to the options of its `fit`."""
+"""`search_wiring`: look for the wiring that suits a text, and fit a model with it."""
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tallylm._base.errors import require
-from tallylm._io.files import Output, beside, refuse_overwriting
+from tallylm._base.options import takes
+from tallylm._io.files import beside, refuse_overwriting
 from tallylm._io.store import CHECKPOINT_SECONDS, Checkpoint, fingerprint
 from tallylm._kernels.jit import compile_seconds
 from tallylm._runtime.parallel import Local
 from tallylm.api.model import Model
-from tallylm.api.options import paths_among
+from tallylm.api.options import SearchOptions
+from tallylm.api.reading import paths_among
 from tallylm.api.storage import check_model_destination, check_side_file
-from tallylm.api.trainer import fit_after
-from tallylm.interface import find_kind
-from tallylm.models.options import WiringSource
+from tallylm.api.trainer import fit_plan, plan_of
 from tallylm.search.engine import DistributedProblem, Outcome, Settings, run_search
 from tallylm.text.documents import Documents
 from tallylm.text.formats.readers import Inputs
 from tallylm.text.tokenizers import Tokenizer
 
+_SECONDS = 300.0  # without any other budget
 _LEAST_SEARCH = 0.25  # of the time, however long the rest takes
-
-
-@dataclass
-class TextSearch:
-    kind: str
-    settings: Settings
-    wiring: WiringSource | None
-    device: str | None
-    checkpoint: Path | None
-    began: float
-    outcome: Outcome = field(init=False)
-
-    def run(
-        self, docs: Documents, tokenizer: Tokenizer, options: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        """`options` are the kind's own, and come back with the wiring that was found."""
-        prepared = time.monotonic()
-        how = {"seed": self.settings.seed, "from_random": self.settings.from_random}
-        options = {**options, **how, "device": self.device, "wiring": self.wiring}
-        made = Local(partial(find_kind(self.kind).wiring_problem, docs, tokenizer, **options))
-        problem = made()
-        problem.score([problem.start])
-        kept, now = dict(problem.kept_options), time.monotonic()
-        last_fit = problem.final_fit_cost * (now - prepared - compile_seconds(prepared))
-        spent = min(now - self.began + last_fit, (1 - _LEAST_SEARCH) * (self.settings.seconds or 0))
-        keeper = None
-        if self.checkpoint:
-            start = self.kind, self.settings.resume_key, kept, problem.settings_of(problem.start)
-            run = fingerprint((*start, tokenizer.vocabulary), docs.tokens, docs.offsets)
-            keeper = Checkpoint(self.checkpoint, run, CHECKPOINT_SECONDS)
-        self.outcome = run_search(DistributedProblem(made), self.settings, keeper, spent)
-        return kept | {"wiring": problem.settings_of(self.outcome.best)}
-
-
-# --- From text to a model whose wiring was searched for it.
-
-_SECONDS = 300.0
 
 
 @dataclass(frozen=True)
 class SearchResult:
+    """What `search_wiring` found.
+
+    Attributes:
+        model: The model that was fitted with the best wiring.
+        outcome: The run: the first and the best score, and each round's.
+
+    Examples:
+        >>> text = "the cat sat on the mat. " * 200
+        >>> result = tallylm.search_wiring(text, "bit-clusters", evaluations=3)
+        >>> tallylm.fit(text, "bit-clusters", wiring=result.wiring).wiring() == result.wiring
+        True
+    """
+
     model: Model
     outcome: Outcome
 
@@ -74,6 +51,7 @@ class SearchResult:
         return self.model.wiring()
 
     def summary(self) -> dict[str, Any]:
+        """What `tallylm search --json` adds to the model's facts."""
         outcome = self.outcome
         return {
             "evaluations": outcome.evaluations,
@@ -84,54 +62,64 @@ class SearchResult:
         }
 
 
+@takes(SearchOptions)
 def search_wiring(
-    texts: Inputs,
-    model: str = "ram",
-    *,
-    output: Output | None = None,
-    method: str = Settings.method,
-    fitness: str = Settings.fitness,
-    seconds: float | None = None,
-    evaluations: int | None = None,
-    population: int | None = None,
-    from_random: bool = False,
-    wiring: WiringSource | None = None,
-    save_wiring: Output | None = None,
-    plot: Output | None = None,
-    checkpoint: Output | None = None,
-    device: str | None = None,
-    seed: int = 0,
-    **options: Any,
+    texts: Inputs, model: str | type = SearchOptions.model, **keywords: Any
 ) -> SearchResult:
-    """Search a wiring for this text, and fit a model with it.
+    """Search for what each neuron should read in this text, and fit a model with that wiring.
 
-    It starts from the default wiring, or from `wiring`, or `from_random`. `seconds` is for the
-    whole call, and is five minutes unless there is a budget of `evaluations`; only that budget
-    gives the same result each time. `options` are those of `fit`.
+    Examples:
+        >>> text = "the cat sat on the mat. " * 200
+        >>> result = tallylm.search_wiring(text, "bit-clusters", evaluations=3)
+        >>> result.model.kind, result.summary()["stopped_by"]
+        ('bit-clusters', 'budget')
     """
-    began = time.monotonic()
-    require(find_kind(model).searchable, f"--model takes a kind with a wiring, not {model}")
-    seconds = _SECONDS if seconds is None and evaluations is None else seconds
-    settings = Settings(method, fitness, seconds, evaluations, population, from_random, seed)
-    if output is not None:
-        check_model_destination(Path(output))
-        checkpoint = checkpoint or beside(Path(output), "resume")
-    inputs = paths_among(texts) + paths_among(options.get("vocab_from"))
-    written = [Path(name) for name in (save_wiring, plot, checkpoint) if name]
-    others = [Path(name) for name in (output, options.get("rejects")) if name]
-    refuse_overwriting(inputs, written)
+    options = SearchOptions(texts=texts, model=model, **keywords)
+    began, plan = time.monotonic(), plan_of(options)
+    require(plan.kind.searchable, f"--model takes a kind with a wiring, not {plan.name}")
+    budget = {"seconds": _SECONDS} if options.seconds is options.evaluations is None else {}
+    settings = Settings(**options.values_of(Settings, **budget))
+    checkpoint, outcomes = _checked_outputs(options), []
+
+    def search(docs: Documents, tokenizer: Tokenizer) -> dict[str, Any]:
+        prepared = time.monotonic()
+        how = {"seed": options.seed, "from_random": options.from_random, "device": options.device}
+        keywords: dict[str, Any] = plan.keywords | how
+        made = Local(partial(plan.kind.wiring_problem, docs, tokenizer, **keywords))
+        problem = made()
+        problem.score([problem.start])
+        kept, now = dict(problem.kept_options), time.monotonic()
+        last_fit = problem.final_fit_cost * (now - prepared - compile_seconds(prepared))
+        spent = min(now - began + last_fit, (1 - _LEAST_SEARCH) * (settings.seconds or 0))
+        keeper = None
+        if checkpoint:
+            start = plan.name, settings.resume_key, kept, problem.settings_of(problem.start)
+            run = fingerprint((*start, tokenizer.vocabulary), docs.tokens, docs.offsets)
+            keeper = Checkpoint(checkpoint, run, CHECKPOINT_SECONDS)
+        outcomes.append(run_search(DistributedProblem(made), settings, keeper, spent))
+        return kept | {"wiring": problem.settings_of(outcomes[0].best)}
+
+    result = SearchResult(fit_plan(options, plan, search), outcomes[0])
+    if options.save_wiring:
+        result.model.export(options.save_wiring)
+    if options.plot:
+        result.outcome.plot(Path(options.plot))
+    if checkpoint:
+        checkpoint.unlink(missing_ok=True)
+    return result
+
+
+def _checked_outputs(options: SearchOptions) -> Path | None:
+    """Check every file that the search will write, and return its checkpoint's."""
+    checkpoint = Path(options.checkpoint) if options.checkpoint else None
+    if options.output is not None:
+        check_model_destination(Path(options.output))
+        checkpoint = checkpoint or beside(Path(options.output), "resume")
+    written = [Path(name) for name in (options.save_wiring, options.plot, checkpoint) if name]
+    others = [Path(name) for name in (options.output, options.rejects) if name]
+    refuse_overwriting(paths_among(options.texts) + paths_among(options.vocab_from), written)
     refuse_overwriting((), written + others)
-    for name, suffix in ((save_wiring, ".toml"), (plot, ".png")):
+    for name, suffix in ((options.save_wiring, ".toml"), (options.plot, ".png")):
         if name:
             check_side_file(Path(name), suffix)
-    search = TextSearch(
-        model, settings, wiring, device, Path(checkpoint) if checkpoint else None, began
-    )
-    fitted = fit_after(search.run, texts, model, output=output, seed=seed, **options)
-    if save_wiring:
-        fitted.export(save_wiring)
-    if plot:
-        search.outcome.plot(Path(plot))
-    if checkpoint:
-        Path(checkpoint).unlink(missing_ok=True)
-    return SearchResult(fitted, search.outcome)
+    return checkpoint

@@ -35,6 +35,7 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> NoReturn:
+    """The entry point of the `tallylm` command."""
     # As an exception, a polite kill still removes half-written files.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     for stream in (sys.stdout, sys.stderr):

@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -50,6 +49,7 @@ class Terminal:
 
 
 def show(facts: Mapping[str, Any], as_json: bool = False) -> None:
+    """Print facts as aligned lines. Of the processes that train a network, only the first does."""
     if is_follower() and "torch" in sys.modules:
         return
     if as_json:
@@ -62,6 +62,7 @@ def show(facts: Mapping[str, Any], as_json: bool = False) -> None:
 
 
 def show_filter_report(report: dict[str, Any], as_json: bool) -> None:
+    """Print the totals, and a line for each group."""
     groups = None if as_json else report.pop("groups")
     show(report, as_json)
     for name, group in (groups or {}).items():
@@ -70,8 +71,9 @@ def show_filter_report(report: dict[str, Any], as_json: bool) -> None:
 
 
 def show_explanation(
-    explanation: "tallylm.Explanation", as_json: bool, color: bool | None, page: Path | None
+    explanation: "tallylm.Explanation", as_json: bool, color: bool | None, page: str | None
 ) -> None:
+    """Print JSON, a summary if a page was written, or else the text itself."""
     from tallylm.analysis.explanation_page import explanation_text
 
     if as_json:
@@ -92,6 +94,7 @@ def show_comparison(comparison: "tallylm.Comparison", as_json: bool) -> None:
 
 
 def show_task(result: dict[str, Any], as_json: bool) -> None:
+    """Print a task's facts, and its figures as a table of splits."""
     if as_json:
         show(result, True)
         return

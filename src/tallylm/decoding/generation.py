@@ -11,7 +11,8 @@ import numpy as np
 from tallylm._base.arrays import Array
 from tallylm._base.errors import require
 from tallylm._kernels.jit import kernel
-from tallylm.decoding.sampler import Draw, Outcomes, Sampler, Sampling, WholeVocabulary
+from tallylm.decoding import Sampling
+from tallylm.decoding.sampler import Draw, Outcomes, Sampler, WholeVocabulary
 from tallylm.interface import ALL_TOKENS, Groups, LanguageModel, State
 from tallylm.text.framing import prompt_tokens
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer

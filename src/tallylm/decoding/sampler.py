@@ -4,10 +4,8 @@ A state may keep unlikely tokens in groups (`interface.Groups`). They are opened
 the choice needs, and the result has exactly the distribution that the whole vocabulary gives.
 """
 
-import math
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,6 +13,7 @@ from tallylm._base.arrays import Array
 from tallylm._base.errors import require
 from tallylm._kernels.jit import int64, kernel, subroutine
 from tallylm._kernels.memory import read
+from tallylm.decoding import Sampling
 from tallylm.interface import ALL_TOKENS
 
 Outcomes = Callable[[int, float], tuple[Array, Array]]
@@ -23,41 +22,9 @@ Draw = tuple[int, float]
 
 _UNDECIDED = -(2**62)
 _ONE_STEP = 2.0  # a floor that no group reaches
-_GREEDY_BELOW = 1e-4
 _GROUP_SIZE = 256
 _NO_LIMIT = 2**31
 _POINT, _SCALE = range(2)
-
-
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.8
-    top_k: int | None = None
-    top_p: float = 1.0
-    min_p: float = 0.0
-    allow_loops: bool = False
-    dry: float = 0.0  # the nats that a token loses where it first extends a repeat
-    dry_base: float = 1.75
-    dry_allowed: int = 2
-
-    def __post_init__(self) -> None:
-        require(0 <= self.temperature < math.inf, "--temperature must be 0 or more")
-        require(self.top_k is None or self.top_k >= 1, "--top-k must be at least 1")
-        require(0 < self.top_p <= 1, "--top-p must be above 0 and at most 1")
-        require(0 <= self.min_p <= 1, "--min-p must be from 0 to 1")
-        require(0 <= self.dry <= 100, "--dry must be from 0 to 100")
-        require(1 <= self.dry_base <= 10, "--dry-base must be from 1 to 10")
-        require(1 <= self.dry_allowed <= 32, "--dry-allowed must be from 1 to 32")
-
-    @property
-    def truncates(self) -> bool:
-        limited = self.top_k is not None or self.top_p < 1 or self.min_p > 0
-        return limited or self.temperature < _GREEDY_BELOW
-
-    @property
-    def guards_loops(self) -> bool:
-        """Loops come from narrowing the model's distribution, so an exact draw needs no guard."""
-        return not self.allow_loops and (self.truncates or self.temperature < 1)
 
 
 class WholeVocabulary:
@@ -119,7 +86,7 @@ def _group(weights: Array, likely_from: float, ids: Array, grouped: Array) -> in
 
 class Sampler:
     def __init__(self, sampling: Sampling, seed: int | None) -> None:
-        greedy = sampling.temperature < _GREEDY_BELOW
+        greedy = sampling.is_greedy
         self._power = 1.0 if greedy else 1 / sampling.temperature
         top_k = 1 if greedy else min(sampling.top_k or _NO_LIMIT, _NO_LIMIT)
         self._limits = top_k, float(sampling.top_p), float(sampling.min_p)

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import os
 import re
 import shutil
 import time
@@ -16,61 +15,11 @@ from typing import Any, Literal, NamedTuple, Protocol
 import xxhash
 
 from tallylm._base.errors import OptionError, require
+from tallylm._base.options import given, refusing_unknown, takes
 from tallylm._base.plugins import Registry
 from tallylm._io.files import check_folder, is_follower, replacing
-from tallylm._runtime.parallel import Cluster, limit_threads, on_cluster
-from tallylm.api.options import check_keywords
-
-# --- What every task offers, and what it reports.
-
-Label = Literal["computed", "taught", "learned"]
-
-
-class Example(NamedTuple):
-    """Two sequences of symbols, such as strings."""
-
-    prompt: Sequence[Any]
-    answer: Sequence[Any]
-
-
-class Split(NamedTuple):
-    examples: list[Example]
-    headline: bool = True  # whether it counts toward the score
-
-
-@dataclass(frozen=True)
-class TaskResult:
-    task: str
-    score: float
-    """The hardest headline figure, from 0 to 1: the worst split, as a mean over seeds."""
-    baseline: float
-    """What a trivial answer scores."""
-    reference: str
-    """What others have published."""
-    label: Label
-    """Whether code gives the answer, intermediate labels fill the tables, or pairs alone do."""
-    structure: str
-    """What the solver is given rather than learns."""
-    table: dict[str, dict[str, float]]
-    """Figures by split."""
-    detail: dict[str, Any] = field(default_factory=dict)
-    seconds: float = 0.0
-    folder: str | None = None
-    files: Sequence[str] = ()
-
-
-class Task(Protocol):
-    """Its class takes the task's own options as keywords, and the first line of its docstring
-    is its entry in `task --list`."""
-
-    def run(self, seeds: range, folder: Path | None) -> TaskResult:
-        """`folder` outlasts a kill. At the end its files are published, but for hidden ones."""
-
-    @property
-    def default_seeds(self) -> int: ...
-
-
-# --- Finding a task, running it and keeping its result.
+from tallylm._runtime.parallel import limit_threads, on_cluster
+from tallylm.api.options import TaskOptions, TaskSettings
 
 BUILT_IN_TASKS = {
     "brackets": "tallylm.tasks.prompted:Brackets",
@@ -90,65 +39,128 @@ BUILT_IN_TASKS = {
 _TASKS = Registry("task", "tallylm.tasks", BUILT_IN_TASKS)
 _RESULT = "result.json"
 
+Label = Literal["computed", "taught", "learned"]
 
-def task(
-    name: str | type[Task],
-    *,
-    seeds: int | None = None,
-    seed: int = 0,
-    output: str | os.PathLike[str] | None = None,
-    threads: int | None = None,
-    cluster: Cluster | None = None,
-    **options: Any,
-) -> TaskResult:
-    """Run a task on `seeds` seeds from `seed` up. `options` are the task's own, such as `data`.
 
-    `output` is a folder for `result.json` and any plots. A killed run resumes from it.
+class Example(NamedTuple):
+    """Two sequences of symbols, such as strings."""
+
+    prompt: Sequence[Any]
+    answer: Sequence[Any]
+
+
+class Split(NamedTuple):
+    """A set of test examples."""
+
+    examples: list[Example]
+    headline: bool = True  # whether it counts toward the score
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    """What `task` measured, as `result.json` holds it.
+
+    Attributes:
+        task: The task's name.
+        score: The hardest headline figure, from 0 to 1: the worst split, as a mean over seeds.
+        baseline: What a trivial answer scores.
+        reference: What others have published.
+        label: Whether code gives the answer (`computed`), intermediate labels fill the tables
+            (`taught`), or prompts and answers alone do (`learned`).
+        structure: What the solver is given rather than learns.
+        table: Figures by split.
+        detail: Any further figures.
+        seconds: How long the run took.
+        folder: Where the result was written, if anywhere.
+        files: The plots and other files in that folder.
+
+    Examples:
+        >>> result = tallylm.task("parity", seeds=1, examples=20)
+        >>> result.task, result.score > result.baseline
+        ('parity', True)
     """
-    scratch_name = _scratch_name(name, options | {"seeds": seeds, "seed": seed})
-    kind = _find(name) if isinstance(name, str) else name
-    check_keywords(kind, options, f"task {name}")
-    if cluster is not None and options.get("data"):  # its workers start elsewhere
-        options["data"] = Path(options["data"]).absolute()
-    chosen = kind(**options)
-    seeds = chosen.default_seeds if seeds is None else seeds
-    require(1 <= seeds <= 1000, "--seeds must be from 1 to 1,000")
-    require(seed >= 0, "--seed must be 0 or more")
+
+    task: str
+    score: float
+    baseline: float
+    reference: str
+    label: Label
+    structure: str
+    table: dict[str, dict[str, float]]
+    detail: dict[str, Any] = field(default_factory=dict)
+    seconds: float = 0.0
+    folder: str | None = None
+    files: Sequence[str] = ()
+
+
+class Task(Protocol):
+    """A benchmark task.
+
+    Its class takes the task's options as keywords, and the first line of its docstring is its
+    entry in `task --list`.
+    """
+
+    def run(self, seeds: range, folder: Path | None) -> TaskResult:
+        """`folder` outlasts a kill. At the end its files are published, but for hidden ones."""
+
+    @property
+    def default_seeds(self) -> int: ...
+
+
+@takes(TaskOptions)
+def task(name: str | type[Task], **keywords: Any) -> TaskResult:
+    """Train and test on a benchmark task, once for each seed.
+
+    A task refuses the options that it does not have.
+
+    Examples:
+        >>> tallylm.task("parity", seeds=1, examples=20).score
+        1.0
+    """
+    options = TaskOptions(name=name, **keywords)
+    settings, seed, output = dict(options.settings or {}), options.seed, options.output
+    scratch_name = _scratch_name(options)
+    if name in BUILT_IN_TASKS:  # a plug-in may give the same names other types
+        TaskSettings(**settings)
+    if options.cluster is not None and settings.get("data"):  # its workers start elsewhere
+        settings["data"] = Path(settings["data"]).absolute()
+    with refusing_unknown(settings, f"task {name}"):
+        chosen = (_find(name) if isinstance(name, str) else name)(**settings)
+    seeds = options.seeds or chosen.default_seeds
     folder = None if output is None or is_follower() else Path(output)
     require(not (folder and folder.is_file()), f"{folder} is a file; a task writes a folder")
     earlier = _earlier_files(folder) if folder else []
     scratch, started = folder / scratch_name if folder else None, time.perf_counter()
-    with limit_threads(threads), on_cluster(cluster):
+    with limit_threads(options.threads), on_cluster(options.cluster):
         if scratch:
             scratch.mkdir(parents=True, exist_ok=True)
         try:
             result = chosen.run(range(seed, seed + seeds), scratch and scratch.absolute())
         except BaseException:
             with suppress(OSError):  # only what is still empty goes
-                for own in (scratch, folder) if scratch and folder else ():
-                    own.rmdir()
+                for path in (scratch, folder) if scratch and folder else ():
+                    path.rmdir()
             raise
     result = replace(result, seconds=round(time.perf_counter() - started, 1))
     return _published(result, scratch, earlier) if scratch else result
 
 
-def free_folder(name: str, options: dict[str, Any]) -> Path:
+def free_folder(options: TaskOptions) -> Path:
     """The first of `NAME-results`, `NAME-results-2` and so on that no other run has used."""
-    stem, own = re.sub(r"\W+", "-", name) + "-results", _scratch_name(name, options)
+    stem, run = re.sub(r"\W+", "-", str(options.name)) + "-results", _scratch_name(options)
     folders = (Path(stem if number == 1 else f"{stem}-{number}") for number in count(1))
     return next(
         path
         for path in folders
-        if not path.exists() or (path.is_dir() and all(p.name == own for p in path.iterdir()))
+        if not path.exists() or (path.is_dir() and all(p.name == run for p in path.iterdir()))
     )
 
 
-def _scratch_name(name: object, options: dict[str, Any]) -> str:
-    given = {key: str(value) for key, value in ({"seed": 0} | options).items() if value is not None}
-    settings = sorted(
-        pair for pair in given.items() if pair[0] not in ("threads", "output", "cluster")
-    )
-    return ".run-" + xxhash.xxh3_64_hexdigest(ascii([name, settings]).encode())
+def _scratch_name(options: TaskOptions) -> str:
+    """The hidden folder of an unfinished run, which only the same run resumes from."""
+    run = given({**(options.settings or {}), "seed": options.seed, "seeds": options.seeds})
+    settings = sorted((name, str(value)) for name, value in run.items())
+    return ".run-" + xxhash.xxh3_64_hexdigest(ascii([options.name, settings]).encode())
 
 
 def _earlier_files(folder: Path) -> list[Path]:
@@ -164,7 +176,7 @@ def _earlier_files(folder: Path) -> list[Path]:
 
 
 def _published(result: TaskResult, scratch: Path, earlier: list[Path]) -> TaskResult:
-    """Put this run's files in the place of any earlier run's."""
+    """Replace any earlier run's files with this run's."""
     folder, made = scratch.parent, sorted(scratch.glob("[!.]*"))
     result = replace(result, folder=str(folder), files=[path.name for path in made])
     for path in made:
@@ -181,7 +193,12 @@ def _published(result: TaskResult, scratch: Path, earlier: list[Path]) -> TaskRe
 
 
 def list_tasks() -> dict[str, str]:
-    """Each task's name, and a line about it."""
+    """Each task's name, and a line about it.
+
+    Examples:
+        >>> {"parity", "brackets"} <= tallylm.list_tasks().keys()
+        True
+    """
     return {
         name: (inspect.getdoc(_find(name)) or "").partition("\n")[0] for name in _TASKS.targets()
     }

@@ -126,9 +126,9 @@ def test_a_checker_marks_contradictions():
 
 
 def test_a_bridge_keeps_a_jump_only_if_it_joins_both():
+    from tallylm.decoding import Sampling
     from tallylm.decoding.generation import Continuation, opening_tokens
     from tallylm.decoding.regulators.regulator import regulator_for
-    from tallylm.decoding.sampler import Sampling
 
     joining = "Traders set the tomato and fruit prices ."
     for bridge, kept in ((joining, True), (GOOD[2], False)):

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tallylm._base.arrays import Array
+from tallylm.decoding import Sampling
 from tallylm.decoding.generation import Dry, Reshape
 from tallylm.decoding.regulators.embedders import (
     FEWEST_WORDS,
@@ -24,7 +25,6 @@ from tallylm.decoding.regulators.embedders import (
     stems_of,
     words_of,
 )
-from tallylm.decoding.sampler import Sampling
 from tallylm.text.documents import Texts
 from tallylm.text.tokenizers import Framed, Tokenizer
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tallylm._base import progress
+from tallylm.decoding import Sampling
 from tallylm.decoding.generation import Continuation, opening_tokens
 from tallylm.decoding.regulators import embedders, gates
 from tallylm.decoding.regulators.embedders import (
@@ -32,7 +33,6 @@ from tallylm.decoding.regulators.gates import Goal, Measure, Signals
 from tallylm.decoding.regulators.nodes import Node, Pen, Spelling, Steering, TokenWriter
 from tallylm.decoding.regulators.settings import MINILM, Regulation
 from tallylm.decoding.regulators.trace import Trace
-from tallylm.decoding.sampler import Sampling
 from tallylm.interface import Attends, LanguageModel
 
 _BUDGET = 2.5  # tokens that may be generated for each one of the limit

@@ -17,13 +17,13 @@ import xxhash
 from tallylm._base import progress
 from tallylm._base.arrays import Array
 from tallylm._io.store import Checkpoint
+from tallylm.decoding import Sampling
 from tallylm.decoding.generation import Continuation, Reshape, opening_tokens, state_after
 from tallylm.decoding.regulators import gates
 from tallylm.decoding.regulators.embedders import Embedder, anchors_of, sentences_of
 from tallylm.decoding.regulators.nodes import Spelling
 from tallylm.decoding.regulators.regulator import regulator_for
 from tallylm.decoding.regulators.settings import Regulation
-from tallylm.decoding.sampler import Sampling
 from tallylm.interface import LanguageModel
 from tallylm.tasks.drift.prompts import Figures, Output, Prompt, TopicJudge
 

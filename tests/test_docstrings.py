@@ -1,0 +1,44 @@
+"""The examples in docstrings run, and the public names have them."""
+
+import doctest
+import importlib
+import inspect
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tallylm
+
+SOURCE = Path(tallylm.__file__).parent
+MODULES = [
+    ".".join(path.relative_to(SOURCE.parent).with_suffix("").parts).removesuffix(".__init__")
+    for path in sorted(SOURCE.rglob("*.py"))
+    if ">>> " in path.read_text("utf-8")
+]
+
+
+@pytest.fixture(scope="module")
+def names():
+    """What every example may use. `model` is the one in `Model`'s docstring."""
+    model = tallylm.fit(["the cat sat", "the dog sat", "the cat ran"], "kn", order=2)
+    return {"tallylm": tallylm, "model": model, "Path": Path, "json": json, "np": np}
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_examples_give_their_results(module, names, tmp_path_factory, monkeypatch):
+    report = []
+    for test in doctest.DocTestFinder().find(importlib.import_module(module), extraglobs=names):
+        if test.examples:
+            monkeypatch.chdir(tmp_path_factory.mktemp("example"))
+            doctest.DocTestRunner(verbose=False).run(test, out=report.append)
+    assert not report, "".join(report)
+
+
+def test_public_names_are_documented():
+    methods = [each for name, each in vars(tallylm.Model).items() if not name.startswith("_")]
+    functions = [getattr(tallylm, name) for name in tallylm.__all__] + methods
+    for function in filter(inspect.isfunction, functions):
+        if function.__module__.startswith(("tallylm.api", "tallylm.tasks")):
+            assert ">>> " in function.__doc__, function
