@@ -265,7 +265,8 @@ def _shown(value: Any) -> str:
 
 def given(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options that have a value, which leaves the rest to their defaults."""
-    return {name: value for name, value in options.items() if value is not None and value != ()}
+    unset = [n for n, v in options.items() if v is None or (isinstance(v, tuple) and not v)]
+    return {name: value for name, value in options.items() if name not in unset}
 
 
 def setting_of(pair: str) -> tuple[str, Any]:

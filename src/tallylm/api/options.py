@@ -89,6 +89,7 @@ class TrainOptions(LearnOptions):
     """What `fit` and `search` share. `settings` ends up with all the model kind's options.
 
     Attributes:
+        model: The kind of model.
         output: Save the model here: X.tally, or X.arpa for kn.
         tokens: char, byte, char+byte, word, bpe:SIZE or hf:NAME. By default, the kind's choice.
         vocab_from: Take the vocabulary from this text alone.
