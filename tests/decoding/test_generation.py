@@ -129,7 +129,7 @@ def test_loops_can_be_allowed_and_certain_ones_stay(ram):
     "option", [{"temperature": -1}, {"top_k": 0}, {"top_p": 0}, {"min_p": 2}, {"length": -1}]
 )
 def test_bad_settings_are_refused_at_once(ram, option):
-    with pytest.raises(tallylm.OptionError, match=next(iter(option)).replace("_", "-")):
+    with pytest.raises(tallylm.OptionError, match=next(iter(option))):
         ram.stream(**option)
 
 

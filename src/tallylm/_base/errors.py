@@ -18,7 +18,9 @@ _EXTRAS = {"neural": ("torch", "transformers"), "cluster": ("dask", "distributed
 _OUR_FRAMES = ("tallylm.", "contextlib")
 
 # The last alternative is a quotation that was cut short, which ends where any advice begins.
-_QUOTED = r"""(?<!\w)(?:(?P<mark>['"`])(?:\\.|(?!(?P=mark)).)*(?P=mark)(?!\w)|['"](?:(?!; | \().){,39})"""
+_QUOTED = (
+    r"""(?<!\w)(?:(?P<mark>['"`])(?:\\.|(?!(?P=mark)).)*(?P=mark)(?!\w)|['"](?:(?!; | \().){,39})"""
+)
 _FLAG = r"(?<![^\s(])(?P<flag>-o\b|--[a-z][a-z-]*)"
 _WORD_END = r"(?=[:;,.)]*(?:\s|$))"
 # What is taken for an option's value, and not for the next word of the sentence.

@@ -21,7 +21,6 @@ from typing import (
     Literal,
     NamedTuple,
     ParamSpec,
-    Self,
     TypeAlias,
     TypeVar,
     Union,
@@ -143,11 +142,6 @@ class Options(metaclass=_OptionsType):
 
     def check(self) -> None:
         """Raise `OptionError` if the values do not suit each other."""
-
-    @classmethod
-    def of(cls, /, *args: Any, **keywords: Any) -> Self:
-        """The same as calling the class."""
-        return cls(*args, **keywords)
 
     def values_of(self, base: type, **changes: Any) -> dict[str, Any]:
         """The values of the fields that another dataclass has, such as a base class."""

@@ -80,16 +80,16 @@ def compare(
         # Every model's bits are divided by the same bytes: as typed, unless all share a form.
         forms = {entry.model.tokenizer.normalization for entry in entries}
         form = forms.pop() if len(forms) == 1 else "none"
-        course = ComparedText((in_form(batch, form) for batch in batches), window, at_spaces)
-        ranked = standings(entries, course)
+        compared = ComparedText((in_form(batch, form) for batch in batches), window, at_spaces)
+        ranked = standings(entries, compared)
     protocol = {
         "docs": "record" if reading.docs == "file" and batches[0].closed else reading.docs,
         "window": window,
         "cut_at": window and ("white space" if at_spaces else "characters"),
-        "blocks": len(course.block_sizes),
+        "blocks": len(compared.block_sizes),
         "same_tokens": ranked[0].perplexity is not None,
     }
-    comparison = Comparison(ranked, course.size, protocol)
+    comparison = Comparison(ranked, compared.size, protocol)
     if output is not None:
         write_page(Path(output), comparison_page(comparison))
     return comparison

@@ -134,7 +134,7 @@ def test_a_bridge_keeps_a_jump_only_if_it_joins_both():
     for bridge, kept in ((joining, True), (GOOD[2], False)):
         model = Scripted([[GOOD[0]], [JUMP, GOOD[1]], [joining, GOOD[2]]])
         writer = Continuation(
-            model, opening_tokens(model, REQUEST)[0], Sampling(0, allow_loops=True), 0
+            model, opening_tokens(model, REQUEST)[0], Sampling(temperature=0, allow_loops=True), 0
         )
         settings = tallylm.Regulation(embedder=embed, delta_risk=0.6, mu_wdt=0.65, t_max=3)
         regulator = regulator_for(model, writer, REQUEST, False, settings, (), {})
