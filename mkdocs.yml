@@ -71,11 +71,12 @@ plugins:
           options:
             extensions: [docs/reference/signatures.py]
             docstring_section_style: list
-            filters: ["!^_"]
+            filters: ["!^_", "^__call__$"]
             heading_level: 3
             members_order: source
             merge_init_into_class: true
             separate_signature: true
+            show_bases: false
             show_root_heading: true
             show_root_full_path: false
             show_source: false

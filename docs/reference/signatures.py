@@ -23,10 +23,11 @@ class RuntimeSignatures(griffe.Extension):
 
 
 def _parameter(parameter: inspect.Parameter) -> griffe.Parameter:
-    annotation = inspect.formatannotation(parameter.annotation)
+    annotation = parameter.annotation
+    written = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
     return griffe.Parameter(
         parameter.name,
         kind=griffe.ParameterKind[parameter.kind.name.lower()],
-        annotation=re.sub(r"(\w+\.)+", "", annotation),  # `Path` for `pathlib.Path`
+        annotation=re.sub(r"(\w+\.)+", "", written),  # `Path` for `pathlib.Path`
         default=None if parameter.default is parameter.empty else repr(parameter.default),
     )
