@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -62,9 +63,14 @@ def test_a_line_that_is_always_the_same_goes_on():
     assert set(whole_lines(model.generate(length=2000, temperature=0))) == {line}
 
 
+@cache
+def letters():
+    return tallylm.fit("abcdefghijklmnopqrstuvwxyz \n", "beam", docs="file").tokenizer
+
+
 def greedy(predict, length):
-    """From a model of the letters a to z that gives `predict` its tokens so far."""
-    tokenizer = tallylm.fit("abcdefghijklmnopqrstuvwxyz", "beam").tokenizer
+    """Where a run ends, from a model of letters that gives `predict` its tokens so far."""
+    tokenizer = letters()
 
     def log_probs(tokens):
         token, prob = predict(tokens)
@@ -81,6 +87,12 @@ def greedy(predict, length):
 
 def test_a_run_ends_though_each_step_is_nearly_certain():
     assert 40 < greedy(lambda tokens: (5, 0.98), 1000) < 100
+
+
+def test_blank_lines_end_early_but_padding_does_not():
+    newline, space = map(letters().vocabulary.index, "\n ")
+    assert 20 < greedy(lambda tokens: (newline, 0.999), 1000) < 35
+    assert greedy(lambda tokens: (space, 0.995), 1000) > 120
 
 
 def test_a_loop_ends_though_the_model_grows_surer_with_each_lap():

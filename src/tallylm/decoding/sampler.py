@@ -17,14 +17,57 @@ from tallylm.decoding import Sampling
 from tallylm.interface import ALL_TOKENS
 
 Outcomes = Callable[[int, float], tuple[Array, Array]]
+"""As `Groups.outcomes`: the ids and probabilities of tokens, and of groups of unlikely ones."""
+
 Draw = tuple[int, float]
 """A token, and its probability before the temperature and the limits."""
 
-_UNDECIDED = -(2**62)
-_ONE_STEP = 2.0  # a floor that no group reaches
+_UNDECIDED = -(2**62)  # no token yet: more groups must be opened first
+_ONE_STEP = 2.0  # a probability that no group reaches, so that only one is opened
 _GROUP_SIZE = 256
 _NO_LIMIT = 2**31
-_POINT, _SCALE = range(2)
+_POINT, _SCALE = range(2)  # a dart: a random point, and the probability that has weight 1
+
+
+class Sampler:
+    def __init__(self, sampling: Sampling, seed: int | None) -> None:
+        greedy = sampling.is_greedy
+        self._power = 1.0 if greedy else 1 / sampling.temperature
+        top_k = 1 if greedy else min(sampling.top_k or _NO_LIMIT, _NO_LIMIT)
+        self._limits = top_k, float(sampling.top_p), float(sampling.min_p)
+        self._truncates = sampling.truncates
+        self._uniform = random.Random(None if seed is None else int(seed)).random
+        self._dart = np.zeros(2)
+        # Above temperature 1 a group may weigh more than its probability says, so none is kept.
+        self._min_prob = 0.25 if self._power >= 1 else 0.0
+
+    def under(self, sampling: Sampling) -> "Sampler":
+        """A sampler with other settings that draws from the same random numbers."""
+        other = Sampler(sampling, 0)
+        other._uniform = self._uniform
+        return other
+
+    def choose(self, outcomes: Outcomes, barred: int) -> Draw:
+        """Draw any token but `barred`."""
+        power, uniform, min_prob = self._power, self._uniform, self._min_prob
+        fresh = True
+        while True:
+            ids, probs = outcomes(ALL_TOKENS, min_prob)
+            if self._truncates:
+                top_k, top_p, min_p = self._limits
+                chosen, prob = _draw_from_best(
+                    ids, probs, barred, power, top_k, top_p, min_p, self._dart, fresh, uniform()
+                )
+            else:
+                chosen, prob = _draw(ids, probs, barred, power, uniform(), False)
+                while _UNDECIDED < chosen < 0:
+                    ids, probs = outcomes(chosen, _ONE_STEP)
+                    chosen, share = _draw(ids, probs, barred, power, uniform(), True)
+                    prob *= share
+            if chosen >= 0:
+                return chosen, prob
+            require(min_prob > 0, "the model gives no token that can be generated here")
+            min_prob, fresh = min_prob / 8 if min_prob > 1e-6 else 0.0, False
 
 
 class WholeVocabulary:
@@ -37,7 +80,7 @@ class WholeVocabulary:
         self._weights = np.exp(logs - logs[logs.argmax()]).astype(np.float64, copy=False)
         self._total, self._likely_from = _sum(self._weights), 0.0
 
-    def __call__(self, group: int, floor: float) -> tuple[Array, Array]:
+    def __call__(self, group: int, min_prob: float) -> tuple[Array, Array]:
         weights, size = self._weights, len(self._weights)
         if group != ALL_TOKENS:
             start = (-2 - group) * _GROUP_SIZE
@@ -46,7 +89,7 @@ class WholeVocabulary:
             return np.arange(start, start + len(members)), members / _sum(members)
         if size <= 4 * _GROUP_SIZE:
             return np.arange(size), weights / self._total
-        self._likely_from = self._total * floor / _GROUP_SIZE
+        self._likely_from = self._total * min_prob / _GROUP_SIZE
         capacity = size + size // _GROUP_SIZE + 1
         ids, probs = np.empty(capacity, np.int64), np.empty(capacity)
         count = _group(weights, self._likely_from, ids, probs)
@@ -82,46 +125,6 @@ def _group(weights: Array, likely_from: float, ids: Array, grouped: Array) -> in
     for group in range(groups):
         ids[count + group], grouped[count + group] = -2 - group, masses[group]
     return count + groups
-
-
-class Sampler:
-    def __init__(self, sampling: Sampling, seed: int | None) -> None:
-        greedy = sampling.is_greedy
-        self._power = 1.0 if greedy else 1 / sampling.temperature
-        top_k = 1 if greedy else min(sampling.top_k or _NO_LIMIT, _NO_LIMIT)
-        self._limits = top_k, float(sampling.top_p), float(sampling.min_p)
-        self._truncates = sampling.truncates
-        self._uniform = random.Random(None if seed is None else int(seed)).random
-        self._dart = np.zeros(2)
-
-    def under(self, sampling: Sampling) -> "Sampler":
-        """A sampler with other settings that takes its chance from the same source."""
-        other = Sampler(sampling, 0)
-        other._uniform = self._uniform
-        return other
-
-    def choose(self, outcomes: Outcomes, barred: int) -> Draw:
-        """Draw any token but `barred`."""
-        power, uniform, dart = self._power, self._uniform, self._dart
-        # Above temperature 1 a group may weigh more than its probability says, so none is kept.
-        floor = 0.25 if power >= 1 else 0.0
-        dart[_SCALE] = 0
-        while True:
-            ids, probs = outcomes(ALL_TOKENS, floor)
-            if self._truncates:
-                chosen, prob = _draw_from_best(
-                    ids, probs, barred, power, *self._limits, dart, uniform()
-                )
-            else:
-                chosen, prob = _draw(ids, probs, barred, power, uniform(), False)
-                while _UNDECIDED < chosen < 0:
-                    ids, probs = outcomes(chosen, _ONE_STEP)
-                    chosen, share = _draw(ids, probs, barred, power, uniform(), True)
-                    prob *= share
-            if chosen >= 0:
-                return chosen, prob
-            require(floor > 0, "the model gives no token that can be generated here")
-            floor = floor / 8 if floor > 1e-6 else 0.0
 
 
 @subroutine
@@ -189,15 +192,16 @@ def _draw_from_best(
     top_p: float,
     min_p: float,
     dart: Array,
+    fresh: bool,
     uniform: float,
 ) -> Draw:
     """Draw among the tokens that the limits keep, laid out from the likeliest down.
 
-    The first call throws a `dart` at all the weight that there could be. It stays where it is
+    A `fresh` call picks a random point, the `dart`, in all the weight that there could be. It stays
     while later calls open more groups, until it is known to be in a kept token or past them all.
     """
     highest = _bar(ids, weights, barred)
-    thrown = dart[_SCALE] > 0 and (highest / dart[_SCALE]) ** power > 1e-100
+    thrown = not fresh and (highest / dart[_SCALE]) ** power > 1e-100
     if not thrown:
         dart[_SCALE] = highest
     total = _weigh(weights, power, dart[_SCALE])

@@ -44,11 +44,11 @@ within without would write yet you your yours yourself
 """
 _COMMON = frozenset(_FUNCTION_WORDS.split())
 
+_FEATURES = 4096  # of a tfidf vector
+_MOST_NATS = 14.0  # the surprise at an unknown word
+_LETTER_WEIGHT = 0.25  # of a letter triple, beside 1 for the stem
 
 _PASSAGES, PASSAGE_NODES = 24, 6
-_FEATURES = 4096
-_MOST_NATS = 14.0
-_LETTER_WEIGHT = 0.25
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])|\n\s*\n")
 
 

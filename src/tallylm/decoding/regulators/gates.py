@@ -1,10 +1,10 @@
 """The gates: pure functions from what was measured of a Node to the gates that fire.
 
-WRI  the anchors are being lost                  boost them in the next Node
-WAI  the attention heads have become alike       raise their temperature
-WAY  the Node repeats                            drop it, and retry at a higher entropy
-WDT  the Node is far from the text so far        drop it, or bridge to it
-WTF  two Nodes in a row have drifted or repeated roll back to the best recent one
+WRI  The anchors are being lost: boost them in the next Node.
+WAI  The attention heads have become alike: raise their temperature.
+WAY  The Node repeats: drop it, and retry at a higher entropy.
+WDT  The Node is far from the text so far: drop it, or bridge to it.
+WTF  Two Nodes in a row have drifted or repeated: roll back to the best recent one.
 """
 
 import math
