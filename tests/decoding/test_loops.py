@@ -78,9 +78,8 @@ def greedy(predict, length):
         probs[[token, -1]] = prob, 1 - prob
         return np.log(probs)
 
-    model = SimpleNamespace(
-        tokenizer=tokenizer, start=lambda: TokenState(log_probs, length, len(tokenizer))
-    )
+    state = TokenState(log_probs, length, len(tokenizer))
+    model = SimpleNamespace(tokenizer=tokenizer, stop_tokens=(), start=lambda: state)
     tokens = list(Continuation(model, [], Sampling(temperature=0), 0).plain(length))
     return tokens.index(len(tokenizer) - 1)
 
