@@ -1,10 +1,13 @@
+import importlib
 import os
+import pkgutil
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from numba.core.dispatcher import Dispatcher
 
 import tallylm
 
@@ -72,3 +75,13 @@ def test_a_user_with_no_home_gets_no_folder_named_tilde(package, here, monkeypat
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     assert call(package) == (11, False)
     assert not (here / "~").exists()
+
+
+def test_every_kernel_of_the_package_has_a_cache():
+    names = [each.name for each in pkgutil.walk_packages(tallylm.__path__, "tallylm.")]
+    modules = [importlib.import_module(name) for name in names if "__main__" not in name]
+    values = [value for module in modules for value in vars(module).values()]
+    compiled = [value for value in values if isinstance(value, Dispatcher)]
+    kernels = [each for each in compiled if not each.targetoptions.get("no_cpython_wrapper")]
+    assert len(kernels) > 50
+    assert [each for each in kernels if not each.stats.cache_path] == []

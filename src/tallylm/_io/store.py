@@ -19,7 +19,6 @@ import xxhash
 
 from tallylm._base.arrays import Array, spans
 from tallylm._base.errors import ModelFileError, OptionError, require
-from tallylm._io import store
 from tallylm._io.files import check_writable, replacing
 from tallylm._runtime import budget
 
@@ -223,7 +222,7 @@ class Checkpoint:
         if not self.path.exists():
             return None
         try:
-            settings, arrays, _ = store.read(self.path)
+            settings, arrays, _ = read(self.path)
             run = settings.pop("checkpoint_of")
         except (ModelFileError, KeyError):
             raise OptionError(
@@ -245,5 +244,5 @@ class Checkpoint:
         return time.monotonic() - self._saved >= self._every
 
     def save(self, settings: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
-        store.write(self.path, {**settings, "checkpoint_of": self._run}, arrays)
+        write(self.path, {**settings, "checkpoint_of": self._run}, arrays)
         self._saved = time.monotonic()
