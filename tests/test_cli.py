@@ -112,8 +112,9 @@ def python(*arguments, **options):
     )
 
 
-def test_help_imports_no_kernels():
-    imported = python("-X", "importtime", "-m", "tallylm", "--help").stderr
+@pytest.mark.parametrize("command", [[], ["fit"], ["generate"], ["task"]])
+def test_help_imports_no_kernels(command):
+    imported = python("-X", "importtime", "-m", "tallylm", *command, "--help").stderr
     assert b"click" in imported
     assert b"numba" not in imported
     assert b"numpy" not in imported

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +29,11 @@ _NO_TEXT = "the model wrote only white space or its end of text; try another --p
 def generate(model: LanguageModel, name: str, options: GenerateOptions) -> Iterator[str]:
     """The pieces of a text. Mistakes are raised at once. Regulated text comes by the sentence."""
     prompt, length, seed, trace = options.prompt, options.length, options.seed, options.trace
-    sampling = Sampling(**options.values_of(Sampling))
     context, chat = opening_tokens(model, prompt, options.chat, options.system)
     settings, anchors = _regulation_of(options.regulate), _listed(options.anchors)
     if not settings:
         require(not anchors and trace is None, "--anchor and --trace need --regulate")
-        tokens = Continuation(model, context, sampling, seed).plain(length)
+        tokens = Continuation(model, context, options, seed).plain(length)
         return map(model.tokenizer.printer("" if chat else prompt), tokens)
 
     from tallylm.decoding.regulators.regulator import regulator_for
@@ -42,8 +41,9 @@ def generate(model: LanguageModel, name: str, options: GenerateOptions) -> Itera
     if not (trace is None or isinstance(trace, list)):
         check_output(Path(trace), Kind.TRACE)
     seed = secrets.randbits(32) if seed is None else seed  # so that the trace can repeat the run
-    facts = {"model": name, "seed": int(seed), "length": length, "sampling": asdict(sampling)}
-    writer = Continuation(model, context, sampling, seed)
+    sampling = options.values_of(Sampling)
+    facts = {"model": name, "seed": int(seed), "length": length, "sampling": sampling}
+    writer = Continuation(model, context, options, seed)
     regulator = regulator_for(model, writer, prompt, chat, settings, anchors, facts)
 
     def sentences() -> Iterator[str]:

@@ -76,6 +76,7 @@ class Model:
     chosen: tuple[tuple[str, Any], ...] = ()  # from `with_options`
     watches: Sequence[FileWatch] = ()  # of mapped files
     bases: dict[Path, str] = field(default_factory=dict)  # the file that it is an update of
+    _scorers: dict[bool | None, "Model"] = field(default_factory=dict, init=False)
 
     @property
     def kind(self) -> str:
@@ -347,7 +348,8 @@ class Model:
 
     def _settings(self, recency: bool | None, default: bool) -> dict[str, Any]:
         """The call's `recency` comes first, then that of `with_options`, then the default."""
-        return {"recency": default, **dict(self.chosen), **given({"recency": recency})}
+        settings = {"recency": default, **dict(self.chosen)}
+        return settings if recency is None else settings | {"recency": recency}
 
     def _core(self, recency: bool | None, default: bool) -> LanguageModel:
         return self.core.with_options(**self._settings(recency, default))
@@ -358,8 +360,11 @@ class Model:
         return self._core(None, True)
 
     def _scorer(self, recency: bool | None) -> "Model":
-        """Unlike its core, a model goes to a cluster as its path."""
-        return replace(self, chosen=tuple(self._settings(recency, False).items()))
+        """This model as `score` runs it. Unlike its core, a model goes to a cluster as its path."""
+        if recency not in self._scorers:
+            chosen = tuple(self._settings(recency, False).items())
+            self._scorers[recency] = replace(self, chosen=chosen)
+        return self._scorers[recency]
 
     def _identity(self) -> object:
         settings = sorted(pair for pair in self.chosen if pair[0] != "device")

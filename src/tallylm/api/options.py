@@ -1,17 +1,18 @@
 """Each command's options: the one source of its flags, its Python keywords and their help.
 
 `--help` imports this module, so it must import no NumPy, Numba or PyTorch. Types from modules that
-do are named in quotes, and are checked where the value is used.
+do are named in quotes, and are checked where the value is used. The classes have no `eq`
+or `repr`, which would double the time of this import.
 """
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from tallylm._base.errors import require
 from tallylm._base.options import Options, Range, options_of
-from tallylm._io.files import Output
 from tallylm.decoding import Sampling
 from tallylm.decoding.regulators.settings import Regulation
 from tallylm.models.options import (
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from tallylm.api.model import Model
     from tallylm.text.formats.readers import Inputs
 
+FileName = str | os.PathLike[str]
 Seed = Annotated[int, Range(0)]
 Threads = Annotated[int | None, Range(1)]
 Regulate = bool | Regulation | Mapping[str, Any]
@@ -39,7 +41,7 @@ def _names_in(*classes: type[Options]) -> set[str]:
     return {name for cls in classes for name in options_of(cls)} - {"settings"}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class ReadOptions(Options):
     """What every call that reads text shares.
 
@@ -64,11 +66,11 @@ class ReadOptions(Options):
     include: str | Sequence[str] | None = None
     follow_links: bool = False
     format: str | None = None
-    rejects: Output | None = None
+    rejects: FileName | None = None
     threads: Threads = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class LearnOptions(ReadOptions):
     """What every call that learns from text shares.
 
@@ -80,11 +82,11 @@ class LearnOptions(ReadOptions):
 
     seed: Seed = 0
     memory: float | str | None = None
-    scratch: Output | None = None
+    scratch: FileName | None = None
     cluster: Any = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class TrainOptions(LearnOptions):
     """What `fit` and `search` share. `settings` ends up with all the model kind's options.
 
@@ -100,7 +102,7 @@ class TrainOptions(LearnOptions):
 
     texts: "Inputs" = field(kw_only=False)
     model: str | type = field(default="ram", kw_only=False)
-    output: Output | None = None
+    output: FileName | None = None
     tokens: str | None = None
     vocab_from: "Inputs | None" = None
     vocab_size: Annotated[int | None, Range(1)] = None
@@ -111,10 +113,7 @@ class TrainOptions(LearnOptions):
         """The kind checks its options, and does so only for those that were given."""
 
 
-_KINDS = RamOptions, KneserNeyOptions, BeamOptions, ClustersOptions, TransformerOptions
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class FitOptions(
     TrainOptions, RamOptions, KneserNeyOptions, BeamOptions, ClustersOptions, TransformerOptions
 ):
@@ -126,12 +125,14 @@ class FitOptions(
         regulate: For gpt and looped, add the regulators' terms to the loss.
     """
 
-    passed_on = _names_in(*_KINDS)
+    passed_on = _names_in(
+        RamOptions, KneserNeyOptions, BeamOptions, ClustersOptions, TransformerOptions
+    )
 
     regulate: Regulate = False
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class SearchOptions(TrainOptions, RamOptions, ClustersOptions):
     """The options of `search`.
 
@@ -158,20 +159,20 @@ class SearchOptions(TrainOptions, RamOptions, ClustersOptions):
     evaluations: int | None = None
     population: int | None = None
     from_random: bool = False
-    save_wiring: Output | None = None
-    plot: Output | None = None
-    checkpoint: Output | None = None
+    save_wiring: FileName | None = None
+    plot: FileName | None = None
+    checkpoint: FileName | None = None
     device: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class UpdateOptions(LearnOptions):
     """The options of `Model.update`."""
 
     texts: "Inputs" = field(kw_only=False)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class UpdateFileOptions(LearnOptions):
     """The options of `update`.
 
@@ -181,13 +182,13 @@ class UpdateFileOptions(LearnOptions):
         tokens: For an ARPA file, how to cut text. By default, into words.
     """
 
-    model: Output = field(kw_only=False)
+    model: FileName = field(kw_only=False)
     texts: "Inputs" = field(kw_only=False)
-    output: Output = field(kw_only=False)
+    output: FileName = field(kw_only=False)
     tokens: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class MixOptions(ReadOptions):
     """The options of `mix`.
 
@@ -203,9 +204,9 @@ class MixOptions(ReadOptions):
         device: Where networks run: auto, cpu, cuda, cuda:N or mps. By default, auto.
     """
 
-    models: "Sequence[Model | Output]" = field(kw_only=False)
+    models: "Sequence[Model | FileName]" = field(kw_only=False)
     tune: "Inputs | None" = field(default=None, kw_only=False)
-    output: Output | None = None
+    output: FileName | None = None
     fixed: bool = False
     weights: Sequence[float] | None = None
     window: int | None = None
@@ -214,7 +215,7 @@ class MixOptions(ReadOptions):
     device: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class LoadOptions(Options):
     """The options of `load`.
 
@@ -224,12 +225,12 @@ class LoadOptions(Options):
         threads: How many threads to use. By default, one for each core.
     """
 
-    path: Output = field(kw_only=False)
+    path: FileName = field(kw_only=False)
     tokens: str | None = None
     threads: Threads = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class RunOptions(Options):
     """The options of `Model.with_options`.
 
@@ -246,7 +247,7 @@ class RunOptions(Options):
     settings: Mapping[str, Any] | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class _WindowOptions(Options):
     """How much context a token is given.
 
@@ -261,7 +262,7 @@ class _WindowOptions(Options):
     recency: bool | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class NextTokenOptions(_WindowOptions):
     """The options of `Model.next_log_probs`.
 
@@ -272,7 +273,7 @@ class NextTokenOptions(_WindowOptions):
     prompt: str = field(default="", kw_only=False)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class EvaluateOptions(_WindowOptions, ReadOptions):
     """The options of `eval`.
 
@@ -284,7 +285,7 @@ class EvaluateOptions(_WindowOptions, ReadOptions):
     adapt: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class ScoreOptions(ReadOptions):
     """The options of `Model.score`.
 
@@ -298,7 +299,7 @@ class ScoreOptions(ReadOptions):
     cluster: Any = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class ScoreFilesOptions(ReadOptions):
     """The options of `score`.
 
@@ -309,13 +310,13 @@ class ScoreFilesOptions(ReadOptions):
     """
 
     files: "Inputs" = field(kw_only=False)
-    output: Output | None = field(default=None, kw_only=False)
+    output: FileName | None = field(default=None, kw_only=False)
     prefix: str = "lm_"
     recency: bool | None = None
     cluster: Any = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class FilterScoredOptions(ReadOptions):
     """The options of `filter_scored`.
 
@@ -331,11 +332,11 @@ class FilterScoredOptions(ReadOptions):
     """
 
     files: "Inputs" = field(kw_only=False)
-    output: Output = field(kw_only=False)
+    output: FileName = field(kw_only=False)
     keep: float | None = None
     max_bits_per_byte: float | None = None
     min_bits_per_byte: float | None = None
-    dropped: Output | None = None
+    dropped: FileName | None = None
     by: str | None = None
     prefix: str = ScoreFilesOptions.prefix
     keep_repetitive: bool = False
@@ -356,7 +357,7 @@ class FilterScoredOptions(ReadOptions):
         return -math.inf if least is None else least, math.inf if most is None else most
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class FilterOptions(FilterScoredOptions):
     """The options of `filter`.
 
@@ -371,7 +372,7 @@ class FilterOptions(FilterScoredOptions):
     recency: bool | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class GenerateOptions(Sampling):
     """The options of `generate`.
 
@@ -396,10 +397,10 @@ class GenerateOptions(Sampling):
     system: str | None = None
     regulate: Regulate = False
     anchors: str | Sequence[str] = ()
-    trace: Output | list[Any] | None = None
+    trace: FileName | list[Any] | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class ExplainOptions(ReadOptions):
     """The options of `explain`.
 
@@ -409,11 +410,11 @@ class ExplainOptions(ReadOptions):
     """
 
     texts: "Inputs" = field(kw_only=False)
-    output: Output | None = field(default=None, kw_only=False)
+    output: FileName | None = field(default=None, kw_only=False)
     recency: bool | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class CompareOptions(ReadOptions):
     """The options of `compare`.
 
@@ -432,7 +433,7 @@ class CompareOptions(ReadOptions):
     models: "Iterable[Entrant] | Mapping[str, Entrant]" = field(kw_only=False)
     on: "Inputs" = field(kw_only=False)
     train: "Inputs | None" = None
-    output: Output | None = None
+    output: FileName | None = None
     window: int | None = None
     recency: bool | None = None
     tokens: str | None = None
@@ -440,7 +441,7 @@ class CompareOptions(ReadOptions):
     seed: Seed = 0
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class TaskSettings(NetworkOptions):
     """The options that some built-in tasks have. None leaves a value to the task.
 
@@ -456,17 +457,17 @@ class TaskSettings(NetworkOptions):
         settings: Any other option of the task, such as a network's width.
     """
 
-    data: Output | None = None
+    data: FileName | None = None
     examples: int | None = None
     control: str | None = None
     variant: str | None = None
-    train: Output | None = None
-    test: Output | None = None
+    train: FileName | None = None
+    test: FileName | None = None
     tokens: str | None = None
     model: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class TaskOptions(TaskSettings):
     """The options of `task`. `settings` ends up with all those of the task's class.
 
@@ -483,7 +484,7 @@ class TaskOptions(TaskSettings):
     passed_on = _names_in(TaskSettings)
 
     name: str | type = field(kw_only=False)
-    output: Output | None = None
+    output: FileName | None = None
     seeds: Annotated[int | None, Range(1, 1000)] = None
     seed: Seed = 0
     threads: Threads = None

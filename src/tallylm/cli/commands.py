@@ -8,25 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click import Argument, Option
 
 import tallylm
-from tallylm._base.options import given
-from tallylm.api.options import (
-    CompareOptions,
-    DemoOptions,
-    EvaluateOptions,
-    ExplainOptions,
-    FilterOptions,
-    FitOptions,
-    GenerateOptions,
-    MixOptions,
-    ScoreFilesOptions,
-    SearchOptions,
-    TaskOptions,
-    UpdateFileOptions,
+from tallylm._base.options import given, setting_of
+from tallylm.cli.options import (
+    PATH,
+    LazyCommand,
+    flags,
+    gate_settings,
+    load,
+    regulation,
+    with_settings,
 )
-from tallylm.cli import options as shared
-from tallylm.cli.options import PATH, flags, load, with_settings
 from tallylm.cli.terminal import (
     show,
     show_comparison,
@@ -34,7 +28,21 @@ from tallylm.cli.terminal import (
     show_filter_report,
     show_task,
 )
-from tallylm.decoding.regulators.settings import Regulation
+
+_FILES = Argument(["files"], metavar="FILE...", nargs=-1, required=True, type=PATH)
+_ANY_FILES = Argument(["files"], metavar="FILE...", nargs=-1, type=PATH)
+_MODELS = Argument(["models"], metavar="MODEL...", nargs=-1, required=True)
+_MODEL = Argument(["model"]), flags("LoadOptions", "tokens")
+_UPDATING = flags("UpdateFileOptions", required="output", without="model")
+_RUNNING = flags("RunOptions", "loops", "device")
+_JSON = Option(["--json", "as_json"], is_flag=True, help="Print one JSON object.")
+_LIST = Option(["--list", "listing"], is_flag=True, help="Name the tasks.")
+_COLOR = Option(["--color/--no-color"], default=None, help="Colour it. By default, on a terminal.")
+_EXPORTED = Option(["-o", "--output"], metavar="PATH", required=True, help="The file to write.")
+_OTHER = "Any other setting of the regulators. Repeatable."
+_GATE = Option(["--gate"], metavar="NAME=VALUE", type=setting_of, multiple=True, help=_OTHER)
+_GATES = flags("Regulation", "profile", "gates"), _GATE
+_JUDGES = flags("Regulation", "embedder", "checker", "good_text")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -47,8 +55,10 @@ def app() -> None:
     """
 
 
-@app.command()
-@flags(DemoOptions)
+app.command_class = LazyCommand
+
+
+@app.command(params=[flags("DemoOptions")])
 def demo(**options: Any) -> None:
     """Fit, test and sample on text that ships with Python."""
     result = tallylm.demo(**given(options))
@@ -62,22 +72,15 @@ def demo(**options: Any) -> None:
     print(f"\nA sample from ram:\n\n{result.sample}")
 
 
-@app.command()
-@shared.files
-@flags(FitOptions, required="output")
-@shared.gates
-@shared.as_json
+@app.command(params=[_FILES, flags("FitOptions", required="output"), *_GATES, _JSON])
 def fit(files: list[Path], as_json: bool, **options: Any) -> None:
     """Fit a model on text."""
     started = time.perf_counter()
-    fitted = tallylm.fit(files, **with_settings(shared.regulation(options)))
+    fitted = tallylm.fit(files, **with_settings(regulation(options)))
     _show_written(fitted, options["output"], started, as_json)
 
 
-@app.command()
-@shared.files
-@flags(SearchOptions, required="output")
-@shared.as_json
+@app.command(params=[_FILES, flags("SearchOptions", required="output"), _JSON])
 def search(files: list[Path], as_json: bool, **options: Any) -> None:
     """Find a wiring that suits a text, and fit a model with it."""
     started = time.perf_counter()
@@ -93,64 +96,43 @@ def _show_written(
     show(facts | more | {"file_bytes": Path(output).stat().st_size, "seconds": seconds}, as_json)
 
 
-@app.command()
-@click.argument("model")
-@shared.files
-@flags(UpdateFileOptions, required="output", without="model")
-@shared.as_json
+@app.command(params=[Argument(["model"]), _FILES, _UPDATING, _JSON])
 def update(model: str, files: list[Path], as_json: bool, **options: Any) -> None:
     """Add text to a model, without its old text."""
     started = time.perf_counter()
-    _show_written(
-        tallylm.update(model, files, **given(options)), options["output"], started, as_json
-    )
+    updated = tallylm.update(model, files, **given(options))
+    _show_written(updated, options["output"], started, as_json)
 
 
-@app.command()
-@shared.models
-@flags(MixOptions, required="output")
-@shared.as_json
+@app.command(params=[_MODELS, flags("MixOptions", required="output"), _JSON])
 def mix(models: list[str], as_json: bool, **options: Any) -> None:
     """Blend models that share a tokenizer."""
     started = time.perf_counter()
     _show_written(tallylm.mix(models, **given(options)), options["output"], started, as_json)
 
 
-@app.command()
-@shared.model
-@click.option("-o", "--output", metavar="PATH", required=True, help="X.tally, X.arpa or X.toml.")
+@app.command(params=[*_MODEL, _EXPORTED])
 def export(model: str, output: str, **options: Any) -> None:
     """Convert between .tally and ARPA, or write a wiring as .toml."""
     load(model, options).export(output)
 
 
-@app.command("eval")
-@shared.model
-@shared.files
-@flags(EvaluateOptions)
-@shared.running
-@shared.as_json
+@app.command("eval", params=[*_MODEL, _FILES, flags("EvaluateOptions"), _RUNNING, _JSON])
 def evaluate(model: str, files: list[Path], as_json: bool, **options: Any) -> None:
     """Measure loss, perplexity, bits a byte and accuracy."""
     show(asdict(load(model, options).evaluate(files, **given(options))), as_json)
 
 
-@app.command()
-@shared.model
-@shared.files
-@flags(ScoreFilesOptions)
-@shared.running
+@app.command(params=[*_MODEL, _FILES, flags("ScoreFilesOptions"), _RUNNING])
 def score(model: str, files: list[Path], **options: Any) -> None:
     """Add scores to each line or record."""
     load(model, options).score_files(files, **given(options))
 
 
-@app.command("filter")
-@shared.model
-@click.argument("files", metavar="FILE...", nargs=-1, type=PATH)
-@flags(FilterOptions, required="output")
-@shared.running
-@shared.as_json
+@app.command(
+    "filter",
+    params=[*_MODEL, _ANY_FILES, flags("FilterOptions", required="output"), _RUNNING, _JSON],
+)
 def filter_(
     model: str, files: list[Path], against: str | None, as_json: bool, **options: Any
 ) -> None:
@@ -175,21 +157,15 @@ def filter_(
             second = load_among(against, options["tokens"])
             options["against"] = second.with_options(device=options["device"])
         report = load(model, options).filter(files, **given(options))
-    with redirect_stdout(
-        sys.stderr if "-" in (options["output"], options["dropped"]) else sys.stdout
-    ):
+    piped = "-" in (options["output"], options["dropped"])
+    with redirect_stdout(sys.stderr if piped else sys.stdout):
         show_filter_report(asdict(report), as_json)
 
 
-@app.command()
-@shared.model
-@flags(GenerateOptions)
-@shared.gates
-@flags(Regulation, "embedder", "checker", "good_text")
-@shared.running
+@app.command(params=[*_MODEL, flags("GenerateOptions"), *_GATES, _JUDGES, _RUNNING])
 def generate(model: str, **options: Any) -> None:
     """Continue a prompt."""
-    options = shared.regulation(options)
+    options = regulation(options)
     pieces = load(model, options).stream(**given(options))
     watched = sys.stdout.isatty()
     sys.stdout.write(given(options).get("prompt", "") if watched else "")
@@ -198,15 +174,7 @@ def generate(model: str, **options: Any) -> None:
     print()
 
 
-@app.command()
-@shared.model
-@shared.files
-@click.option(
-    "--color/--no-color", default=None, help="Colour the text. By default, on a terminal."
-)
-@flags(ExplainOptions)
-@shared.running
-@shared.as_json
+@app.command(params=[*_MODEL, _FILES, flags("ExplainOptions"), _COLOR, _RUNNING, _JSON])
 def explain(
     model: str, files: list[Path], color: bool | None, as_json: bool, **options: Any
 ) -> None:
@@ -215,44 +183,34 @@ def explain(
     show_explanation(explanation, as_json, color, options["output"])
 
 
-@app.command()
-@shared.models
-@flags(CompareOptions, required="on")
-@shared.as_json
+@app.command(params=[_MODELS, flags("CompareOptions", required="on"), _JSON])
 def compare(as_json: bool, **options: Any) -> None:
     """Set models side by side on the same bytes."""
     show_comparison(tallylm.compare(**given(options)), as_json)
 
 
-@app.command()
-@click.argument("file", type=PATH)
+@app.command(params=[Argument(["file"], type=PATH)])
 def trace(file: Path) -> None:
     """Show what the regulators did in a run of `generate --trace`."""
     print(*tallylm.trace_lines(tallylm.read_trace(file)), sep="\n")
 
 
-@app.command()
-@shared.gates
+@app.command(params=[*_GATES])
 def rules(**options: Any) -> None:
     """Print the regulators as a system prompt."""
-    print(tallylm.prompt_rules(tallylm.Regulation.of(**shared.gate_settings(options))))
+    print(tallylm.prompt_rules(tallylm.Regulation.of(**gate_settings(options))))
 
 
-@app.command()
-@shared.model
-@shared.as_json
+@app.command(params=[*_MODEL, _JSON])
 def info(model: str, as_json: bool, **options: Any) -> None:
     """Describe a model."""
     show(load(model, options).info(), as_json)
 
 
-@app.command()
-@click.argument("name", required=False)
-@click.option("--list", "listing", is_flag=True, help="Name the tasks.")
-@flags(TaskOptions)
-@shared.as_json
+@app.command(params=[Argument(["name"], required=False), _LIST, flags("TaskOptions"), _JSON])
 def task(name: str | None, listing: bool, as_json: bool, **options: Any) -> None:
     """Train and test on a benchmark task."""
+    from tallylm.api.options import TaskOptions
     from tallylm.tasks.base import free_folder
 
     if listing:

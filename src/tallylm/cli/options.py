@@ -1,7 +1,9 @@
 """Flags, made from the fields of the option classes, and the way back from flags to keywords."""
 
-from collections.abc import Callable, Sequence
-from functools import reduce
+from collections.abc import Sequence
+from functools import partial
+from importlib import import_module
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -10,11 +12,6 @@ import click
 
 import tallylm
 from tallylm._base.options import Option, alternatives, given, help_of, options_of, setting_of
-from tallylm.api.options import LoadOptions, RunOptions
-from tallylm.decoding.regulators.settings import Regulation
-
-Command = Callable[..., None]
-Decorator = Callable[[Command], Command]
 
 PATH = click.Path(path_type=Path, readable=False)
 
@@ -33,16 +30,35 @@ _METAVARS = {
 _REGULATOR_FLAGS = ("profile", "gates", "embedder", "checker", "good_text")
 
 
-def flags(cls: type, *only: str, required: str = "", without: str = "") -> Decorator:
-    """A flag for each field of an `Options` class, or for some. One that is not given is None."""
+class LazyCommand(click.Command):
+    """A command whose `flags` are made on first use, so that a run pays for one command's."""
+
+    _params: list[Any]
+
+    @property
+    def params(self) -> list[click.Parameter]:
+        made = (each() if isinstance(each, partial) else [each] for each in self._params)
+        self._params = list(chain.from_iterable(made))
+        return self._params
+
+    @params.setter
+    def params(self, params: list[Any]) -> None:
+        self._params = params
+
+
+def flags(class_name: str, *only: str, required: str = "", without: str = "") -> Any:
+    """A flag for each field of a class in `api.options`, or for some. One not given is None."""
+    return partial(_flags, class_name, only, required, without)
+
+
+def _flags(class_name: str, only: Sequence[str], required: str, without: str) -> list[click.Option]:
+    cls = getattr(import_module("tallylm.api.options"), class_name)
     options, helps = options_of(cls), help_of(cls)
     names = only or [n for n in helps if n in options and n not in (*_ARGUMENTS, without)]
-    return _together(
-        *(_flag(options[n], helps[n], n == required) for n in names if options[n].flag)
-    )
+    return [_flag(options[n], helps[n], n == required) for n in names if options[n].flag]
 
 
-def _flag(option: Option, text: str, required: bool) -> Decorator:
+def _flag(option: Option, text: str, required: bool) -> click.Option:
     name, default = option.name, option.default
     spelling, form = _SPELLINGS.get(name, option.flag), _form_of(option)
     if option.type == bool | None:
@@ -52,8 +68,8 @@ def _flag(option: Option, text: str, required: bool) -> Decorator:
     text += " Repeatable." * form.get("multiple", False)
     if type(default) in (int, float, str, tuple) and default not in ("", ()):
         text += f"  [default: {','.join(map(str, default)) if type(default) is tuple else default}]"
-    unset = {"required": True} if required else {"default": None}
-    return click.option(*str(spelling).split(), name, help=text, **unset, **form)
+    unset: dict[str, Any] = {"required": True} if required else {"default": None}
+    return click.Option([*str(spelling).split(), name], help=text, **unset, **form)
 
 
 def _form_of(option: Option) -> dict[str, Any]:
@@ -79,10 +95,6 @@ def _form_of(option: Option) -> dict[str, Any]:
     return {"metavar": "|".join(choices), "multiple": Sequence[str] in types}
 
 
-def _together(*decorators: Decorator) -> Decorator:
-    return lambda command: reduce(lambda inner, outer: outer(inner), reversed(decorators), command)
-
-
 def _text_in(path: str) -> str:
     try:
         return Path(path).read_text("utf-8-sig")
@@ -97,23 +109,6 @@ def _numbers(number: type, text: str) -> list[Any]:
     except ValueError:
         example = "whole numbers such as 0,1,2" if number is int else "numbers such as 0.8,0.2"
         raise click.BadParameter(f"{text!r} is not {example}") from None
-
-
-files = click.argument("files", metavar="FILE...", nargs=-1, required=True, type=PATH)
-models = click.argument("models", metavar="MODEL...", nargs=-1, required=True)
-model = _together(click.argument("model"), flags(LoadOptions, "tokens"))
-running = flags(RunOptions, "loops", "device")
-as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-gates = _together(
-    flags(Regulation, "profile", "gates"),
-    click.option(
-        "--gate",
-        metavar="NAME=VALUE",
-        type=setting_of,
-        multiple=True,
-        help="Any other setting of the regulators. Repeatable.",
-    ),
-)
 
 
 def load(model: str, options: dict[str, Any]) -> "tallylm.Model":

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import click
 
 import tallylm
-from tallylm._io.files import is_follower
 
 Step = TypeVar("Step")
 
@@ -50,6 +49,8 @@ class Terminal:
 
 def show(facts: Mapping[str, Any], as_json: bool = False) -> None:
     """Print facts as aligned lines. Of the processes that train a network, only the first does."""
+    from tallylm._io.files import is_follower
+
     if is_follower() and "torch" in sys.modules:
         return
     if as_json:
