@@ -39,10 +39,8 @@ def reference_speed():
     tokens = sum(length_of(example) for examples in steps for example in examples)
 
     def ours():
-        network, batches = (
-            Transformer.seeded(shape, coder.vocabulary, 0),
-            TaskBatches(task, recipe, 0),
-        )
+        network = Transformer.seeded(shape, coder.vocabulary, 0)
+        batches = TaskBatches(task, recipe, 0)
         with limit_threads(1):
             train(network, recipe, batches, lambda _: {"loss": 0.0}, 0, torch.device("cpu"))
 

@@ -8,6 +8,7 @@ import numpy as np
 
 import tallylm
 from benchmarks.tools import GPT2, row, table, tokens_of, wikitext
+from tallylm.models.options import ClustersOptions
 from tallylm.models.weightless import BitClusters
 from tallylm.models.weightless.search import BitClustersProblem
 from tallylm.search.genomes import crossover
@@ -20,7 +21,8 @@ def run(options, folder):
     text = wikitext("train").read_text("utf-8")[:600_000]
     model = tallylm.fit(text[:100], "beam", tokens=GPT2)
     docs = Documents.of([tokens_of(model, text)[: WRITTEN + 10_000]])
-    wiring = BitClusters.wiring_for(docs, model.tokenizer, 0, neurons=NEURONS, bits=BITS)
+    sizes = ClustersOptions(neurons=NEURONS, bits=BITS)
+    wiring = BitClusters.wiring_for(docs, model.tokenizer, 0, sizes)
     rng = np.random.default_rng(0)
 
     def problem_on(device):
