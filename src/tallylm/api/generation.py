@@ -10,10 +10,10 @@ from tallylm._base import progress
 from tallylm._base.errors import needing_extra, require
 from tallylm._base.options import options_of, takes
 from tallylm._io.files import Output
-from tallylm.api.options import GenerateOptions, Regulate
+from tallylm.api.options import GenerateOptions
 from tallylm.decoding import Sampling
 from tallylm.decoding.generation import Continuation, opening_tokens
-from tallylm.decoding.regulators.settings import Regulation
+from tallylm.decoding.regulators.settings import Regulation, regulation_of
 from tallylm.decoding.regulators.trace import request_for, write_trace
 from tallylm.interface import LanguageModel
 from tallylm.text.formats.outputs import Kind, check_output
@@ -30,7 +30,7 @@ def generate(model: LanguageModel, name: str, options: GenerateOptions) -> Itera
     """The pieces of a text. Mistakes are raised at once. Regulated text comes by the sentence."""
     prompt, length, seed, trace = options.prompt, options.length, options.seed, options.trace
     context, chat = opening_tokens(model, prompt, options.chat, options.system)
-    settings, anchors = _regulation_of(options.regulate), _listed(options.anchors)
+    settings, anchors = regulation_of(options.regulate), _listed(options.anchors)
     if not settings:
         require(not anchors and trace is None, "--anchor and --trace need --regulate")
         tokens = Continuation(model, context, options, seed).plain(length)
@@ -107,21 +107,6 @@ def regulated(tokenizer: Any, **keywords: Any) -> Any:
         check_output(path, Kind.TRACE)
     settings, anchors = Regulation.of(**options.settings or {}), _listed(options.anchors)
     return Hook(tokenizer, settings, anchors, options.request, path, options.streamer)
-
-
-def regulariser_of(regulate: Regulate) -> Any:
-    """The extra loss of a network's training, if any."""
-    if not (settings := _regulation_of(regulate)):
-        return None
-    with needing_extra("neural", "--regulate"):
-        from tallylm.decoding.regulators.loss import Regulariser
-    return Regulariser(settings)
-
-
-def _regulation_of(regulate: Regulate) -> Regulation | None:
-    if isinstance(regulate, Mapping):
-        return Regulation.of(**regulate)
-    return regulate if isinstance(regulate, Regulation) else Regulation() if regulate else None
 
 
 def _listed(anchors: str | Sequence[str]) -> Sequence[str]:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tallylm._base.arrays import Array
 from tallylm._base.errors import ModelFileError, OptionError, require
@@ -14,10 +14,7 @@ from tallylm._base.options import given, method_takes, takes
 from tallylm._io.files import Output, refuse_overwriting
 from tallylm._io.store import FileWatch
 from tallylm._runtime.parallel import limit_threads, map_anywhere, on_cluster
-from tallylm.analysis.explanation import Explanation
 from tallylm.api.corpus import filtered, score_to_files
-from tallylm.api.explanation import explained
-from tallylm.api.generation import generate
 from tallylm.api.options import (
     EvaluateOptions,
     ExplainOptions,
@@ -44,7 +41,6 @@ from tallylm.api.storage import (
     write_wiring,
 )
 from tallylm.corpus.filter import FilterReport
-from tallylm.decoding.generation import state_after
 from tallylm.evaluation.metrics import Evaluation, Scores, adaptation_of, evaluate, score_batch
 from tallylm.interface import LanguageModel, State, Stored
 from tallylm.text.documents import Documents
@@ -52,6 +48,10 @@ from tallylm.text.formats.outputs import Kind, kind_of_file
 from tallylm.text.formats.readers import Inputs, read_inputs
 from tallylm.text.framing import check_window, last_window, prompt_tokens
 from tallylm.text.tokenizers import Tokenizer
+
+# Explaining and generating are imported on first use, so that scoring starts sooner.
+if TYPE_CHECKING:
+    from tallylm.analysis.explanation import Explanation
 
 _RECOVERABLE = "Training text can be recovered from this model. Share it as you would the text."
 
@@ -132,7 +132,9 @@ class Model:
             return Scores.join(map_anywhere(score, read_inputs(texts, reading, "Scoring")))
 
     @method_takes(ExplainOptions)
-    def explain(self, texts: Inputs, output: Output | None = None, **keywords: Any) -> Explanation:
+    def explain(
+        self, texts: Inputs, output: Output | None = None, **keywords: Any
+    ) -> "Explanation":
         """Give each token's surprise, its alternatives, and what decided it.
 
         The file of a regulators' trace gives that run's text, with what was dropped.
@@ -142,6 +144,8 @@ class Model:
             >>> explanation.texts[explanation.bits.argmax()].strip()
             'flew'
         """
+        from tallylm.api.explanation import explained
+
         options = ExplainOptions(texts=texts, output=output, **keywords)
         with self._unchanged(), reading_with(options, self.origin.docs, texts) as reading:
             return explained(self._core(options.recency, True), self.name, texts, reading, output)
@@ -197,6 +201,8 @@ class Model:
         return self._pieces(GenerateOptions(prompt=prompt, **keywords))
 
     def _pieces(self, options: GenerateOptions) -> Iterator[str]:
+        from tallylm.api.generation import generate
+
         pieces = generate(self._core(options.recency, False), self.name, options)
         return self._checked(pieces) if self.watches else pieces
 
@@ -216,6 +222,8 @@ class Model:
             >>> model.vocabulary[model.next_log_probs("the dog").argmax()]
             'sat'
         """
+        from tallylm.decoding.generation import state_after
+
         options = NextTokenOptions(prompt=prompt, **keywords)
         window, stride = options.window, options.stride
         check_window(window, stride)

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from tallylm._base.errors import require
 from tallylm._base.options import Options, Range, options_of
 from tallylm.decoding import Sampling
-from tallylm.decoding.regulators.settings import Regulation
+from tallylm.decoding.regulators.settings import Regulate
+from tallylm.decoding.regulators.settings import Regulation as Regulation  # for its flags
 from tallylm.models.options import (
     BeamOptions,
     ClustersOptions,
@@ -34,7 +35,6 @@ if TYPE_CHECKING:
 FileName = str | os.PathLike[str]
 Seed = Annotated[int, Range(0)]
 Threads = Annotated[int | None, Range(1)]
-Regulate = bool | Regulation | Mapping[str, Any]
 
 
 def _names_in(*classes: type[Options]) -> set[str]:

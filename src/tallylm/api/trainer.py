@@ -6,21 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tallylm._base.errors import require
+from tallylm._base.errors import needing_extra, require
 from tallylm._base.options import options_of, refuse_unknown, refusing_unknown, takes
 from tallylm._io.files import Output, beside, refuse_overwriting
-from tallylm.api.generation import regulariser_of
 from tallylm.api.model import Model, load
 from tallylm.api.options import (
     DemoOptions,
     FitOptions,
     LearnOptions,
-    Regulate,
     TrainOptions,
     UpdateFileOptions,
 )
 from tallylm.api.reading import encode_training_text, learning_with, memory_limit, paths_among
 from tallylm.api.storage import NO_ARPA, check_model_destination, names_arpa
+from tallylm.decoding.regulators.settings import Regulate, regulation_of
 from tallylm.evaluation.metrics import Evaluation
 from tallylm.interface import ASSEMBLED_KINDS, ModelKind, find_kind, with_defaults
 from tallylm.text.documents import Documents
@@ -61,7 +60,7 @@ def plan_of(options: TrainOptions, regulate: Regulate = False) -> FitPlan:
     assembled = name.partition(":")[0] in ASSEMBLED_KINDS
     require(not assembled, f"--model {name} is not fitted; `mix` adapts a model to text")
     kind = find_kind(model) if isinstance(model, str) else with_defaults(model)
-    if regulariser := regulariser_of(regulate):
+    if regulariser := _regulariser_of(regulate):
         problem = "--regulate is for fitting gpt or looped; generate takes it for any model"
         require(kind.takes_extra_loss, problem)
         keywords["extra_loss"] = regulariser
@@ -70,6 +69,15 @@ def plan_of(options: TrainOptions, regulate: Regulate = False) -> FitPlan:
     with refusing_unknown(keywords, f"--model {name}"):
         kind.check_options(**keywords)
     return FitPlan(name, kind, keywords)
+
+
+def _regulariser_of(regulate: Regulate) -> Any:
+    """The extra loss of a network's training, if any."""
+    if not (settings := regulation_of(regulate)):
+        return None
+    with needing_extra("neural", "--regulate"):
+        from tallylm.decoding.regulators.loss import Regulariser
+    return Regulariser(settings)
 
 
 def fit_plan(

@@ -1,6 +1,6 @@
 """The regulators' settings, with their ranges and profiles, and the same rules as a prompt."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, Self
 
@@ -133,6 +133,17 @@ class Regulation(Options):
         others = ("profile", "embedder", "checker", "good_text")
         numbers = {name: value for name, value in vars(self).items() if name not in others}
         return numbers | {"delta_risk": self.risk, "mu_wdt": self.mu}
+
+
+Regulate = bool | Regulation | Mapping[str, Any]
+"""Whether to regulate, or with which settings."""
+
+
+def regulation_of(regulate: Regulate) -> Regulation | None:
+    """The settings that a `regulate` option stands for, or None if it is off."""
+    if isinstance(regulate, Mapping):
+        return Regulation.of(**regulate)
+    return regulate if isinstance(regulate, Regulation) else Regulation() if regulate else None
 
 
 def prompt_rules(settings: Regulation | None = None) -> str:
