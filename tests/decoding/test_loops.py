@@ -57,6 +57,13 @@ def test_records_stay_whole_and_do_not_loop(form, model):
         assert len(set(lines)) >= 4  # a loop has one
 
 
+def test_a_rare_value_stays_rare():
+    levels = random.Random(0).choices(["INFO", "ERROR"], [97, 3], k=2000)
+    model = tallylm.fit([json.dumps({"service": "checkout", "level": x}) for x in levels], "beam")
+    free, guarded = (model.generate(length=20_000, seed=0, allow_loops=x) for x in (True, False))
+    assert guarded.count("ERROR") <= 1.5 * free.count("ERROR") + 2
+
+
 def test_a_line_that_is_always_the_same_goes_on():
     line = "heartbeat received from the primary node"
     model = tallylm.fit([line] * 400, "kn", tokens="char")

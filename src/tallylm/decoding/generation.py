@@ -32,6 +32,7 @@ _MOST_NATS = 60.0
 _LETTERS_A_TOKEN = 4  # so that the same settings suit characters and subwords
 
 # The loop guard
+_USUAL_LAP_BITS = 0.5
 _MEMORY = 2048  # tokens
 _SHORTEST_BYTES, _LONG_BYTES = 20, 40  # of a repeat
 _LOOP_BITS = 10  # the surprise of a repeat that is too unlikely to be a coincidence
@@ -74,7 +75,7 @@ class Continuation:
         self._sampler = Sampler(sampling, seed)
         self._exact = self._sampler.under(_EXACT)
         self._dry = Dry(self.tokenizer, sampling) if sampling.dry else None
-        self._guard = LoopGuard(self.tokenizer) if sampling.guards_loops else None
+        self._guard = LoopGuard(self.tokenizer, sampling) if sampling.guards_loops else None
         self._drawn = NO_TOKEN, 1.0
         # A model of lines or records starts afresh after each end marker.
         self._restart_at = NO_TOKEN if self.tokenizer.unit == "stream" else self.tokenizer.end
@@ -173,9 +174,10 @@ class LoopGuard:
     A loop is left only where another token is likely, which is never inside structure.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, sampling: Sampling) -> None:
         self._sizes, self._unknown = tokenizer.printed_sizes, tokenizer.unknown
         self._printer = tokenizer.printer
+        self._draws_freely = sampling.temperature > 0.5 and not sampling.truncates
         self._tokens = array("i")
         self._text = bytearray()  # each token's low byte, which `rfind` searches fast
         self._bytes, self._bits = [0], [0.0]  # totals before each token
@@ -271,8 +273,11 @@ class LoopGuard:
         alike = (recent[period:] == recent[:-period]).tobytes()
         repeated = len(alike) - 1 - alike.rfind(0)
         laps, start = repeated // length, end - repeated
+        first_lap = bits[start + length] - bits[start]
+        if self._draws_freely and period == length and first_lap < _USUAL_LAP_BITS:
+            return 0, 0  # such as the commonest record, whose runs the draws end at their true rate
         # A model that copies from its context grows surer with each lap, so the first one counts.
-        surprise = max(bits[end] - bits[start], laps * (bits[start + length] - bits[start]))
+        surprise = max(bits[end] - bits[start], laps * first_lap)
         return (length, min(laps, surprise, _MOST_LAPS)) if surprise >= 1 else (0, 0)
 
     def _are_blank_lines(self, tokens: Iterable[int]) -> bool:

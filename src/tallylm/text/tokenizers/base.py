@@ -5,7 +5,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -165,8 +165,14 @@ class Tokenizer(ABC):
     def printer(self, prompt: str) -> Callable[[int], str]:
         """A function that gives the text of each token that follows `prompt`, in turn."""
         pieces = self._piece_list
-        decode = codecs.getincrementaldecoder("utf-8")("ignore").decode
-        return lambda token: decode(pieces[token])
+        decoder: Any = codecs.getincrementaldecoder("utf-8")("ignore")
+
+        def print_token(token: int) -> str:
+            piece = pieces[token]
+            is_whole = piece.isascii() and not decoder.buffer  # and then far faster to decode
+            return piece.decode() if is_whole else decoder.decode(piece)
+
+        return print_token
 
     @cached_property
     def printed_sizes(self) -> list[int]:
