@@ -49,7 +49,7 @@ class Example(NamedTuple):
     answer: Sequence[Any]
 
 
-class Split(NamedTuple):
+class ExampleSet(NamedTuple):
     """A set of test examples."""
 
     examples: list[Example]
