@@ -3,22 +3,24 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tallylm._base.options import takes
 from tallylm._io.files import Output, refuse_overwriting
 from tallylm._runtime.parallel import on_cluster
 from tallylm.api.options import FilterScoredOptions, ScoreFilesOptions
 from tallylm.api.reading import as_paths, reading_with
-from tallylm.corpus.filter import FilterReport, Judge, filter_files, plan_filtering
 from tallylm.corpus.score import clear_stale, plan_scoring, write_scores
 from tallylm.interface import BatchScorer
 from tallylm.text.formats.outputs import Job
 from tallylm.text.formats.readers import Inputs, list_sources
 
+if TYPE_CHECKING:  # imported on first use, so that scoring starts sooner
+    from tallylm.corpus.filter import FilterReport
+
 
 @takes(FilterScoredOptions)
-def filter_scored(files: Inputs, output: Output, **keywords: Any) -> FilterReport:
+def filter_scored(files: Inputs, output: Output, **keywords: Any) -> "FilterReport":
     """`Model.filter` on what `Model.score_files` wrote, with no model.
 
     Examples:
@@ -36,8 +38,10 @@ def filtered(
     model: BatchScorer | None,
     against: BatchScorer | None,
     reuse_scores: bool,
-) -> FilterReport:
+) -> "FilterReport":
     """Copy the records that pass, and say how many went where."""
+    from tallylm.corpus.filter import Judge, filter_files, plan_filtering
+
     reused = f"{options.prefix}bits_per_byte" if reuse_scores else None
     judge = Judge(model, against, reused, options.by, options.keep_repetitive, *options.bounds)
     paths, output, dropped = as_paths(options.files), options.output, options.dropped

@@ -40,7 +40,6 @@ from tallylm.api.storage import (
     write_model,
     write_wiring,
 )
-from tallylm.corpus.filter import FilterReport
 from tallylm.evaluation.metrics import Evaluation, Scores, adaptation_of, evaluate, score_batch
 from tallylm.interface import LanguageModel, State, Stored
 from tallylm.text.documents import Documents
@@ -49,9 +48,10 @@ from tallylm.text.formats.readers import Inputs, read_inputs
 from tallylm.text.framing import check_window, last_window, prompt_tokens
 from tallylm.text.tokenizers import Tokenizer
 
-# Explaining and generating are imported on first use, so that scoring starts sooner.
+# Explaining, filtering and generating are imported on first use, so that scoring starts sooner.
 if TYPE_CHECKING:
     from tallylm.analysis.explanation import Explanation
+    from tallylm.corpus.filter import FilterReport
 
 _RECOVERABLE = "Training text can be recovered from this model. Share it as you would the text."
 
@@ -166,7 +166,7 @@ class Model:
         score_to_files(options, scorer, scorer._identity)
 
     @method_takes(FilterOptions)
-    def filter(self, files: Inputs, output: Output, **keywords: Any) -> FilterReport:
+    def filter(self, files: Inputs, output: Output, **keywords: Any) -> "FilterReport":
         r"""Copy the records with the fewest bits a byte, unchanged, and say how many went where.
 
         Examples:
