@@ -165,8 +165,11 @@ def off_where(condition):
     return {"log_probs": lambda self, docs: self.logs[docs.tokens] - condition(docs)}
 
 
-def evidence(attribution_of):
-    return {"evidence": lambda self, docs, at: Evidence(["a"], "share", attribution_of(at))}
+def evidence(attribution_of, **more):
+    def method(self, docs, top_k):
+        return Evidence(["a"], "share", attribution_of(top_k.positions_in(docs)), **more)
+
+    return {"evidence": method}
 
 
 def unseeded_fit(cls, docs, tokenizer, *, seed):
@@ -190,6 +193,7 @@ BROKEN = {
     "no tokens": {"score_tokens": needs_a_token},
     "a row for each position": evidence(lambda at: np.ones((1, 1))),
     "which other positions": evidence(lambda at: np.full((len(at), 1), len(at))),
+    "comes with evidence": evidence(lambda at: at[:, None], top_k=TokenScores(np.zeros(0))),
     "heads by keys": {"steer_heads": lambda self: None, "attention": lambda self: np.ones(3)},
     "outcomes": {"outcomes": lambda self, group, min_prob: (np.arange(2), np.full(2, 0.5))},
     "ignores other names": {"with_options": lambda self, recency=True: self},

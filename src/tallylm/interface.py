@@ -167,6 +167,8 @@ class Evidence(NamedTuple):
     `{1-3}` for the text from three tokens back to one."""
     backs_off: bool = False
     """Whether the sources are n-gram orders, of which the longest that matches decides."""
+    top_k: TokenScores | None = None
+    """`top_probs` and `top_tokens`, if they were found on the way. That saves `explain` a pass."""
 
 
 class Adaptation(Protocol):
@@ -277,8 +279,8 @@ class LanguageModel(ABC):
         """This model for the same tokens and another kind of document, if it can read those."""
         return None
 
-    def evidence(self, docs: Documents, positions: Array) -> Evidence | None:
-        """For `explain`: what decided the tokens at these rising positions, at least one."""
+    def evidence(self, docs: Documents, top_k: TopK) -> Evidence | None:
+        """For `explain`: what decided the tokens at `top_k`'s positions, at least one."""
         return None
 
     def check_updatable(self) -> None:

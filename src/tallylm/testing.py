@@ -30,6 +30,7 @@ from tallylm.text.tokenizers import NO_TOKEN, Framed, Tokenizer
 
 _WORDS = ("the", "a", "cat", "dog", "sat", "ran", "on", "under", "mat", "tree", "café", "and", ".")
 _TOP_K = TopK(3, min_prob=0.05)
+_SEARCHED_TOKENS = 4000
 
 
 def check_model(
@@ -93,6 +94,7 @@ class _Checks:
         self.probes = [*(text[:300] for text in texts[:2]), *_made_up_texts(2, 1), "", "zebra ☃"]
         self.docs = _encoded(model.tokenizer, self.probes)
         self.positions = np.arange(1, len(self.docs.tokens), 3)
+        self.chosen = _TOP_K._replace(positions=self.positions)
         # Two documents that share their first half.
         self.longest = max(self.docs, key=len)
         self.half = len(self.longest) // 2
@@ -155,8 +157,8 @@ class _Checks:
             _holds(scores.hits[misses | hits] == hits[misses | hits])
         with _rule("score_tokens gives the scores of log_probs"):
             self.same(scores.log_probs, self.log_probs)
-        chosen = _TOP_K._replace(positions=self.positions)
-        for top_k in (_TOP_K, chosen, chosen._replace(k=0), TopK(1, _TOP_K.min_prob, None, False)):
+        probs_alone = _TOP_K._replace(k=1, needs_tokens=False)
+        for top_k in (_TOP_K, self.chosen, self.chosen._replace(k=0), probs_alone):
             rows, least = top_k.positions_in(self.docs), top_k.min_prob
             with _rule("score_tokens gives the scores of log_probs, at the positions asked for"):
                 scores = self.core.score_tokens(self.docs, top_k)
@@ -176,14 +178,19 @@ class _Checks:
 
     def evidence(self) -> None:
         with _rule("evidence has a row for each position and a column for each source"):
-            whole = self.core.evidence(self.docs, np.arange(len(self.docs.tokens)))
-            if not (part := self.core.evidence(self.docs, self.positions)) or not whole:
+            whole = self.core.evidence(self.docs, _TOP_K)
+            if not (part := self.core.evidence(self.docs, self.chosen)) or not whole:
                 return
             _holds(len(part.sentences) in (0, len(part.names)))
             for column in (part.attribution, part.counts, part.totals):
                 _holds(column is None or column.shape == (len(self.positions), len(part.names)))
         with _rule("evidence does not depend on which other positions are asked for"):
             self.same(part.attribution, whole.attribution[self.positions])
+        with _rule("a top_k that comes with evidence is that of score_tokens"):
+            if part.top_k:
+                scores = self.core.score_tokens(self.docs, self.chosen)
+                self.same(part.top_k.top_probs, scores.top_probs)
+                self.same(part.top_k.top_tokens, scores.top_tokens)
 
     def state_protocols(self) -> None:
         state = state_after(self.core, self.shared)
@@ -272,6 +279,7 @@ class _Checks:
     def wiring(self) -> None:
         kind: Any = self.core
         docs = _encoded(kind.tokenizer, self.texts)
+        docs = docs.section(0, min(len(docs.tokens), _SEARCHED_TOKENS))
 
         def refits(wiring: Mapping[str, Any], **options: Any) -> None:
             fitted = kind.fit(self.docs, kind.tokenizer, seed=1, wiring=wiring, **options)

@@ -171,7 +171,7 @@ def test_details_of_some_tokens_are_those_of_the_whole(models, kind, monkeypatch
         core.score_tokens(docs, TopK(5, 0.01)).top_probs[chosen], abs=0.01
     )
     assert some.evidence.attribution == pytest.approx(
-        core.evidence(docs, np.arange(len(docs.tokens))).attribution[chosen], abs=1e-5
+        core.evidence(docs, TopK(0, 1)).attribution[chosen], abs=1e-5
     )
 
 

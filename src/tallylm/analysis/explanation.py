@@ -140,11 +140,12 @@ class Scored:
     def details(self, chosen: Array, evidence: bool = True) -> Details:
         """For these rising indices among the predicted tokens."""
         positions = np.flatnonzero(self.docs.predicted())[chosen]
-        *_, probs, tokens = self._at(positions, _ALTERNATIVES.k)
-        tokens[probs < _ALTERNATIVES.min_prob] = NO_TOKEN
+        top_k = _ALTERNATIVES._replace(positions=positions)
+        found = self.model.evidence(self.docs, top_k) if evidence else None
+        *_, probs, tokens = (found and found.top_k) or self._at(positions, top_k.k)
+        tokens[probs < top_k.min_prob] = NO_TOKEN
         listed = np.unique(tokens[tokens != NO_TOKEN])
         indices = np.where(tokens == NO_TOKEN, NO_TOKEN, np.searchsorted(listed, tokens))
-        found = self.model.evidence(self.docs, positions) if evidence else None
         return Details(indices, probs, _names(self.model.tokenizer, listed), found)
 
 

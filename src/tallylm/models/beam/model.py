@@ -145,8 +145,9 @@ class BeamModel(ModelKind):
             top_k.positions
         )
 
-    def evidence(self, docs: Documents, positions: Array) -> Evidence:
-        weights = self._survey(docs, positions, 0, 1)[1]
+    def evidence(self, docs: Documents, top_k: TopK) -> Evidence:
+        positions = top_k.positions_in(docs)
+        scores, weights = self._survey(docs, positions, top_k.k, top_k.min_prob)
         field, history, orders = token_field(docs.tokens), docs.history(), self._orders
         counts, totals = np.empty((2, *weights.shape))
         for table in range(len(orders)):
@@ -154,7 +155,7 @@ class BeamModel(ModelKind):
             tallies = self.tables.tallies(table, addresses, docs.tokens[positions])
             counts[:, table], totals[:, table] = tallies
         names, sentences = list(map(context_name, orders)), list(map(count_sentence, orders))
-        return Evidence(names, "share", weights, counts, totals, sentences)
+        return Evidence(names, "share", weights, counts, totals, sentences, top_k=scores)
 
     def _survey(
         self, docs: Documents, positions: Array, k: int, min_prob: float

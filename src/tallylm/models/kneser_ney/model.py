@@ -181,10 +181,12 @@ class KneserNeyModel(ModelKind):
         scores = TokenScores.from_candidates(self.log_probs(docs), *candidates, top_k.k)
         return scores.at(top_k.positions)
 
-    def evidence(self, docs: Documents, positions: Array) -> Evidence:
+    def evidence(self, docs: Documents, top_k: TopK) -> Evidence:
         large = self.large_tallies
         counted = None if large is None else tallies_of(self.trie, large)
-        return _ContextNodes(self.trie, docs, self._lead).evidence(positions, counted)
+        return _ContextNodes(self.trie, docs, self._lead).evidence(
+            top_k.positions_in(docs), counted
+        )
 
     def _score_with_best(self, docs: Documents, min_prob: float) -> tuple[Array, Array]:
         """Two logs for each token: its score, and the likeliest token's or that of `min_prob`.

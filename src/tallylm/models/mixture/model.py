@@ -203,12 +203,12 @@ class Mixture(LanguageModel):
         candidates = pairs >> 32, pairs & 0xFFFFFFFF, np.bincount(which, shares)
         return TokenScores.from_candidates(logs, *candidates, top_k.k).at(top_k.positions)
 
-    def evidence(self, docs: Documents, positions: Array) -> Evidence:
+    def evidence(self, docs: Documents, top_k: TopK) -> Evidence:
         scores = self._confidences(docs)
         logs, log_weights = self._blend(docs, scores)
         weighted = np.column_stack([member.log_probs for member in scores]) + log_weights
         names = [f"{number}: {kind}" for number, kind in enumerate(self.kinds, 1)]
-        return Evidence(names, "share", np.exp(weighted - logs[:, None])[positions])
+        return Evidence(names, "share", np.exp(weighted - logs[:, None])[top_k.positions_in(docs)])
 
     def start(self) -> "_MixtureState":
         return _MixtureState(self.models, self.gate)

@@ -54,7 +54,7 @@ class _TokenStream(NamedTuple):
         return TokenRows(self.tokens[np.minimum(positions, last)], targets)
 
 
-class TextBatches:
+class _TextBatches:
     """The network knows only the tokens that the text has. `counts` says which those are."""
 
     def __init__(self, docs: Documents, tokenizer: Tokenizer, design: Design, seed: int) -> None:
@@ -141,29 +141,23 @@ class TransformerModel(CausalModel, ModelKind):
     training: Mapping[str, Any]
     loops: int
     device: torch.device
-    window: int
     start_token: int = 0  # a stand-in: the network is never shown it
     on_device: dict[torch.device, _OnDevice] = field(default_factory=dict)
 
     @classmethod
     def fit(cls, docs: Documents, tokenizer: Tokenizer, *, seed: int = 0, **options: Any) -> Self:
         chosen = cls.Options(**options)
-        design, device, extra_loss = (
-            chosen.design(),
-            choose_device(chosen.device),
-            chosen.extra_loss,
-        )
-        batches = TextBatches(docs, tokenizer, design, seed)
+        design, device = chosen.design(), choose_device(chosen.device)
+        batches = _TextBatches(docs, tokenizer, design, seed)
         recipe = design.recipe.for_data(batches.steps_in_a_pass, 2 * design.recipe.warmup)
         checkpoint = None
         if chosen.checkpoint:
-            run = fingerprint(
-                (design, seed, extra_loss, tokenizer.vocabulary), docs.tokens, docs.offsets
-            )
+            settings = design, seed, chosen.extra_loss, tokenizer.vocabulary
+            run = fingerprint(settings, docs.tokens, docs.offsets)
             checkpoint = Checkpoint(Path(chosen.checkpoint), run, chosen.checkpoint_seconds)
         network = Transformer.seeded(design.shape, int((batches.counts > 0).sum()), seed)
         state = train(
-            network, recipe, batches, batches.validate, seed, device, checkpoint, extra_loss
+            network, recipe, batches, batches.validate, seed, device, checkpoint, chosen.extra_loss
         )
         best = state.best
         team = Team.join(device)
@@ -176,26 +170,19 @@ class TransformerModel(CausalModel, ModelKind):
             "processes": team.size,
             "curve": state.curve,
         }
-        return cls._of(tokenizer, network, batches.counts, training, team.device)
-
-    @classmethod
-    def _of(
-        cls,
-        tokenizer: Tokenizer,
-        network: Transformer,
-        counts: Array,
-        training: Mapping[str, Any],
-        device: torch.device,
-    ) -> Self:
-        shape = network.shape
-        return cls(tokenizer, network, counts, training, shape.loops, device, shape.context + 1)
+        return cls(tokenizer, network, batches.counts, training, network.shape.loops, team.device)
 
     @classmethod
     def restore(cls, stored: Stored, tokenizer: Tokenizer) -> Self:
         counts = stored.arrays["counts"].reshape(len(tokenizer)).astype(np.int64)
         network = Transformer.seeded(Shape(**stored.settings["shape"]), int((counts > 0).sum()), 0)
         network.load_arrays(stored.arrays)
-        return cls._of(tokenizer, network, counts, stored.settings["training"], choose_device())
+        training = stored.settings["training"]
+        return cls(tokenizer, network, counts, training, network.shape.loops, choose_device())
+
+    @property
+    def window(self) -> int:  # type: ignore[override]
+        return self.network.shape.context + 1
 
     def stored(self) -> Stored:
         settings = {"shape": asdict(self.network.shape), "training": self.training}

@@ -161,31 +161,28 @@ class RamModel(ModelKind):
         if top_k.k == 1 and not top_k.needs_tokens and top_k.positions is None:
             probs, max_probs = self._score(docs, top_k.min_prob)
             return TokenScores(floored_log(probs), top_probs=max_probs[:, None])
-        return self._list(docs, top_k.positions_in(docs), top_k.k, top_k.min_prob)
 
-    def _list(self, docs: Documents, positions: Array, k: int, min_prob: float) -> TokenScores:
         def score(readers: list[Reader], at: Array, rows: slice) -> None:
             tokens = readers[0].tape.tokens[at]
-            logs[rows] = floored_log(np.mean([each.ask(at, tokens) for each in readers], axis=0))
-            if k:
-                where, ids, probs = leaders_of_mean(
-                    readers, readers, at, np.full(len(at), min_prob)
-                )
-                best = TokenScores.from_candidates(at, np.searchsorted(at, where), ids, probs, k)
-                top_probs[rows], top_tokens[rows] = best.top_probs, best.top_tokens
+            probs = np.mean([reader.ask(at, tokens) for reader in readers], axis=0)
+            scores.log_probs[rows] = floored_log(probs)
+            _fill_top_k(readers, at, top_k.min_prob, scores.at(rows))
 
-        logs, shape = np.empty(len(positions)), (len(positions), k)
-        top_probs, top_tokens = np.empty(shape, np.float32), np.empty(shape, np.int32)
+        positions = top_k.positions_in(docs)
+        scores = _empty_scores(len(positions), top_k.k)
         self._visit(docs, positions, _SHARD, score)
-        return TokenScores(logs, top_probs=top_probs, top_tokens=top_tokens)
+        return scores
 
-    def evidence(self, docs: Documents, positions: Array) -> Evidence:
+    def evidence(self, docs: Documents, top_k: TopK) -> Evidence:
         def attribute(readers: list[Reader], at: Array, rows: slice) -> None:
             columns[:, rows] = attribution(readers, at)
+            _fill_top_k(readers, at, top_k.min_prob, scores.at(rows))
 
+        positions = top_k.positions_in(docs)
+        scores = _empty_scores(len(positions), top_k.k)._replace(log_probs=np.zeros(0))
         columns = np.empty((3, len(positions), self.running[0].network.gate.neurons), np.float32)
         self._visit(docs, positions, _EXPLAINED, attribute)
-        return evidence_of(self.wiring, self.recency, columns)
+        return evidence_of(self.wiring, self.recency, columns)._replace(top_k=scores)
 
     def _visit(
         self,
@@ -252,3 +249,15 @@ def _planned(docs: Documents, tokenizer: Tokenizer, options: RamOptions) -> tupl
     require_room(docs, tokenizer, options.effort == "max")
     text = Text.of(docs, tokenizer)
     return text, choose_plan(options.effort, options.wiring, text)
+
+
+def _empty_scores(size: int, k: int) -> TokenScores:
+    probs, tokens = np.empty((size, k), np.float32), np.empty((size, k), np.int32)
+    return TokenScores(np.empty(size), top_probs=probs, top_tokens=tokens)
+
+
+def _fill_top_k(readers: list[Reader], at: Array, min_prob: float, scores: TokenScores) -> None:
+    if k := scores.top_probs.shape[1]:
+        where, tokens, probs = leaders_of_mean(readers, readers, at, np.full(len(at), min_prob))
+        best = TokenScores.from_candidates(at, np.searchsorted(at, where), tokens, probs, k)
+        scores.top_probs[:], scores.top_tokens[:] = best.top_probs, best.top_tokens

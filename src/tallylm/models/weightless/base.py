@@ -140,7 +140,7 @@ class WeightlessModel(ModelKind):
     def write(self, docs: Documents, positions: Array) -> None: ...
 
     @abstractmethod
-    def verdict(self, rows: Array, tokens: Array) -> Predictions: ...
+    def predictions(self, rows: Array, tokens: Array) -> Predictions: ...
 
     @abstractmethod
     def likely(self, rows: Array, min_prob: float) -> tuple[Array, Array, Array]:
@@ -164,9 +164,11 @@ class WeightlessModel(ModelKind):
         written, held = split_positions(docs, tokenizer, 10_000)
         model.write(docs, written)
         if len(held):
-            verdict = model.verdict(wiring.rows(docs, held, docs.history()), docs.tokens[held])
+            predictions = model.predictions(
+                wiring.rows(docs, held, docs.history()), docs.tokens[held]
+            )
             model.write(docs, held)
-            return replace(model, gain=fit_gain(verdict.log_probs))
+            return replace(model, gain=fit_gain(predictions.log_probs))
         return model
 
     @classmethod
@@ -231,17 +233,17 @@ class WeightlessModel(ModelKind):
 
     def score_tokens(self, docs: Documents, top_k: TopK | None = None) -> TokenScores:
         def score(rows: Array, tokens: Array) -> TokenScores:
-            verdict = self.verdict(rows, tokens)
-            logs = verdict.log_probs(self.gain)
+            predictions = self.predictions(rows, tokens)
+            logs = predictions.log_probs(self.gain)
             if top_k is None:
-                return TokenScores(logs, verdict.hits(self.gain))
+                return TokenScores(logs, predictions.hits(self.gain))
             return TokenScores.from_candidates(logs, *self.likely(rows, top_k.min_prob), top_k.k)
 
         positions = top_k.positions_in(docs) if top_k else np.arange(len(docs.tokens))
         return TokenScores.join(self._map(docs, positions, score))
 
-    def evidence(self, docs: Documents, positions: Array) -> Evidence:
-        parts = self._map(docs, positions, self.evidence_for)
+    def evidence(self, docs: Documents, top_k: TopK) -> Evidence:
+        parts = self._map(docs, top_k.positions_in(docs), self.evidence_for)
         columns = zip(
             *((part.attribution, part.counts, part.totals) for part in parts), strict=True
         )

@@ -61,7 +61,7 @@ class TokenClusters(WeightlessModel):
     def write(self, docs: Documents, positions: Array) -> None:
         self.layer.write(self.wiring.rows(docs, positions, docs.history()), docs.tokens[positions])
 
-    def verdict(self, rows: Array, tokens: Array) -> Predictions:
+    def predictions(self, rows: Array, tokens: Array) -> Predictions:
         return token_outcomes(self.layer.vote_counts(rows, tokens), tokens)
 
     def likely(self, rows: Array, min_prob: float) -> tuple[Array, Array, Array]:
@@ -138,7 +138,7 @@ class BitClusters(WeightlessModel):
 
     @classmethod
     def restore(cls, stored: Stored, tokenizer: Tokenizer) -> Self:
-        # Rebuilding the layer makes room for 2**width cells, so `check` would come too late.
+        # Rebuilding the layer allocates 2**width cells, so `check` would come too late.
         if max(stored.settings["layer"]["state"]["memory"]["state"]["widths"]) > 64:
             raise ValueError("a neuron reads up to 64 bits")
         return super().restore(stored, tokenizer)
@@ -158,7 +158,7 @@ class BitClusters(WeightlessModel):
         responses = LOG_TALLIES.take(self.layer.tallies(rows), mode="clip").swapaxes(0, 1)
         return bit_logits(np.add.reduceat(responses, offsets_of(self._sizes)[:-1]), self._sizes)
 
-    def verdict(self, rows: Array, tokens: Array) -> Predictions:
+    def predictions(self, rows: Array, tokens: Array) -> Predictions:
         return bit_outcomes(self._logits(rows), tokens, len(self.tokenizer))
 
     def likely(self, rows: Array, min_prob: float) -> tuple[Array, Array, Array]:

@@ -1,6 +1,7 @@
 """Searching the wiring of the weightless language models."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import lru_cache
@@ -31,11 +32,15 @@ _KEPT_NEURONS = 160
 _FINAL_FIT_COST = 4  # on a text that is not sampled
 
 
-class _WeightlessProblem:
-    space: Space
-    start: Genome
-
-    def __init__(self, docs: Documents, tokenizer: Tokenizer, wiring: BitWiring) -> None:
+class _WeightlessProblem(ABC):
+    def __init__(
+        self,
+        docs: Documents,
+        tokenizer: Tokenizer,
+        wiring: BitWiring,
+        rng: np.random.Generator | None,  # for a random start
+        device: str | None,
+    ) -> None:
         written, held = split_positions(docs, tokenizer, _MOST_HELD_OUT)
         require(len(held) >= 100, TOO_LITTLE_TEXT)
         self.final_fit_cost = _FINAL_FIT_COST * max(1, len(written) / _MOST_WRITTEN)
@@ -44,41 +49,34 @@ class _WeightlessProblem:
         self.wiring, self.ids = wiring, len(tokenizer)
         self.written, self.held = (wiring.rows(docs, part, history) for part in (written, held))
         self.targets, self.truth = docs.tokens[written], docs.tokens[held]
+        start, sizes, widest = self._prepare(device)
+        widths, inputs = list(map(len, wiring.neurons)), wiring.inputs
+        allowed = min(1, *widths), min(inputs, max(widest, *widths))
+        odds = np.ones(inputs) if rng else wiring.odds
+        self.space = Space(sizes, allowed, (min(widths), max(widths)), odds)
+        self.start = self.space.random(rng) if rng else start
+
+    @abstractmethod
+    def _prepare(self, device: str | None) -> tuple[Genome, list[tuple[int, int]], int]:
+        """Return the wiring's genome, each cluster's range of sizes, and the widest address."""
 
     def settings_of(self, genome: Genome) -> Mapping[str, Any]:
         return asdict(replace(self.wiring, clusters=genome))
 
-    def _space(self, sizes: list[tuple[int, int]], widest: int, from_random: bool) -> Space:
-        widths, inputs = list(map(len, self.wiring.neurons)), self.wiring.inputs
-        allowed = min(1, *widths), min(inputs, max(widest, *widths))
-        odds = np.ones(inputs) if from_random else self.wiring.odds
-        return Space(sizes, allowed, (min(widths), max(widths)), odds)
-
 
 class BitClustersProblem(_WeightlessProblem):
-    def __init__(
-        self,
-        docs: Documents,
-        tokenizer: Tokenizer,
-        wiring: BitWiring,
-        random: np.random.Generator | None,
-        device: str | None,
-    ) -> None:
-        super().__init__(docs, tokenizer, wiring)
-        clusters = clusters_of(wiring, self.ids)
-        counts = list(map(len, wiring.clusters))
+    def _prepare(self, device: str | None) -> tuple[Genome, list[tuple[int, int]], int]:
+        targets = to_bits(self.targets, clusters_of(self.wiring, self.ids)).T
+        data = PopulationData(self.written, targets, self.held, 2, LOG_TALLIES)
+        self._population = Population(data, self._predictions, device)
+        counts = map(len, self.wiring.clusters)
         sizes = [(math.ceil(count / 2), math.ceil(count * 1.5)) for count in counts]
-        self.space = self._space(sizes, _WIDEST_DENSE, bool(random))
-        self.start = self.space.random(random) if random else genome_of(wiring.clusters)
-        rows = PopulationData(
-            self.written, to_bits(self.targets, clusters).T, self.held, 2, LOG_TALLIES
-        )
-        self._population = Population(rows, self._verdict, device)
+        return genome_of(self.wiring.clusters), sizes, _WIDEST_DENSE
 
     def score(self, genomes: Sequence[Genome]) -> list[Score]:
         return self._population.score(genomes)
 
-    def _verdict(self, genome: Genome, sums: list[Array]) -> Predictions:
+    def _predictions(self, genome: Genome, sums: list[Array]) -> Predictions:
         logits = bit_logits(np.array(sums), np.array(list(map(len, genome))))
         return bit_outcomes(logits, self.truth, self.ids)
 
@@ -86,22 +84,13 @@ class BitClustersProblem(_WeightlessProblem):
 class TokenClustersProblem(_WeightlessProblem):
     """All tokens share one wiring. In the genome each of its neurons is a cluster."""
 
-    def __init__(
-        self,
-        docs: Documents,
-        tokenizer: Tokenizer,
-        wiring: BitWiring,
-        random: np.random.Generator | None,
-        device: str | None,
-    ) -> None:
+    def _prepare(self, device: str | None) -> tuple[Genome, list[tuple[int, int]], int]:
         require(device is None, "--device is for bit-clusters alone")
-        super().__init__(docs, tokenizer, wiring)
-        count = len(wiring.neurons)
-        self.space = self._space([(1, 1)] + [(0, 1)] * (count * 3 // 2), 64, bool(random))
-        spare = [()] * (len(self.space.sizes) - count)
-        start = genome_of([[wires] for wires in wiring.neurons] + spare)
-        self.start = self.space.random(random) if random else start
+        count = len(self.wiring.neurons)
         self._trained = lru_cache(_KEPT_NEURONS + 2 * count)(self._train)
+        sizes = [(1, 1)] + [(0, 1)] * (count * 3 // 2)
+        spare = [()] * (len(sizes) - count)
+        return genome_of([[wires] for wires in self.wiring.neurons] + spare), sizes, 64
 
     def settings_of(self, genome: Genome) -> Mapping[str, Any]:
         return super().settings_of((sum(genome, ()),))
