@@ -28,7 +28,7 @@ import numpy as np
 from tallylm._base.arrays import Array, ranges
 from tallylm._base.errors import OptionError
 from tallylm._base.options import Options as Options  # for plug-ins
-from tallylm._base.options import Range as Range
+from tallylm._base.options import Setting as Setting
 from tallylm._base.plugins import Registry
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
