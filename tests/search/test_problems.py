@@ -34,7 +34,7 @@ def test_sums_are_those_of_a_trained_layer(tallier):
 
 def test_inheriting_and_the_device_change_no_score(beam):
     docs, rng = encode(beam, prose()[:4000]), np.random.default_rng(0)
-    wiring = BitClusters.wiring_for(docs, beam.tokenizer, 0, neurons=6)
+    wiring = BitClusters.wiring_for(docs, beam.tokenizer, 0, BitClusters.Options(neurons=6))
 
     def problem(device=None):
         return BitClustersProblem(docs, beam.tokenizer, wiring, None, device)
