@@ -4,7 +4,6 @@ import random
 import re
 import secrets
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,27 +17,31 @@ from tallylm import cli as command_line
 from support import SMALL_WIRING, prose, sentences
 
 # Left out of `make test-quick`: these train networks, start processes or fit on much text.
-SLOW_PATHS = [
-    "analysis/test_pages.py",
-    "kernels/test_cache.py",
-    "models/neural/test_training.py",
-    "models/test_ram_efforts.py",
-    "models/test_ram_quality.py",
-    "tasks/test_prompted.py",
-    "test_budget.py",
-    "test_cluster.py",
-    "test_docs.py",
-    "test_fuzz.py",
-    "test_update.py",
-]
+SLOW = (
+    "tests/analysis/test_pages.py",
+    "tests/corpus/test_junk.py::test_a_real_crawl_is_ranked_whatever_its_padding_and_form",
+    "tests/kernels/test_cache.py",
+    "tests/models/neural/test_training.py",
+    "tests/models/test_mixture.py::test_accuracy_is_exact_on_a_large_vocabulary",
+    "tests/models/test_ram_efforts.py",
+    "tests/models/test_ram_quality.py",
+    "tests/tasks/test_prompted.py",
+    "tests/tasks/test_weightless.py::test_code_beats_kneser_ney_and_falls_under_its_controls",
+    "tests/test_budget.py",
+    "tests/test_cluster.py",
+    "tests/test_contract.py::test_with_rows_too_wide_to_scan",
+    "tests/test_docs.py",
+    "tests/test_fuzz.py",
+    "tests/test_model_file.py::test_threads_and_spawned_processes_get_the_same_scores",
+    "tests/test_update.py",
+)
 
 
 def pytest_collection_modifyitems(items):
-    """Mark as quick the first case of each test function, outside `SLOW_PATHS`."""
-    slow = [Path(__file__).parent / path for path in SLOW_PATHS]
+    """Mark as quick the first case of each test function that is not in `SLOW`."""
     first_cases = {}
     for item in items:
-        if not any(map(item.path.is_relative_to, slow)):
+        if not item.nodeid.startswith(SLOW):
             first_cases.setdefault(item.nodeid.partition("[")[0], item)
     for item in first_cases.values():
         item.add_marker("quick")
