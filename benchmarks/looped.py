@@ -22,7 +22,7 @@ def run(options, folder):
     for name in ("brackets", "addition"):
         result = tallylm.task(name, output=(options.keep or folder) / name)
         columns = list(next(iter(result.table.values())))
-        table(f"{name}, %, in {result.seconds:.0f} s", "ExampleSet", *columns, "Hard ones, 4 loops")
+        table(f"{name}, %, in {result.seconds:.0f} s", "Split", *columns, "Hard ones, 4 loops")
         for split, shares in result.table.items():
             hard = result.detail["accuracy_where_baseline_fails"][split]["4 loops"]
             row(split, *(f"{100 * share:.2f}" for share in (*shares.values(), hard)))

@@ -7,16 +7,7 @@ TASKS = ("parity", "arithmetic", "sorting", "deduction", "scan", "listops", "bab
 
 
 def run(options, folder):
-    table(
-        "Weightless tasks, %",
-        "Task",
-        "ExampleSet",
-        "Mean",
-        "Worst",
-        "Baseline",
-        "Taught",
-        "Seconds",
-    )
+    table("Weightless tasks, %", "Task", "Split", "Mean", "Worst", "Baseline", "Taught", "Seconds")
     for name in TASKS:
         result = tallylm.task(name, output=(options.keep or folder) / name)
         for split, shares in result.table.items():

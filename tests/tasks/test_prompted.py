@@ -15,8 +15,8 @@ from tallylm.tasks.prompted import (
     Brackets,
     Custom,
     Example,
-    ExampleSet,
     PromptTask,
+    Split,
     addition_example,
     balanced_string,
     first_error,
@@ -39,7 +39,7 @@ class LastLetter(PromptTask):
         return Example(prompt, prompt[-1:])
 
     def splits(self, rng):
-        return {"all": ExampleSet([self.draw(rng, 1) for _ in range(self.examples)])}
+        return {"all": Split([self.draw(rng, 1) for _ in range(self.examples)])}
 
 
 @pytest.mark.parametrize(

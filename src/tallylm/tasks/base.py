@@ -49,7 +49,7 @@ class Example(NamedTuple):
     answer: Sequence[Any]
 
 
-class ExampleSet(NamedTuple):
+class Split(NamedTuple):
     """A set of test examples."""
 
     examples: list[Example]

@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 import xxhash
 
 from tallylm._base.errors import InputError, needing_extra, require
-from tallylm.tasks.base import Example, ExampleSet, TaskResult
+from tallylm.tasks.base import Example, Split, TaskResult
 from tallylm.tasks.datasets import Location
 from tallylm.text.formats.readers import read_inputs
 from tallylm.text.formats.records import BadRecord, Reading, find_field
@@ -66,7 +66,7 @@ class PromptTask(ABC):
         """A training example. `level` rises from 0 to 1 as the curriculum opens up."""
 
     @abstractmethod
-    def splits(self, rng: Random) -> dict[str, ExampleSet]:
+    def splits(self, rng: Random) -> dict[str, Split]:
         """The test examples."""
 
     def validation(self, rng: Random) -> list[Example]:
@@ -109,9 +109,9 @@ class Addition(PromptTask):
     def draw(self, rng: Random, level: float) -> Example:
         return addition_example(rng, rng.choice(SIZES[: 2 + int(level * (len(SIZES) - 2))]))
 
-    def splits(self, rng: Random) -> dict[str, ExampleSet]:
+    def splits(self, rng: Random) -> dict[str, Split]:
         return {
-            f"{digits} digits": ExampleSet(
+            f"{digits} digits": Split(
                 [addition_example(rng, digits) for _ in range(self.examples)], digits in SIZES
             )
             for digits in (*SIZES, SIZES[-1] + 1)
@@ -190,11 +190,11 @@ class Brackets(PromptTask):
         depth = rng.choice(DEPTHS[: 2 + int(level * (len(DEPTHS) - 2))])
         return self.example(rng, depth, rng.choice(GENERATORS))
 
-    def splits(self, rng: Random) -> dict[str, ExampleSet]:
-        def split(depth: int, generator: str, least: int = 0, most: int = 0) -> ExampleSet:
+    def splits(self, rng: Random) -> dict[str, Split]:
+        def split(depth: int, generator: str, least: int = 0, most: int = 0) -> Split:
             sizes = (rng.randint(least, most) for _ in range(self.examples))
             examples = [self.example(rng, depth, generator, pairs) for pairs in sizes]
-            return ExampleSet(examples, headline=not most)
+            return Split(examples, headline=not most)
 
         trained = {f"{kind} {depth}": split(depth, kind) for kind in GENERATORS for depth in DEPTHS}
         return trained | {
@@ -232,7 +232,7 @@ class Joint(PromptTask):
     def draw(self, rng: Random, level: float) -> Example:
         return rng.choice(self.parts).draw(rng, level)
 
-    def splits(self, rng: Random) -> dict[str, ExampleSet]:
+    def splits(self, rng: Random) -> dict[str, Split]:
         return {name: split for part in self.parts for name, split in part.splits(rng).items()}
 
 
@@ -273,8 +273,8 @@ class Custom(PromptTask):
     def validation(self, rng: Random) -> list[Example]:
         return self.held_out or self.train[:_VALIDATION_EXAMPLES]
 
-    def splits(self, rng: Random) -> dict[str, ExampleSet]:
-        return {"test": ExampleSet(self.test)}
+    def splits(self, rng: Random) -> dict[str, Split]:
+        return {"test": Split(self.test)}
 
     def facts(self) -> dict[str, Any]:
         return {

@@ -22,7 +22,7 @@ from tallylm._base import progress
 from tallylm._base.errors import InputError, require
 from tallylm.ramnet.solvers import Chainer, Rewriter, StoryReader, TreeFolder
 from tallylm.tasks import datasets
-from tallylm.tasks.base import Example, ExampleSet, TaskResult
+from tallylm.tasks.base import Example, Split, TaskResult
 from tallylm.tasks.datasets import Location, lines_of, locate, locate_pairs
 from tallylm.tasks.solver_tasks import Figures, GeneratedTask, SolverProblem, SolverTask
 
@@ -107,9 +107,7 @@ class Babi(SolverTask):
             stories = read_babi(train)
             questions = [pair for story in rng.sample(stories, len(stories)) for pair in story]
             examples, supports = map(list, zip(*questions, strict=True))
-            split = ExampleSet(
-                [example for story in read_babi(test) for example, _ in story], False
-            )
+            split = Split([example for story in read_babi(test) for example, _ in story], False)
             yield SolverProblem(examples, {name: split})
             yield SolverProblem(examples, {name + _TAUGHT: split}, {"supports": supports})
 
@@ -164,7 +162,7 @@ class Scan(SolverTask):
     def problems(self, rng: Random) -> Iterator[SolverProblem]:
         for name, (train, test) in self.files.items():
             yield SolverProblem(
-                list(dict.fromkeys(read_scan(train))), {name: ExampleSet(read_scan(test))}
+                list(dict.fromkeys(read_scan(train))), {name: Split(read_scan(test))}
             )
 
 
@@ -234,10 +232,10 @@ class ListOps(SolverTask):
                 drawn = [listops_example(rng, deepest) for _ in range(self.examples)]
             return [example for example in drawn if example.prompt not in tested]
 
-        yield SolverProblem(training(_DEEPEST), {"public test": ExampleSet(test)})
+        yield SolverProblem(training(_DEEPEST), {"public test": Split(test)})
         if deep := [example for example in test if depth_of(example.prompt) > _SHALLOW]:
             name = f"its deeper rows, trained to depth {_SHALLOW}"
-            yield SolverProblem(training(_SHALLOW), {name: ExampleSet(deep)})
+            yield SolverProblem(training(_SHALLOW), {name: Split(deep)})
 
 
 class _Statement(NamedTuple):
@@ -360,13 +358,11 @@ class Deduction(GeneratedTask):
 
     def problems(self, rng: Random) -> Iterator[SolverProblem]:
         tests = {
-            f"depth {depth}": ExampleSet(
-                [deduction_example(rng, depth) for _ in range(self.examples)]
-            )
+            f"depth {depth}": Split([deduction_example(rng, depth) for _ in range(self.examples)])
             for depth in _TESTED_DEPTHS
         }
         depths = (rng.randint(0, _TRAINED_DEPTH) for _ in range(2000))
         yield SolverProblem([deduction_example(rng, depth) for depth in depths], tests)
         for train, test in (map(read_proofwriter, pair) for pair in self.files):
-            tests = {"ProofWriter (computed)": ExampleSet(test, False)}
+            tests = {"ProofWriter (computed)": Split(test, False)}
             yield SolverProblem(rng.sample(train, len(train)), tests)

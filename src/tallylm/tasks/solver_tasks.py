@@ -21,7 +21,7 @@ from tallylm._base.errors import require
 from tallylm._runtime.parallel import map_processes
 from tallylm.ramnet import ComputedSortingAttention, Sorter, from_bits, to_bits
 from tallylm.ramnet.solvers import Solver, Transducer
-from tallylm.tasks.base import Example, ExampleSet, TaskResult
+from tallylm.tasks.base import Example, Split, TaskResult
 
 _CONTROLS = ("erased", "shuffled", "renamed")
 _LENGTHS = (20, 100, 1000)  # of the tests of parity and arithmetic
@@ -37,7 +37,7 @@ class SolverProblem(NamedTuple):
     """What one solver is fitted on, and its tests."""
 
     train: list[Example]
-    tests: dict[str, ExampleSet]
+    tests: dict[str, Split]
     hints: Mapping[str, Any] = {}
 
 
@@ -151,9 +151,7 @@ class Parity(GeneratedTask):
             bits = f"{rng.getrandbits(length):0{length}b}"
             return Example(bits, str(bits.count("1") % 2))
 
-        tests = {
-            f"{n:,} bits": ExampleSet([example(n) for _ in range(self.examples)]) for n in _LENGTHS
-        }
+        tests = {f"{n:,} bits": Split([example(n) for _ in range(self.examples)]) for n in _LENGTHS}
         yield SolverProblem([example(rng.randint(1, 8)) for _ in range(1000)], tests)
 
 
@@ -183,8 +181,8 @@ class Arithmetic(GeneratedTask):
                 [in_columns(*draw(digits), digits, sign) for digits in sizes], tests
             )
 
-    def _split(self, draw: Callable[[int], tuple[int, int]], digits: int, sign: int) -> ExampleSet:
-        return ExampleSet([in_columns(*draw(digits), digits, sign) for _ in range(self.examples)])
+    def _split(self, draw: Callable[[int], tuple[int, int]], digits: int, sign: int) -> Split:
+        return Split([in_columns(*draw(digits), digits, sign) for _ in range(self.examples)])
 
 
 def in_columns(a: int, b: int, digits: int, sign: int) -> Example:
@@ -218,7 +216,7 @@ class Sorting(GeneratedTask):
             f"length {_LONGEST}, 6 unseen values": (unseen[:6], _LONGEST),
         }
         tests = {
-            name: ExampleSet([example(*split) for _ in range(self.examples)])
+            name: Split([example(*split) for _ in range(self.examples)])
             for name, split in splits.items()
         }
         yield SolverProblem([example(shown, rng.randint(2, 8)) for _ in range(200)], tests)
