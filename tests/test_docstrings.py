@@ -39,6 +39,7 @@ def test_examples_give_their_results(module, names, tmp_path_factory, monkeypatc
 def test_public_names_are_documented():
     methods = [each for name, each in vars(tallylm.Model).items() if not name.startswith("_")]
     functions = [getattr(tallylm, name) for name in tallylm.__all__] + methods
-    for function in filter(inspect.isfunction, functions):
-        if function.__module__.startswith(("tallylm.api", "tallylm.tasks")):
-            assert ">>> " in function.__doc__, function
+    for each in functions:
+        is_error = isinstance(each, type) and issubclass(each, Exception)
+        if (inspect.isfunction(each) or isinstance(each, type)) and not is_error:
+            assert ">>> " in each.__doc__, each

@@ -26,7 +26,15 @@ _MEANINGS = {
 
 @dataclass(frozen=True)
 class Comparison:
-    """The models, from the fewest bits a byte to the most."""
+    """What `compare` found: the models, from the fewest bits a byte to the most.
+
+    It prints as a table.
+
+    Examples:
+        >>> result = tallylm.compare({"pets": model}, "the cat sat\\n")
+        >>> [row.name for row in result.models], result.bytes
+        (['pets'], 12)
+    """
 
     models: list[Standing]
     bytes: int

@@ -151,7 +151,15 @@ class Scored:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Explanation:
-    """One entry in each column for each token. The texts, joined, are the text as it was typed."""
+    """What `Model.explain` found, as columns with one entry for each token.
+
+    The tokens' `texts`, joined, are the text as it was typed.
+
+    Examples:
+        >>> explanation = model.explain("the cat flew")
+        >>> explanation.texts[explanation.bits.argmax()].strip()
+        'flew'
+    """
 
     model: str
     text: str

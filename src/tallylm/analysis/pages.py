@@ -38,7 +38,7 @@ def visible_offsets(text: str, offsets: Array) -> Array:
 def check_page_destination(path: Path, inputs: Sequence[Path]) -> None:
     """`check_output`, and a page must be named as one and lie outside the input folders."""
     named = path.suffix.lower() in (".html", ".htm")
-    require(named, f"the name {path} must end in .html; --json prints the figures")
+    require(named, f"the name {path} must end in .html")
     check_output(path, Kind.PAGE, inputs)
     require(not (path.exists() and is_within(path, inputs)), f"{path} is in an input folder")
 

@@ -44,12 +44,7 @@ def mix(models: Sequence[Model | Output], tune: Inputs | None = None, **keywords
         [0.25, 0.75]
     """
     options = MixOptions(models=models, tune=tune, **keywords)
-    weights, window, output, device = (
-        options.weights,
-        options.window,
-        options.output,
-        options.device,
-    )
+    weights, window, output = options.weights, options.window, options.output
     listed = not isinstance(models, str | os.PathLike | Model)
     require(listed and 2 <= len(models) <= MAX_MEMBERS, f"mix takes 2 to {MAX_MEMBERS} models")
     require((tune is None) != (weights is None), "give either --tune FILE or --weights")
@@ -68,7 +63,7 @@ def mix(models: Sequence[Model | Output], tune: Inputs | None = None, **keywords
     require(
         not sets_loops, "a member runs the loops that it trained with; set loops on the mixture"
     )
-    on_device = {"device": device} if device else {}
+    on_device = {"device": options.device} if options.device else {}
     members = [model.core.with_options(**dict(model.chosen) | on_device) for model in loaded]
     tokenizer = shared_tokenizer(members)
     docs = next(model.origin.docs for model in loaded if model.tokenizer is tokenizer)

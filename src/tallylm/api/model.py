@@ -397,13 +397,8 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         """A loaded model pickles as its path, which each process opens for itself."""
         if self.path:
-            return _reload, (
-                self.path,
-                self.tokenizer.spec,
-                self.checksum,
-                self.chosen,
-                type(self.core),
-            )
+            tokens = self.tokenizer.spec if self.origin.tokens is None else None  # as for ARPA
+            return _reload, (self.path, tokens, self.checksum, self.chosen, type(self.core))
         return _unflatten, (flatten(self.core, self.origin), type(self.core), self.chosen)
 
     def __repr__(self) -> str:

@@ -198,7 +198,14 @@ def _sortable(entries: BinaryIO) -> Iterator[tuple[Array, Array]]:
 
 @dataclass(frozen=True)
 class FilterReport:
-    """How many records went which way."""
+    """How many records `Model.filter` kept, and how many it dropped for each reason.
+
+    Examples:
+        >>> _ = Path("lines.txt").write_text("zebra quagga\\nthe cat sat\\n")
+        >>> report = model.filter("lines.txt", "best.txt", keep=0.5)
+        >>> report.records, report.kept, report.too_high
+        (2, 1, 1)
+    """
 
     records: int
     kept: int

@@ -34,9 +34,15 @@ _CONTEXT = 1024
 
 @dataclass(frozen=True)
 class Scores:
-    """One entry for each document. A blank one has NaN for both rates.
+    """What `Model.score` gives: arrays with one entry for each document.
 
-    Each field also answers to the name that `tallylm score` gives it, such as `lm_tokens`.
+    A blank document has NaN for both rates. Each field also answers to the name that
+    `tallylm score` gives it, such as `lm_tokens`.
+
+    Examples:
+        >>> scores = model.score(["the cat sat", "a zebra"])
+        >>> scores.tokens.tolist(), scores.oov.tolist()
+        ([4, 3], [0, 2])
     """
 
     tokens: Array
@@ -133,6 +139,14 @@ def _sum_predicted(values: Array, offsets: Array, given: Array, sums: Array) -> 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """What `Model.evaluate` measured on all the text. `oov` counts the unknown tokens.
+
+    Examples:
+        >>> result = model.evaluate(["the cat flew"])
+        >>> result.tokens, result.oov
+        (4, 1)
+    """
+
     tokens: int
     bytes: int
     oov: int

@@ -122,6 +122,13 @@ def write_trace(path: Path, records: Iterable[Record]) -> None:
 
 
 def read_trace(path: Path) -> list[Record]:
+    """The records of a regulated run's trace: a header, one for each sentence tried, a footer.
+
+    Examples:
+        >>> _ = model.generate("the", length=4, seed=0, regulate=True, trace="run.jsonl")
+        >>> tallylm.read_trace(Path("run.jsonl"))[0]["prompt"]
+        'the'
+    """
     records: list[Record] = []
     problem = "not a trace that `generate --trace` wrote"
     chunks = read_chunks(Source(path, "jsonl", path), "utf-8")
@@ -193,7 +200,14 @@ def trace_summary(records: list[Record]) -> Iterator[str]:
 
 
 def trace_lines(records: list[Record]) -> Iterator[str]:
-    """Each Node with its signals. Its text is quoted, so that it cannot steer a terminal."""
+    """What `tallylm trace` prints. Text is quoted, so that it cannot steer a terminal.
+
+    Examples:
+        >>> records = []
+        >>> _ = model.generate("the", length=4, seed=0, regulate=True, trace=records)
+        >>> next(tallylm.trace_lines(records))
+        "'kn', 'working' profile; anchors: none"
+    """
     for record in records:
         if record["type"] == "header":
             anchors = ", ".join(map(repr, record["anchors"])) or "none"
