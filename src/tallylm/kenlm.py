@@ -20,7 +20,7 @@ import numpy as np
 
 from tallylm._base.arrays import Array, spans
 from tallylm._base.errors import TallyError
-from tallylm._kernels.hashing import find_slot, prefetch_key
+from tallylm._kernels.hashing import map_get, prefetch_key
 from tallylm._kernels.jit import exclusive_kernel, inlined, int64, specialised
 from tallylm._kernels.memory import array_at, as_bytes, read, write
 from tallylm.api.model import load
@@ -281,7 +281,7 @@ def _score_words(address: int, text: bytes, context: bytes, flags: int) -> float
                 size += 1
             at = stop + 1
         for i in range(given, size):
-            found = int64(read(vocabulary, find_slot(vocabulary, read(keys, i)) + 1))
+            found = map_get(vocabulary, read(keys, i))
             write(rows, i, found - 1 if found else handle[_UNKNOWN])
         finished = at >= len(data)
         if finished and flags & _CLOSE:

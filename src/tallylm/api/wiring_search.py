@@ -93,7 +93,8 @@ def search_wiring(
         spent = min(now - began + last_fit, (1 - _LEAST_SEARCH) * (settings.seconds or 0))
         keeper = None
         if checkpoint:
-            start = plan.name, settings.resume_key, kept, problem.settings_of(problem.start)
+            effort = kept.get("effort", "default")
+            start = plan.name, settings.resume_key, effort, problem.settings_of(problem.start)
             run = fingerprint((*start, tokenizer.vocabulary), docs.tokens, docs.offsets)
             keeper = Checkpoint(checkpoint, run, CHECKPOINT_SECONDS)
         outcomes.append(run_search(DistributedProblem(made), settings, keeper, spent))

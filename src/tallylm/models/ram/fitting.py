@@ -14,7 +14,7 @@ from tallylm.models.ram.bench import Network
 from tallylm.models.ram.counting import Earlier, TableCounter, Text
 from tallylm.models.ram.efforts import Plan
 from tallylm.models.ram.fields import extended_traits, token_traits
-from tallylm.models.ram.folds import MOST_HELD_OUT, Lessons, Split, plan_lessons, split_text
+from tallylm.models.ram.folds import MOST_HELD_OUT, FoldSplit, Lessons, plan_lessons, split_text
 from tallylm.models.ram.gate import Gate
 from tallylm.models.ram.likeness import Likeness, token_vectors
 from tallylm.models.ram.member import Member
@@ -46,7 +46,7 @@ class Fitted(NamedTuple):
 class Sapling(NamedTuple):
     """A member before its text is counted."""
 
-    split: Split
+    split: FoldSplit
     traits: Array
     tree: Tree
     vectors: Vectors
@@ -71,7 +71,7 @@ def fit_members(text: Text, plan: Plan, seed: int) -> Fitted:
 
 
 def plant(
-    text: Text, plan: Plan, likeness: Likeness, split: Split, rng: np.random.Generator
+    text: Text, plan: Plan, likeness: Likeness, split: FoldSplit, rng: np.random.Generator
 ) -> Sapling:
     tokenizer, wiring, tokens = text.tokenizer, plan.wiring, text.docs.tokens
     masses = text.counts + text.stand_ins.sum() * (np.arange(len(tokenizer)) == tokenizer.unknown)
@@ -106,7 +106,7 @@ def update_members(
     plain = next((n for n in range(len(wiring.counted)) if not wiring.once_within(n)), 0)
     before = members[0].network.tables.unpack(plain).tallies.sum()
     outgrown = len(text.counted) > _GROWTH * before
-    split = split_text(text.counted) if outgrown else Split([], text.counted)
+    split = split_text(text.counted) if outgrown else FoldSplit([], text.counted)
 
     def regrow(member: Member) -> Sapling:
         traits, (_, _, tables, old_tree, gate, vectors) = member
@@ -126,7 +126,7 @@ def update_members(
     return _learn(text, wiring, list(map(regrow, members)), seed)
 
 
-def _text_for_tree(split: Split, tokens: int) -> Array:
+def _text_for_tree(split: FoldSplit, tokens: int) -> Array:
     """A tree that has seen the folds fits them too well, which misleads the gate.
 
     So it sees none of them where enough text is left, and half otherwise. A tiny text gets a

@@ -18,7 +18,7 @@ _WITHOUT_RECENCY, _IN_PIECES = 0.2, 0.45
 _RUN = 8  # neighbouring tokens are drawn together, which spares the cache
 
 
-class Split(NamedTuple):
+class FoldSplit(NamedTuple):
     """Positions of the counted tokens: in each fold's blocks, and in no fold."""
 
     folds: list[list[Array]]
@@ -33,7 +33,7 @@ class Lessons(NamedTuple):
     test: Array
 
 
-def split_text(counted: Array, most: int = MOST_HELD_OUT, shift: float = 0.0) -> Split:
+def split_text(counted: Array, most: int = MOST_HELD_OUT, shift: float = 0.0) -> FoldSplit:
     """Hold out up to `most` tokens. A `shift` from 0 to 1 moves the blocks along the text."""
     edges = np.arange(_BLOCKS + 1) * len(counted) // _BLOCKS
     sizes = np.minimum(np.diff(edges), max(1, most // _BLOCKS))
@@ -44,7 +44,7 @@ def split_text(counted: Array, most: int = MOST_HELD_OUT, shift: float = 0.0) ->
     folds = [blocks[fold::FOLDS] for fold in range(min(FOLDS, len(blocks)))]
     gaps = zip(np.append(0, starts + sizes), np.append(starts, len(counted)), strict=True)
     rest = [counted[start:stop] for start, stop in gaps]
-    return Split(folds, np.concatenate(rest, out=scratch.empty(sum(map(len, rest)), np.int64)))
+    return FoldSplit(folds, np.concatenate(rest, out=scratch.empty(sum(map(len, rest)), np.int64)))
 
 
 def plan_lessons(

@@ -23,7 +23,7 @@ from tallylm.models.ram.counting import TableCounter, Text
 from tallylm.models.ram.efforts import Plan
 from tallylm.models.ram.fields import Field
 from tallylm.models.ram.fitting import lessons_of, plant
-from tallylm.models.ram.folds import Split, split_text
+from tallylm.models.ram.folds import FoldSplit, split_text
 from tallylm.models.ram.gate import COLUMNS, FACTS, STRIDE, Gate, Learner, logit_row
 from tallylm.models.ram.paths import Walk, floored_log, settle, walk_paths
 from tallylm.models.ram.tape import Tape, read_tape
@@ -34,8 +34,7 @@ from tallylm.tables.counts import Counts
 from tallylm.tables.packed import Tables, pack
 from tallylm.text.documents import Documents
 
-# --- A `ram` wiring as a genome. Each cluster is a slot for one neuron, and a wire is a tap.
-
+# A wiring is a genome in which each cluster is a slot for one neuron, and a wire is a tap.
 _SPARE_COUNTED, _SPARE_RECENT = 18, 12
 _RECALLS = (256, 48, 16)  # by the number of taps
 _FAR, _NEAR = 65536, 128
@@ -110,8 +109,7 @@ class Genes:
         return " ".join(taps), _RECALLS[min(len(taps), 2)], _FAR, _NEAR
 
 
-# --- Scoring `ram` wirings.
-
+# For scoring a wiring:
 _MOST_TOKENS = 2_400_000
 _MOST_HELD_OUT, _HELD_SHARE = 300_000, 0.3
 _TILES = 3_500
@@ -147,7 +145,7 @@ class RamProblem:
         )
         blocks = sorted((block for fold in folds for block in fold), key=lambda block: block[0])
         plain = plan._replace(wiring=replace(plan.wiring, vectors=0))
-        self._sapling = plant(text, plain, plan.trees[0], Split([blocks], rest), rng)
+        self._sapling = plant(text, plain, plan.trees[0], FoldSplit([blocks], rest), rng)
         self._held = np.concatenate(blocks)
         _, traits, tree, _, _, shape, _ = self._sapling
         self._counter = TableCounter(text, traits, tree, [rest], shape)
