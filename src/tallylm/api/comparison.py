@@ -12,6 +12,7 @@ from typing import Any
 from tallylm._base import progress
 from tallylm._base.errors import InputError, require
 from tallylm._base.options import given, setting_of, takes
+from tallylm._io.files import STANDARD_STREAM
 from tallylm.analysis.comparison import ComparedText, Entry, standings, timed
 from tallylm.analysis.comparison_page import Comparison, comparison_page
 from tallylm.analysis.pages import check_page_destination, write_page
@@ -22,7 +23,6 @@ from tallylm.api.storage import pretrained_kind, size_of
 from tallylm.api.trainer import fit, plan_of
 from tallylm.interface import BUILT_IN_KINDS
 from tallylm.text.formats.readers import Inputs, read_inputs
-from tallylm.text.formats.sources import STANDARD_INPUT
 from tallylm.text.framing import check_window, in_form
 
 _START_UP_SECONDS, _IMPORT_SECONDS = 0.1, 0.002  # about what a first fit and a module cost
@@ -51,7 +51,7 @@ def compare(
     check_window(window, None)
     if isinstance(train, Iterator):  # each fit reads it
         train = list(train)
-    require(STANDARD_INPUT not in paths_among(train), "--train is read several times; name a file")
+    require(STANDARD_STREAM not in paths_among(train), "--train is read several times; name a file")
     if output is not None:
         check_page_destination(Path(output), paths_among(on) + paths_among(train))
     # Whatever can be wrong is found before the first fit.

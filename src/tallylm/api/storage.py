@@ -12,13 +12,13 @@ from tallylm import __version__
 from tallylm._base.arrays import under
 from tallylm._base.errors import ModelFileError, OptionError, require
 from tallylm._io import store
-from tallylm._io.files import Output, is_within, refuse_overwriting, replacing
+from tallylm._io.files import STANDARD_STREAM, Output, is_within, refuse_overwriting, replacing
 from tallylm._io.store import fingerprint
 from tallylm.interface import ASSEMBLED_KINDS, BUILT_IN_KINDS, LanguageModel, Stored, find_kind
 from tallylm.models.common import wiring_text
 from tallylm.text.formats.outputs import Kind, check_output, kind_of_file, open_output
 from tallylm.text.formats.records import DOCS
-from tallylm.text.formats.sources import STANDARD_INPUT, head_of, without_compression
+from tallylm.text.formats.sources import head_of, without_compression
 from tallylm.text.framing import Normalization
 from tallylm.text.sketch import Sketch
 from tallylm.text.tokenizers import Unit, restore_tokenizer
@@ -35,7 +35,7 @@ def check_model_destination(
     path: Path, inputs: Sequence[Path] = (), rejects: Output | None = None
 ) -> None:
     """An earlier model may be replaced, but not an input or another kind of file."""
-    require(path != STANDARD_INPUT, "a model is written to a file, not to standard output")
+    require(path != STANDARD_STREAM, "a model is written to a file, not to standard output")
     refuse_overwriting((), [path, Path(rejects) if rejects else None])
     compressed = path != without_compression(path)
     require(

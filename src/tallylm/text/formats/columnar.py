@@ -14,6 +14,7 @@ import orjson
 
 from tallylm._base.arrays import Array
 from tallylm._base.errors import InputError
+from tallylm._io.files import STANDARD_STREAM
 from tallylm.text.documents import Texts, normalised, without_line_ends
 from tallylm.text.formats.records import (
     CHOOSING,
@@ -29,7 +30,6 @@ from tallylm.text.formats.records import (
 from tallylm.text.formats.sources import (
     CHUNK_BYTES,
     HEAD_BYTES,
-    STANDARD_INPUT,
     Source,
     check_record_size,
     foreign_format,
@@ -103,7 +103,7 @@ def _opened(source: Source, form: str) -> Iterator[Any]:
     """An Arrow file object that can seek. A pipe or a packed file is first copied to disk."""
     import pyarrow as pa
 
-    is_plain = source.path != STANDARD_INPUT and source.path == without_compression(source.path)
+    is_plain = source.path != STANDARD_STREAM and source.path == without_compression(source.path)
     try:
         with open_source(source) as stream:
             head = stream.read(HEAD_BYTES)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tallylm._base import progress
 from tallylm._base.errors import InputError
+from tallylm._io.files import STANDARD_STREAM
 from tallylm.text.formats.credentials import (
     has_credential_name,
     holds_credentials,
@@ -21,7 +22,6 @@ from tallylm.text.formats.records import Reading
 from tallylm.text.formats.sources import (
     COLUMNAR,
     HEAD_BYTES,
-    STANDARD_INPUT,
     WEB_ARCHIVE,
     WIDE_MARKS,
     Source,
@@ -70,7 +70,7 @@ def list_sources(
 
 
 def _identity(path: Path) -> Hashable:
-    if path == STANDARD_INPUT:
+    if path == STANDARD_STREAM:
         return path
     status = path.stat()
     return (status.st_dev, status.st_ino) if status.st_ino else path.resolve()
@@ -86,8 +86,8 @@ def _source(
 def _sources_at(path: Path, reading: Reading) -> list[Source]:
     """The file itself, or the text files under a folder in sorted order."""
     base = Path.cwd()
-    if path == STANDARD_INPUT or not path.is_dir():
-        if path != STANDARD_INPUT and not path.exists():
+    if path == STANDARD_STREAM or not path.is_dir():
+        if path != STANDARD_STREAM and not path.exists():
             raise InputError(f"there is no file {path}")
         return [_source(path, Path(path.name), reading, base)]
     found = []

@@ -30,7 +30,6 @@ from tallylm.text.formats.credentials import CODE_SUFFIX
 from tallylm.text.formats.records import BadRecord, Reading, refuse
 from tallylm.text.formats.sources import (
     COMPRESSIONS,
-    STANDARD_INPUT,
     WIDE_MARKS,
     Source,
     foreign_format,
@@ -137,7 +136,7 @@ class Job(NamedTuple):
 
 def is_folder(output: Output | None, inputs: Sequence[Path]) -> bool:
     """It is one already, ends in a slash, or has no suffix and is to hold several files."""
-    if output is None or Path(output) == STANDARD_INPUT:
+    if output is None or Path(output) == STANDARD_STREAM:
         return False
     path = Path(output)
     several = len(inputs) > 1 or any(file.is_dir() for file in inputs)
@@ -156,11 +155,11 @@ def plan_jobs(
 
     Only a file of one of a job's `kinds` may be replaced.
     """
-    if output is None or Path(output) == STANDARD_INPUT:
+    if output is None or Path(output) == STANDARD_STREAM:
         refuse_overwriting([source.path for source in sources], [STANDARD_STREAM])
         return [Job(sources, None)]
     if is_folder(output, inputs):
-        piped = any(source.path == STANDARD_INPUT for source in sources)
+        piped = any(source.path == STANDARD_STREAM for source in sources)
         require(not piped, "standard input has no name to mirror; give -o a file")
         inside = is_within(Path(output), inputs)
         require(not inside, f"{output} is inside an input folder; write elsewhere")
@@ -212,16 +211,16 @@ def open_output(path: Path | None) -> Iterator[BinaryIO]:
 @contextmanager
 def rereadable(sources: Sequence[Source]) -> Iterator[list[Source]]:
     """The sources, with standard input and pipes saved so that they can be read twice."""
-    if all(source.path != STANDARD_INPUT and source.file.is_file() for source in sources):
+    if all(source.path != STANDARD_STREAM and source.file.is_file() for source in sources):
         yield list(sources)
         return
     with tempfile.TemporaryDirectory(prefix="tallylm-") as folder:
         saved = list(sources)
         for index, source in enumerate(sources):
-            if source.path == STANDARD_INPUT or not source.path.is_file():
+            if source.path == STANDARD_STREAM or not source.path.is_file():
                 saved[index] = replace(source, copy=Path(folder) / str(index))
                 stream = (
-                    standard_input() if source.path == STANDARD_INPUT else source.path.open("rb")
+                    standard_input() if source.path == STANDARD_STREAM else source.path.open("rb")
                 )
                 with stream, replacing(Path(folder) / str(index)) as copy:
                     shutil.copyfileobj(stream, copy)

@@ -77,7 +77,6 @@ if sys.version_info >= (3, 14):
     from compression.zstd import ZstdError
 else:
     from backports.zstd import ZstdError
-STANDARD_INPUT = STANDARD_STREAM
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 FORMATS = {
     ".txt": "text",
@@ -167,7 +166,7 @@ class Source:
     @property
     def file(self) -> Path:
         """Where to read it."""
-        return self.copy or (self.path if self.path == STANDARD_INPUT else self.base / self.path)
+        return self.copy or (self.path if self.path == STANDARD_STREAM else self.base / self.path)
 
     @property
     def name(self) -> str:
@@ -230,7 +229,7 @@ def standard_input() -> BinaryIO:
 def open_bytes(path: Path, copy_of_pipe: bool = False, name: str = "") -> Iterator[BinaryIO]:
     """The file or standard input, decompressed. Only a pipe's content can say that it is packed."""
     try:
-        if path == STANDARD_INPUT:
+        if path == STANDARD_STREAM:
             yield xopen(standard_input(), "rb", threads=0)
             return
         with path.open("rb") as file:
