@@ -1,3 +1,5 @@
+from functools import partial
+
 import datasets
 import numpy as np
 import pandas as pd
@@ -7,7 +9,6 @@ import pyarrow.dataset
 import pytest
 
 import tallylm
-from tallylm.text.formats.readers import reiterable
 
 from support import read
 
@@ -41,13 +42,13 @@ TABLES = {
 
 @pytest.mark.parametrize("kind", TABLES)
 def test_a_table_is_read_by_field(kind):
-    table = reiterable(TABLES[kind](RECORDS))
-    assert read(table) == READ
-    assert read(table, field="chat.content") == READ
+    table = partial(TABLES[kind], RECORDS)  # some can be read only once
+    assert read(table()) == READ
+    assert read(table(), field="chat.content") == READ
     with pytest.raises(tallylm.InputError, match=r"no field 'body'.*'id', 'text'"):
-        read(table, field="body")
+        read(table(), field="body")
     with pytest.raises(tallylm.InputError, match="holds 0, not text"):
-        read(table, field="id")
+        read(table(), field="id")
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def is_within(path: Path, paths: Iterable[Path]) -> bool:
     return any(path.resolve().is_relative_to(each.resolve()) for each in paths)
 
 
-def check_destination(path: Path) -> None:
+def _check_destination(path: Path) -> None:
     """Refuse a place that cannot be written before any work is spent on it."""
     if path.is_dir():
         raise OptionError(f"cannot write {path}: it is a folder")
@@ -36,8 +36,8 @@ def check_destination(path: Path) -> None:
 
 
 def check_writable(path: Path) -> None:
-    """`check_destination`, and a trial write, which a read-only or full disk refuses."""
-    check_destination(path)
+    """`_check_destination`, and a trial write, which a read-only or full disk refuses."""
+    _check_destination(path)
     if path.is_file():
         require(os.access(path, os.W_OK), f"cannot write {path}: it is read-only")
     if path.is_file() or not path.exists():
@@ -105,21 +105,22 @@ def _partial_of(path: Path) -> Path:
 class _NamedFile(io.FileIO):
     """Its errors carry a name, so that a full disk is not blamed on another open file."""
 
-    shown: Path
+    def __init__(self, file: Path | int, mode: str, shown: Path, closefd: bool = True) -> None:
+        super().__init__(file, mode, closefd)
+        self._shown = shown
 
     def write(self, data: Any) -> int:
         try:
             return super().write(data)
         except OSError as error:
-            error.filename = str(self.shown)
+            error.filename = str(self._shown)
             raise
 
 
 @contextmanager
 def temporary_file() -> Iterator[BinaryIO]:
     with tempfile.TemporaryFile() as backing:
-        raw = _NamedFile(backing.fileno(), "r+", closefd=False)
-        raw.shown = Path(tempfile.gettempdir())
+        raw = _NamedFile(backing.fileno(), "r+", Path(tempfile.gettempdir()), closefd=False)
         with io.BufferedRandom(raw) as file:
             yield file
 
@@ -131,9 +132,9 @@ def replacing(path: Path, check: Callable[[], None] = lambda: None) -> Iterator[
     The latest writer takes over from any earlier one, which may have been killed.
     `check` may raise to stop the exchange, and no other writer comes between the two.
     """
-    check_destination(path)
+    _check_destination(path)
     if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
-        with _opened(path, "w", path) as device:
+        with io.BufferedWriter(_NamedFile(path, "w", path)) as device:
             yield device
         return
     target = path.resolve()
@@ -146,7 +147,7 @@ def replacing(path: Path, check: Callable[[], None] = lambda: None) -> Iterator[
         with ExitStack() as locks:
             with _locked(target.parent):
                 discard_partial(target)
-                file = _opened(partial, "x", path)
+                file = io.BufferedWriter(_NamedFile(partial, "x", path))
                 created = os.fstat(file.fileno())
                 if target.exists():
                     shutil.copymode(target, partial)
@@ -166,12 +167,6 @@ def replacing(path: Path, check: Callable[[], None] = lambda: None) -> Iterator[
         if isinstance(error, OSError) and error.filename in (None, str(partial), partial):
             error.filename, error.filename2 = str(path), None
         raise
-
-
-def _opened(path: Path, mode: str, shown: Path) -> BinaryIO:
-    raw = _NamedFile(path, mode)
-    raw.shown = shown
-    return io.BufferedWriter(raw)
 
 
 @contextmanager

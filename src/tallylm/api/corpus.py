@@ -12,8 +12,9 @@ from tallylm.api.options import FilterScoredOptions, ScoreFilesOptions
 from tallylm.api.reading import as_paths, reading_with
 from tallylm.corpus.score import clear_stale, plan_scoring, write_scores
 from tallylm.interface import BatchScorer
+from tallylm.text.formats.folders import list_sources
 from tallylm.text.formats.outputs import Job
-from tallylm.text.formats.readers import Inputs, list_sources
+from tallylm.text.formats.readers import Inputs
 
 if TYPE_CHECKING:  # imported on first use, so that scoring starts sooner
     from tallylm.corpus.filter import FilterReport
@@ -50,8 +51,8 @@ def filtered(
         _refuse_rejects_among([*jobs, *(rest or ())], options.rejects)
         reading = replace(reading, other_fields=[name for name in (options.by, reused) if name])
         report = filter_files(judge, options.keep, jobs, rest, reading)
-    _clear_stale_outputs(jobs, output, paths)
-    _clear_stale_outputs(rest or (), dropped, paths)
+    clear_stale(jobs, output, paths)
+    clear_stale(rest or (), dropped, paths)
     return report
 
 
@@ -64,16 +65,9 @@ def score_to_files(
         jobs = plan_scoring(list_sources(paths, reading), options.output, paths)
         _refuse_rejects_among(jobs, options.rejects)
         write_scores(model, identity, jobs, reading, options.prefix)
-        _clear_stale_outputs(jobs, options.output, paths)
+        clear_stale(jobs, options.output, paths)
 
 
 def _refuse_rejects_among(jobs: Sequence[Job], rejects: Output | None) -> None:
     if rejects:
         refuse_overwriting((), [*(job.path for job in jobs), Path(rejects)])
-
-
-def _clear_stale_outputs(
-    jobs: Sequence[Job], output: Output | None, inputs: Sequence[Path]
-) -> None:
-    if output is not None and (mirrored := [job.path for job in jobs if job.mirrors and job.path]):
-        clear_stale(Path(output), mirrored, inputs)

@@ -8,7 +8,7 @@ import json
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property, partial
@@ -41,15 +41,15 @@ from tallylm.text.formats.sinks import check_formats, open_copier
 from tallylm.text.formats.sources import Source
 from tallylm.text.tokenizers import SharedVocabulary
 
-_TOLERANCE = 0.002  # for rounded scores, and for a network on another device
+MAX_GROUPS = 100_000
 ENTRY = np.dtype([("score", "<f8"), ("group", "<u4"), ("decision", "u1")])
 """What the first pass records of each record. Only those with decision 0 compete."""
+_TOLERANCE = 0.002  # for rounded scores, and for a network on another device
 _AT_ONCE = 1 << 19
 _SIGN = np.uint64(1 << 63)
-MAX_GROUPS = 100_000
 
 
-class Decision(IntEnum):
+class _Decision(IntEnum):
     KEPT = 0
     BLANK = 1
     REPETITIVE = 2
@@ -57,10 +57,17 @@ class Decision(IntEnum):
     TOO_HIGH = 4
 
 
-class Judged(NamedTuple):
+class _Judged(NamedTuple):
     scores: Array
     decisions: Array
     groups: list[str] | None
+
+
+class _Cutoffs(NamedTuple):
+    """For each group: keep what is below its score, and so many of those that equal it."""
+
+    scores: Array
+    ties: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +80,7 @@ class Judge:
     lowest: float = -np.inf
     highest: float = np.inf
 
-    def __call__(self, batch: Batch) -> Judged:
+    def __call__(self, batch: Batch) -> _Judged:
         blanks = blank(batch.texts)
         records = batch.fields() if self.reuse or self.by else []
         if self.reuse:
@@ -85,13 +92,13 @@ class Judge:
             other = score_batch(self.against, batch, self._vocabulary, lenient=True)
             scores = scores - other.bits_per_byte
         decisions = np.zeros(len(scores), np.uint8)
-        decisions[scores > self.highest] = Decision.TOO_HIGH
-        decisions[scores < self.lowest] = Decision.TOO_LOW
+        decisions[scores > self.highest] = _Decision.TOO_HIGH
+        decisions[scores < self.lowest] = _Decision.TOO_LOW
         if not self.keep_repetitive:
-            decisions[degenerate(batch.texts)] = Decision.REPETITIVE
-        decisions[blanks | np.isnan(scores)] = Decision.BLANK  # it may hold only skipped markers
+            decisions[degenerate(batch.texts)] = _Decision.REPETITIVE
+        decisions[blanks | np.isnan(scores)] = _Decision.BLANK  # it may hold only skipped markers
         groups = list(map(_group_name, _values(batch, records, self.by))) if self.by else None
-        return Judged(scores, decisions, groups)
+        return _Judged(scores, decisions, groups)
 
     @cached_property
     def _vocabulary(self) -> SharedVocabulary | None:
@@ -100,10 +107,8 @@ class Judge:
     def _stored_scores(self, batch: Batch, values: list[Any], blanks: Array) -> Array:
         scores = np.full(len(values), np.nan)
         for record in np.flatnonzero(~blanks).tolist():
-            try:
+            with suppress(TypeError, ValueError, OverflowError):
                 scores[record] = float(values[record])
-            except (TypeError, ValueError, OverflowError):
-                scores[record] = np.nan
             if not np.isfinite(scores[record]):
                 raise InputError(f"{batch.where(record)}: field {self.reuse!r} holds no score")
         if self.model:
@@ -148,54 +153,6 @@ def _group_name(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
-class Cutoffs(NamedTuple):
-    """For each group: keep what is below its score, and so many of those that equal it."""
-
-    scores: Array
-    ties: Array
-
-
-def find_cutoffs(entries: BinaryIO, wanted: Array) -> Cutoffs:
-    """Select the `wanted[g]`-th lowest score of each group by radix, a few bits a pass."""
-    bits = 16 if len(wanted) <= 32 else 8 if len(wanted) <= 8192 else 4
-    prefixes, left = np.zeros(len(wanted), np.uint64), wanted.copy()
-    for shift in range(64 - bits, -1, -bits):
-        counts = np.zeros(len(wanted) << bits, np.int64)
-        for keys, groups in _sortable(entries):
-            high = keys >> np.uint64(shift)
-            inside = high >> np.uint64(bits) == prefixes[groups]
-            digits = (high[inside] & np.uint64((1 << bits) - 1)).astype(np.int64)
-            counts += np.bincount(groups[inside] << bits | digits, minlength=len(counts))
-        running = counts.reshape(len(wanted), -1).cumsum(axis=1)
-        digits = (running < left[:, None]).sum(axis=1)
-        left -= np.where(digits > 0, running[np.arange(len(wanted)), digits - 1], 0)
-        prefixes = prefixes << np.uint64(bits) | digits.astype(np.uint64)
-    scores = np.where(prefixes & _SIGN, prefixes ^ _SIGN, ~prefixes).view(np.float64)
-    return Cutoffs(np.where(wanted > 0, scores, -np.inf), left)
-
-
-def apply_cutoffs(cutoffs: Cutoffs, scores: Array, groups: Array) -> Array:
-    """Mark the scores that stay. The earliest ties do, and `cutoffs.ties` counts them off."""
-    kept: Array = scores < cutoffs.scores[groups]
-    for position in np.flatnonzero(scores == cutoffs.scores[groups]).tolist():
-        kept[position] = cutoffs.ties[groups[position]] > 0
-        cutoffs.ties[groups[position]] -= 1
-    return kept
-
-
-def _sortable(entries: BinaryIO) -> Iterator[tuple[Array, Array]]:
-    """The competing scores as integers in the same order, with their groups."""
-    entries.seek(0)
-    while data := entries.read(_AT_ONCE * ENTRY.itemsize):
-        chunk = np.frombuffer(data, ENTRY)
-        competing = chunk["decision"] == 0
-        bits = (chunk["score"][competing] + 0.0).view(np.uint64)  # -0.0 becomes 0.0
-        yield (
-            np.where(bits & _SIGN, ~bits, bits | _SIGN),
-            chunk["group"][competing].astype(np.int64),
-        )
-
-
 @dataclass(frozen=True)
 class FilterReport:
     """How many records `Model.filter` kept, and how many it dropped for each reason.
@@ -235,9 +192,9 @@ class _GroupCounts:
 
     def __init__(self) -> None:
         self.numbers: dict[str, int] = {}
-        self.decisions = np.zeros((1, len(Decision)), np.int64)
+        self.decisions = np.zeros((1, len(_Decision)), np.int64)
 
-    def entries(self, judged: Judged) -> Array:
+    def entries(self, judged: _Judged) -> Array:
         entries = np.zeros(len(judged.scores), ENTRY)
         entries["score"], entries["decision"] = judged.scores, judged.decisions
         if judged.groups:
@@ -251,9 +208,9 @@ class _GroupCounts:
         return entries
 
     def count(self, entries: Array) -> None:
-        cells = entries["group"] * len(Decision) + entries["decision"]
+        cells = entries["group"] * len(_Decision) + entries["decision"]
         self.decisions += np.bincount(cells, minlength=self.decisions.size).reshape(
-            -1, len(Decision)
+            -1, len(_Decision)
         )
 
 
@@ -291,15 +248,13 @@ def filter_files(
         sources = [source for job in jobs for source in job.sources]
         stamps = {}
         if keep is None:
-            limits, decide = None, partial(_by_thresholds, judge, counts)
+            limits, decide = np.array(judge.highest), partial(_by_thresholds, judge, counts)
         else:
             saved = dict(zip(sources, stack.enter_context(rereadable(sources)), strict=True))
             jobs = [job._replace(sources=[saved[source] for source in job.sources]) for job in jobs]
             stamps = {source: _stamp(source) for source in saved.values()}
             spool = stack.enter_context(temporary_file())
-            batches = read_sources(
-                [saved[source] for source in sources], first_pass(reading), "Scoring"
-            )
+            batches = read_sources(list(saved.values()), first_pass(reading), "Scoring")
             cutoffs = _rank(map_anywhere(judge, batches), keep, counts, spool)
             limits, decide = cutoffs.scores, partial(_by_cutoffs, spool, cutoffs)
             spool.seek(0)
@@ -309,15 +264,13 @@ def filter_files(
                 kept, *rest = (outputs.enter_context(open_copier(path, reading)) for path in paths)
                 for batch, entries in decide(read_sources(job.sources, reading, "Filtering")):
                     counts.count(entries)
-                    kept.add(batch, entries["decision"] == Decision.KEPT)
+                    kept.add(batch, entries["decision"] == _Decision.KEPT)
                     for copier in rest:
-                        copier.add(batch, entries["decision"] != Decision.KEPT)
+                        copier.add(batch, entries["decision"] != _Decision.KEPT)
                 for source in job.sources:
                     if stamps and stamps[source] != _stamp(source):
                         raise InputError(f"{source.name} changed between the two passes")
-    return _report(
-        counts, np.full(len(counts.decisions), judge.highest) if limits is None else limits
-    )
+    return _report(counts, np.broadcast_to(limits, len(counts.decisions)))
 
 
 def _stamp(source: Source) -> tuple[int, int]:
@@ -325,14 +278,16 @@ def _stamp(source: Source) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _rank(judged: Iterable[Judged], keep: float, counts: _GroupCounts, spool: BinaryIO) -> Cutoffs:
+def _rank(
+    judged: Iterable[_Judged], keep: float, counts: _GroupCounts, spool: BinaryIO
+) -> _Cutoffs:
     """The share is of the records that have text, and only those with no other fault compete."""
     for part in judged:
         entries = counts.entries(part)
         counts.count(entries)
         spool.write(entries.tobytes())
-    with_text = counts.decisions.sum(axis=1) - counts.decisions[:, Decision.BLANK]
-    quotas = np.minimum(keep * with_text, counts.decisions[:, Decision.KEPT])
+    with_text = counts.decisions.sum(axis=1) - counts.decisions[:, _Decision.BLANK]
+    quotas = np.minimum(keep * with_text, counts.decisions[:, _Decision.KEPT])
     counts.decisions[:] = 0
     return find_cutoffs(spool, _apportioned(quotas, spool))
 
@@ -365,15 +320,15 @@ def _by_thresholds(
 
 
 def _by_cutoffs(
-    spool: BinaryIO, cutoffs: Cutoffs, batches: Iterable[Batch]
+    spool: BinaryIO, cutoffs: _Cutoffs, batches: Iterable[Batch]
 ) -> Iterator[tuple[Batch, Array]]:
     for batch in batches:
         entries = np.frombuffer(spool.read(len(batch.texts) * ENTRY.itemsize), ENTRY).copy()
         if len(entries) < len(batch.texts):
             raise InputError("an input grew between the two passes")
-        competing = np.flatnonzero(entries["decision"] == Decision.KEPT)
+        competing = np.flatnonzero(entries["decision"] == _Decision.KEPT)
         stays = apply_cutoffs(cutoffs, entries["score"][competing], entries["group"][competing])
-        entries["decision"][competing[~stays]] = Decision.TOO_HIGH
+        entries["decision"][competing[~stays]] = _Decision.TOO_HIGH
         yield batch, entries
 
 
@@ -384,3 +339,44 @@ def _report(counts: _GroupCounts, limits: Array) -> FilterReport:
         for name, number in counts.numbers.items()
     }
     return replace(FilterReport.of(counts.decisions.sum(axis=0), shared), groups=groups or None)
+
+
+def find_cutoffs(entries: BinaryIO, wanted: Array) -> _Cutoffs:
+    """Select the `wanted[g]`-th lowest score of each group by radix, a few bits a pass."""
+    bits = 16 if len(wanted) <= 32 else 8 if len(wanted) <= 8192 else 4
+    prefixes, left = np.zeros(len(wanted), np.uint64), wanted.copy()
+    for shift in range(64 - bits, -1, -bits):
+        counts = np.zeros(len(wanted) << bits, np.int64)
+        for keys, groups in _sortable(entries):
+            high = keys >> np.uint64(shift)
+            inside = high >> np.uint64(bits) == prefixes[groups]
+            digits = (high[inside] & np.uint64((1 << bits) - 1)).astype(np.int64)
+            counts += np.bincount(groups[inside] << bits | digits, minlength=len(counts))
+        running = counts.reshape(len(wanted), -1).cumsum(axis=1)
+        digits = (running < left[:, None]).sum(axis=1)
+        left -= np.where(digits > 0, running[np.arange(len(wanted)), digits - 1], 0)
+        prefixes = prefixes << np.uint64(bits) | digits.astype(np.uint64)
+    scores = np.where(prefixes & _SIGN, prefixes ^ _SIGN, ~prefixes).view(np.float64)
+    return _Cutoffs(np.where(wanted > 0, scores, -np.inf), left)
+
+
+def apply_cutoffs(cutoffs: _Cutoffs, scores: Array, groups: Array) -> Array:
+    """Mark the scores that stay. The earliest ties do, and `cutoffs.ties` counts them off."""
+    kept: Array = scores < cutoffs.scores[groups]
+    for position in np.flatnonzero(scores == cutoffs.scores[groups]).tolist():
+        kept[position] = cutoffs.ties[groups[position]] > 0
+        cutoffs.ties[groups[position]] -= 1
+    return kept
+
+
+def _sortable(entries: BinaryIO) -> Iterator[tuple[Array, Array]]:
+    """The competing scores as integers in the same order, with their groups."""
+    entries.seek(0)
+    while data := entries.read(_AT_ONCE * ENTRY.itemsize):
+        chunk = np.frombuffer(data, ENTRY)
+        competing = chunk["decision"] == 0
+        bits = (chunk["score"][competing] + 0.0).view(np.uint64)  # -0.0 becomes 0.0
+        yield (
+            np.where(bits & _SIGN, ~bits, bits | _SIGN),
+            chunk["group"][competing].astype(np.int64),
+        )

@@ -11,10 +11,10 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import orjson
 import xxhash
@@ -39,17 +39,17 @@ from tallylm.text.formats.outputs import (
     rereadable,
 )
 from tallylm.text.formats.readers import read_sources
-from tallylm.text.formats.records import BadRecord, Batch, Reading, refuse
+from tallylm.text.formats.records import BadRecord, Batch, Reading
 from tallylm.text.formats.sinks import ColumnarWriter, common_storage
 from tallylm.text.formats.sources import (
     BUILT_IN_FORMATS,
     COLUMNAR,
-    COMPRESSIONS,
     HEAD_BYTES,
     Source,
     format_of,
     head_of,
-    without_compression,
+    is_packed,
+    suffix_of,
 )
 from tallylm.text.formats.writers import (
     Columns,
@@ -63,7 +63,140 @@ _TABULAR = ("csv", "tsv", *COLUMNAR)
 _FILES_AHEAD = 100  # so that one long file does not leave the other workers idle
 
 
-class Receipt:
+def plan_scoring(
+    sources: Sequence[Source], output: Output | None, inputs: Sequence[Path]
+) -> list[Job]:
+    jobs = plan_jobs(sources, output, inputs, _scored_name, _kinds)
+    _require_space(jobs)
+    return jobs
+
+
+def _scored_name(source: Source) -> Path:
+    """Records keep their file's name, and plain text or a plug-in format gains `.jsonl`."""
+    name = source.relative
+    if source.format != "text" and source.format in BUILT_IN_FORMATS:
+        return name
+    if is_packed(name):
+        return name.with_name(f"{name.stem}.jsonl{name.suffix}")
+    return name.with_name(f"{name.name}.jsonl")
+
+
+def _kinds(job: Job) -> tuple[Kind, None]:
+    form = job.path and format_of(job.path)
+    return kind_of_format(form if form in _TABULAR else "jsonl"), None
+
+
+def _require_space(jobs: Sequence[Job]) -> None:
+    """Scored records take at least the space of their inputs, unless they are packed."""
+    needed, folder = 0, None
+    for sources, path, mirrors in jobs:
+        if not path or is_packed(path) or format_of(path) in COLUMNAR:
+            continue
+        if path.exists() and (mirrors or not path.is_file()):  # finished perhaps, or a device
+            continue
+        needed += sum(source.file.stat().st_size for source in sources if source.is_plain_file)
+        folder = folder or next(each for each in path.absolute().parents if each.exists())
+    if folder and needed > shutil.disk_usage(folder).free:
+        raise budget.no_disk("the output", needed, folder)
+
+
+def write_scores(
+    model: BatchScorer,
+    identity: Callable[[], object],
+    jobs: Sequence[Job],
+    reading: Reading,
+    prefix: str,
+) -> None:
+    """A folder's finished files are skipped, if the model that made them had this `identity`.
+
+    A cluster takes whole files where there are enough to go round, and else batches.
+    """
+    if not any(job.mirrors for job in jobs):
+        for job in jobs:
+            _write(model, job, reading, prefix)
+        return
+    for folder in {job.path.parent for job in jobs if job.path}:
+        folder.mkdir(parents=True, exist_ok=True)
+    options = prefix, reading.docs, reading.field, reading.encoding
+    run = fingerprint((__version__, identity(), *options))
+    mirror = partial(_mirror, model, reading.without_rejects(), prefix, run)
+    placed = (job._replace(path=job.path and job.path.absolute()) for job in jobs)
+    spread = 0 < cluster_size() <= len(jobs) and all(job.sources[0].is_shared for job in jobs)
+    done = map_anywhere(mirror, placed, _FILES_AHEAD) if spread else map(mirror, placed)
+    skipped = 0
+    for was_finished, job in zip(progress.track(done, "Files", len(jobs)), jobs, strict=True):
+        skipped += was_finished
+        for record in _kept_rejects(job.sources[0], job.path) if job.path else ():
+            reading.on_bad_record(record)
+    if skipped:
+        progress.notice(f"Skipped {skipped:,} of {len(jobs):,} files, which were finished.")
+
+
+def _mirror(model: BatchScorer, reading: Reading, prefix: str, run: str, job: Job) -> bool:
+    """Score one input into its place in a folder, or return True if it was finished already."""
+    (source,), path = job.sources, job.path
+    assert path
+    if not (path.parent.is_dir() and source.file.exists()):
+        raise ClusterError(f"{source.name} and {path.parent} must be there for every worker")
+    receipt = _Receipt(source, path, run) if source.file.is_file() else None
+    if receipt and receipt.holds():
+        return True
+    with _keeping_rejects(path) as keep:
+        reading = replace(reading, on_bad_record=keep) if reading.sets_aside else reading
+        _write(model, job, reading, prefix)
+    if receipt:
+        receipt.write()
+    return False
+
+
+def _write(model: BatchScorer, job: Job, reading: Reading, prefix: str) -> None:
+    sources, path, _ = job
+    with ExitStack() as stack:
+        if path and format_of(path) in _TABULAR:
+            sources = stack.enter_context(rereadable(sources))  # looking ahead spends a pipe
+            added = Scores.join([]).columns(prefix)
+            writer = _tabular_writer(path, sources, first_pass(reading), added)
+        else:
+            writer = JsonWriter(keeps_array=path is not None and suffix_of(path) == ".json")
+        render = partial(_render, model, writer, prefix)
+        rendered = map_anywhere(render, read_sources(sources, reading, "Scoring"))
+        writer.write(stack.enter_context(open_output(path)), rendered)
+
+
+def _render(model: BatchScorer, writer: Writer, prefix: str, batch: Batch) -> Any:
+    added = score_batch(model, batch).columns(prefix)
+    refuse_clashes(batch, added)
+    batch.check_copyable()
+    return writer.render(batch, added)
+
+
+def _tabular_writer(
+    path: Path, sources: Sequence[Source], reading: Reading, added: Columns
+) -> Writer:
+    """A table needs all its columns before its first row, so this looks ahead."""
+    form, batches = format_of(path), _telling_batches(sources, reading)
+    if form in COLUMNAR:
+        return ColumnarWriter(form, path, common_storage(batches), added)
+    names: dict[str, None] = {}
+    separator = "\t" if form == "tsv" else ","
+    for batch in batches:
+        if batch.header and len(sources) == 1 and sources[0].format == form:
+            separator = batch.header.separator
+        for record in [batch.header.names] if batch.header else batch.fields():
+            names.update(dict.fromkeys(record))
+    return DelimitedWriter(list(names), list(added), separator)
+
+
+def _telling_batches(sources: Sequence[Source], reading: Reading) -> Iterator[Batch]:
+    """Enough batches to show every field: the first of each file, or all if records may differ."""
+    for source in sources:
+        for batch in read_sources([source], reading):
+            yield batch
+            if source.format in ("text", "rawtsv", *_TABULAR) and len(batch.texts):
+                break
+
+
+class _Receipt:
     """`run` is a fingerprint of the model and the options. Files are known by their content."""
 
     def __init__(self, source: Source, output: Path, run: str) -> None:
@@ -94,37 +227,37 @@ class Receipt:
 
 
 @contextmanager
-def keeping_rejects(output: Path) -> Iterator[Callable[[BadRecord], None]]:
+def _keeping_rejects(output: Path) -> Iterator[Callable[[BadRecord], None]]:
     """Save an input's bad records beside its output, for this run and any that skips it."""
     path = _rejects_of(output)
-    files: list[BinaryIO] = []
     path.unlink(missing_ok=True)
     discard_partial(path)
     with ExitStack() as stack:
+        file = cache(lambda: stack.enter_context(replacing(path)))  # most inputs need none
 
         def keep(bad: BadRecord) -> None:
-            if not files:
-                files.append(stack.enter_context(replacing(path)))
-            files[0].write(
-                orjson.dumps([bad.line, bad.reason, base64.b64encode(bad.raw).decode()]) + b"\n"
-            )
+            entry = [bad.line, bad.reason, base64.b64encode(bad.raw).decode()]
+            file().write(orjson.dumps(entry) + b"\n")
 
         yield keep
 
 
-def kept_rejects(source: Source, output: Path) -> Iterator[BadRecord]:
+def _kept_rejects(source: Source, output: Path) -> Iterator[BadRecord]:
     with suppress(FileNotFoundError), _rejects_of(output).open("rb") as lines:
         for line, reason, raw in map(orjson.loads, lines):
             yield BadRecord(source, line, reason, base64.b64decode(raw))
 
 
-def clear_stale(folder: Path, outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
+def clear_stale(jobs: Sequence[Job], output: Output | None, inputs: Sequence[Path]) -> None:
     """Remove the earlier scores of inputs that have since been renamed, by their receipts.
 
     A reader of the folder would count their records twice. If the outputs mirror a whole
     folder, any other file is named too.
     """
-    whole = any(path.is_dir() for path in inputs)
+    outputs = [job.path for job in jobs if job.mirrors and job.path]
+    if output is None or not outputs:
+        return
+    folder, whole = Path(output), any(path.is_dir() for path in inputs)
     current = {path.absolute() for path in outputs}
     others = [
         path
@@ -180,155 +313,3 @@ def _digest(path: Path) -> str | None:
     with suppress(FileNotFoundError), path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     return None
-
-
-@contextmanager
-def choosing_writer(
-    path: Path | None, sources: Sequence[Source], reading: Reading, added: Columns
-) -> Iterator[tuple[Writer, Sequence[Source]]]:
-    """The writer that suits `path`, and the sources to read, since looking ahead spends a pipe."""
-    if path and format_of(path) in _TABULAR:
-        with rereadable(sources) as saved:
-            yield _tabular_writer(path, saved, first_pass(reading), added), saved
-    else:
-        named_json = path is not None and without_compression(path).suffix.lower() == ".json"
-        yield JsonWriter(keeps_array=named_json), sources
-
-
-def scored_name(source: Source) -> Path:
-    """Records keep their file's name, and plain text or a plug-in format gains `.jsonl`."""
-    name = source.relative
-    if source.format != "text" and source.format in BUILT_IN_FORMATS:
-        return name
-    if name.suffix.lower() in COMPRESSIONS:
-        return name.with_name(f"{name.stem}.jsonl{name.suffix}")
-    return name.with_name(f"{name.name}.jsonl")
-
-
-def _tabular_writer(
-    path: Path, sources: Sequence[Source], reading: Reading, added: Columns
-) -> Writer:
-    """A table needs all its columns before its first row, so this looks ahead."""
-    form, batches = format_of(path), _telling_batches(sources, reading)
-    if form in COLUMNAR:
-        return ColumnarWriter(form, path, common_storage(batches), added)
-    names: dict[str, None] = {}
-    separator = "\t" if form == "tsv" else ","
-    for batch in batches:
-        if batch.header and len(sources) == 1 and sources[0].format == form:
-            separator = batch.header.separator
-        for record in [batch.header.names] if batch.header else batch.fields():
-            names.update(dict.fromkeys(record))
-    return DelimitedWriter(list(names), list(added), separator)
-
-
-def _telling_batches(sources: Sequence[Source], reading: Reading) -> Iterator[Batch]:
-    """Enough batches to show every field: the first of each file, or all if records may differ."""
-    for source in sources:
-        for batch in read_sources([source], reading):
-            yield batch
-            if source.format in ("text", "rawtsv", *_TABULAR) and len(batch.texts):
-                break
-
-
-def plan_scoring(
-    sources: Sequence[Source], output: Output | None, inputs: Sequence[Path]
-) -> list[Job]:
-    jobs = plan_jobs(sources, output, inputs, scored_name, _kinds)
-    _require_space(jobs)
-    return jobs
-
-
-def _kinds(job: Job) -> tuple[Kind, None]:
-    form = job.path and format_of(job.path)
-    return kind_of_format(form if form in _TABULAR else "jsonl"), None
-
-
-def _require_space(jobs: Sequence[Job]) -> None:
-    """Scored records take at least the space of their inputs, unless they are packed."""
-    needed, folder = 0, None
-    for sources, path, mirrors in jobs:
-        if not path or path != without_compression(path) or format_of(path) in COLUMNAR:
-            continue
-        if path.exists() and (mirrors or not path.is_file()):  # finished perhaps, or a device
-            continue
-        needed += sum(source.file.stat().st_size for source in sources if source.is_plain_file)
-        folder = folder or next(each for each in path.absolute().parents if each.exists())
-    if folder and needed > shutil.disk_usage(folder).free:
-        raise budget.no_disk("the output", needed, folder)
-
-
-def write_scores(
-    model: BatchScorer,
-    identity: Callable[[], object],
-    jobs: Sequence[Job],
-    reading: Reading,
-    prefix: str,
-) -> None:
-    """A folder's finished files are skipped, if the model that made them had this `identity`.
-
-    A cluster takes whole files where there are enough to go round, and else batches.
-    """
-    if not any(job.mirrors for job in jobs):
-        for job in jobs:
-            _write(model, job, reading, prefix)
-        return
-    for folder in {job.path.parent for job in jobs if job.path}:
-        folder.mkdir(parents=True, exist_ok=True)
-    options = prefix, reading.docs, reading.field, reading.encoding
-    run = fingerprint((__version__, identity(), *options))
-    strict = reading.on_bad_record is refuse
-    mirror = _Mirror(model, replace(reading, on_bad_record=refuse), strict, prefix, run)
-    placed = (job._replace(path=job.path and job.path.absolute()) for job in jobs)
-    spread = 0 < cluster_size() <= len(jobs) and all(job.sources[0].is_shared for job in jobs)
-    done = map_anywhere(mirror, placed, _FILES_AHEAD) if spread else map(mirror, placed)
-    skipped = 0
-    for was_finished, ((source,), path, _) in zip(
-        progress.track(done, "Files", len(jobs)), jobs, strict=True
-    ):
-        skipped += was_finished
-        for record in kept_rejects(source, path) if path else ():
-            reading.on_bad_record(record)
-    if skipped:
-        progress.notice(f"Skipped {skipped:,} of {len(jobs):,} files, which were finished.")
-
-
-@dataclass(frozen=True, eq=False)
-class _Mirror:
-    model: BatchScorer
-    reading: Reading
-    strict: bool
-    prefix: str
-    run: str
-
-    def __call__(self, job: Job) -> bool:
-        """Whether the file was finished already."""
-        (source,), path = job.sources, job.path
-        assert path
-        if not (path.parent.is_dir() and source.file.exists()):
-            raise ClusterError(f"{source.name} and {path.parent} must be there for every worker")
-        receipt = Receipt(source, path, self.run) if source.file.is_file() else None
-        if receipt and receipt.holds():
-            return True
-        with keeping_rejects(path) as keep:
-            reading = replace(self.reading, on_bad_record=refuse if self.strict else keep)
-            _write(self.model, job, reading, self.prefix)
-        if receipt:
-            receipt.write()
-        return False
-
-
-def _write(model: BatchScorer, job: Job, reading: Reading, prefix: str) -> None:
-    sources, path, _ = job
-    added = Scores.join([]).columns(prefix)
-    with choosing_writer(path, sources, reading, added) as (writer, sources):
-        render = partial(_render, model, writer, prefix)
-        rendered = map_anywhere(render, read_sources(sources, reading, "Scoring"))
-        with open_output(path) as file:
-            writer.write(file, rendered)
-
-
-def _render(model: BatchScorer, writer: Writer, prefix: str, batch: Batch) -> Any:
-    added = score_batch(model, batch).columns(prefix)
-    refuse_clashes(batch, added)
-    return writer.render(batch, added)

@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import orjson
 
 from tallylm._base.arrays import Array
 from tallylm._base.errors import InputError
-from tallylm._io.files import STANDARD_STREAM
 from tallylm.text.documents import Texts, normalised, without_line_ends
 from tallylm.text.formats.records import (
     CHOOSING,
@@ -34,7 +33,6 @@ from tallylm.text.formats.sources import (
     check_record_size,
     foreign_format,
     open_source,
-    without_compression,
 )
 
 _MOST_ROWS = 8192  # in a batch
@@ -103,17 +101,17 @@ def _opened(source: Source, form: str) -> Iterator[Any]:
     """An Arrow file object that can seek. A pipe or a packed file is first copied to disk."""
     import pyarrow as pa
 
-    is_plain = source.path != STANDARD_STREAM and source.path == without_compression(source.path)
+    copy = None
     try:
         with open_source(source) as stream:
             head = stream.read(HEAD_BYTES)
             if (foreign := foreign_format(head, source.path)) and foreign[0] != form:
                 raise InputError(f"{source.name} is {foreign[0]}, not {form}; {foreign[1]}")
-            copy = (
-                None
-                if is_plain and not source.copy and source.file.is_file()
-                else _copy(head, stream)
-            )
+            if not source.is_plain_file:
+                copy = tempfile.TemporaryFile()  # noqa: SIM115
+                copy.write(head)
+                shutil.copyfileobj(stream, copy)
+                copy.seek(0)
         with pa.PythonFile(copy, "r") if copy else pa.OSFile(os.fsencode(source.file)) as data:
             yield data
     except (pa.ArrowException, OSError) as error:
@@ -121,14 +119,6 @@ def _opened(source: Source, form: str) -> Iterator[Any]:
         raise InputError(f"cannot read {source.name} as {form}: {reason}") from None
     except RecordError as error:
         raise InputError(f"{source.name}: {error}; {CHOOSING}") from None
-
-
-def _copy(head: bytes, rest: BinaryIO) -> BinaryIO:
-    copy = tempfile.TemporaryFile()  # noqa: SIM115
-    copy.write(head)
-    shutil.copyfileobj(rest, copy)
-    copy.seek(0)
-    return copy
 
 
 def _int96_unit(open_file: Callable[..., Any], paths: list[str]) -> tuple[str, bool]:
@@ -139,9 +129,8 @@ def _int96_unit(open_file: Callable[..., Any], paths: list[str]) -> tuple[str, b
     files = (open_file(coerce_int96_timestamp_unit=unit) for unit in ("us", "ns"))
     has_nanoseconds = has_far_years = False
     for tables in zip(*(file.iter_batches(columns=paths) for file in files), strict=True):
-        for micros, nanos in zip(
-            *(_times(table.to_struct_array()) for table in tables), strict=True
-        ):
+        times = (_times(table.to_struct_array()) for table in tables)
+        for micros, nanos in zip(*times, strict=True):
             has_nanoseconds |= bool((micros * 1000 != nanos).any())  # both wrap alike
             has_far_years |= bool((np.abs(micros) >= 2**63 // 1000).any())
     unit = "ns" if has_nanoseconds and not has_far_years else "us"

@@ -12,6 +12,7 @@ from tallylm._kernels.jit import int64, kernel
 from tallylm._kernels.memory import read
 from tallylm.text.documents import Texts
 from tallylm.text.formats.records import Batch, Reading
+from tallylm.text.formats.sources import Source
 from tallylm.text.formats.writers import join_rows
 
 _CREDENTIAL_NAME = re.compile(
@@ -131,21 +132,19 @@ def holds_credentials(path: Path, content: bytes) -> bool:
     )
 
 
-def without_secrets(batches: Iterator[Batch], reading: Reading) -> Iterator[Batch]:
+def without_secrets(batches: Iterator[Batch], source: Source, reading: Reading) -> Iterator[Batch]:
     """Leave out the documents with secrets from a file that was found in a folder."""
     lines: list[int] = []
-    name = ""
     for batch in batches:
-        source = batch.source
-        if source and source.may_hold_secrets and (found := _with_secrets(batch)).any():
+        if source.may_hold_secrets and (found := _with_secrets(batch)).any():
             assert batch.lines is not None
             lines += batch.lines[found].tolist()
-            name, batch = source.name, batch.select(~found)
+            batch = batch.select(~found)
         yield batch
     if lines and not reading.quiet:
         progress.warn(
-            f"Left out {len(lines):,} lines or records of {name} that hold keys or credentials, "
-            f"the first at line {lines[0]}. Name the file outright to read them."
+            f"Left out {len(lines):,} lines or records of {source.name} that hold keys or "
+            f"credentials, the first at line {lines[0]}. Name the file outright to read them."
         )
 
 

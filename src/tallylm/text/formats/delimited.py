@@ -4,7 +4,7 @@ import csv
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import count
+from itertools import count, takewhile
 
 import numpy as np
 
@@ -82,7 +82,7 @@ def read_delimited(source: Source, reading: Reading) -> Iterator[Batch]:
     held, empty_rows = lines.held, 0
     while True:
         rows, raw, numbers = [], [], []
-        index, stop = 0, len(lines.held)
+        index, stop = 0, len(held)
         while index < stop:
             cells, taken, fault = _read_row(lines, index, header)
             record = held[index] if taken == 1 else b"".join(held[index : index + taken])
@@ -126,11 +126,8 @@ def _read_row(lines: _Lines, index: int, header: Header) -> tuple[list[str], int
         spanned = lines.held[index : index + (1 if fault else taken)]
         if header.separator == "\t" and all(line.count(b"\t") == width - 1 for line in spanned):
             if fault:
-                return (
-                    spanned[0].decode("utf-8", "surrogateescape").rstrip("\r\n").split("\t"),
-                    1,
-                    "",
-                )
+                line = spanned[0].decode("utf-8", "surrogateescape")
+                return line.rstrip("\r\n").split("\t"), 1, ""
             fault = (
                 f"the next {taken} lines are one row if quotation marks count (--format csv) "
                 f"and {taken} rows if they do not (--format rawtsv)"
@@ -146,9 +143,7 @@ def _find_header(lines: _Lines, source: Source, reading: Reading) -> tuple[Heade
     field = reading.field
     widest: list[str] = []
     full_rows = set()
-    for index in range(_MAX_TITLE_ROWS):
-        if not lines.has(index):
-            break
+    for index in takewhile(lines.has, range(_MAX_TITLE_ROWS)):
         for separator in _SEPARATORS[source.format]:
             try:
                 names, taken = lines.parse(index, separator)
@@ -161,10 +156,9 @@ def _find_header(lines: _Lines, source: Source, reading: Reading) -> tuple[Heade
             widest = max(widest, names, key=len)
             name = None if (separator, len(names)) in full_rows else match_name(names, field)
             # An index column has no name, while a gap further in shows a row of group titles.
-            if all(names[1:-1]) and sum(map(bool, names)) >= max(
-                len(names) - 1, min(len(names), 2)
-            ):
-                full_rows.add((separator, len(names)))
+            named, width = sum(map(bool, names)), len(names)
+            if all(names[1:-1]) and named >= max(width - 1, min(width, 2)):
+                full_rows.add((separator, width))
             if name is not None:
                 if names.count(name) > 1:
                     raise InputError(f"{source.name} has several columns named {name!r}")

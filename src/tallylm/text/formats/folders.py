@@ -44,7 +44,7 @@ _OUTSIDE = "linked from outside, read only with --follow-links"
 _NO_RECORDS = "JSON with no text under --field"
 _HIDDEN, _MARKER, _MODEL = "hidden", "job marker", "model"
 
-Skipped = defaultdict[str, list[Path]]
+_Skipped = defaultdict[str, list[Path]]
 """The files that were skipped for each reason."""
 
 
@@ -91,7 +91,7 @@ def _sources_at(path: Path, reading: Reading) -> list[Source]:
             raise InputError(f"there is no file {path}")
         return [_source(path, Path(path.name), reading, base)]
     found = []
-    skipped: Skipped = defaultdict(list)
+    skipped: _Skipped = defaultdict(list)
     for file, target in _walk(path, (path.resolve(),), reading.follow_links, skipped):
         relative = file.relative_to(path)
         if reading.include and not _matches(relative, reading.include):
@@ -131,14 +131,14 @@ def _walk(
     folder: Path,
     above: tuple[Path, ...],
     follow_links: bool,
-    skipped: Skipped,
+    skipped: _Skipped,
     linked: bool = False,
 ) -> Iterator[tuple[Path, Path | None]]:
     """Each file, with its target if a link led to it. `above` has the real folders so far."""
     root = above[0]
     with os.scandir(folder) as entries:
-        listed = sorted(entries, key=lambda entry: entry.name)
-    for entry in listed:
+        ordered = sorted(entries, key=lambda entry: entry.name)
+    for entry in ordered:
         path, is_link = folder / entry.name, entry.is_symlink()
         target = Path(os.path.realpath(path)) if linked or is_link else None
         confined = target if is_link and not follow_links else None

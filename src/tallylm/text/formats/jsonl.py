@@ -44,8 +44,8 @@ def read_jsonl(source: Source, reading: Reading) -> Iterator[Batch]:
     opening, blocks = _opening(source, reading)
     in_array = bool(_ARRAY.match(opening))
     if not in_array and not _INDENTED.match(opening):
-        for raw, first in numbered_lines(at_line_ends(blocks, source)):
-            yield _batch_of(raw, np.arange(first, first + len(raw)), source, reading)
+        for raw, lines in numbered_lines(at_line_ends(blocks, source)):
+            yield _batch_of(raw, lines, source, reading)
         return
     for values in _in_groups(_Scanner(blocks, source).values(in_array)):
         raw = Texts.of_bytes(
@@ -73,7 +73,7 @@ def holds_records(source: Source, reading: Reading) -> bool:
         return True
     for data in first:
         with suppress(RecordError):
-            text_field(parse_record(data.decode(errors="replace").encode()), reading.field, True)
+            text_field(_parse_record(data.decode(errors="replace").encode()), reading.field, True)
             return True
     return False
 
@@ -92,7 +92,7 @@ def _opening(source: Source, reading: Reading) -> tuple[bytes, Iterator[bytes]]:
 def _batch_of(
     raw: Texts, lines: Array, source: Source, reading: Reading, in_array: bool = False
 ) -> Batch:
-    batch = parsed_batch(raw, lines, source, reading, parse_record)
+    batch = parsed_batch(raw, lines, source, reading, _parse_record)
     return replace(batch, records=partial(_exact_records, batch.raw), in_array=in_array)
 
 
@@ -186,7 +186,7 @@ def _exact_records(lines: Any) -> list[dict[str, Any]]:
     return [json.loads(line) for line in lines.strings()]
 
 
-def parse_record(line: bytes) -> dict[str, Any]:
+def _parse_record(line: bytes) -> dict[str, Any]:
     try:
         record = orjson.loads(line)
     except orjson.JSONDecodeError:

@@ -7,7 +7,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from enum import Enum
 from pathlib import Path
@@ -27,9 +27,8 @@ from tallylm._io.files import (
     replacing,
 )
 from tallylm.text.formats.credentials import CODE_SUFFIX
-from tallylm.text.formats.records import BadRecord, Reading, refuse
+from tallylm.text.formats.records import BadRecord, Reading
 from tallylm.text.formats.sources import (
-    COMPRESSIONS,
     WIDE_MARKS,
     Source,
     foreign_format,
@@ -37,9 +36,10 @@ from tallylm.text.formats.sources import (
     head_of,
     is_binary,
     is_model,
+    is_packed,
     is_utf8,
     standard_input,
-    without_compression,
+    suffix_of,
     write_bytes,
 )
 
@@ -109,13 +109,13 @@ def check_output(path: Path, kind: Kind, inputs: Iterable[Path] = ()) -> None:
     """Refuse a place that cannot be written, is an input, or holds another kind of file."""
     check_writable(path)
     refuse_overwriting(inputs, [path])
-    check_replaceable(path, kind)
+    _check_replaceable(path, kind)
 
 
-def check_replaceable(path: Path, kind: Kind, *others: Kind | None) -> None:
+def _check_replaceable(path: Path, kind: Kind, *others: Kind | None) -> None:
     """Mere text may go if the file is named for one of the kinds, as a placeholder would be."""
     kinds = (kind, *others)
-    named = _SUFFIXES.get(without_compression(path).suffix.lower())
+    named = _SUFFIXES.get(suffix_of(path))
     if form := format_of(path):
         named = kind_of_format(form)
     found = kind_of_file(path)
@@ -134,10 +134,8 @@ class Job(NamedTuple):
     mirrors: bool = False  # it is one input's place in a folder
 
 
-def is_folder(output: Output | None, inputs: Sequence[Path]) -> bool:
+def _is_folder(output: Output, inputs: Sequence[Path]) -> bool:
     """It is one already, ends in a slash, or has no suffix and is to hold several files."""
-    if output is None or Path(output) == STANDARD_STREAM:
-        return False
     path = Path(output)
     several = len(inputs) > 1 or any(file.is_dir() for file in inputs)
     unnamed = not path.suffix and not path.exists() and several
@@ -155,31 +153,28 @@ def plan_jobs(
 
     Only a file of one of a job's `kinds` may be replaced.
     """
-    if output is None or Path(output) == STANDARD_STREAM:
-        refuse_overwriting([source.path for source in sources], [STANDARD_STREAM])
+    read = [source.path for source in sources]
+    if output is None or (target := Path(output)) == STANDARD_STREAM:
+        refuse_overwriting(read, [STANDARD_STREAM])
         return [Job(sources, None)]
-    if is_folder(output, inputs):
-        piped = any(source.path == STANDARD_STREAM for source in sources)
-        require(not piped, "standard input has no name to mirror; give -o a file")
-        inside = is_within(Path(output), inputs)
+    if _is_folder(output, inputs):
+        require(STANDARD_STREAM not in read, "standard input has no name to mirror; give -o a file")
+        inside = is_within(target, inputs)
         require(not inside, f"{output} is inside an input folder; write elsewhere")
-        check_folder(Path(output), Path(output))
-        paths = [Path(output) / mirror(source) for source in sources]
+        check_folder(target, target)
+        paths = [target / mirror(source) for source in sources]
         if len({str(path).lower() for path in paths}) < len(paths):
-            paths = _by_parent_folder(sources, Path(output), mirror)
+            paths = _by_parent_folder(sources, target, mirror)
         jobs = [Job([source], path, True) for source, path in zip(sources, paths, strict=True)]
     else:
-        check_writable(Path(output))
-        packed = Path(output).suffix.lower() in COMPRESSIONS
-        require(
-            not packed or format_of(Path(output)) != "parquet",
-            "Parquet packs itself; end the name in .parquet",
-        )
-        jobs = [Job(sources, Path(output))]
-    refuse_overwriting([source.path for source in sources], [job.path for job in jobs])
+        check_writable(target)
+        packed_twice = is_packed(target) and format_of(target) == "parquet"
+        require(not packed_twice, "Parquet packs itself; end the name in .parquet")
+        jobs = [Job(sources, target)]
+    refuse_overwriting(read, [job.path for job in jobs])
     for job in jobs:
         assert job.path
-        check_replaceable(job.path, *kinds(job))
+        _check_replaceable(job.path, *kinds(job))
     return jobs
 
 
@@ -211,20 +206,16 @@ def open_output(path: Path | None) -> Iterator[BinaryIO]:
 @contextmanager
 def rereadable(sources: Sequence[Source]) -> Iterator[list[Source]]:
     """The sources, with standard input and pipes saved so that they can be read twice."""
-    if all(source.path != STANDARD_STREAM and source.file.is_file() for source in sources):
-        yield list(sources)
-        return
-    with tempfile.TemporaryDirectory(prefix="tallylm-") as folder:
-        saved = list(sources)
-        for index, source in enumerate(sources):
-            if source.path == STANDARD_STREAM or not source.path.is_file():
-                saved[index] = replace(source, copy=Path(folder) / str(index))
-                stream = (
-                    standard_input() if source.path == STANDARD_STREAM else source.path.open("rb")
-                )
-                with stream, replacing(Path(folder) / str(index)) as copy:
-                    shutil.copyfileobj(stream, copy)
-        yield saved
+
+    def saved(source: Source) -> Source:
+        copy = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tallylm-")), "input")
+        stream = standard_input() if source.path == STANDARD_STREAM else source.path.open("rb")
+        with stream, replacing(copy) as file:
+            shutil.copyfileobj(stream, file)
+        return replace(source, copy=copy)
+
+    with ExitStack() as stack:
+        yield [saved(source) if source.is_pipe else source for source in sources]
 
 
 def check_rejects(path: Path, inputs: Sequence[Path]) -> None:
@@ -232,7 +223,7 @@ def check_rejects(path: Path, inputs: Sequence[Path]) -> None:
     inside = is_within(path, inputs)
     require(not inside, f"{path} is an input or in an input folder; put --rejects elsewhere")
     check_folder(path.parent, path)
-    check_replaceable(path, Kind.REJECTS)
+    _check_replaceable(path, Kind.REJECTS)
 
 
 @contextmanager
@@ -265,5 +256,4 @@ def setting_aside(reading: Reading, path: Path | None) -> Iterator[Reading]:
 
 def first_pass(reading: Reading) -> Reading:
     """The same reading for a pass that another follows, so that nothing is set aside twice."""
-    on_bad_record = (lambda record: None) if reading.sets_aside else refuse
-    return replace(reading, on_bad_record=on_bad_record, quiet=True)
+    return replace(reading.without_rejects(), quiet=True)

@@ -1,14 +1,13 @@
 """Reading plain text: by file, line or paragraph, or as the records of a plug-in format."""
 
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from tallylm._base.arrays import Array
 from tallylm._base.errors import InputError
 from tallylm.text.documents import Texts, count_newlines, normalised, whole_lines, without_line_ends
 from tallylm.text.formats.credentials import without_secrets
@@ -31,14 +30,11 @@ def read_plain(source: Source, reading: Reading) -> Iterator[Batch]:
     chunks = read_chunks(source, reading.encoding, lenient=reading.sets_aside)
     if not source.format_is_named:
         chunks = _unless_records(chunks, source, reading.field)
-    if reading.docs == "line":
-        return _screened(_by_line(source, chunks), reading)
-    if reading.docs == "paragraph":
-        return _screened(_by_paragraph(source, chunks), reading)
-    if reading.whole_files:
-        return _screened(_whole(source, chunks), reading)
+    if reading.docs != "file" or reading.whole_files:
+        cut = {"line": _by_line, "paragraph": _by_paragraph, "file": _whole}[reading.docs]
+        return _screened(cut(source, chunks), source, reading)
     if reading.sets_aside or source.may_hold_secrets:
-        lines = _screened(_by_line(source, chunks), reading)
+        lines = _screened(_by_line(source, chunks), source, reading)
         chunks = (_joined(batch.raw) for batch in lines if batch.raw is not None)
     return _in_pieces(chunks) if reading.in_pieces else _whole(source, chunks)
 
@@ -54,16 +50,15 @@ def _unless_records(chunks: Iterator[bytes], source: Source, field: str) -> Iter
     yield from chunks
 
 
-def _screened(batches: Iterator[Batch], reading: Reading) -> Iterator[Batch]:
+def _screened(batches: Iterator[Batch], source: Source, reading: Reading) -> Iterator[Batch]:
     """Without the documents that have undecodable bytes or secrets."""
     if reading.sets_aside:
-        batches = (_decodable(batch, reading) for batch in batches)
-    return without_secrets(batches, reading)
+        batches = (_decodable(batch, source, reading) for batch in batches)
+    return without_secrets(batches, source, reading)
 
 
-def _decodable(batch: Batch, reading: Reading) -> Batch:
-    source, lines, raw = batch.source, batch.lines, batch.raw
-    assert source
+def _decodable(batch: Batch, source: Source, reading: Reading) -> Batch:
+    lines, raw = batch.lines, batch.raw
     assert lines is not None
     assert raw is not None
     if is_utf8(raw.data):
@@ -89,17 +84,16 @@ def _in_pieces(chunks: Iterator[bytes]) -> Iterator[Batch]:
         yield Batch(texts if number else normalised(texts), False, continues=number > 0)
 
 
-def numbered_lines(chunks: Iterator[bytes]) -> Iterator[tuple[Texts, int]]:
-    """The lines of each chunk, with the number of the first."""
+def numbered_lines(chunks: Iterator[bytes]) -> Iterator[tuple[Texts, Array]]:
+    """The lines of each chunk, with their numbers."""
     number = 1
     for raw in map(whole_lines, chunks):
-        yield raw, number
+        yield raw, np.arange(number, number + len(raw))
         number += len(raw)
 
 
 def _by_line(source: Source, chunks: Iterator[bytes]) -> Iterator[Batch]:
-    for raw, first in numbered_lines(chunks):
-        numbers = np.arange(first, first + len(raw))
+    for raw, numbers in numbered_lines(chunks):
         yield Batch(without_line_ends(raw), True, source, numbers, raw, one_line_each=True)
 
 
@@ -137,22 +131,24 @@ def read_plug_in(source: Source, reading: Reading) -> Iterator[Batch]:
     """A record runs from one line that matches the format's `start` to the next."""
     form = plug_in_format(source.format)
     start, parse = re.compile(f"^(?:{form.start})".encode(), re.MULTILINE), partial(_parsed, form)
-    chunks = read_chunks(source, reading.encoding, lenient=reading.sets_aside)
     held: list[bytes] = []
     line = 1
-    for chunk in chain(chunks, [None]):
-        cuts = [match.start() for match in start.finditer(chunk or b"")]
-        if chunk is not None and not (cuts := [cut for cut in cuts if cut < len(chunk)]):
+
+    def batch(data: bytes, cuts: list[int]) -> Batch:
+        bounds = np.unique([0, *cuts, len(data)])
+        lines = line + np.searchsorted(whole_lines(data).starts, bounds[:-1])
+        return parsed_batch(Texts(data, bounds[:-1], bounds[1:]), lines, source, reading, parse)
+
+    for chunk in read_chunks(source, reading.encoding, lenient=reading.sets_aside):
+        if cuts := [match.start() for match in start.finditer(chunk) if match.start() < len(chunk)]:
+            before = b"".join(held)
+            data = before + chunk[: cuts[-1]]
+            yield batch(data, [len(before) + cut for cut in cuts])
+            held, line = [chunk[cuts[-1] :]], line + count_newlines(data)
+        else:
             held.append(chunk)
             check_record_size(sum(map(len, held)), source, line, "record")
-            continue
-        before = b"".join(held)
-        data = before + (chunk or b"")[: max(cuts, default=0)]
-        bounds = np.unique([0, *(len(before) + cut for cut in cuts), len(data)])
-        lines = line + np.searchsorted(whole_lines(data).starts, bounds[:-1])
-        batch = parsed_batch(Texts(data, bounds[:-1], bounds[1:]), lines, source, reading, parse)
-        yield replace(batch, records=partial(_parsed_all, parse, batch.raw))
-        held, line = [(chunk or b"")[max(cuts, default=0) :]], line + count_newlines(data)
+    yield batch(b"".join(held), [])
 
 
 def _parsed(form: Any, record: bytes) -> dict[str, Any]:
@@ -161,7 +157,3 @@ def _parsed(form: Any, record: bytes) -> dict[str, Any]:
         return dict(form.parse(text))
     except ValueError as error:
         raise RecordError(str(error)) from None
-
-
-def _parsed_all(parse: Callable[[bytes], dict[str, Any]], raw: Any) -> list[dict[str, Any]]:
-    return list(map(parse, raw))

@@ -11,22 +11,21 @@ from typing import Any
 import numpy as np
 
 from tallylm._base.arrays import Array
-from tallylm._base.errors import InputError, require
+from tallylm._base.errors import InputError, OptionError, require
 from tallylm.text.documents import Texts, normalised, without_line_ends
 from tallylm.text.formats.sources import (
     BUILT_IN_FORMATS,
     Source,
-    check_encoding,
     plug_in_format,
     undecodable,
 )
 
-_LINE_BREAK = re.compile(rb"[\r\n]\s*")
+DOCS = ("file", "line", "paragraph")
 CHOOSING = "choose one with --field, or narrow a folder with --include"
 
+_LINE_BREAK = re.compile(rb"[\r\n]\s*")
 _LISTS = (list, tuple, np.ndarray)
 _POSITION = re.compile(r"-?[0-9]{1,18}")
-DOCS = ("file", "line", "paragraph")
 
 
 class RecordError(Exception):
@@ -72,9 +71,9 @@ def _reach(value: Any, field: str) -> Any:
     """In a list, a number picks one item, and `*` or a name takes from all that have it."""
     if isinstance(value, Mapping):
         return find_field(value, field)
+    if value is None:
+        return None
     if not isinstance(value, _LISTS):
-        if value is None:
-            return None
         raise missing_field((), field)
     outer, _, inner = field.partition(".")
     if _POSITION.fullmatch(outer):
@@ -166,11 +165,15 @@ class BadRecord:
     raw: bytes
 
 
-def refuse(record: BadRecord) -> None:
+def _refuse(record: BadRecord) -> None:
     raise InputError(
         f"{record.source.name}, line {record.line}: {record.reason}; "
         "--rejects FILE sets such records aside"
     )
+
+
+def _ignore(record: BadRecord) -> None:
+    """For a pass whose bad records are listed by another."""
 
 
 @dataclass(frozen=True)
@@ -184,20 +187,27 @@ class Reading:
     format: str | None = None
     other_fields: Sequence[str] = ()  # a JSON record that lacks one is bad
     in_pieces: bool = False  # a long file may come as several batches
-    on_bad_record: Callable[[BadRecord], None] = refuse
+    on_bad_record: Callable[[BadRecord], None] = _refuse
     follow_links: bool = False
     whole_files: bool = False  # a bad line costs its whole file, where that is the document
     quiet: bool = False  # another pass follows, and will say what is left out
 
     @property
     def sets_aside(self) -> bool:
-        return self.on_bad_record is not refuse
+        return self.on_bad_record is not _refuse
+
+    def without_rejects(self) -> "Reading":
+        """The same records are read or refused, and none is listed. This one can be pickled."""
+        return replace(self, on_bad_record=_ignore if self.sets_aside else _refuse)
 
     def __post_init__(self) -> None:
         require(self.docs in DOCS, f"--docs takes {', '.join(DOCS)}, not {self.docs!r}")
         if self.format and self.format not in BUILT_IN_FORMATS:
             plug_in_format(self.format)
-        check_encoding(self.encoding)
+        try:
+            "".encode(self.encoding)
+        except (LookupError, UnicodeError):
+            raise OptionError(f"--encoding does not know {self.encoding!r}") from None
 
 
 @dataclass(frozen=True)
@@ -218,10 +228,6 @@ class Storage:
     is_stream: bool = False  # Arrow's streaming format, which `datasets` uses
     int96: bool = False  # all its timestamps have Spark's type
     unwritable: str = ""  # why its values could not be copied exactly
-
-    def check_writable(self) -> None:
-        if self.unwritable:
-            raise InputError(self.unwritable)
 
 
 @dataclass(frozen=True)
@@ -247,11 +253,14 @@ class Batch:
             return self.records()
         assert self.source
         assert self.lines is not None
-        name, numbered = (
-            self.source.name,
-            zip(self.lines.tolist(), self.texts.strings(), strict=True),
-        )
+        name = self.source.name
+        numbered = zip(self.lines.tolist(), self.texts.strings(), strict=True)
         return [{"file": name, "line": line, "text": text} for line, text in numbered]
+
+    def check_copyable(self) -> None:
+        """Refuse to write rows whose values would change on the way."""
+        if self.storage and self.storage.unwritable:
+            raise InputError(self.storage.unwritable)
 
     def where(self, record: int) -> str:
         """A record's file and line, for a message."""
@@ -289,7 +298,12 @@ def parsed_batch(
             reading.on_bad_record(BadRecord(source, int(lines[index]), reason, data))
     chosen = np.array(kept, np.int64)
     found = without_line_ends(normalised(Texts.of_bytes(texts)))
-    return Batch(found, True, source, lines[chosen], raw[chosen])
+    records = partial(_parsed_again, parse, raw[chosen])
+    return Batch(found, True, source, lines[chosen], raw[chosen], records=records)
+
+
+def _parsed_again(parse: Callable[[bytes], Any], raw: Texts) -> list[dict[str, Any]]:
+    return list(map(parse, raw))
 
 
 def _selected(records: Callable[[], list[dict[str, Any]]], chosen: Array) -> list[dict[str, Any]]:

@@ -2,26 +2,27 @@
 
 import codecs
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from tallylm._base.arrays import Array
 from tallylm._base.errors import InputError, require
+from tallylm.text.documents import Texts
 from tallylm.text.formats.columnar import cast_to, retyped
 from tallylm.text.formats.outputs import open_output
 from tallylm.text.formats.records import Batch, Reading, Storage, encode_text, on_one_line
-from tallylm.text.formats.sources import Source, format_of, without_compression
+from tallylm.text.formats.sources import Source, format_of, suffix_of
 from tallylm.text.formats.writers import Columns, JsonArray, join_rows
 
 _ROW_GROUP_BYTES = 1 << 25
 _SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 
 
-class ColumnarSink:
+class _ColumnarSink:
     """Gathers small Arrow batches into row groups of a useful size."""
 
     def __init__(self, file: BinaryIO, form: str, path: Path | None, storage: Storage) -> None:
@@ -29,7 +30,7 @@ class ColumnarSink:
         import pyarrow.parquet as pq
 
         self._schema = schema = storage.schema
-        suffix = path and without_compression(path).suffix.lower()
+        suffix = path and suffix_of(path)
         self._limit: float = _ROW_GROUP_BYTES
         try:
             if form == "parquet":
@@ -63,10 +64,7 @@ class ColumnarSink:
         except pa.ArrowException as error:
             raise _unfit(error) from None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
         with self._writer:
             self._flush()
 
@@ -91,7 +89,7 @@ class ColumnarWriter:
         return pa.RecordBatch.from_arrays([*table.columns, *new], schema=self._storage.schema)
 
     def write(self, file: BinaryIO, rendered: Iterable[Any]) -> None:
-        with ColumnarSink(file, self._form, self._path, self._storage) as sink:
+        with closing(_ColumnarSink(file, self._form, self._path, self._storage)) as sink:
             for table in rendered:
                 sink.add(table)
 
@@ -102,14 +100,14 @@ def common_storage(batches: Iterable[Batch]) -> Storage:
 
     schema, is_stream, int96 = None, True, True
     for batch in batches:
+        batch.check_copyable()
         suggested = _arrow_rows(batch).schema
         is_stream &= bool(batch.storage and batch.storage.is_stream)
         int96 &= bool(batch.storage and batch.storage.int96)
-        if schema is None or schema.equals(suggested):
-            schema = suggested if schema is None else schema
-            continue
+        schema = suggested if schema is None else schema
         try:
-            schema = pa.unify_schemas([schema, suggested], promote_options="permissive")
+            if not schema.equals(suggested):
+                schema = pa.unify_schemas([schema, suggested], promote_options="permissive")
         except pa.ArrowException as error:
             name = batch.source.name if batch.source else ""
             raise InputError(f"{name}: {error}; write JSON Lines, or to a folder") from None
@@ -122,7 +120,6 @@ def _arrow_rows(batch: Batch, schema: Any = None) -> Any:
 
     try:
         if batch.storage:
-            batch.storage.check_writable()
             table, names = batch.table, batch.table.schema.names
             if schema is None or table.schema.equals(schema):
                 return table
@@ -203,7 +200,7 @@ def check_formats(sources: Sequence[Source], path: Path | None) -> None:
     )
 
 
-class Copier:
+class _Copier:
     """One output. It takes its header, schema or JSON layout from the first batch."""
 
     def __init__(
@@ -214,37 +211,38 @@ class Copier:
         is_utf8 = codecs.lookup(reading.encoding).name == "utf-8"
         self._encode = None if is_utf8 else codecs.getincrementalencoder(reading.encoding)().encode
         self._columns: Any = None
-        self._sink: ColumnarSink | None = None
+        self._sink: _ColumnarSink | None = None
         self._array: JsonArray | None = None
-        self._is_started = False
+        # Only the first batch can open an array, and not in a file that is named for lines.
+        self._may_open_array = not (path and suffix_of(path) in (".jsonl", ".ndjson"))
         self._missing = b""  # what the last record lacks before another can follow
 
     def add(self, batch: Batch, chosen: Array) -> None:
         self._check_columns(batch)
-        if not self._is_started and batch.in_array and not self._is_named_for_lines():
+        if self._may_open_array and batch.in_array:
             self._array = JsonArray(self._write_encoded)
-        self._is_started = True
+        self._may_open_array = False
         if self._sink and batch.storage:
-            batch.storage.check_writable()
+            batch.check_copyable()
             self._sink.add(batch.table.filter(chosen))
-        elif batch.raw is not None and self._array:
-            self._array.add([record.strip() for record in batch.raw[chosen]])
-        elif batch.raw is not None and batch.in_array and chosen.any():
-            self._write(b"".join(on_one_line(record) + b"\n" for record in batch.raw[chosen]))
         elif batch.raw is not None and chosen.any():
-            data = join_rows([batch.raw[chosen]], int(chosen.sum())).data
-            self._write(data)
-            if self._by_paragraph and batch.records is None:
-                ending = data[len(data.rstrip()) :]
-                self._missing = b"\n" * max(0, 2 - ending.count(b"\n"))
+            self._add_records(batch, batch.raw[chosen])
 
     def finish(self) -> None:
         if self._array:
             self._array.close()
 
-    def _is_named_for_lines(self) -> bool:
-        suffix = self._path and without_compression(self._path).suffix.lower()
-        return suffix in (".jsonl", ".ndjson")
+    def _add_records(self, batch: Batch, records: Texts) -> None:
+        if self._array:
+            self._array.add([record.strip() for record in records])
+        elif batch.in_array:
+            self._write(b"".join(on_one_line(record) + b"\n" for record in records))
+        else:
+            data = join_rows([records], len(records)).data
+            self._write(data)
+            if self._by_paragraph and batch.records is None:
+                ending = data[len(data.rstrip()) :]
+                self._missing = b"\n" * max(0, 2 - ending.count(b"\n"))
 
     def _check_columns(self, batch: Batch) -> None:
         header = batch.header
@@ -254,8 +252,8 @@ class Copier:
             if header:
                 self._write(header.raw)
             elif batch.source and batch.storage:
-                sink = ColumnarSink(self._file, batch.source.format, self._path, batch.storage)
-                self._sink = self._stack.enter_context(sink)
+                sink = _ColumnarSink(self._file, batch.source.format, self._path, batch.storage)
+                self._sink = self._stack.enter_context(closing(sink))
         if columns != self._columns and batch.source:
             raise InputError(
                 f"{batch.source.name} has other columns than the first file; give -o a folder"
@@ -271,8 +269,8 @@ class Copier:
 
 
 @contextmanager
-def open_copier(path: Path | None, reading: Reading) -> Iterator[Copier]:
+def open_copier(path: Path | None, reading: Reading) -> Iterator[_Copier]:
     with open_output(path) as file, ExitStack() as stack:
-        copier = Copier(file, path, reading, stack)
+        copier = _Copier(file, path, reading, stack)
         yield copier
         copier.finish()

@@ -17,15 +17,40 @@ from typing import Any, BinaryIO, cast
 
 from xopen import xopen
 
-from tallylm._base.errors import InputError, OptionError, require
+from tallylm._base.errors import InputError, require
 from tallylm._base.plugins import Registry
 from tallylm._io import store
 from tallylm._io.files import STANDARD_STREAM, replacing
 from tallylm.text.documents import count_newlines
 
+if sys.version_info >= (3, 14):
+    from compression.zstd import ZstdError
+else:
+    from backports.zstd import ZstdError
+
+FORMATS = {
+    ".txt": "text",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "jsonl",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".arrows": "arrow",
+    ".feather": "arrow",
+    ".ipc": "arrow",
+}
+BUILT_IN_FORMATS = (*dict.fromkeys(FORMATS.values()), "rawtsv")
+COLUMNAR = ("parquet", "arrow")
+HEAD_BYTES = 1 << 13
+CHUNK_BYTES = 1 << 19
+MAX_RECORD_BYTES = 1 << 30
 WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 WEB_ARCHIVE = "a web archive (WARC, WET or WAT)"
 
+_COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+_PLUG_INS = Registry("format", "tallylm.formats", {})
 _EXPORT, _UNPACK = "save it as plain text or CSV", "unpack it first"
 _CONVERT = "convert it to JSON Lines or Parquet"
 # What each opens with, what it is, and what to do. None is a likely start for prose.
@@ -73,30 +98,7 @@ _ZIPPED_DOCUMENTS = {
 }
 _JSON_RECORD = re.compile(rb'(?:\xef\xbb\xbf)?\s*(?:\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
 _CONTROL = bytes(set(range(32)) - set(b"\t\n\v\f\r\x1b\b"))
-if sys.version_info >= (3, 14):
-    from compression.zstd import ZstdError
-else:
-    from backports.zstd import ZstdError
-COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd")
-FORMATS = {
-    ".txt": "text",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "jsonl",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".parquet": "parquet",
-    ".arrow": "arrow",
-    ".arrows": "arrow",
-    ".feather": "arrow",
-    ".ipc": "arrow",
-}
-BUILT_IN_FORMATS = (*dict.fromkeys(FORMATS.values()), "rawtsv")
-_PLUG_INS = Registry("format", "tallylm.formats", {})
-COLUMNAR = ("parquet", "arrow")
-HEAD_BYTES = 1 << 13
-CHUNK_BYTES = 1 << 19
-MAX_RECORD_BYTES = 1 << 30
+
 _BROKEN_ARCHIVE = (EOFError, OSError, lzma.LZMAError, zlib.error, ZstdError)
 _ARPA_HEADER = re.compile(rb"^(\xef\xbb\xbf)?\\data\\[ \t\r]*\n\s*ngram\s+1\s*=\s*\d", re.MULTILINE)
 # Bytes that another encoding cannot decode become one that UTF-8 cannot either.
@@ -179,13 +181,31 @@ class Source:
         return self.file.is_file() and self.file.parts[1:2] not in (("dev",), ("proc",))
 
     @property
+    def is_pipe(self) -> bool:
+        """Whether it came from standard input, a pipe or a device, which can be read only once."""
+        return self.path == STANDARD_STREAM or not (self.base / self.path).is_file()
+
+    @property
     def is_plain_file(self) -> bool:
-        return self.path.is_file() and self.path.suffix.lower() not in COMPRESSIONS
+        return not (self.is_pipe or is_packed(self.path))
+
+
+def is_packed(path: Path) -> bool:
+    return path.suffix.lower() in _COMPRESSIONS
+
+
+def without_compression(path: Path) -> Path:
+    return path.with_suffix("") if is_packed(path) else path
+
+
+def suffix_of(path: Path) -> str:
+    """In lower case, and under any compression."""
+    return without_compression(path).suffix.lower()
 
 
 def format_of(path: Path) -> str | None:
-    """The format that a name's suffix gives, under any compression."""
-    suffix = without_compression(path).suffix.lower()
+    """The format that a name's suffix gives."""
+    suffix = suffix_of(path)
     return FORMATS.get(suffix) or (suffix[1:] if suffix[1:] in _installed_formats() else None)
 
 
@@ -200,10 +220,6 @@ def plug_in_format(name: str) -> Any:
     known = ":" in name or name in choices
     require(known, f"--format takes {', '.join(choices)} or module:Class, not {name!r}")
     return _PLUG_INS.find(name, ["start", "parse"])()
-
-
-def without_compression(path: Path) -> Path:
-    return path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
 
 
 def head_of(path: Path) -> bytes:
@@ -226,14 +242,14 @@ def standard_input() -> BinaryIO:
 
 
 @contextmanager
-def open_bytes(path: Path, copy_of_pipe: bool = False, name: str = "") -> Iterator[BinaryIO]:
+def open_bytes(path: Path, is_pipe: bool = False, name: str = "") -> Iterator[BinaryIO]:
     """The file or standard input, decompressed. Only a pipe's content can say that it is packed."""
     try:
         if path == STANDARD_STREAM:
             yield xopen(standard_input(), "rb", threads=0)
             return
         with path.open("rb") as file:
-            packed = path.suffix.lower() in COMPRESSIONS or copy_of_pipe
+            packed = is_packed(path) or is_pipe
             with xopen(file, "rb", threads=0) if packed else nullcontext(file) as stream:
                 yield stream
     except _BROKEN_ARCHIVE as error:
@@ -242,14 +258,14 @@ def open_bytes(path: Path, copy_of_pipe: bool = False, name: str = "") -> Iterat
 
 
 def open_source(source: Source) -> AbstractContextManager[BinaryIO]:
-    return open_bytes(source.file, not (source.base / source.path).is_file(), source.name)
+    return open_bytes(source.file, source.is_pipe, source.name)
 
 
 @contextmanager
 def write_bytes(path: Path) -> Iterator[BinaryIO]:
     """A file that appears only when whole, compressed as its suffix says."""
     with replacing(path) as file:
-        if path.suffix.lower() not in COMPRESSIONS:
+        if not is_packed(path):
             yield file
             return
         compression = path.suffix.lower()[1:].replace("zstd", "zst")
@@ -261,20 +277,13 @@ def write_bytes(path: Path) -> Iterator[BinaryIO]:
             yield stream
 
 
-def check_encoding(encoding: str) -> None:
-    try:
-        "".encode(encoding)
-    except (LookupError, UnicodeError):
-        raise OptionError(f"--encoding does not know {encoding!r}") from None
-
-
 def check_record_size(size: int, source: Source, line: int, what: str) -> None:
     if size > MAX_RECORD_BYTES:
         limit = f"{MAX_RECORD_BYTES:,} bytes"
         raise InputError(f"{source.name}, line {line}: this {what} passes the limit of {limit}")
 
 
-def refuse_foreign(source: Source, head: bytes) -> None:
+def _refuse_foreign(source: Source, head: bytes) -> None:
     if is_model(head):
         raise InputError(f"{source.name} is a model file, not text")
     if foreign := foreign_format(head, without_compression(source.path)):
@@ -295,7 +304,7 @@ def read_blocks(
     with open_source(source) as stream:
         block = stream.read(CHUNK_BYTES)
         head = block[:HEAD_BYTES]
-        refuse_foreign(source, head)
+        _refuse_foreign(source, head)
         is_wide = head.startswith(WIDE_MARKS) or (len(head) > 16 and head.count(0) > len(head) / 3)
         if as_utf8 and is_wide:
             raise InputError(f"{source.name}, line 1: {undecodable(encoding)}")

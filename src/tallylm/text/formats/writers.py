@@ -5,11 +5,11 @@
 
 import base64
 import csv
-import io
 import json
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, BinaryIO, Protocol
 
 import numpy as np
@@ -43,7 +43,7 @@ def join_rows(columns: Sequence[Texts | bytes], rows: int) -> Texts:
     return Texts(joined.tobytes(), offsets[:-1], offsets[1:])
 
 
-def number_column(values: Array, missing: bytes = b"null") -> Texts:
+def _number_column(values: Array, missing: bytes = b"null") -> Texts:
     """Each number in the fewest digits that read back to it."""
     data = orjson.dumps(np.ascontiguousarray(values), option=orjson.OPT_SERIALIZE_NUMPY)
     if missing != b"null":
@@ -53,7 +53,7 @@ def number_column(values: Array, missing: bytes = b"null") -> Texts:
     return Texts(data, bounds[:-1] + 1, bounds[1:])
 
 
-def json_escaped(texts: Texts) -> Texts:
+def _json_escaped(texts: Texts) -> Texts:
     """Each text as it stands between the quotation marks of a JSON string."""
     escaped = np.empty(6 * int(texts.sizes.sum()) + 8, np.uint8)
     offsets = np.zeros(len(texts) + 1, np.int64)
@@ -148,16 +148,14 @@ class JsonWriter:
     def render(self, batch: Batch, added: Columns) -> tuple[bytes, bool]:
         assert batch.source
         assert batch.lines is not None
-        if batch.storage:
-            batch.storage.check_writable()
         columns: list[Texts | bytes]
         if batch.records is None:
             opening = b'{"file":%b,"line":' % orjson.dumps(batch.source.name)
             columns = [
                 opening,
-                number_column(batch.lines),
+                _number_column(batch.lines),
                 b',"text":"',
-                json_escaped(batch.texts),
+                _json_escaped(batch.texts),
                 b'"',
             ]
         else:
@@ -166,7 +164,7 @@ class JsonWriter:
             lines = map(on_one_line, lines) if batch.in_array else lines
             columns = [Texts.of_bytes([line.strip()[:-1] for line in lines])]
         for name, values in added.items():
-            columns += [b",%b:" % orjson.dumps(name), number_column(values)]
+            columns += [b",%b:" % orjson.dumps(name), _number_column(values)]
         return join_rows([*columns, b"}\n"], len(batch.texts)).data, batch.in_array
 
     def write(self, file: BinaryIO, rendered: Iterable[tuple[bytes, bool]]) -> None:
@@ -205,8 +203,6 @@ class DelimitedWriter:
 
     def render(self, batch: Batch, added: Columns) -> tuple[bytes, int]:
         marked = 0
-        if batch.storage:
-            batch.storage.check_writable()
 
         def cell(value: Any) -> str:
             nonlocal marked
@@ -228,7 +224,7 @@ class DelimitedWriter:
             )
         columns: list[Texts | bytes] = [cells]
         for values in added.values():
-            columns += [self._separator.encode(), number_column(values, missing=b"")]
+            columns += [self._separator.encode(), _number_column(values, missing=b"")]
         return join_rows([*columns, b"\n"], len(batch.texts)).data, marked
 
     def write(self, file: BinaryIO, rendered: Iterable[tuple[bytes, int]]) -> None:
@@ -245,11 +241,7 @@ class DelimitedWriter:
             )
 
     def _lines(self, rows: Iterable[Sequence[str]]) -> Texts:
-        text = io.StringIO()
-        writer = csv.writer(text, delimiter=self._separator)
-        lines = []
-        for row in rows:
-            writer.writerow(row)
-            lines.append(text.getvalue().encode(errors="backslashreplace"))
-            text.truncate(text.seek(0))
-        return without_line_ends(Texts.of_bytes(lines))
+        lines: list[str] = []  # the writer makes one call for each row
+        csv.writer(SimpleNamespace(write=lines.append), delimiter=self._separator).writerows(rows)
+        encoded = [line.encode(errors="backslashreplace") for line in lines]
+        return without_line_ends(Texts.of_bytes(encoded))
