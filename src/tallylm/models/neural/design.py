@@ -28,24 +28,54 @@ _QUICK_TRAINING: dict[str, Any] = {"beta2": 0.98, "weight_decay": 0.01, "curricu
 
 @dataclass(frozen=True)
 class Shape:
-    """A network: plain blocks, then a loop if it has one, then one last block."""
+    """A network: plain blocks, then a loop if it has one, then one last block.
+
+    Attributes:
+        width: The size of each token's vector. It is a multiple of twice `heads`.
+        heads: The attention heads in a block.
+        hidden: The size of a feed-forward layer.
+        context: The most tokens that the network reads at once.
+        layers: The blocks outside the loop.
+        kv_heads: The heads for keys and values, or 0 for as many as `heads`.
+        attention: Softmax, or stick-breaking, which finds the nearest or first match at any length.
+        positions: An embedding added to the input: one for each position, or for its tens and
+            units.
+        rotary_base: The base of rotary positions, or 0 for none.
+        activation: The feed-forward layers' activation.
+        norm: LayerNorm, RMSNorm, or `plain` for LayerNorm with no gain.
+        biases: Whether attention's and the feed-forward layers' input projections have biases, and
+            an untied output layer too.
+        tied: Whether the output layer shares the token embedding's weights.
+        init: `normal` is N(0, 0.02), and `scaled` shrinks the blocks' outputs as GPT-2 does.
+            `plain` is PyTorch's defaults with an untied output layer of zeros, and `zeroed` also
+            starts the blocks' outputs at zero.
+        dropout: The share of activations that are dropped in training.
+        loop: How the input is injected into each loop, or `none` for no loop.
+        loops: How many loops to train with.
+        shared: Whether every loop runs the same block.
+        experts: The routed experts in the loop's block, two of which serve each token, or 0 for a
+            plain feed-forward layer.
+        expert_hidden: The size of a routed expert.
+        lora_rank: The rank of an adapter that differs from loop to loop, or 0 for none.
+        halting: Whether each token learns when to stop looping.
+    """
 
     width: int
     heads: int
     hidden: int
     context: int
-    layers: int = 2  # outside the loop
-    kv_heads: int = 0  # 0 for as many as `heads`
+    layers: int = 2
+    kv_heads: int = 0
     attention: Literal["softmax", "stick"] = "softmax"
-    positions: Literal["none", "learned", "digits"] = "none"  # an embedding added to the input
-    rotary_base: float = 0.0  # 0 for no rotary positions
+    positions: Literal["none", "learned", "digits"] = "none"
+    rotary_base: float = 0.0
     activation: Literal["gelu", "relu", "swiglu"] = "gelu"
-    norm: Literal["layer", "rms", "plain"] = "layer"  # plain is layer with no gain
+    norm: Literal["layer", "rms", "plain"] = "layer"
     biases: bool = False
     tied: bool = True
     init: Literal["normal", "scaled", "plain", "zeroed"] = "normal"
     dropout: float = 0.0
-    loop: Literal["none", "gated", "stable"] = "none"  # how the input is injected
+    loop: Literal["none", "gated", "stable"] = "none"
     loops: int = 0
     shared: bool = True
     experts: int = 0
@@ -78,23 +108,43 @@ class Shape:
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to train. Whichever of `steps` and `seconds` runs out first ends it; 0 is no limit."""
+    """How to train. Whichever of `steps` and `seconds` runs out first ends it; 0 is no limit.
+
+    Attributes:
+        steps: The most steps to take.
+        rate: AdamW's peak learning rate.
+        seconds: The most time to take.
+        passes: The most times to go over a fixed text or set of examples, or 0 for no limit.
+        batch: The windows or examples in a step, or 0 for as many as make `batch_tokens`.
+        batch_tokens: About how many tokens a step has, if `batch` is 0.
+        matrix_rate: Muon's peak learning rate, for the blocks' matrices. 0 leaves them to AdamW.
+        beta2: The decay of AdamW's mean of squared gradients.
+        weight_decay: The decoupled weight decay of matrices and embeddings.
+        clip: The largest norm of the gradient, or 0 for no clipping.
+        warmup: The steps over which the learning rate rises to its peak.
+        schedule: How the rate then falls. `linear` holds it for the first half of the run.
+        final_rate: The rate at the end, as a share of the peak.
+        vary_loops: Whether each step draws its number of loops at random.
+        curriculum: The share of a run over which a task's harder levels come in.
+        precision: `auto` is bfloat16 where the device makes that faster, and else float32.
+        validations: How many times in a run to validate. The best weights are kept.
+    """
 
     steps: int
-    rate: float  # AdamW's
+    rate: float
     seconds: float = 0.0
-    passes: float = 0.0  # the most times over a fixed text or set of examples
-    batch: int = 0  # windows or examples in a step; 0 for as many as make `batch_tokens`
+    passes: float = 0.0
+    batch: int = 0
     batch_tokens: int = 1024
-    matrix_rate: float = 0.0  # Muon's, for the blocks' matrices; 0 leaves them to AdamW
+    matrix_rate: float = 0.0
     beta2: float = 0.99
     weight_decay: float = 0.1
     clip: float = 1.0
     warmup: int = 20
     schedule: Literal["constant", "cosine", "linear"] = "linear"
-    final_rate: float = 0.0  # as a share of the peak
+    final_rate: float = 0.0
     vary_loops: bool = False
-    curriculum: float = 0.0  # the share of a run over which a task's harder levels come in
+    curriculum: float = 0.0
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     validations: int = 8
 
