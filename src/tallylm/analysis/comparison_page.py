@@ -167,13 +167,12 @@ def comparison_page(comparison: Comparison) -> str:
             figures[f"Bits a byte against {title.lower()}"] = plots.points(
                 title, "Bits a byte (fewer is better)", names, values, bits
             )
-    notes, title = list(_notes(comparison)), f"{_counted(len(models), 'model')} compared"
     return render(
         "comparison.html",
-        title=title,
+        title=f"{_counted(len(models), 'model')} compared",
         summary=[],
         verdict=comparison.verdict,
-        notes=notes,
+        notes=list(_notes(comparison)),
         meanings={name: _MEANINGS[name] for name in header if name in _MEANINGS},
         header=header,
         rows=rows,

@@ -31,8 +31,7 @@ def visible_offsets(text: str, offsets: Array) -> Array:
     widths = (np.frombuffer(text.encode("utf-32-le"), np.uint32) > 0xFFFF) + np.uint8(1)
     for match in _UNSEEN.finditer(text):
         widths[match.start()] = len(visible(match[0]))
-    shown: Array = np.append(np.int32(0), np.cumsum(widths, dtype=np.int32))[offsets]
-    return shown
+    return np.append(np.int32(0), np.cumsum(widths, dtype=np.int32))[offsets]
 
 
 def check_page_destination(path: Path, inputs: Sequence[Path]) -> None:

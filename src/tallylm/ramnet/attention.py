@@ -84,8 +84,7 @@ class VotingAttention(Part):
     def values(self, keys: Array) -> Array:
         """Each key's value. Cells hold which bits to flip, so an unseen key passes unchanged."""
         flips = self.changes(keys)
-        values: Array = flips ^ keys if self.key_bits == self.value_bits else flips
-        return values
+        return flips ^ keys if self.key_bits == self.value_bits else flips
 
     def _weights(self, queries: Array, keys: Array) -> Array:
         weights: Array = np.zeros((len(queries), len(keys)))
@@ -184,7 +183,11 @@ class VotingAttention(Part):
 
     @property
     def _fields(self) -> list[range]:
-        return _fields_of(self.query_bits, self.key_bits, self.content)
+        """The groups of a pair's bits that are wired as one, those that carry over best first."""
+        widths = self.query_bits, self.key_bits
+        singles = 2 + min(widths) + sum(widths) if self.content else 0
+        bounds = offsets_of([*_POSITION_FIELDS, *[1] * singles]).tolist()
+        return list(map(range, bounds, bounds[1:]))
 
     def _pairs(self, queries: Array, keys: Array) -> _Pairs:
         back = np.arange(len(queries))[:, None] - np.arange(len(keys))
@@ -204,8 +207,7 @@ class SoftRAMAttention(VotingAttention):
     - `heads` (8): how many neurons vote.
     - `mask`: `causal`, `full`, or `window` for the last `window` (4) tokens, the query included.
     - `combine`: the value of the `top` key (the default), the weighted `majority` of each bit, or
-      the
-      `xor` of the `top_k` (2) values.
+      the `xor` of the `top_k` (2) values.
     - `tie`: whether the `latest` (the default) or the `earliest` of equal keys wins.
     - `content` (true): whether heads may read the tokens, and not only their positions.
     - `seed` (0): picks the examples from which each head chooses its wiring.
@@ -266,13 +268,6 @@ class RAMCrossAttention(VotingAttention):
         self._fit(queries, keys, targets)
 
 
-def _fields_of(query_bits: int, key_bits: int, content: bool) -> list[range]:
-    """The groups of bits of a pair that are wired as one. Those that carry over best come first."""
-    singles = 2 + min(query_bits, key_bits) + query_bits + key_bits if content else 0
-    bounds = offsets_of([*_POSITION_FIELDS, *[1] * singles]).tolist()
-    return list(map(range, bounds, bounds[1:]))
-
-
 def _pairs_of(queries: Array, keys: Array, allowed: Array, content: bool) -> _Pairs:
     """Describe each allowed pair. No position is absolute, so what is learned holds at any length.
 
@@ -304,8 +299,7 @@ def _aligned(questions: Array, columns: Array, tokens: Array, goals: Array) -> A
     """
 
     def rates(cells: Array, among: Array) -> Array:
-        rate: Array = np.bincount(cells, shares)[cells] / among
-        return rate
+        return np.bincount(cells, shares)[cells] / among
 
     tokens, goals = np.unique(from_bits(tokens), return_inverse=True)[1], from_bits(goals)
     both = np.unique(np.column_stack([tokens, goals]), axis=0, return_inverse=True)[1].ravel()

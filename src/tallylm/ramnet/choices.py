@@ -184,8 +184,7 @@ def judge(rows: Candidates, addresses: Array, answers: BestAnswers) -> BestAnswe
 
 def last_in_cell(rows: Candidates, addresses: Array) -> Array:
     """A mask of the rows that no later row of their question shares an address with."""
-    mask: Array = _cells(rows, addresses)[0] >= 0
-    return mask
+    return _cells(rows, addresses)[0] >= 0
 
 
 def counted(rows: Candidates, addresses: Array) -> RAMTable:

@@ -17,8 +17,7 @@ from tallylm._kernels.hashing import GOLDEN
 from tallylm._kernels.jit import kernel
 from tallylm._kernels.memory import keep_rolled, read, write
 from tallylm._runtime.parallel import map_shards
-from tallylm.ramnet.layers import as_bits, check_wires, packed, padded_wiring
-from tallylm.ramnet.memory import gather_addresses
+from tallylm.ramnet.layers import addresses_in, as_bits, check_wires, packed, padded_wiring
 from tallylm.ramnet.parts import Part
 from tallylm.tables.counts import Counts, KeyShape, count_successors, merge
 from tallylm.tables.packed import Tables, cursor_of, find_rows, pack, symbol_at
@@ -177,8 +176,7 @@ class LabelClusters(Part):
 
 
 def _addresses(words: Array, wiring: Array) -> Array:
-    found = np.empty((len(wiring), words.shape[1]), np.uint64)
-    gather_addresses(words, wiring, found)
+    found = addresses_in(words, wiring)
     hashed: Array = (found ^ found >> np.uint64(32)) * GOLDEN | np.uint64(1)
     return hashed
 
@@ -268,13 +266,11 @@ def bit_shares(logits: Array, gain: float) -> Array:
 
 def id_log_probs(shares: Array, bits: Array, ids: int) -> Array:
     """The product of the `[bits, rows]` probabilities, renormalised over the first `ids`."""
-    logs: Array = np.log(_product(shares, bits) / _over_ids(shares, ids, np.add))
-    return logs
+    return np.log(_product(shares, bits) / _over_ids(shares, ids, np.add))
 
 
 def is_likeliest_id(shares: Array, bits: Array, ids: int) -> Array:
-    hits: Array = _product(shares, bits) >= _over_ids(shares, ids, np.maximum) * (1 - 1e-9)
-    return hits
+    return _product(shares, bits) >= _over_ids(shares, ids, np.maximum) * (1 - 1e-9)
 
 
 def likely_ids(shares: Array, ids: int, min_prob: float) -> tuple[Array, Array, Array]:

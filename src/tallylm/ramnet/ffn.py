@@ -62,8 +62,7 @@ class _LayerFFN(Part):
         self.layer, self.flip = RAMLayer(bits, wiring, "counting"), flip
 
     def __call__(self, x: ArrayLike) -> Array:
-        output: Array = self.layer(x) ^ as_bits(x) * np.uint8(self.flip)
-        return output
+        return self.layer(x) ^ as_bits(x) * np.uint8(self.flip)
 
     def fit(self, inputs: ArrayLike, targets: ArrayLike) -> None:
         """Forget what was learned, and learn a target token for each input token."""
@@ -149,8 +148,7 @@ class GatedLayer(RAMLayer):
         self.gate = gate
 
     def __call__(self, x: ArrayLike) -> Array:
-        output: Array = super().__call__(x) & self.gate(x)
-        return output
+        return super().__call__(x) & self.gate(x)
 
     def write(self, x: ArrayLike, targets: ArrayLike, overwrite: bool = False) -> int:
         wanted = np.asarray(targets).astype(np.int64)

@@ -64,6 +64,13 @@ def packed(rows: Array) -> Array:
     return np.ascontiguousarray(data.view("<u8").T)
 
 
+def addresses_in(words: Array, wiring: Array) -> Array:
+    """The `[neurons, rows]` addresses that a wiring reads from `packed` rows."""
+    addresses = np.empty((len(wiring), words.shape[1]), np.uint64)
+    gather_addresses(words, wiring, addresses)
+    return addresses
+
+
 def random_wiring(inputs: int, neurons: int, bits: int, seed: int = 0) -> Array:
     """A `[neurons, bits]` array of input numbers.
 
@@ -164,8 +171,7 @@ class RAMLayer(Part):
         """Each cell as a number from 0 to 1. An empty ternary cell scores `empty`."""
         ternary = self.memory.cells == "ternary"
         by_code = np.array([empty, 0.0, 1.0, 1.0]) if ternary else _LEVEL_SCORES[LEVEL_OF_CODE]
-        scores: Array = by_code[self.codes(x)]
-        return scores
+        return by_code[self.codes(x)]
 
     def tallies(self, x: ArrayLike) -> Array:
         """The counts in each addressed cell, as `[..., neurons, labels]`."""
@@ -208,9 +214,7 @@ class RAMLayer(Part):
         return [slice(*span) for span in spans(max(rows, 1), size)]
 
     def _addresses(self, rows: Array) -> Array:
-        addresses = np.empty((len(self), len(rows)), np.uint64)
-        gather_addresses(packed(rows), self.wiring, addresses)
-        return addresses
+        return addresses_in(packed(rows), self.wiring)
 
     def _restored(self) -> None:
         shape = len(self.memory.widths), self.wiring.shape[1]

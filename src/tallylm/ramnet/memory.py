@@ -67,8 +67,7 @@ class Memory(Part):
         return codes
 
     def tallies(self, addresses: Array) -> Array:
-        tallies: Array = self.contents[self._find(addresses)]
-        return tallies
+        return self.contents[self._find(addresses)]
 
     def winners(self, addresses: Array) -> Array:
         winners, votes = np.empty(addresses.shape[1], np.int64), np.zeros(self.labels, np.int32)

@@ -84,8 +84,7 @@ class ComputedSortingAttention(Part):
         return np.lexsort((as_sequence(x) ^ np.uint8(self.descending)).T[::-1])
 
     def __call__(self, x: ArrayLike) -> Array:
-        output: Array = as_sequence(x)[self.order(x)]
-        return output
+        return as_sequence(x)[self.order(x)]
 
 
 class ComputedMinMaxAttention(Part):
@@ -218,8 +217,7 @@ class RAMTransformerBlock(Part):
 
     def _joined(self, x: Array, other: Array) -> Array:
         """XOR undoes itself, so this also turns a wanted output into a sublayer's target."""
-        joined: Array = x ^ other if self.residual else other
-        return joined
+        return x ^ other if self.residual else other
 
 
 class RAMTransformer(Part):

@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 import xxhash
 
 from tallylm._base.errors import InputError, needing_extra, require
+from tallylm.models.options import NetworkOptions
 from tallylm.tasks.base import Example, Split, TaskResult
 from tallylm.tasks.datasets import Location
 from tallylm.text.formats.readers import read_inputs
@@ -50,8 +51,8 @@ class PromptTask(ABC):
         self,
         *,
         model: str = "looped",
-        preset: str = "default",
-        device: str = "auto",
+        preset: str = NetworkOptions.preset,
+        device: str = NetworkOptions.device,
         examples: int = 500,
         **settings: Any,
     ) -> None:
@@ -214,9 +215,8 @@ class Brackets(PromptTask):
         return facts
 
 
-def _counts_match(text: Any) -> bool:
-    counts = Counter(text)
-    return all(counts[a] == counts[b] for a, b in zip(OPENERS, CLOSERS, strict=True))
+def _counts_match(text: Sequence[str]) -> bool:
+    return all(text.count(a) == text.count(b) for a, b in zip(OPENERS, CLOSERS, strict=True))
 
 
 class Joint(PromptTask):

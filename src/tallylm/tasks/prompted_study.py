@@ -6,7 +6,7 @@ looped network is also tested at other loop counts, and for whether its state se
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -86,8 +86,7 @@ class TaskBatches:
     def __init__(self, task: PromptTask, recipe: Recipe, seed: int) -> None:
         self._task, self._recipe, self._seed = task, recipe, seed
         self._coder = Coder(task.symbols)
-        self._pool_key: tuple[int, float] | None = None
-        self._pool: list[list[Example]] = []
+        self._pool = lru_cache(1)(self._new_pool)
 
     def __call__(self, step: int, done: float) -> list[TokenRows]:
         recipe = self._recipe
@@ -97,13 +96,11 @@ class TaskBatches:
             rng = Random(f"train {self._seed} {step}")
             examples = [self._task.draw(rng, level) for _ in range(recipe.batch)]
             return list(map(self._coder.rows, by_length(examples, recipe.batch_tokens)))
-        if self._pool_key != (key := (step // _POOL, level)):
-            self._pool_key = key
-            self._pool = self._new_pool(Random(f"train {self._seed} {key}"), level)
-        return [self._coder.rows(self._pool[step % _POOL % len(self._pool)])]
+        pool = self._pool(step // _POOL, level)
+        return [self._coder.rows(pool[step % _POOL % len(pool)])]
 
-    def _new_pool(self, rng: Random, level: float) -> list[list[Example]]:
-        examples, total = [], 0
+    def _new_pool(self, number: int, level: float) -> list[list[Example]]:
+        rng, examples, total = Random(f"train {self._seed} {(number, level)}"), [], 0
         while total < _POOL * self._recipe.batch_tokens:
             examples.append(self._task.draw(rng, level))
             total += length_of(examples[-1])

@@ -131,13 +131,14 @@ def _add_heads(now: Signals, last: Signals | None) -> None:
     heads, before = now.measure.heads, last.measure.heads if last else None
     if heads is None or len(heads) < 2:
         return
-    units = _units(heads)
+    units = unit_rows(heads)
     with_others = (units @ units.T).sum(axis=1) - (units * units).sum(axis=1)
     now.redundancy = with_others / (len(heads) - 1)
     now.r = float(now.redundancy.mean())
     if before is not None:
         shared = min(heads.shape[1], before.shape[1])
-        now.q = float((_units(heads[:, :shared]) * _units(before[:, :shared])).sum(axis=1).mean())
+        products = unit_rows(heads[:, :shared]) * unit_rows(before[:, :shared])
+        now.q = float(products.sum(axis=1).mean())
 
 
 def _add_gain(
@@ -180,11 +181,8 @@ def wanted_entropy(
 ) -> float:
     """H*: the entropy at which to retry a repeat. `now` is that of the next token."""
     scale = min(1.0, math.log(vocabulary) / _GPT2_NATS)
-    raised = (
-        now + settings.xi * settings.eta_prog * (1 + settings.gamma_way * abs(w))
-        if anchored
-        else 0.0
-    )
+    step = settings.xi * settings.eta_prog * (1 + settings.gamma_way * abs(w))
+    raised = now + step if anchored else 0.0
     return min(settings.h_max * scale, max(settings.h_min * scale, raised))
 
 
@@ -209,6 +207,6 @@ def _distance(one: Array, other: Array) -> float:
     return min(1.0, max(0.0, 1 - float(one @ other) / lengths)) if lengths else 1.0
 
 
-def _units(rows: Array) -> Array:
-    units: Array = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
+def unit_rows(rows: Array) -> Array:
+    units: Array = rows / np.maximum(np.linalg.norm(rows, axis=-1, keepdims=True), 1e-12)
     return units

@@ -187,12 +187,12 @@ class _Row:
     def __init__(self, number: int, rows: int, processors: Any, criteria: list[Any]) -> None:
         self.number, self._rows = number, rows
         self.processors = list(processors)
-        self._criteria = [
+        self._criteria = transformers.StoppingCriteriaList(
             type(criterion)(criterion.max_time / rows)  # rows take turns, so each gets its share
             if type(criterion) is transformers.MaxTimeCriteria
             else criterion
             for criterion in criteria
-        ]
+        )
         names = (type(rule).__name__ for rule in (*processors, *criteria))
         self.is_constrained = not all(name.endswith(_LENIENT) for name in names)
 
@@ -207,8 +207,7 @@ class _Row:
         return processed
 
     def is_done(self, ids: Tensor) -> bool:
-        criteria = transformers.StoppingCriteriaList(self._criteria)
-        return bool(criteria(ids.repeat(self._rows, 1), None)[self.number])
+        return bool(self._criteria(ids.repeat(self._rows, 1), None)[self.number])
 
 
 def _is_warper(processor: Any) -> bool:

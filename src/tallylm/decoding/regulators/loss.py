@@ -1,6 +1,7 @@
 """The gates as terms of a training loss, over fixed spans of each window."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch.nn.functional import cosine_similarity, normalize, relu
 
 from tallylm.decoding.regulators.embedders import REPEATED_SHARE
 from tallylm.decoding.regulators.gates import wanted_entropy
-from tallylm.decoding.regulators.settings import GATES, Regulation
+from tallylm.decoding.regulators.settings import Regulation
 from tallylm.models.neural.trainer import Seen
 
 _SPAN = 16
@@ -22,7 +23,7 @@ class Regulariser:
     settings: Regulation
 
     def __call__(self, seen: Seen) -> Tensor:
-        weighted = (self._weights[gate] * term for gate, term in self.terms(seen).items())
+        weighted = (self._weight(gate) * term for gate, term in self.terms(seen).items())
         return sum(weighted, seen.logits.new_zeros((), dtype=torch.float32))
 
     def terms(self, seen: Seen) -> dict[str, Tensor]:
@@ -48,13 +49,10 @@ class Regulariser:
             "wdt": lambda: relu(1 - cosine_similarity(nodes[:, 1:], before, dim=2) - settings.mu),
             "wtf": lambda: self._wtf(delta, (nodes[:, 1:] - goal + settings.k_bias).norm(dim=2)),
         }
-        return {gate: terms[gate]().mean() for gate in settings.gates if self._weights[gate]}
+        return {gate: terms[gate]().mean() for gate in settings.gates if self._weight(gate)}
 
-    @property
-    def _weights(self) -> dict[str, float]:
-        s = self.settings
-        weights = s.lambda_wri, s.lambda_wai, s.lambda_way, s.lambda_wdt, s.lambda_wtf
-        return dict(zip(GATES, weights, strict=True))
+    def _weight(self, gate: str) -> Any:
+        return getattr(self.settings, f"lambda_{gate}")
 
     def _gain(self, delta: Tensor) -> Tensor:
         settings = self.settings

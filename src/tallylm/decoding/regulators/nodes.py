@@ -64,10 +64,6 @@ class Node:
     end_token: int | None = None  # the model's end of text, if that follows
 
     @property
-    def last(self) -> bool:
-        return self.end_token is not None
-
-    @property
     def stop(self) -> int:
         return self.start + len(self.tokens)
 
@@ -214,7 +210,7 @@ class Pen:
                 recent = list(map(str, node.tokens[-_MOST_WORDLESS:]))
                 node.stuck = repeated_share(recent, Counter()) > REPEATED_SHARE
                 break
-            if node.last or ends_node(node.text, piece):
+            if node.end_token is not None or ends_node(node.text, piece):
                 break
             self._held = None
             self.writer.push(token)

@@ -90,18 +90,17 @@ class Regulator:
         self._grams = Counter[tuple[str, ...]]()
         self._spelling = Spelling(self.pen.writer.tokenizer)
         self._yielded = self._rollbacks = self._recoveries = 0
-        self._limit = self._budget = 0
-        self._tightening = 1.0
+        self._tightening, self._only_repeats = 1.0, False
         state, watched = self.pen.writer.state, "wai" in self.settings.gates or self.settings.bbam
         self._heads = state if watched and isinstance(state, Attends) else None
 
     def run(self, limit: int) -> Iterator[Node]:
         """Yield each Node once no rollback can reach it."""
         self._limit, self._budget = limit, int(_BUDGET * limit)
-        steering, reason = Steering(self._spelling), None
+        steering = Steering(self._spelling)
         reach = _REACH - 1 if "wtf" in self.settings.gates else 0
-        while not (reason := reason or self._reason_to_stop()):
-            steering, reason = self._step(steering)
+        while not (reason := self._reason_to_stop()):
+            steering = self._step(steering)
             while self._yielded < len(self.kept) - reach:
                 self._yielded += 1
                 yield self.kept[self._yielded - 1].node
@@ -109,8 +108,9 @@ class Regulator:
             self._keep_best()
         missing = self.kept[-1].signals.missing if self.kept else self.goal.anchors
         asked = [anchor.text for anchor in missing] if self._recoveries >= _ASK_AFTER else None
-        kept = {attempt.number for attempt in self.kept}
-        self.trace.close(reason, kept, self._rollbacks, self.pen.generated, self.pen.length, asked)
+        tokens = {"tokens_generated": self.pen.generated, "tokens_kept": self.pen.length}
+        totals = {"rollbacks": self._rollbacks, **tokens, "ask_for": asked}
+        self.trace.close(reason, {attempt.number for attempt in self.kept}, totals)
         yield from (attempt.node for attempt in self.kept[self._yielded :])
 
     def _reason_to_stop(self) -> str | None:
@@ -118,6 +118,7 @@ class Regulator:
         close = settings.stop_when_close and last and last.delta < settings.delta_stop
         anchored = last and len(self.kept) > 1 and last.s >= settings.tau_wri
         reasons = {
+            "every retry repeats": self._only_repeats,
             "end of text": self.end_token is not None,
             "length": self.pen.length >= self._limit,
             "t_max": settings.t_max and len(self.kept) >= settings.t_max,
@@ -126,8 +127,8 @@ class Regulator:
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 
-    def _step(self, steering: Steering) -> tuple[Steering, str | None]:
-        """Try one Node. Return how to steer the next, and any reason to stop."""
+    def _step(self, steering: Steering) -> Steering:
+        """Try one Node. Return how to steer the next."""
         settings, pen, here = self.settings, self.pen, self._positions[-1]
         if self._heads:
             last = self.kept[-1].signals if self.kept else None
@@ -136,26 +137,25 @@ class Regulator:
         if not node.tokens:
             if self.kept or not self._keep_best():
                 self.end_token = node.end_token
-            return Steering(self._spelling), None
+            return Steering(self._spelling)
         attempt = self._attempt(node, entropy=steering.entropy)
         here.attempts.append(attempt)
         signals, self._tightening = attempt.signals, 1.0
         for gate in (gate for gate in ("wtf", "way", "wdt") if gate in signals.fired):
             if gate == "wdt" and self._spare(node) >= 0 and self._bridged(attempt):
-                return self._after(self.kept[-1].signals), None
+                return self._after(self.kept[-1].signals)
             if gate != "way" and self._spare(node) < 0:  # a text that drifts beats a short one
                 continue
             if gate == "wtf" and (target := self._recovery_point(attempt)) is not None:
-                return self._recover(attempt, target), None
+                return self._recover(attempt, target)
             if len(here.attempts) <= _RETRIES or settings.literal:
-                return self._retry(attempt, gate, len(self.kept)), None
+                return self._retry(attempt, gate, len(self.kept))
             self.trace.act(attempt.number, "drop", gate, len(self.kept))
             self._roll_back(len(self.kept))
-            if not self._keep_best():
-                return steering, "every retry repeats"
-            return self._after(self.kept[-1].signals), None
+            self._only_repeats = not self._keep_best()
+            return steering if self._only_repeats else self._after(self.kept[-1].signals)
         self._keep(attempt)
-        return self._after(signals), None
+        return self._after(signals)
 
     def _spare(self, node: Node) -> int:
         """What would be left of the budget if the text were written again from this Node on."""
@@ -273,7 +273,7 @@ class Regulator:
         settings, pen, signals = self.settings, self.pen, jump.signals
         capacity = min(self._limit - pen.length, self._budget - pen.generated, _BRIDGE_TOKENS)
         tried = len(self._positions[-1].attempts) > 1
-        fits = not jump.node.last and capacity >= 2 * FEWEST_WORDS
+        fits = jump.node.end_token is None and capacity >= 2 * FEWEST_WORDS
         if tried or not (self.bridge and settings.bridges and fits):
             return False
         text, cost = self.bridge(self._text(False) + jump.node.text, capacity)

@@ -98,9 +98,8 @@ class Regulation(Options):
     def of(cls, profile: Any = profile, **settings: Any) -> Self:
         """A profile, with any settings changed. `lambda` sets `lambda_wri` and the other four."""
         if "lambda" in settings:
-            settings = (
-                dict.fromkeys([f"lambda_{g}" for g in GATES], settings.pop("lambda")) | settings
-            )
+            weight = settings.pop("lambda")
+            settings = {f"lambda_{gate}": weight for gate in GATES} | settings
         unknown = min(settings.keys() - options_of(cls).keys(), default=None)
         require(unknown is None, f"the regulators have no setting {unknown!r}")
         return cls(profile=profile, **PROFILES.get(str(profile), {}) | settings)

@@ -79,15 +79,8 @@ class Trace:
             if earlier["position"] >= to and earlier["action"] in ("keep", "restore", "bridge"):
                 earlier |= {"action": "roll back", "by": gate}
 
-    def close(
-        self,
-        reason: str,
-        kept: set[int],
-        rollbacks: int,
-        generated: int,
-        length: int,
-        ask_for: list[str] | None,
-    ) -> None:
+    def close(self, reason: str, kept: set[int], totals: Mapping[str, Any]) -> None:
+        """Mark the `kept` attempts, and add the footer, which holds the `totals`."""
         nodes = self.records[1:]
         for number, record in enumerate(nodes, 1):
             record["kept"] = number in kept
@@ -103,10 +96,7 @@ class Trace:
                 "stop": reason,
                 "gates": gates,
                 "bridges": sum(record["action"] == "bridge" for record in nodes),
-                "rollbacks": rollbacks,
-                "tokens_generated": generated,
-                "tokens_kept": length,
-                "ask_for": ask_for,
+                **totals,
                 "seconds": round(time.perf_counter() - self._began, 3),
             }
         )

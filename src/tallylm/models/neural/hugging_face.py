@@ -91,12 +91,12 @@ def folder_fingerprint(folder: Path) -> str:
 def probing(config: Any) -> AbstractContextManager[None]:
     """Let the active probe, if there is one, see a pass."""
     probed = active_probe() and config._attn_implementation == "sdpa"
-    return attending_by(config, _PROBED if probed else None)
+    return attending_by(config, _PROBED) if probed else nullcontext()
 
 
-def attending_by(config: Any, name: str | None) -> AbstractContextManager[None]:
-    """Use the attention function that is registered under this name, if one is given."""
-    return _overridden(config, "_attn_implementation", name) if name else nullcontext()
+def attending_by(config: Any, name: str) -> AbstractContextManager[None]:
+    """Use the attention function that is registered under this name."""
+    return _overridden(config, "_attn_implementation", name)
 
 
 @contextmanager
@@ -202,7 +202,9 @@ class NetworkReader:
 def is_causal(network: Any) -> bool:
     """`transformers` will load an encoder such as BERT as if it were causal."""
     with torch.inference_mode():
-        return _Trial(network).is_causal()
+        trial = _Trial(network)
+        one, other = trial.plain[:, : trial.middle]
+        return torch.allclose(one, other, 0, 5 * trial.tolerance)
 
 
 def checked_cache_use(network: Any) -> CacheUse:
@@ -246,13 +248,9 @@ class _Trial:
             tokens[:, 1] = padding
         tokens[1, : self.middle] = tokens[0, : self.middle]
         self._tokens = tokens.to(network.device)
-        self._plain = NetworkReader(network, CacheUse()).read(self._tokens, length).float()
+        self.plain = NetworkReader(network, CacheUse()).read(self._tokens, length).float()
         rounding = max(_ROUNDING, 8 * torch.finfo(network.dtype).eps)
-        self._tolerance = rounding * float(self._plain.nan_to_num(0, 0, 0).abs().max())
-
-    def is_causal(self) -> bool:
-        one, other = self._plain[:, : self.middle]
-        return torch.allclose(one, other, 0, 5 * self._tolerance)
+        self.tolerance = rounding * float(self.plain.nan_to_num(0, 0, 0).abs().max())
 
     def agrees(self, use: CacheUse, *cuts: int, back: int = 0) -> bool:
         """Whether reading in pieces, and going `back` after each, gives the plain logits."""
@@ -260,7 +258,7 @@ class _Trial:
         with suppress(Exception):  # a cache that is misused may raise anything
             for stop in (*(cut % length for cut in cuts), length):
                 logits = reader.read(self._tokens[:, start:stop], stop - start).float()
-                if not torch.allclose(logits, self._plain[:, start:stop], 0, self._tolerance):
+                if not torch.allclose(logits, self.plain[:, start:stop], 0, self.tolerance):
                     return False
                 start = stop
                 if back and stop < length:

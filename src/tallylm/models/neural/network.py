@@ -319,8 +319,7 @@ class Transformer(nn.Module):
 
     def _read_out(self, x: Tensor, view: View) -> Tensor:
         x = self.norm(self.coda(x, view))
-        logits: Tensor = self.head(x) if self.head else linear(x, self.tokens)
-        return logits
+        return self.head(x) if self.head else linear(x, self.tokens)
 
     def _initialise(self) -> None:
         """`normal` is N(0, 0.02), and `scaled` shrinks it where blocks write, as GPT-2 does.

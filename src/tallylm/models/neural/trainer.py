@@ -133,20 +133,19 @@ def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
     )
 
 
+@dataclass
 class _Trainer:
-    def __init__(
-        self,
-        network: Transformer,
-        recipe: Recipe,
-        validate: Validate,
-        seed: int,
-        team: Team,
-        checkpoint: Checkpoint | None,
-        extra_loss: ExtraLoss | None,
-    ) -> None:
-        self.network, self.recipe, self.validate = network, recipe, validate
-        self.seed, self.team, self.extra_loss = seed, team, extra_loss
-        self.checkpoint = checkpoint if team.rank == 0 else None
+    network: Transformer
+    recipe: Recipe
+    validate: Validate
+    seed: int
+    team: Team
+    checkpoint: Checkpoint | None
+    extra_loss: ExtraLoss | None
+
+    def __post_init__(self) -> None:
+        network, recipe, team = self.network, self.recipe, self.team
+        self.checkpoint = self.checkpoint if team.rank == 0 else None
         self.optimizer = Optimizer(network, recipe)
         self.experts = [part for part in network.modules() if isinstance(part, Experts)]
         self.half = _trains_in_bfloat(recipe, network.shape.width, team.device)

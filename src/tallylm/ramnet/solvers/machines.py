@@ -4,7 +4,8 @@
 lists.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from itertools import combinations_with_replacement
 from random import Random
 from typing import Any, NamedTuple
@@ -32,6 +33,7 @@ _LONGEST_TEMPLATE = 12
 _LONGEST_OUTPUT = 10_000
 _FOR_EACH_WORD, _MORE_CASES = 40, 1500  # examples
 _MOST_WORDS = 256  # in a prompt
+_Output = list[int] | None  # None if the words do not parse, or give other symbols than wanted
 
 # For `TreeFolder`.
 _MOST_ARGUMENTS = 8
@@ -41,6 +43,19 @@ _FOLD = 0
 _PICKS = list(combinations_with_replacement(range(_MOST_ARGUMENTS), 2))
 _ROUNDS = 2
 _VALIDATE_EVERY = 5
+
+
+def _run_each(
+    cells: ChoiceTable, run: Callable[[Any, Read], Any], prompts: Iterable[Any], default: Any = None
+) -> list[Any]:
+    """A machine's result for each prompt, or `default` where it meets an empty cell."""
+    read, results = cells.reader(), []
+    for prompt in prompts:
+        try:
+            results.append(run(prompt, read))
+        except EmptyCellError:
+            results.append(default)
+    return results
 
 
 class Chainer(Solver):
@@ -63,15 +78,9 @@ class Chainer(Solver):
         self.cells.learn(explains, sorted(cases, key=lambda case: sum(map(len, case[0]))))
 
     def _answer(self, prompts: Sequence[Symbols]) -> list[Answer]:
-        read = self.cells.reader()
-
-        def answer(prompt: Symbols) -> Any:
-            try:
-                return self.answers.symbols[self._run(prompt, read)]
-            except EmptyCellError:
-                return None
-
-        return list(map(answer, prompts))
+        return _run_each(
+            self.cells, lambda prompt, read: self.answers.symbols[self._run(prompt, read)], prompts
+        )
 
     def _run(self, prompt: Symbols, read: Read) -> int:
         fits = prompt and all(1 <= len(sentence) <= _MOST_SYMBOLS for sentence in prompt)
@@ -129,18 +138,10 @@ class Rewriter(Solver):
         self.cells.learn(explains, cases)
 
     def _answer(self, prompts: Sequence[Symbols]) -> list[Answer]:
-        read = self.cells.reader()
+        outputs = _run_each(self.cells, self._run, map(self.words.encode, prompts))
+        return [None if output is None else self.outputs.decode(output) for output in outputs]
 
-        def answer(prompt: Symbols) -> Answer:
-            try:
-                output = self._run(self.words.encode(prompt), read, None)
-            except EmptyCellError:
-                return None
-            return None if output is None else self.outputs.decode(output)
-
-        return list(map(answer, prompts))
-
-    def _run(self, words: list[int], read: Read, wanted: list[int] | None) -> list[int] | None:
+    def _run(self, words: list[int], read: Read, wanted: list[int] | None = None) -> _Output:
         require(len(words) <= _MOST_WORDS, f"a prompt has at most {_MOST_WORDS} words")
         tree, output = _parse(words, len(self.words), read), list[int]()
         return output if tree and _write(tree, read, output, wanted) else None
@@ -263,12 +264,8 @@ class TreeFolder(Solver):
         return stack[0][2] if len(stack) == 1 and len(stack[0]) == 3 else -1
 
     def _parse(self, prompts: Sequence[Symbols]) -> _Forest:
-        read, nodes, roots = self.roles.reader(), list[list[int]](), []
-        for prompt in prompts:
-            try:
-                roots.append(self._root_of(prompt, read, nodes))
-            except EmptyCellError:
-                roots.append(-1)
+        nodes: list[list[int]] = []
+        roots = _run_each(self.roles, partial(self._root_of, nodes=nodes), prompts, -1)
         padding = [-1] * (2 + _MOST_ARGUMENTS)
         padded = [node + padding[len(node) :] for node in nodes]
         table = np.array(padded, int).reshape(-1, len(padding))

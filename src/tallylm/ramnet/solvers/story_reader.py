@@ -56,8 +56,7 @@ class WordClasses(Part):
             filled = self._filled(coded)
             row[:-1] = [filled.get(slot, -1) + 1 for slot in self.slots]
             row[-1] = self.frames.encode([self._frame(coded)])[0] + 1
-        table: Array = rows[list(map(numbers.__getitem__, sentences))]
-        return table
+        return rows[list(map(numbers.__getitem__, sentences))]
 
     def _filled(self, sentence: _Coded) -> dict[tuple[int, int], int]:
         filled: dict[tuple[int, int], int] = {}

@@ -29,6 +29,7 @@ from tallylm.api.model import Model, load
 from tallylm.api.trainer import fit
 from tallylm.decoding.regulators.embedders import open_embedder
 from tallylm.decoding.regulators.settings import GATES, MINILM, prompt_rules
+from tallylm.models.options import NetworkOptions
 from tallylm.tasks.base import TaskResult
 from tallylm.tasks.datasets import Location
 from tallylm.tasks.drift.methods import (
@@ -76,7 +77,7 @@ class Drift:
         model: str = GPT2,
         examples: int = 300,
         data: Location | None = None,
-        device: str = "auto",
+        device: str = NetworkOptions.device,
         parts: str = ",".join(_PARTS),
         embedder: str = MINILM,
         judge: str = "hf:intfloat/e5-small-v2",
@@ -109,7 +110,6 @@ class Drift:
         saved = Checkpoint(folder / f".{run}.resume", run, CHECKPOINT_SECONDS) if folder else None
         embedder = open_embedder(self.embedder, core)
         self._runner = MethodRunner(core, embedder, judge, self._seed, saved)
-        self._rows: dict[str, dict[str, float]] = {}
         detail = self._headline(tuning[: max(2, few // 2)])
         parts = self._answers, self._cost, self._fluency, self._ablations, self._rules
         for name, measure in zip(_PARTS, (*parts, self._training), strict=True):
@@ -130,13 +130,6 @@ class Drift:
             {"model": self.name, "prompts": len(self._test), **detail, "means": self._rows},
         )
 
-    def _measure(
-        self, methods: Mapping[str, DecodingMethod], prompts: Sequence[Prompt]
-    ) -> dict[str, Figures]:
-        figures = self._runner.figures(methods, prompts)
-        self._rows |= {name: _means(row) for name, row in figures.items()}
-        return figures
-
     def _headline(self, tuning: Sequence[Prompt]) -> dict[str, Any]:
         """Every setting is tried on a third of the tuning prompts, and the best on them all."""
         tried = {
@@ -156,7 +149,8 @@ class Drift:
         methods = {"greedy": GREEDY, "greedy, regulated": GREEDY.regulated()}
         methods |= {"sampling": SAMPLING, "sampling, regulated": SAMPLING.regulated()}
         self._methods = methods | {"tuned baseline": best, "tuned, regulated": tuned}
-        figures = self._measure(self._methods, self._test)
+        figures = self._runner.figures(self._methods, self._test)
+        self._rows = {name: _means(row) for name, row in figures.items()}
 
         def against(one: str, other: str, key: str, how: Any = np.subtract) -> dict[str, float]:
             return paired(figures[one][key], figures[other][key], compare=how)
@@ -184,7 +178,7 @@ class Drift:
 
     def _firing(self, name: str) -> dict[str, float]:
         """The share of Nodes on which each gate fired, and that were dropped."""
-        (outputs,) = self._runner.outputs({name: self._methods[name]}, self._test).values()
+        outputs = self._runner.outputs({name: self._methods[name]}, self._test)[name]
         counts = Counter[str]()
         for output in outputs:
             counts.update({**output.fired, "dropped": output.dropped})
@@ -264,14 +258,13 @@ class Drift:
 
     def _training(self) -> dict[str, Any]:
         """A small `gpt` on WikiText-2, over three seeds."""
-        text = self._training_text
         found, prompts = {}, self._few[: max(2, len(self._few) // 3)]
         for weight in (0, 0.01):
             runs = []
             for seed in range(self._seed, self._seed + 3):
                 regulate = {"lambda": weight} if weight else False
                 options: dict[str, Any] = {"steps": self.steps, "device": self.device}
-                model = fit(text, "gpt", seed=seed, regulate=regulate, **options)
+                model = fit(self._training_text, "gpt", seed=seed, regulate=regulate, **options)
                 runner = MethodRunner(model.core, self._runner.embedder, self._runner.judge, seed)
                 greedy, sampled = runner.figures({"g": GREEDY, "s": SAMPLING}, prompts).values()
                 loss = model.info()["held_out"]["cross_entropy"]

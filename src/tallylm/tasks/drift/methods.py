@@ -138,8 +138,7 @@ def _guidance(job: DriftJob, writer: Continuation, strength: float) -> Reshape:
         for token in writer.tokens[read:]:
             blind.push(token)
         read = len(writer.tokens)
-        guided: Array = (1 + strength) * logs - strength * blind.next_log_probs()
-        return guided
+        return (1 + strength) * logs - strength * blind.next_log_probs()
 
     return reshape
 
@@ -149,17 +148,13 @@ def _contrast(job: DriftJob, writer: Continuation, strength: float) -> Reshape:
     state: Any = writer.state
     earlier: list[Array] = []
 
-    def unit(rows: Array) -> Array:
-        units: Array = rows / np.linalg.norm(rows, axis=-1, keepdims=True)
-        return units
-
     def reshape(logs: Array) -> Array:
-        earlier.extend(unit(state.hidden))
+        earlier.extend(gates.unit_rows(state.hidden))
         scores, before = np.full(len(logs), -np.inf), np.array(earlier)
         for token in np.argpartition(-logs, _CANDIDATES)[:_CANDIDATES].tolist():
             state.push(token)
             state.next_log_probs()
-            alike = (before @ unit(state.hidden[-1])).max()
+            alike = (before @ gates.unit_rows(state.hidden[-1])).max()
             scores[token] = (1 - strength) * np.exp(logs[token]) - strength * alike
             state.rewind(1)
         state.read = state.read[:-1]  # so that the chosen token's state is read afresh
