@@ -5,6 +5,7 @@ upgrade that changes a subroutine, a constant or a named tuple in another file. 
 is keyed by every source file that a kernel can depend on.
 """
 
+import gc
 import os
 import re
 import sys
@@ -32,6 +33,8 @@ int64 = cast(Callable[[Any], int], np.int64)
 # Without the runtime a kernel cannot allocate, and pays for no reference counts.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
 _NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+# The compiler makes millions of objects. Collecting at the usual rate takes a tenth of its time.
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def kernel(function: Function) -> Function:
@@ -128,7 +131,9 @@ class _CompileWatch(event.Listener):  # type: ignore[misc]
         self.intervals: list[tuple[float, float]] = []
 
     def on_start(self, started: Any) -> None:
-        self.began = self.began if self.depth else time.monotonic()
+        if not self.depth:
+            self.began, self.thresholds = time.monotonic(), gc.get_threshold()
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         self.depth += 1
         if not self.announced and started.data["dispatcher"].py_func.__module__.startswith(
             "tallylm"
@@ -139,6 +144,7 @@ class _CompileWatch(event.Listener):  # type: ignore[misc]
     def on_end(self, ended: Any) -> None:
         self.depth -= 1
         if not self.depth:
+            gc.set_threshold(*self.thresholds)
             self.intervals.append((self.began, time.monotonic()))
 
 

@@ -168,8 +168,8 @@ def _drop_filler(
     for number in range(len(starts)):
         text = data[starts[number] : stops[number]]
         _mark_repeats(text, starts[number], slots, marks)
-        _drop_stretches(marks, len(text), _IN_ROW, _SHORTEST_IN_ROW)
-        _drop_stretches(marks, len(text), _IN_ROW | _IN_OTHER_ROW, _SHORTEST_ACROSS_ROWS)
+        _drop_stretches(marks, len(text), int64(_IN_ROW), int64(_SHORTEST_IN_ROW))
+        _drop_stretches(marks, len(text), _IN_ROW | _IN_OTHER_ROW, int64(_SHORTEST_ACROSS_ROWS))
         _drop_rows(text, marks)
         lacking, is_kept = _LEAST_REMAINDER, False
         for index in range(len(text)):
