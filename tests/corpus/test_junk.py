@@ -49,8 +49,9 @@ def nfd(text):
 @pytest.mark.parametrize("kind", ["kn", "ram"])
 def test_filler_buys_no_rank(kn, ram, kind, filler):
     model, padded = {"kn": kn, "ram": ram}[kind], FILLERS[filler](JUNK)
-    once, stuffed = model.score([f"{JUNK}\n{FLUENT}", padded]).bits_per_byte
-    assert stuffed > 0.9 * once
+    opening = FLUENT.removesuffix(" is assigned.")  # as much of a first copy as can count
+    once, stuffed = model.score([f"{JUNK}\n{opening}", padded]).bits_per_byte
+    assert stuffed > 0.999 * once
     path = write("a.jsonl", jsonl([{"text": padded}, {"text": FLUENT}]))
     for against in (None, tallylm.fit([JUNK, "qqq jjj"], "beam")):
         model.filter(path, "out.jsonl", keep=0.5, keep_repetitive=True, against=against)

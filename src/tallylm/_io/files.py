@@ -46,9 +46,7 @@ def check_writable(path: Path) -> None:
 
 def check_folder(folder: Path, output: Path) -> None:
     """A trial write in the folder, or in the nearest one above it that exists."""
-    existing = next(
-        each for each in (folder.absolute(), *folder.absolute().parents) if each.exists()
-    )
+    existing = next(filter(Path.exists, [folder, *folder.absolute().parents]))
     try:
         with tempfile.TemporaryFile(dir=existing, buffering=0) as trial:
             trial.write(b"\0")

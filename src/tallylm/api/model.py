@@ -203,15 +203,13 @@ class Model:
     def _pieces(self, options: GenerateOptions) -> Iterator[str]:
         from tallylm.api.generation import generate
 
+        self.check_files()
         pieces = generate(self._core(options.recency, False), self.name, options)
         return self._checked(pieces) if self.watches else pieces
 
     def _checked(self, pieces: Iterator[str]) -> Iterator[str]:
-        while True:
-            with self._unchanged():
-                piece = next(pieces, None)
-            if piece is None:
-                return
+        for piece in pieces:
+            self.check_files()
             yield piece
 
     @method_takes(NextTokenOptions)
@@ -242,10 +240,9 @@ class Model:
             >>> bool(np.isclose(model.log_probs(docs)[1], model.next_log_probs("the")[ids[1]]))
             True
         """
-        outside = len(docs.tokens) and not 0 <= docs.tokens.min() <= docs.tokens.max() < len(
-            self.tokenizer
-        )
-        require(not outside, f"a token is outside the vocabulary of {len(self.tokenizer)}")
+        tokens, size = docs.tokens, len(self.tokenizer)
+        inside = tokens.min(initial=0) >= 0 and tokens.max(initial=0) < size
+        require(inside, f"a token is outside the vocabulary of {size}")
         with self._unchanged():
             return self.running.log_probs(docs)
 
@@ -271,9 +268,7 @@ class Model:
             False
         """
         settings = RunOptions(**keywords).settings or {}
-        changes = {name: value for name, value in keywords.items() if name != "settings"} | dict(
-            settings
-        )
+        changes = {name: keywords[name] for name in keywords if name != "settings"} | {**settings}
         unknown = changes.keys() - {"recency", "device", *self.core.runtime_options()}
         require(not unknown, f"this {self.kind} model has no option {min(unknown, default='')!r}")
         chosen = tuple(given(dict(self.chosen) | changes).items())

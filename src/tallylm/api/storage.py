@@ -41,11 +41,8 @@ def check_model_destination(
     require(
         names_arpa(path) or not compressed, "a .tally file is mapped, so it cannot be compressed"
     )
-    is_text = kind_of_file(path) not in (None, Kind.MODEL)
-    require(
-        not (is_text and is_within(path, inputs)), f"{path} is an input, and would be overwritten"
-    )
-    check_output(path, Kind.MODEL, inputs=inputs if is_text else ())
+    is_input = kind_of_file(path) not in (None, Kind.MODEL) and is_within(path, inputs)
+    check_output(path, Kind.MODEL, [path] if is_input else [])
 
 
 def check_side_file(path: Path, suffix: str) -> None:
@@ -91,14 +88,12 @@ def identity_of(model: LanguageModel, origin: Origin, checksum: str | None) -> l
     if checksum is None:
         stored = flatten(model, origin)
         checksum = fingerprint(stored.settings, *stored.arrays.values())
-    borrowed = model.borrowed()
-    return [checksum, model.tokenizer.spec, *(fingerprint(None, array) for array in borrowed)]
+    return [checksum, model.tokenizer.spec, *(fingerprint(None, a) for a in model.borrowed())]
 
 
 def size_of(model: LanguageModel, origin: Origin) -> int:
     """The bytes of its arrays, with weights that it only names."""
-    borrowed = model.borrowed()
-    return sum(array.nbytes for array in chain(flatten(model, origin).arrays.values(), borrowed))
+    return sum(a.nbytes for a in chain(flatten(model, origin).arrays.values(), model.borrowed()))
 
 
 def rebuild(stored: Stored) -> tuple[LanguageModel, Origin]:

@@ -5,7 +5,6 @@ pass writes the scores to disk, `find_cutoffs` selects among them, and a second 
 """
 
 import json
-import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -120,16 +119,11 @@ class Judge:
         rated = np.flatnonzero(np.isfinite(stored))
         for record in np.unique(rated[[0, len(rated) // 2, -1]]) if len(rated) else ():
             [text] = batch.texts[record : record + 1]
-            closest = math.inf
-            for original in _originals(text):
-                score = score_batch(model, original).bits_per_byte[0]
-                closest = min(closest, score, key=lambda each: abs(each - stored[record]))
-                if abs(closest - stored[record]) <= _TOLERANCE * (1 + stored[record]):
-                    break
-            else:
+            scores = (score_batch(model, each).bits_per_byte[0] for each in _originals(text))
+            if not any(abs(x - stored[record]) <= _TOLERANCE * (1 + x) for x in scores):
                 raise InputError(
-                    f"{batch.where(record)}: {self.reuse} is {stored[record]:.4g} and this "
-                    f"model gives {closest:.4g}; name the model and options that scored it, or none"
+                    f"{batch.where(record)}: {self.reuse} is not this model's score; "
+                    "name the model and options that scored it, or none"
                 )
 
 

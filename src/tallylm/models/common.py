@@ -55,15 +55,12 @@ def check_rewind(count: int, length: int) -> None:
         raise OptionError(f"cannot rewind {count} tokens of {length}")
 
 
-class TokenState:
-    """Keeps the tokens, and hands the last `reach` of them to `predict`."""
+class TokenHistory:
+    """`push` and `rewind` for a state that only notes its tokens."""
 
-    def __init__(self, predict: Callable[[list[int]], Array], reach: int, vocabulary: int) -> None:
-        self._predict, self._reach, self._vocabulary = predict, reach, vocabulary
+    def __init__(self, vocabulary: int) -> None:
+        self._vocabulary = vocabulary
         self._tokens: list[int] = []
-
-    def next_log_probs(self) -> Array:
-        return self._predict(self._tokens[max(0, len(self._tokens) - self._reach) :])
 
     def push(self, token: int) -> None:
         check_token(token, self._vocabulary)
@@ -72,6 +69,17 @@ class TokenState:
     def rewind(self, count: int) -> None:
         check_rewind(count, len(self._tokens))
         del self._tokens[len(self._tokens) - count :]
+
+
+class TokenState(TokenHistory):
+    """Keeps the tokens, and hands the last `reach` of them to `predict`."""
+
+    def __init__(self, predict: Callable[[list[int]], Array], reach: int, vocabulary: int) -> None:
+        super().__init__(vocabulary)
+        self._predict, self._reach = predict, reach
+
+    def next_log_probs(self) -> Array:
+        return self._predict(self._tokens[max(0, len(self._tokens) - self._reach) :])
 
 
 def context_name(tokens: int) -> str:

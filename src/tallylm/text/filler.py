@@ -90,11 +90,6 @@ def _new_slots() -> Array:
 
 
 @inlined
-def _slot_of(word: np.uint64) -> int:
-    return fibonacci_hash(word, _SLOT_BITS)
-
-
-@inlined
 def _at_most(word: np.uint64, limit: int) -> np.uint64:
     """The high bit of each byte that is `limit` or less."""
     return ~((word & _LOW_BITS) + EACH_BYTE * np.uint64(127 - limit) | word) & HIGH_BITS
@@ -132,7 +127,7 @@ def _survey(
             anchors = ~((word & EACH_BYTE * np.uint64(7)) + _LOW_BITS) & HIGH_BITS
             here = index + (trailing_zeros(anchors) >> 3 & 7)
             sample, next_word = load_word(data, here), load_word(data, here + 8)
-            slot = _slot_of(sample + (next_word << np.uint64(32)))
+            slot = fibonacci_hash(sample + (next_word << np.uint64(32)), _SLOT_BITS)
             before = int64(read(slots, slot))
             write(slots, slot, here)
             in_text = np.uint64(before - start) < np.uint64(here - start)
@@ -193,8 +188,9 @@ def _mark_repeats(text: Array, origin: int, slots: Array, marks: Array) -> None:
     row = 0
     for index in range(len(text) - 7):
         word = load_word(text, index)
-        before = int64(read(slots, _slot_of(word))) - origin
-        write(slots, _slot_of(word), origin + index)
+        slot = fibonacci_hash(word, _SLOT_BITS)
+        before = int64(read(slots, slot)) - origin
+        write(slots, slot, origin + index)
         if _at_most(word, _SPACE) == HIGH_BITS:
             _mark(marks, index, _IN_ROW | _COPY)
         elif 0 <= before < index and load_word(text, before) == word:

@@ -152,11 +152,7 @@ class Mixture(LanguageModel):
         return (array for member in self.members for array in member.borrowed())
 
     def runtime_options(self) -> Mapping[str, Any]:
-        return {
-            name: value
-            for member in self.members
-            for name, value in member.runtime_options().items()
-        }
+        return dict(pair for member in self.members for pair in member.runtime_options().items())
 
     @cached_property
     def reveals_text(self) -> bool:  # type: ignore[override]

@@ -21,7 +21,7 @@ from torch import Tensor
 from tallylm._base.arrays import Array, spans
 from tallylm._runtime.devices import torch_threads
 from tallylm.interface import LanguageModel, TokenScores, TopK
-from tallylm.models.common import check_rewind, check_token
+from tallylm.models.common import TokenHistory
 from tallylm.text.documents import Documents
 from tallylm.text.framing import Blocks, blocks_of, last_window
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
@@ -238,21 +238,13 @@ class Follower(AttentionLog):
         return self._logits
 
 
-class CausalState(Follower):
+class CausalState(Follower, TokenHistory):
     """Pushing only notes the token. The network catches up when it is next asked to predict."""
 
     def __init__(self, model: CausalModel) -> None:
         super().__init__(partial(model.reader, True), model.device)
+        TokenHistory.__init__(self, len(model.tokenizer))
         self._model = model
-        self._tokens: list[int] = []
-
-    def push(self, token: int) -> None:
-        check_token(token, len(self._model.tokenizer))
-        self._tokens.append(token)
-
-    def rewind(self, count: int) -> None:
-        check_rewind(count, len(self._tokens))
-        del self._tokens[len(self._tokens) - count :]
 
     def next_log_probs(self) -> Array:
         model, first, tokens = self._model, self._model.start_token, self._tokens

@@ -303,7 +303,7 @@ class SentenceEmbedder:
     """The mean of the last hidden states, at unit length."""
 
     def __init__(self, name: str) -> None:
-        self.name, self._encoder = f"hf:{name}", _Encoder(name, transformers.AutoModel)
+        self._encoder = _Encoder(name, transformers.AutoModel)
 
     def __call__(self, texts: Sequence[str]) -> Array:
         order, parts = np.argsort(list(map(len, texts))), []
