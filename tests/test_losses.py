@@ -246,9 +246,9 @@ def test_a_lock_that_another_program_holds_does_not_hang_a_write(monkeypatch):
 def test_python_callers_hear_what_the_command_line_says(model, caplog):
     caplog.set_level(logging.INFO, "tallylm")
     path = write("a.jsonl", jsonl([{"text": "a"}]) + "oops\n")
-    with pytest.warns(tallylm.TallyWarning, match="Set 1 bad records aside") as caught:
+    with pytest.warns(tallylm.TallyWarning, match="Set 1 bad record aside") as caught:
         model.score(path, rejects="bad.jsonl")
     assert caught[0].filename == __file__
-    assert "bad records" in caplog.text
+    assert "bad record" in caplog.text
     with pytest.warns(tallylm.TallyWarning, match="fitted on about 100% of the tuning text"):
         tallylm.mix([model, model], ["a b c"])

@@ -1,15 +1,16 @@
 """One dataclass gives a command its flags, its keywords, their help and their checks."""
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import MISSING, dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 import pytest
 
 import tallylm
-from tallylm._base.options import Options, Range, help_of, options_of
+from tallylm._base.options import Options, Range, Setting, help_of, options_of
 from tallylm.api import options as commands
 from tallylm.cli.commands import app
 from tallylm.search import Settings
@@ -145,3 +146,33 @@ def test_an_editor_sees_the_keywords(call, first, keywords):
     names = [parameter.name for parameter in signature.params]
     assert names[0] == first
     assert keywords <= set(names)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlugInOptions(Options):
+    quoted: "Annotated[float, Setting(0, 1)]" = 0.5
+    optional: Annotated[float, Setting(0, 1)] | None = None
+    capped: Annotated[float, "a note", Setting(most=1)] = 0.5
+    numbered: Literal[1, 2] = 1
+    anything: Sequence = ()
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad", "message"),
+    [
+        ("quoted", 1, 2, "quoted must be from 0 to 1"),
+        ("optional", 0.5, 2, "optional must be from 0 to 1"),
+        ("capped", -3, 2, "capped must be at most 1"),
+        ("numbered", 2, 3, "numbered takes 1 or 2, not 3"),
+        ("anything", [1, "a"], 3, "anything takes a list of values, not 3"),
+    ],
+)
+def test_a_plug_ins_annotations_are_checked(name, good, bad, message):
+    assert getattr(PlugInOptions(**{name: good}), name) == good
+    with pytest.raises(tallylm.OptionError, match=f"^{message}$"):
+        PlugInOptions(**{name: bad})
+
+
+def test_none_stands_for_the_default(kn):
+    assert kn.generate(seed=0, allow_loops=None, anchors=None) == kn.generate(seed=0)
+    assert tallylm.fit(TEXT, "kn", checkpoint=None, order=None).info()["order"] == 5

@@ -58,3 +58,26 @@ def test_an_entry_point_claims_its_suffix(cli, ram_file, monkeypatch, here, requ
     request.addfinalizer(sources._installed_formats.cache_clear)
     assert len(rows(cli("score", ram_file, write("a.NOTES", NOTES)))) == 10
     assert "notes or module:Class" in cli.refuses("score", ram_file, "a.NOTES", "--format", "x")
+
+
+@pytest.mark.parametrize("start", [r'r"## \d$"', r'r"(?i)## \d$"', r're.compile(r"## \d$")'])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_start_sees_lines_without_their_ends(cli, ram_file, start, newline):
+    name = f"anchored{len(start)}"
+    write(f"{name}.py", "import re" + MODULE.replace(r'r"## \d"', start))
+    write("a.notes", NOTES.replace("\n", newline).encode())
+    scored = rows(cli("score", ram_file, "a.notes", "--format", f"{name}:Notes"))
+    assert [row["number"] for row in scored] == list(range(10))
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        ("unclosed", r"## \d", "(", "start is not a regular expression"),
+        ("silent", "return {", "{", "parse must return a dictionary"),
+    ],
+)
+def test_a_faulty_format_is_named(cli, ram_file, name, old, new, message):
+    write(f"{name}.py", MODULE.replace(old, new))
+    write("a.notes", NOTES)
+    assert message in cli.refuses("score", ram_file, "a.notes", "--format", f"{name}:Notes")

@@ -7,10 +7,11 @@ import json
 import math
 import os
 import re
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import MISSING, fields
-from inspect import Parameter, Signature, cleandoc
+from inspect import Parameter, Signature, cleandoc, get_annotations
 from numbers import Integral, Real
 from types import NoneType, UnionType
 from typing import (
@@ -45,6 +46,7 @@ _TYPE_NAMES: dict[Any, str] = {
     os.PathLike: "a path",
     Mapping: "a dictionary",
     list: "a list",
+    Any: "a value",
 }
 _fields_by_class: dict[type, dict[str, "Option"]] = {}
 
@@ -75,6 +77,11 @@ class Option(NamedTuple):
         return None if isinstance(self.range, Setting) else "--" + self.name.replace("_", "-")
 
     @property
+    def none_is_default(self) -> bool:
+        """Whether None stands for the default, as it does unless it is a value of its own."""
+        return self.default is None or not (self.default is MISSING or _has_type(None, self.type))
+
+    @property
     def parameter(self) -> Parameter:
         kind = Parameter.KEYWORD_ONLY if self.is_keyword_only else Parameter.POSITIONAL_OR_KEYWORD
         default = Parameter.empty if self.default is MISSING else self.default
@@ -85,9 +92,11 @@ class Option(NamedTuple):
         name, (least, most) = self.flag or self.name, self.range
         if not _has_type(value, self.type):
             raise OptionError(f"{name} takes {_type_in_words(self.type)}, not {_shown(value)}")
-        if least is None or not isinstance(value, Real):
+        if not isinstance(value, Real):
             return
-        if most is not None:
+        if least is None:
+            require(most is None or float(value) <= most, f"{name} must be at most {most}")
+        elif most is not None:
             require(least <= float(value) <= most, f"{name} must be from {least:,} to {most:,}")
         elif not least <= float(value) < math.inf:
             raise OptionError(f"{name} must be {f'at least {least}' if least else '0 or more'}")
@@ -97,6 +106,9 @@ class _OptionsType(type):
     def __call__(cls: type[T], /, *args: Any, **keywords: Any) -> T:
         """Gather unknown keywords in `settings`, or refuse them if there is no such field."""
         known, passed_on = options_of(cls), cast(Any, cls).passed_on
+        for name in keywords.keys() & known.keys():
+            if keywords[name] is None and known[name].none_is_default:
+                del keywords[name]
         if others := [name for name in keywords if name not in known or name in passed_on]:
             require("settings" in known, f"there is no option {min(others)!r}")
             known["settings"].check(settings := keywords.get("settings"))
@@ -153,11 +165,30 @@ def options_of(cls: Any) -> dict[str, Option]:
     if cls in _fields_by_class:
         return _fields_by_class[cls]
     options = {}
+    unlimited = Range() if cls.__module__.startswith("tallylm.") else Setting()  # has no flags
     for field in fields(cls):
-        is_annotated = get_origin(field.type) is Annotated
-        kind, limits = get_args(field.type) if is_annotated else (field.type, Range())
+        kind, notes = _without_notes(_evaluated(field.type, cls, field.name))
+        limits = next((note for note in notes if isinstance(note, Range)), unlimited)
         options[field.name] = Option(field.name, kind, field.default, limits, field.kw_only is True)
     return _fields_by_class.setdefault(cls, options)
+
+
+def _evaluated(annotation: Any, cls: type, name: str) -> Any:
+    """A field's type, even in quotes. One that only a type checker can see stays a string."""
+    if isinstance(annotation, str):
+        owner = next(base for base in cls.__mro__ if name in get_annotations(base))
+        with suppress(NameError):
+            return eval(annotation, vars(sys.modules[owner.__module__]))
+    return annotation
+
+
+def _without_notes(annotation: Any) -> tuple[Any, list[Any]]:
+    """The type and the notes of `Annotated[T, ...]` or `Annotated[T, ...] | None`."""
+    first, *others = alternatives(annotation) or [None]
+    if others or get_origin(first) is not Annotated:
+        return annotation, []
+    kind, *notes = get_args(first)
+    return kind if first is annotation else kind | None, notes
 
 
 def help_of(cls: Any) -> dict[str, str]:
@@ -227,10 +258,10 @@ def _has_type(value: Any, annotation: Any) -> bool:
     if origin in (Union, UnionType):
         return any(_has_type(value, member) for member in get_args(annotation))
     if origin is Literal:
-        return isinstance(value, str) and value in get_args(annotation)
+        return isinstance(value, str | int) and value in get_args(annotation)
     if origin in (Sequence, Collection):
         listed = isinstance(value, Collection) and not isinstance(value, str | bytes | Mapping)
-        return listed and all(_has_type(item, get_args(annotation)[0]) for item in value)
+        return listed and all(_has_type(item, _item_type(annotation)) for item in value)
     if origin is bool:
         return type(value).__name__ == "bool"  # NumPy's has the same name
     if origin in (int, float):
@@ -238,14 +269,18 @@ def _has_type(value: Any, annotation: Any) -> bool:
     return origin is Any or not isinstance(origin, type) or isinstance(value, origin)
 
 
+def _item_type(annotation: Any) -> Any:
+    return (*get_args(annotation), Any)[0]
+
+
 def _type_in_words(annotation: Any) -> str:
     words: list[str] = []
     for member in alternatives(annotation):
         origin = get_origin(member) or member
         if origin is Literal:
-            words += get_args(member)
+            words += map(str, get_args(member))
         elif origin in (Sequence, Collection):
-            item = _type_in_words(get_args(member)[0])
+            item = _type_in_words(_item_type(member))
             words.append("a list of " + ("them" if item in words else f"{item[2:]}s"))
         else:
             words.append(_TYPE_NAMES.get(origin) or f"a {origin.__name__}")

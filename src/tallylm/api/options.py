@@ -138,6 +138,7 @@ class SearchOptions(TrainOptions, RamOptions, ClustersOptions):
 
     Attributes:
         model: ram, token-clusters or bit-clusters.
+        output: Save the model in this .tally file.
         method: How to search.
         fitness: What to improve.
         seconds: The time for searching and fitting. By default 300, unless evaluations are counted.

@@ -76,7 +76,8 @@ def search_wiring(
     """
     options = SearchOptions(texts=texts, model=model, **keywords)
     began, plan = time.monotonic(), plan_of(options)
-    require(plan.kind.searchable, f"--model takes a kind with a wiring, not {plan.name}")
+    wired = "a kind with a wiring, such as ram, token-clusters or bit-clusters"
+    require(plan.kind.searchable, f"--model takes {wired}, not {plan.name}")
     budget = {"seconds": _SECONDS} if options.seconds is options.evaluations is None else {}
     settings = Settings(**options.values_of(Settings, **budget))
     checkpoint, outcomes = _checked_outputs(options), []

@@ -65,7 +65,7 @@ def _flag(option: Option, text: str, required: bool) -> click.Option:
         spelling = f"{spelling}/--no-{name}"
     if name in _METAVARS:
         form["metavar"] = _METAVARS[name]
-    text += " Repeatable." * form.get("multiple", False)
+    text = text.partition(" Python may give")[0] + " Repeatable." * form.get("multiple", False)
     if type(default) in (int, float, str, tuple) and default not in ("", ()):
         text += f"  [default: {','.join(map(str, default)) if type(default) is tuple else default}]"
     unset: dict[str, Any] = {"required": True} if required else {"default": None}
@@ -132,7 +132,8 @@ def gate_settings(options: dict[str, Any]) -> dict[str, Any]:
 
 def regulation(options: dict[str, Any]) -> dict[str, Any]:
     """The options, with the regulators' settings as the value of `regulate`."""
+    used = given({name: options.get(name) for name in ("gate", *_REGULATOR_FLAGS)})
+    if used and not options["regulate"]:
+        raise click.UsageError(f"--{min(used).replace('_', '-')} needs --regulate")
     settings = gate_settings(options)
-    if settings and not options["regulate"]:
-        raise click.UsageError(f"--{min(settings).replace('_', '-')} needs --regulate")
     return options | {"regulate": settings if options["regulate"] else None}

@@ -251,7 +251,7 @@ def setting_aside(reading: Reading, path: Path | None) -> Iterator[Reading]:
 
         yield replace(reading, on_bad_record=set_aside)
     if rejected:
-        progress.warn(f"Set {rejected:,} bad records aside in {path}.")
+        progress.warn(f"Set {rejected:,} bad record{'s' * (rejected != 1)} aside in {path}.")
 
 
 def first_pass(reading: Reading) -> Reading:

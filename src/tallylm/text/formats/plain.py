@@ -1,14 +1,14 @@
 """Reading plain text: by file, line or paragraph, or as the records of a plug-in format."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tallylm._base.arrays import Array
-from tallylm._base.errors import InputError
+from tallylm._base.errors import InputError, OptionError, require
 from tallylm.text.documents import Texts, count_newlines, normalised, whole_lines, without_line_ends
 from tallylm.text.formats.credentials import without_secrets
 from tallylm.text.formats.records import BadRecord, Batch, Reading, RecordError, parsed_batch
@@ -130,7 +130,10 @@ def _by_paragraph(source: Source, chunks: Iterator[bytes]) -> Iterator[Batch]:
 def read_plug_in(source: Source, reading: Reading) -> Iterator[Batch]:
     """A record runs from one line that matches the format's `start` to the next."""
     form = plug_in_format(source.format)
-    start, parse = re.compile(f"^(?:{form.start})".encode(), re.MULTILINE), partial(_parsed, form)
+    try:
+        opens_record, parse = re.compile(form.start).match, partial(_parsed, form)
+    except (re.error, TypeError) as error:
+        raise OptionError(f"the format's start is not a regular expression: {error}") from None
     held: list[bytes] = []
     line = 1
 
@@ -140,7 +143,9 @@ def read_plug_in(source: Source, reading: Reading) -> Iterator[Batch]:
         return parsed_batch(Texts(data, bounds[:-1], bounds[1:]), lines, source, reading, parse)
 
     for chunk in read_chunks(source, reading.encoding, lenient=reading.sets_aside):
-        if cuts := [match.start() for match in start.finditer(chunk) if match.start() < len(chunk)]:
+        lines = whole_lines(chunk)
+        texts = zip(lines.starts.tolist(), without_line_ends(lines), strict=True)
+        if cuts := [start for start, text in texts if opens_record(text.decode(errors="replace"))]:
             before = b"".join(held)
             data = before + chunk[: cuts[-1]]
             yield batch(data, [len(before) + cut for cut in cuts])
@@ -154,6 +159,8 @@ def read_plug_in(source: Source, reading: Reading) -> Iterator[Batch]:
 def _parsed(form: Any, record: bytes) -> dict[str, Any]:
     text = record.decode().replace("\r\n", "\n")
     try:
-        return dict(form.parse(text))
+        fields = form.parse(text)
     except ValueError as error:
         raise RecordError(str(error)) from None
+    require(isinstance(fields, Mapping), "the format's parse must return a dictionary")
+    return dict(fields)
