@@ -157,3 +157,14 @@ def test_a_kind_in_the_current_folder_is_found(cli):
     before = list(sys.path)
     cli("fit", "a.txt", "-o", "m.tally", "--model", "local_kind:Unigram")
     assert sys.path == before
+
+
+@pytest.mark.parametrize("kind", ["ram", "kn", "beam", "token-clusters", "bit-clusters"])
+def test_a_count_model_imports_no_slow_library(kind):
+    code = f"""
+import sys, tallylm.cli.commands, tallylm.api.trainer
+tallylm.interface.find_kind({kind!r})
+print(*{{"matplotlib", "torch", "transformers", "pyarrow", "dask", "jinja2"}} & sys.modules.keys())
+"""
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert not run.stdout.split()

@@ -124,6 +124,7 @@ def map_anywhere(
 
     `work` goes to each worker once. It may run twice on a shard, and share nothing with its caller.
     """
+    budget.reuse_freed_blocks()
     workers = _cluster.get()
     return workers.map(work, shards, ahead) if workers else map_shards(work, shards)
 

@@ -18,7 +18,6 @@ import numpy as np
 from tallylm._base import progress
 from tallylm._base.arrays import spans
 from tallylm._base.errors import require
-from tallylm._io import plots
 from tallylm._io.store import Checkpoint
 from tallylm._runtime.parallel import Local, cluster_size, map_anywhere, thread_count
 from tallylm.search.genomes import FITNESSES, METHODS, Genome, Score, Space, genome_of, ranks
@@ -118,6 +117,8 @@ class Outcome:
             name: (done, [math.exp(point[key]) for point in points])
             for name, key in (("selection", "loss"), ("validation", "validation_loss"))
         }
+        from tallylm._io import plots  # Matplotlib takes half a second to import
+
         plots.curves(Path(path), "Wiring search", "genomes scored", "perplexity", lines, False)
 
 
