@@ -269,8 +269,7 @@ class _Checks:
         with _rule("fit takes checkpoint and extra_loss if the kind says so"):
             more: dict[str, Any] = {"threads": 3 if kind.repeats_across_threads else 1}
             more |= {"checkpoint": self.folder / "resume"} if kind.takes_checkpoint else {}
-            if kind.takes_extra_loss:
-                kind.check_options(extra_loss=None)
+            more |= {"settings": {"extra_loss": None}} if kind.takes_extra_loss else {}
             again = fit(self.texts, model, **more | dict(options))
         with _rule("the same seed and settings give the same model"):
             self.scores_as_before(again)
