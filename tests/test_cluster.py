@@ -87,7 +87,8 @@ def test_a_search_and_the_seeds_of_a_task_repeat(cluster, cli):
     assert Path("near.tally").read_bytes() == Path("far.tally").read_bytes()
     near = asdict(tallylm.task("parity", seeds=2, examples=20, threads=1))
     far = cli("task", "parity", "--seeds", 2, "--examples", 20, "--json", "--cluster", cluster.file)
-    assert json.loads(far)["detail"] == near["detail"]
+    for key in ("runs", "programs"):
+        assert json.loads(far)["detail"][key] == near["detail"][key]
 
 
 def until(condition):

@@ -2,7 +2,9 @@ from random import Random
 
 import pytest
 
-from tallylm.tasks.chomsky import GENERATORS
+import tallylm
+from tallylm.tasks import learners
+from tallylm.tasks.chomsky import GENERATORS, Chomsky, token_accuracy
 
 
 def lowest_first(bits):
@@ -87,3 +89,48 @@ def test_each_answer_is_that_of_a_second_method(name):
 )
 def test_the_shortest_examples_are_those_of_the_paper(name, length, examples):
     assert {GENERATORS[name](Random(seed), length) for seed in range(100)} == examples
+
+
+@pytest.mark.parametrize(
+    ("given", "plain", "terminated"),
+    [
+        ("0110", 1, 1),
+        ("0100", 3 / 4, 4 / 5),
+        ("01", 2 / 4, 2 / 5),
+        ("01101", 1, 4 / 5),
+        (None, 0, 0),
+    ],
+)
+def test_each_wanted_token_counts_at_its_position(given, plain, terminated):
+    assert token_accuracy(given, "0110", False) == plain
+    assert token_accuracy(given, "0110", True) == terminated
+
+
+def test_it_trains_on_short_strings_and_tests_on_long_ones():
+    (problem,) = Chomsky(only="reverse", examples=460).problems(0)
+    assert len(problem.train) == 10_000
+    assert {len(prompt) for prompt, _ in problem.train} == set(range(1, 41))
+    assert [len(prompt) for prompt, _ in problem.tests["reverse"].examples] == [*range(41, 501)]
+    assert problem in Chomsky(only="parity,reverse", examples=460).problems(0)
+
+
+def test_the_table_has_means_best_seeds_and_counts(monkeypatch):
+    class Reverser:
+        """Seed 0 reverses. Seed 1 gives up on the last quarter, and so is never exact."""
+
+        def __init__(self, seed):
+            self.share = (1, 0.75)[seed]
+
+        def answers(self, prompts):
+            return [prompt[::-1][: round(self.share * len(prompt))] for prompt in prompts]
+
+        fit = describe = erase = lambda *_: []
+
+    monkeypatch.setattr(learners, "RAMTransformer", Reverser)
+    options = {"seeds": 2, "threads": 1, "training_examples": 50, "examples": 40}
+    result = tallylm.task("chomsky", only="reverse,odds-first", **options)
+    row = {"mean": 0.875, "worst": 0.75, "baseline": 0.5, "best": 1, "exact": 0.5, "best exact": 1}
+    assert result.table["reverse"] == pytest.approx(row, abs=0.02)
+    assert result.score == pytest.approx((0.875 + 0.875 / 2) / 2, abs=0.02)
+    counts = [result.detail[key] for key in ("tasks", "solved", "solved_by_best_seed")]
+    assert counts == [2, 0, 1]

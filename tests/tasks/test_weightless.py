@@ -84,7 +84,8 @@ def run(name, data, control=None):
         "listops": {"data": data, "examples": 10_000},
         "code": {"data": data / "code"},
     }.get(name, {"examples": 30 if name == "parity" else 3})
-    return tallylm.task(name, seeds=1, control=control, **options)
+    model = None if name == "code" else "specialist"
+    return tallylm.task(name, seeds=1, control=control, model=model, **options)
 
 
 @pytest.mark.parametrize(
@@ -233,7 +234,7 @@ def test_columns_and_english_are_read_as_stated(data):
 
 
 def test_the_command_prints_every_part_of_a_result(cli, data):
-    printed = cli("task", "babi", "--data", data / "babi", "--seeds", 1)
+    printed = cli("task", "babi", "--data", data / "babi", "--seeds", 1, "--model", "specialist")
     for part in (
         "score",
         "baseline",
@@ -245,7 +246,8 @@ def test_the_command_prints_every_part_of_a_result(cli, data):
     ):
         assert part in printed
     assert list(json.loads(cli("task", "--list", "--json")))[4:-1] == [
-        *("parity", "sorting", "arithmetic", "deduction", "babi", "scan", "listops", "code")
+        *("parity", "sorting", "arithmetic", "deduction", "babi", "scan", "listops"),
+        *("chomsky", "code"),
     ]
 
 

@@ -449,17 +449,24 @@ class TaskSettings(NetworkOptions):
     Attributes:
         data: The folder that holds the task's files.
         examples: The test examples in each generated split. By default, the task's choice.
-        control: For weightless tasks, a control run: erased, shuffled or renamed.
+        training_examples: For chomsky, and for ram-transformer on brackets, addition and joint, how
+            many examples to train on. By default, 10,000.
+        only: For chomsky and babi, which of their tasks to run, as in parity,reverse or 1,2.
+        control: A control run: erased, shuffled or renamed.
         variant: For brackets: first-error (the default), balanced or three-errors.
         train: For custom, a file of records with a prompt and an answer.
         test: For custom, such a file to test on.
         tokens: For custom, how to cut text: char (the default) or word.
-        model: looped (the default) or gpt. For drift, a model file or hf:NAME; GPT-2 by default.
+        model: ram-transformer, gpt, looped, or specialist for a solver that is built for the task.
+            By default, the task's choice. For drift, a model file or hf:NAME; GPT-2 by default.
+        seconds: The time for one fit of gpt or looped, or the most for one of ram-transformer.
         settings: Any other option of the task, such as a network's width.
     """
 
     data: FileName | None = None
     examples: int | None = None
+    training_examples: int | None = None
+    only: str | None = None
     control: str | None = None
     variant: str | None = None
     train: FileName | None = None

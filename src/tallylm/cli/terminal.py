@@ -111,6 +111,9 @@ def show_task(result: dict[str, Any], as_json: bool) -> None:
         for name, row in table.items()
     }
     show(result | plain | {" ": "", "": line(columns)} | {f"{n} ": row for n, row in rows.items()})
+    programs = detail.get("programs")
+    if isinstance(programs, dict) and len(programs) == 1:  # several would bury the table
+        print("\nThe first seed's program:", *next(iter(programs.values())), sep="\n  ")
 
 
 def _readable(value: Any) -> str:

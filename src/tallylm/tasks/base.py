@@ -33,6 +33,7 @@ BUILT_IN_TASKS = {
     "babi": "tallylm.tasks.public_tasks:Babi",
     "scan": "tallylm.tasks.public_tasks:Scan",
     "listops": "tallylm.tasks.public_tasks:ListOps",
+    "chomsky": "tallylm.tasks.chomsky:Chomsky",
     "code": "tallylm.tasks.code_completion:Code",
     "drift": "tallylm.tasks.drift:Drift",
 }
@@ -67,7 +68,7 @@ class TaskResult:
         reference: What others have published.
         label: Whether code gives the answer (`computed`), intermediate labels fill the tables
             (`taught`), or prompts and answers alone do (`learned`).
-        structure: What the solver is given rather than learns.
+        structure: What the model is given rather than learns.
         table: Figures by split.
         detail: Any further figures.
         seconds: How long the run took.
@@ -199,9 +200,13 @@ def list_tasks() -> dict[str, str]:
         >>> {"parity", "brackets"} <= tallylm.list_tasks().keys()
         True
     """
-    return {
-        name: (inspect.getdoc(_find(name)) or "").partition("\n")[0] for name in _TASKS.targets()
-    }
+    return {name: _summary(_find(name)) for name in _TASKS.targets()}
+
+
+def _summary(kind: type[Task]) -> str:
+    line = (inspect.getdoc(kind) or "").partition("\n")[0]
+    model = getattr(kind, "default_model", None)
+    return f"{line} Default model: {model}." if model else line
 
 
 def _find(name: str) -> type[Task]:

@@ -5,11 +5,27 @@ of the authors' code. That includes its arbitrary examples at lengths too short 
 decides where the paper's text differs. An answer holds no terminator: a model ends it itself.
 """
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from math import isqrt, prod
 from random import Random
+from statistics import fmean
+from typing import Any
 
-from tallylm.tasks.base import Example
+from tallylm.tasks.base import Example, Split, TaskResult
+from tallylm.tasks.learners import Answer, Problem
+from tallylm.tasks.trials import (
+    TRAINING_EXAMPLES,
+    ExampleTask,
+    Trial,
+    checked_count,
+    chosen,
+    with_mean,
+)
+
+TRAINED_LENGTHS, TESTED_LENGTHS = range(1, 41), range(41, 501)
+SOLVED = 0.9
 
 _MODULUS = 5
 _DIGITS = "01234"
@@ -158,3 +174,81 @@ GENERATORS: dict[str, Callable[[Random, int], Example]] = {
 
 TERMINATED = frozenset({"stack-manipulation", "binary-addition", "binary-multiplication"})
 """The tasks in which the paper scores the end of the answer as one more token."""
+
+
+def token_accuracy(given: Answer, wanted: Sequence[Any], terminated: bool) -> float:
+    """The share of the wanted tokens that stand at their positions. What follows is ignored."""
+    if given is None:
+        return 0.0
+    right = sum(a == b for a, b in zip(given, wanted, strict=False))
+    return (right + (terminated and len(given) == len(wanted))) / (len(wanted) + terminated)
+
+
+def spread_lengths(rng: Random, count: int) -> list[int]:
+    """One from each of `count` equal parts of the tested range, which steadies the mean."""
+    shares = ((part + rng.random()) / count for part in range(count))
+    return [TESTED_LENGTHS[int(share * len(TESTED_LENGTHS))] for share in shares]
+
+
+class Chomsky(ExampleTask):
+    """15 string tasks from the Chomsky hierarchy, learned to length 40 and tested to 500."""
+
+    default_model = "ram-transformer"
+    reference = "Delétang et al., best of 10 seeds: transformers solve even pairs and bucket sort"
+
+    def __init__(
+        self,
+        *,
+        only: str | None = None,
+        examples: int = 200,
+        training_examples: int = TRAINING_EXAMPLES,
+        **options: Any,
+    ) -> None:
+        """`only` lists the tasks to run, and `examples` is the size of each one's test."""
+        super().__init__(**options)
+        self.names = chosen(only, GENERATORS)
+        self.examples = checked_count(examples, "--examples", 100_000)
+        self.training_examples = checked_count(training_examples, "--training-examples")
+
+    def problems(self, seed: int) -> Iterator[Problem]:
+        for name in self.names:
+            rng, draw = Random(f"{name} {seed}"), GENERATORS[name]
+            test = [draw(rng, length) for length in spread_lengths(rng, self.examples)]
+            lengths = rng.choices(TRAINED_LENGTHS, k=self.training_examples)
+            yield Problem(name, [draw(rng, n) for n in lengths], {name: Split(test, False)})
+
+    def trivial(self, train: Sequence[Example]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+        """The commonest symbol of the answers, as often as the longest answer could need."""
+        counts = Counter(symbol for example in train for symbol in example.answer)
+        commonest = [symbol for symbol, _ in counts.most_common(1)]
+        return lambda prompt: commonest * 2 * len(prompt)
+
+    def scores(
+        self, split: str, given: Sequence[Answer], wanted: Sequence[Sequence[Any]]
+    ) -> dict[str, float]:
+        pairs = zip(given, wanted, strict=True)
+        return {
+            "accuracy": fmean(token_accuracy(*pair, split in TERMINATED) for pair in pairs),
+            "exact": super().scores(split, given, wanted)["accuracy"],
+        }
+
+    def trial(self, seed: int) -> Trial:
+        return with_mean(super().trial(seed), self.names, "mean")
+
+    def result(self, trials: Sequence[Trial]) -> TaskResult:
+        result, table = super().result(trials), {}
+        for name in self.names:
+            rows = [trial.figures[name] for trial in trials]
+            table[name] = result.table[name] | {
+                "best": max(row["accuracy"] for row in rows),
+                "exact": fmean(row["exact"] for row in rows),
+                "best exact": max(row["exact"] for row in rows),
+            }
+        counted = {"solved": "mean", "solved_by_best_seed": "best", "solved_exactly": "exact"}
+        detail = {"tasks": len(table)} | {
+            count: sum(row[column] >= SOLVED for row in table.values())
+            for count, column in counted.items()
+        }
+        columns = table[self.names[0]]
+        table["mean"] = {key: fmean(row[key] for row in table.values()) for key in columns}
+        return replace(result, table=table, detail=detail | result.detail)

@@ -15,7 +15,7 @@ from tallylm.models.kneser_ney import KneserNeyModel
 from tallylm.models.ram import RamModel
 from tallylm.tasks.base import TaskResult
 from tallylm.tasks.datasets import Location
-from tallylm.tasks.solver_tasks import ControlledTask, Figures
+from tallylm.tasks.trials import ControlledTask, Trial
 from tallylm.text.documents import Documents, Texts
 from tallylm.text.formats.readers import read_inputs
 from tallylm.text.formats.records import Reading
@@ -62,7 +62,7 @@ class Code(ControlledTask):
         if len(self.files) < 3:
             raise InputError(f"{data} must hold at least 3 source files that are not copies")
 
-    def trial(self, seed: int) -> Figures:
+    def trial(self, seed: int) -> Trial:
         rng = Random(seed)
         files = rng.sample(self.files, len(self.files))
         if self.control == "renamed":
@@ -94,7 +94,7 @@ class Code(ControlledTask):
             "tokens": len(test.tokens),
         }
         settled = {"accuracy": _accuracy(ram.with_options(recency=False), test), "headline": False}
-        return {_SPLIT: figures, "the same, without recency": figures | settled}
+        return Trial({_SPLIT: figures, "the same, without recency": figures | settled})
 
     def run(self, seeds: range, folder: Path | None) -> TaskResult:
         result = super().run(seeds, folder)

@@ -1,23 +1,26 @@
-"""Tasks of prompts and answers, on which a transformer is trained. This needs no PyTorch.
+"""Tasks of prompts and answers, for a transformer or a RAM Transformer. This needs no PyTorch.
 
 `PromptTask` is the base class, and the one to extend for a new task. After it come the built-in
-ones: `Addition`, `Brackets`, both at once as `Joint`, and `Custom` for a user's files. Training
-and testing are in `prompted_study`.
+ones: `Addition`, `Brackets`, both at once as `Joint`, and `Custom` for a user's files. A network is
+trained and tested in `prompted_study`, and a RAM Transformer in `trials`.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 from typing import Any, ClassVar
 
 import xxhash
 
-from tallylm._base.errors import InputError, needing_extra, require
-from tallylm.models.options import NetworkOptions
+from tallylm._base.errors import InputError, require
+from tallylm._base.options import given, refuse_unknown
 from tallylm.tasks.base import Example, Split, TaskResult
 from tallylm.tasks.datasets import Location
+from tallylm.tasks.learners import NETWORKS, Problem
+from tallylm.tasks.trials import TRAINING_EXAMPLES, ExampleTask, Trial, checked_count
 from tallylm.text.formats.readers import read_inputs
 from tallylm.text.formats.records import BadRecord, Reading, find_field
 from tallylm.text.formats.sources import format_of
@@ -37,9 +40,10 @@ MAX_SYMBOLS = 1024  # in one example of a custom task
 _VALIDATION_SHARE = 0.05  # of its prompts, up to `_VALIDATION_EXAMPLES`
 
 
-class PromptTask(ABC):
+class PromptTask(ExampleTask):
     """A subclass gives its `symbols`, and says how to `draw` examples and make test `splits`."""
 
+    default_model = "looped"
     symbols: Sequence[str]
     context: int = 128  # the most symbols in a prompt and its answer, and one more
     reference: str = "none"
@@ -50,17 +54,23 @@ class PromptTask(ABC):
     def __init__(
         self,
         *,
-        model: str = "looped",
-        preset: str = NetworkOptions.preset,
-        device: str = NetworkOptions.device,
+        model: str | None = None,
         examples: int = 500,
+        training_examples: int | None = None,
+        control: str | None = None,
         **settings: Any,
     ) -> None:
-        """`examples` is the size of each generated split. `settings` change the preset."""
-        with needing_extra("neural", "this task"):
+        """`examples` is the size of each generated split. `settings` are the model's."""
+        super().__init__(model=model, control=control, **settings)
+        self.examples = checked_count(examples, "--examples")
+        count = TRAINING_EXAMPLES if training_examples is None else training_examples
+        self.training_examples = checked_count(count, "--training-examples")
+        if self.model in NETWORKS:
             from tallylm.tasks.prompted_study import Study
-        self.examples = examples
-        self.study = Study(self, model, preset, device, settings)
+
+            for flag, value in (("--control", control), ("--training-examples", training_examples)):
+                require(value is None, f"{flag} needs --model ram-transformer in this task")
+            self.study = Study(self, self.model, **given(settings))
 
     @abstractmethod
     def draw(self, rng: Random, level: float) -> Example:
@@ -84,7 +94,25 @@ class PromptTask(ABC):
         return {}
 
     def run(self, seeds: range, folder: Path | None) -> TaskResult:
-        return self.study.run(seeds, folder)
+        return (
+            self.study.run(seeds, folder) if self.model in NETWORKS else super().run(seeds, folder)
+        )
+
+    def training_set(self, rng: Random) -> list[Example]:
+        """For a model that learns from a fixed list."""
+        return [self.draw(rng, 1.0) for _ in range(self.training_examples)]
+
+    def problems(self, seed: int) -> Iterator[Problem]:
+        tests = self.splits(Random(f"test {seed}"))  # those that a network gets
+        yield Problem(type(self).__name__.lower(), self.training_set(Random(seed)), tests)
+
+    def trivial(self, train: Sequence[Example]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+        answer = self.trivial_answer()
+        return lambda prompt: answer
+
+    def result(self, trials: Sequence[Trial]) -> TaskResult:
+        result = super().result(trials)
+        return replace(result, detail=result.detail | self.facts())
 
 
 def addition_example(rng: Random, digits: int) -> Example:
@@ -94,7 +122,7 @@ def addition_example(rng: Random, digits: int) -> Example:
 
 
 class Addition(PromptTask):
-    """A transformer adds numbers of 2 to 5 digits."""
+    """Adding numbers of 2 to 5 digits, written as text."""
 
     symbols = "0123456789+"
     context = 32
@@ -167,7 +195,7 @@ def _replaced(rng: Random, text: str, count: int) -> str:
 
 
 class Brackets(PromptTask):
-    """A transformer finds the first error in a string of brackets."""
+    """Finding the first error in a string of brackets."""
 
     symbols = OPENERS + CLOSERS + "0123456789-"
     reference = "OpenMythos at depths 2 and 20: 1.00 and 0.71 in a short run, 0.66 and 0.36 in full"
@@ -220,7 +248,7 @@ def _counts_match(text: Sequence[str]) -> bool:
 
 
 class Joint(PromptTask):
-    """One transformer learns brackets and addition together."""
+    """Brackets and addition together, in one model."""
 
     symbols = sorted({*Brackets.symbols, *Addition.symbols})
     defaults: ClassVar = {"steps": 6000}
@@ -236,8 +264,38 @@ class Joint(PromptTask):
         return {name: split for part in self.parts for name, split in part.splits(rng).items()}
 
 
-class Custom(PromptTask):
-    """A transformer learns your own prompts and answers."""
+class ListedTask(PromptTask):
+    """A task whose examples are given, and not drawn afresh."""
+
+    def __init__(self, training: list[Example], test: list[Example], **options: Any) -> None:
+        self.training, self.test = training, test
+        # A network's validation takes whole prompts, so that none of them is trained on.
+        prompts = list(dict.fromkeys(example.prompt for example in training))
+        count = min(int(len(prompts) * _VALIDATION_SHARE), _VALIDATION_EXAMPLES)
+        held = set(Random(0).sample(prompts, count))
+        self.train = [example for example in training if example.prompt not in held]
+        self.held_out = list(dict.fromkeys(e for e in training if e.prompt in held))
+        every = [*training, *test]
+        self.symbols = sorted({symbol for e in every for part in e for symbol in part}, key=str)
+        self.context = max(len(prompt) + len(answer) for prompt, answer in every) + 1
+        self.training_size = sum(len(prompt) + len(answer) + 1 for prompt, answer in self.train)
+        super().__init__(**options)
+
+    def draw(self, rng: Random, level: float) -> Example:
+        return rng.choice(self.train)
+
+    def training_set(self, rng: Random) -> list[Example]:
+        return self.training
+
+    def validation(self, rng: Random) -> list[Example]:
+        return self.held_out or self.train[:_VALIDATION_EXAMPLES]
+
+    def splits(self, rng: Random) -> dict[str, Split]:
+        return {"test": Split(self.test)}
+
+
+class Custom(ListedTask):
+    """Your own prompts and answers."""
 
     def __init__(
         self,
@@ -250,37 +308,19 @@ class Custom(PromptTask):
     ) -> None:
         """`data` is a folder with `train.jsonl` and `test.jsonl`; or name each file."""
         require(tokens in ("char", "word"), "--tokens takes char or word here")
-        training, self.test = (
+        refuse_unknown(given(options).keys() & {"training_examples"}, "task custom")
+        training, tested = (
             _read(Path(path) if path else _named(data, name), tokens)
             for name, path in (("train", train), ("test", test))
         )
-        # Validation takes whole prompts, so that none of them is trained on.
-        prompts = list(dict.fromkeys(example.prompt for example in training))
-        count = min(int(len(prompts) * _VALIDATION_SHARE), _VALIDATION_EXAMPLES)
-        held = set(Random(0).sample(prompts, count))
-        self.train = [example for example in training if example.prompt not in held]
-        self.held_out = list(dict.fromkeys(e for e in training if e.prompt in held))
-        self.seen = set(prompts)
-        every = [*training, *self.test]
-        self.symbols = sorted({symbol for example in every for part in example for symbol in part})
-        self.context = max(len(prompt) + len(answer) for prompt, answer in every) + 1
-        self.training_size = sum(len(prompt) + len(answer) + 1 for prompt, answer in self.train)
-        super().__init__(**options)
-
-    def draw(self, rng: Random, level: float) -> Example:
-        return rng.choice(self.train)
-
-    def validation(self, rng: Random) -> list[Example]:
-        return self.held_out or self.train[:_VALIDATION_EXAMPLES]
-
-    def splits(self, rng: Random) -> dict[str, Split]:
-        return {"test": Split(self.test)}
+        super().__init__(training, tested, **options)
 
     def facts(self) -> dict[str, Any]:
+        seen = {example.prompt for example in self.training}
         return {
-            "training_examples": len(self.train),
+            "training_examples": len(self.train if self.model in NETWORKS else self.training),
             "test_examples": len(self.test),
-            "test_prompts_seen_in_training": sum(e.prompt in self.seen for e in self.test),
+            "test_prompts_seen_in_training": sum(e.prompt in seen for e in self.test),
             "data_checksum": xxhash.xxh3_64_hexdigest(ascii([self.train, self.held_out]).encode()),
         }
 

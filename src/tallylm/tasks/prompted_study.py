@@ -4,7 +4,7 @@ An example is one row of tokens: prompt, separator, answer, end marker, and only
 looped network is also tested at other loop counts, and for whether its state settles.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import lru_cache, partial
 from pathlib import Path
@@ -24,11 +24,13 @@ from tallylm._runtime.parallel import cluster_size, map_processes
 from tallylm.models.neural.attention import pick
 from tallylm.models.neural.design import Recipe, design_of
 from tallylm.models.neural.network import LoopTrace, Transformer
-from tallylm.models.neural.trainer import IGNORED, TokenRows, summed_loss, train
+from tallylm.models.neural.trainer import IGNORED, RunState, TokenRows, summed_loss, train
+from tallylm.models.options import NetworkOptions
 from tallylm.tasks.base import Example, TaskResult
+from tallylm.tasks.learners import T
 from tallylm.tasks.prompted import PromptTask
 
-_PADDING, _SEPARATOR, _END = range(3)
+_PADDING, _SEPARATOR, END = range(3)
 _POOL = 16  # steps whose examples are drawn and sorted together
 _LEVELS = 12  # of the curriculum
 _TOKENS_AT_ONCE = 1536  # in validation and tests
@@ -43,8 +45,11 @@ def length_of(example: Example) -> int:
 
 class Coder:
     def __init__(self, symbols: Sequence[str]) -> None:
-        self._ids = {symbol: token for token, symbol in enumerate(symbols, _END + 1)}
-        self.vocabulary = len(self._ids) + _END + 1
+        self._ids = {symbol: token for token, symbol in enumerate(symbols, END + 1)}
+        self._symbols, self.vocabulary = list(symbols), len(self._ids) + END + 1
+
+    def decoded(self, tokens: Sequence[int]) -> tuple[str, ...]:
+        return tuple(self._symbols[token - END - 1] for token in tokens if token > END)
 
     def check(self, examples: Sequence[Example], context: int) -> None:
         require(examples, "a split has no examples")
@@ -62,7 +67,7 @@ class Coder:
             coded = list(map(token_of, answer))
             tokens = [*map(token_of, prompt), _SEPARATOR, *coded]
             inputs[row, : len(tokens)] = tokens
-            targets[row, : len(coded) + 1] = [*coded, _END]
+            targets[row, : len(coded) + 1] = [*coded, END]
         firsts, lasts = np.array([(len(e.prompt), length_of(e) - 1) for e in examples]).T
         wanted = np.minimum(firsts[:, None] + np.arange(targets.shape[1]), lasts[:, None])
         return TokenRows(inputs, targets, wanted)
@@ -157,11 +162,22 @@ def _all_right(logits: Tensor, targets: Tensor) -> Tensor:
     return ((logits.argmax(2) == targets) | (targets == IGNORED)).all(1)
 
 
+def map_seeds(trial: Callable[[int], T], seeds: range, device: torch.device) -> Iterator[T]:
+    """Seeds take turns on a GPU, or where processes train one network together."""
+    alone = device.type == "cpu" and Team.join(device).size == 1
+    return map_processes(trial, seeds) if alone or cluster_size() else map(trial, seeds)
+
+
 class Study:
     def __init__(
-        self, task: PromptTask, model: str, preset: str, device: str, settings: Mapping[str, Any]
+        self,
+        task: PromptTask,
+        model: str,
+        /,
+        preset: str = NetworkOptions.preset,
+        device: str = NetworkOptions.device,
+        **settings: Any,
     ) -> None:
-        require(1 <= task.examples <= 10**6, "--examples must be from 1 to 1,000,000")
         design = design_of(model, preset, context=task.context)
         if preset == "default":  # an answer may name a position in the prompt
             design = design.changed(**{"positions": "digits", **task.defaults})
@@ -175,9 +191,7 @@ class Study:
         self.counts = sorted({shape.loops, *(_LOOP_COUNTS if looped else ())})
 
     def run(self, seeds: range, folder: Path | None) -> TaskResult:
-        alone = self.device.type == "cpu" and Team.join(self.device).size == 1
-        trial = partial(self._trial, folder)
-        trials = map_processes(trial, seeds) if alone or cluster_size() else map(trial, seeds)
+        trials = map_seeds(partial(self._trial, folder), seeds, self.device)
         runs = list(progress.track(trials, "Seeds", len(seeds)))
         result = self._result(runs)
         if folder:
@@ -190,12 +204,10 @@ class Study:
         run = fingerprint((task, self.shape, self.recipe, seed))
         return Checkpoint(folder / f".{run}.resume", run, CHECKPOINT_SECONDS)
 
-    def _trial(self, folder: Path | None, seed: int) -> dict[str, Any]:
+    def trained(self, seed: int, folder: Path | None = None) -> tuple[Transformer, RunState]:
         task, coder = self.task, Coder(self.task.symbols)
         held_out = task.validation(Random(f"validate {seed}"))
-        tests = task.splits(Random(f"test {seed}"))
-        for examples in (held_out, *(split.examples for split in tests.values())):
-            coder.check(examples, self.shape.context)
+        coder.check(held_out, self.shape.context)
         validation = list(map(coder.rows, by_length(held_out, _TOKENS_AT_ONCE)))
 
         def check(network: Transformer) -> dict[str, float]:
@@ -208,7 +220,14 @@ class Study:
         network = Transformer.seeded(self.shape, coder.vocabulary, seed)
         batches = TaskBatches(task, self.recipe, seed)
         state = train(network, self.recipe, batches, check, seed, self.device, checkpoint)
-        network.to(Team.join(self.device).device)
+        return network.to(Team.join(self.device).device), state
+
+    def _trial(self, folder: Path | None, seed: int) -> dict[str, Any]:
+        task, coder = self.task, Coder(self.task.symbols)
+        tests = task.splits(Random(f"test {seed}"))
+        for split in tests.values():
+            coder.check(split.examples, self.shape.context)
+        network, state = self.trained(seed, folder)
         trivial = task.trivial_answer()
         with torch_threads(), torch.inference_mode():
             splits = {
@@ -244,6 +263,7 @@ class Study:
             "parameters": runs[0]["parameters"],
             "seeds": len(runs),
             "steps": runs[0]["curve"][-1]["step"],
+            "seconds_a_fit": round(float(np.mean([r["curve"][-1]["seconds"] for r in runs])), 3),
             "earliest_kept_step": min(run["kept_step"] for run in runs),
             "worst_seed": float(scored.min()),
             "most_lost_to_more_loops": float(np.max((means := scored.mean(0))[:, :1] - means)),

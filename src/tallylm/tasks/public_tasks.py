@@ -1,4 +1,4 @@
-"""Tasks that test the solvers of `ramnet` on public reasoning data. Each has a reader and a class.
+"""Tasks on public reasoning data. Each has a reader and a class.
 
 babi       the 20 bAbI tasks (Weston et al., 2015), with 1,000 training questions each
 scan       SCAN (Lake and Baroni, 2018): commands into actions
@@ -14,9 +14,7 @@ from itertools import accumulate
 from pathlib import Path
 from random import Random
 from statistics import median
-from typing import NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from tallylm._base import progress
 from tallylm._base.errors import InputError, require
@@ -24,7 +22,9 @@ from tallylm.ramnet.solvers import Chainer, Rewriter, StoryReader, TreeFolder
 from tallylm.tasks import datasets
 from tallylm.tasks.base import Example, Split, TaskResult
 from tallylm.tasks.datasets import Location, lines_of, locate, locate_pairs
-from tallylm.tasks.solver_tasks import Figures, GeneratedTask, SolverProblem, SolverTask
+from tallylm.tasks.learners import Problem
+from tallylm.tasks.solver_tasks import GeneratedTask
+from tallylm.tasks.trials import ExampleTask, Trial, checked_count, chosen, with_mean
 
 # bAbI
 _PASS = 0.95
@@ -82,9 +82,10 @@ def read_babi(path: Path) -> list[Story]:
     return stories
 
 
-class Babi(SolverTask):
-    """Hops over sentences answer bAbI's questions, with and without the supporting facts."""
+class Babi(ExampleTask):
+    """bAbI's 20 kinds of question on short stories."""
 
+    default_model = "specialist"
     solver = StoryReader
     reference = "MemNN, with supporting facts: 0.93; MemN2N: 0.876; LSTM: 0.49"
     structure = (
@@ -92,45 +93,52 @@ class Babi(SolverTask):
         "latest, earlier, next or all sentences with an equal word; wires for equality, order and "
         "recency; copy a word or recall an answer; lists joined in story order"
     )
+    separators = ".", "?"
 
-    def __init__(self, *, data: Location | None = None, control: str | None = None) -> None:
-        super().__init__(control=control)
+    def __init__(
+        self, *, data: Location | None = None, only: str | None = None, **options: Any
+    ) -> None:
+        """`only` lists the numbers of the tasks to run."""
+        super().__init__(**options)
         found = (re.fullmatch(r"(babi/en/qa(\d+)_(.+)_)train.txt", name) for name in datasets.FILES)
         numbered = sorted((int(match[2]), match[3], match[1]) for match in found if match)
+        numbers = chosen(only, [str(number) for number, *_ in numbered])
         patterns = {
-            f"{n} {name.replace('-', ' ')}": start + "{}.txt" for n, name, start in numbered
+            f"{n} {name.replace('-', ' ')}": start + "{}.txt"
+            for n, name, start in numbered
+            if str(n) in numbers
         }
         self.files = locate_pairs(data, patterns)
 
-    def problems(self, rng: Random) -> Iterator[SolverProblem]:
+    def problems(self, seed: int) -> Iterator[Problem]:
+        rng = Random(seed)
         for name, (train, test) in self.files.items():
             stories = read_babi(train)
             questions = [pair for story in rng.sample(stories, len(stories)) for pair in story]
             examples, supports = map(list, zip(*questions, strict=True))
             split = Split([example for story in read_babi(test) for example, _ in story], False)
-            yield SolverProblem(examples, {name: split})
-            yield SolverProblem(examples, {name + _TAUGHT: split}, {"supports": supports})
+            yield Problem(name, examples, {name: split})
+            if self.is_specialist:
+                taught = name + _TAUGHT
+                yield Problem(taught, examples, {taught: split}, {"supports": supports})
 
-    def trial(self, seed: int) -> Figures:
-        figures = super().trial(seed)
-        for suffix in ("", _TAUGHT):
-            rows = [figures[name + suffix] for name in self.files]
-            keys = "accuracy", "baseline"
-            means = {key: float(np.mean([row[key] for row in rows])) for key in keys}
-            figures["mean" + suffix] = means | {"headline": not suffix}
-        return figures
+    def trial(self, seed: int) -> Trial:
+        trial = with_mean(super().trial(seed), self.files, "mean")
+        if not self.is_specialist:
+            return trial
+        return with_mean(trial, [name + _TAUGHT for name in self.files], "mean" + _TAUGHT, False)
 
-    def run(self, seeds: range, folder: Path | None) -> TaskResult:
-        result = super().run(seeds, folder)
-        table = {
-            name: result.table[name] | {"taught": result.table[name + _TAUGHT]["mean"]}
-            for name in (*self.files, "mean")
-        }
-        detail = {
+    def result(self, trials: Sequence[Trial]) -> TaskResult:
+        result = super().result(trials)
+        table = {name: result.table[name] for name in (*self.files, "mean")}
+        detail: dict[str, Any] = {
             "tasks": len(self.files),
             "passed": sum(table[name]["mean"] >= _PASS for name in self.files),
-            "mean_with_supporting_facts": table["mean"]["taught"],
         }
+        if self.is_specialist:
+            for name, row in table.items():
+                row["taught"] = result.table[name + _TAUGHT]["mean"]
+            detail["mean_with_supporting_facts"] = table["mean"]["taught"]
         return replace(result, table=table, detail=detail | result.detail)
 
 
@@ -143,9 +151,10 @@ def read_scan(path: Path) -> list[Example]:
     return examples
 
 
-class Scan(SolverTask):
-    """A stack machine finds SCAN's grammar from commands and their actions."""
+class Scan(ExampleTask):
+    """SCAN: commands into sequences of actions."""
 
+    default_model = "specialist"
     solver = Rewriter
     reference = "neural-symbolic stack machine: 1.00; plain seq2seq fails length and add jump"
     structure = (
@@ -154,15 +163,15 @@ class Scan(SolverTask):
         "the left; new words one at a time"
     )
 
-    def __init__(self, *, data: Location | None = None, control: str | None = None) -> None:
-        super().__init__(control=control)
+    def __init__(self, *, data: Location | None = None, **options: Any) -> None:
+        super().__init__(**options)
         patterns = {name: f"scan/tasks_{{}}_{stem}.txt" for name, stem in _SPLITS.items()}
         self.files = locate_pairs(data, patterns)
 
-    def problems(self, rng: Random) -> Iterator[SolverProblem]:
+    def problems(self, seed: int) -> Iterator[Problem]:
         for name, (train, test) in self.files.items():
-            yield SolverProblem(
-                list(dict.fromkeys(read_scan(train))), {name: Split(read_scan(test))}
+            yield Problem(
+                name, list(dict.fromkeys(read_scan(train))), {name: Split(read_scan(test))}
             )
 
 
@@ -199,9 +208,10 @@ def read_listops(path: Path) -> list[Example]:
     return examples
 
 
-class ListOps(SolverTask):
-    """A stack and tables learn nested list operations from their answers alone."""
+class ListOps(ExampleTask):
+    """ListOps: nested list operations, learned from their answers alone."""
 
+    default_model = "specialist"
     solver = TreeFolder
     reference = "LSTM: 0.744; TreeLSTM, given the parse: 0.987"
     structure = (
@@ -210,18 +220,19 @@ class ListOps(SolverTask):
     )
 
     def __init__(
-        self, *, data: Location | None = None, examples: int = 90_000, control: str | None = None
+        self, *, data: Location | None = None, examples: int = 90_000, **options: Any
     ) -> None:
         """`examples` are generated to train on, unless `data` also has `train_d20s.tsv`."""
-        super().__init__(control=control)
-        require(1 <= examples <= 10**6, "--examples must be from 1 to 1,000,000")
+        super().__init__(**options)
+        self.examples = checked_count(examples, "--examples")
         test = locate(data, "listops/test_d20s.tsv")
         if test is None:
             raise InputError(f"{data} holds no test_d20s.tsv")
-        self.test, self.examples = test, examples
+        self.test = test
         self.train = None if data is None else locate(data, "listops/train_d20s.tsv")
 
-    def problems(self, rng: Random) -> Iterator[SolverProblem]:
+    def problems(self, seed: int) -> Iterator[Problem]:
+        rng = Random(seed)
         test = read_listops(self.test)
         tested = {example.prompt for example in test}
 
@@ -232,10 +243,10 @@ class ListOps(SolverTask):
                 drawn = [listops_example(rng, deepest) for _ in range(self.examples)]
             return [example for example in drawn if example.prompt not in tested]
 
-        yield SolverProblem(training(_DEEPEST), {"public test": Split(test)})
+        yield Problem("any depth", training(_DEEPEST), {"public test": Split(test)})
         if deep := [example for example in test if depth_of(example.prompt) > _SHALLOW]:
             name = f"its deeper rows, trained to depth {_SHALLOW}"
-            yield SolverProblem(training(_SHALLOW), {name: Split(deep)})
+            yield Problem(f"to depth {_SHALLOW}", training(_SHALLOW), {name: Split(deep)})
 
 
 class _Statement(NamedTuple):
@@ -334,35 +345,39 @@ def deduction_example(rng: Random, depth: int) -> Example:
 
 
 class Deduction(GeneratedTask):
-    """One table learns when a rule fires from proofs of depth 2, and goes on to depth 10."""
+    """Proofs from if-then rules, learned at depth 2 and tested to depth 10."""
 
+    default_model = "specialist"
     solver = Chainer
     structure = (
         "a set of proved symbols; bits that say which of a sentence's are in it; a loop until "
         "nothing changes. ProofWriter's English is turned into rules by fixed patterns, and plain "
         "forward chaining answers them all with no training"
     )
+    separators = ".", "?"
 
-    def __init__(
-        self, *, data: Location | None = None, examples: int = 200, control: str | None = None
-    ) -> None:
-        """`data` holds ProofWriter's `train.json` and `test.json`."""
-        super().__init__(examples=examples, control=control)
+    def __init__(self, *, data: Location | None = None, **options: Any) -> None:
+        """`data` holds ProofWriter's `train.json` and `test.json`, for the specialist."""
+        super().__init__(**options)
+        self.files: list[tuple[Path, Path]] = []
+        if not self.is_specialist:
+            require(data is None, "--data is ProofWriter's, which needs --model specialist")
+            return
         try:
             self.files = list(locate_pairs(data, {"": "proofwriter/{}.json"}).values())
         except InputError as error:
             if data is not None:
                 raise
             progress.warn(f"ProofWriter is left out: {error}")
-            self.files = []
 
-    def problems(self, rng: Random) -> Iterator[SolverProblem]:
+    def problems(self, seed: int) -> Iterator[Problem]:
+        rng = Random(seed)
         tests = {
             f"depth {depth}": Split([deduction_example(rng, depth) for _ in range(self.examples)])
             for depth in _TESTED_DEPTHS
         }
         depths = (rng.randint(0, _TRAINED_DEPTH) for _ in range(2000))
-        yield SolverProblem([deduction_example(rng, depth) for depth in depths], tests)
+        yield Problem("deduction", [deduction_example(rng, depth) for depth in depths], tests)
         for train, test in (map(read_proofwriter, pair) for pair in self.files):
             tests = {"ProofWriter (computed)": Split(test, False)}
-            yield SolverProblem(rng.sample(train, len(train)), tests)
+            yield Problem("ProofWriter", rng.sample(train, len(train)), tests)
