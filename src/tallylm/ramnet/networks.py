@@ -2,7 +2,7 @@
 
 `RAMNetwork` and `RecurrentNetwork` train by error detection and reconstruction (EDRA). On an error,
 a search finds a nearby input on which the top layer can be right, and that becomes the target of
-the layer below. `RecurrentRAM` is a finite-state machine, trained by stochastic EM.
+the layer below. `RecurrentRAM` is a finite-state machine, trained by EM.
 """
 
 from abc import abstractmethod
@@ -13,24 +13,20 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tallylm._base.arrays import Array
+from tallylm._base.arrays import Array, offsets_of
 from tallylm._base.errors import require
 from tallylm.ramnet.layers import RAMLayer, RAMTable, as_bits
 from tallylm.ramnet.memory import EMPTY, FALSE
 from tallylm.ramnet.parts import Part
+from tallylm.ramnet.states import NO_OUTPUT, Transductions, learn_moves, run_states
 
 # What an input costs for each cell that disagrees, each empty cell, and each flipped bit.
 _CONTRADICTED, _UNWRITTEN, _FLIPPED = 20, 10, 1
 _BEAM, _MOST_FLIPS = 4, 3
 _EXPLORING = 0.5
 
-NO_OUTPUT = -1
-_ROUNDS = 20  # in a stage
-_HOPELESS = 0.25  # a run that gets less of a stage right goes no further
-_SMOOTHING = 0.05
+_ROUNDS = 40  # of EM, in a stage
 _VALIDATE_EVERY = 8
-
-_Batch = tuple[Array, Array]  # inputs and outputs of one length
 
 
 def stages(difficulties: ArrayLike, count: int) -> Iterator[Array]:
@@ -236,7 +232,7 @@ class RecurrentRAM(Part):
     ) -> float:
         """Learn from sequences and an output for each step, which may be -1 for unknown.
 
-        States that reproduce the outputs are drawn and counted, round after round, in
+        The states that would reproduce the outputs are counted, round after round, in
         `curriculum` stages by length. The fewest states that do best on an eighth of the examples
         are kept, and then count that eighth too. Return the share of it that they got right.
         """
@@ -246,70 +242,34 @@ class RecurrentRAM(Part):
         x, y = np.concatenate(list(inputs)), np.concatenate(list(outputs))
         known = (x >= 0) & (x < self.inputs) & (y >= NO_OUTPUT) & (y < self.outputs)
         require(known.all(), "a symbol is outside the numbers of inputs and outputs")
-        rng = np.random.default_rng(seed)
+        rng, offsets = np.random.default_rng(seed), offsets_of(lengths)
+        data = Transductions(x.astype(np.int64), y.astype(np.int64), offsets)
         aside = np.arange(len(lengths)) % _VALIDATE_EVERY == _VALIDATE_EVERY - 1
-
-        def batches(chosen: Array) -> list[_Batch]:
-            groups = (chosen[lengths[chosen] == length] for length in np.unique(lengths[chosen]))
-            return [(_rows_at(inputs, group), _rows_at(outputs, group)) for group in groups]
-
-        training = np.flatnonzero(~aside)
-        validation = batches(np.flatnonzero(aside) if aside.any() else training)
-        staged = [batches(training[part]) for part in stages(lengths[training], curriculum)]
-        best = -1.0, self.states, self.move, self.emit
+        training, example = np.flatnonzero(~aside), np.repeat(np.arange(len(lengths)), lengths)
+        staged = [training[part] for part in stages(lengths[training], curriculum)]
+        best = -1.0, np.zeros((self.inputs, 1), np.int64)
         for states in [1, *[n for n in range(2, self.most_states + 1) for _ in range(restarts)]]:
-            self._start(states)
-            for stage in staged:
-                for _ in range(_ROUNDS if states > 1 else 1):
-                    self._recount(stage, rng)
-                if states > 1 and self._share_right(stage) < _HOPELESS:
-                    break
-            if (score := self._share_right(validation)) > best[0]:
-                best = score, states, self.move, self.emit
+            moves = learn_moves(data, (self.inputs, states), staged, _ROUNDS, rng)
+            visited = self._count(data, moves, ~aside[example])
+            wrong = (self.emit.best([data.inputs, visited]) != y) & (y != NO_OUTPUT)
+            right = np.bincount(example, wrong, len(lengths)) == 0
+            if (score := float(right[aside if aside.any() else training].mean())) > best[0]:
+                best = score, moves
             if score == 1:
                 break
-        score, self.states, self.move, self.emit = best
-        self._recount(batches(np.arange(len(lengths))), rng)
-        return score
-
-    def _share_right(self, batches: list[_Batch]) -> float:
-        right = [((self(x) == y) | (y == NO_OUTPUT)).all(1) for x, y in batches]
-        return float(np.concatenate(right).mean())
+        self._count(data, best[1], np.ones(len(x), np.bool_))
+        return best[0]
 
     def _start(self, states: int) -> None:
         self.states = states
         self.move = RAMTable([self.inputs, states], states)
         self.emit = RAMTable([self.inputs, states], self.outputs)
 
-    def _recount(self, stage: list[_Batch], rng: np.random.Generator) -> None:
-        cells = np.arange(self.inputs)[:, None], np.arange(self.states)
-        moves, emits = (table.tallies(cells) + _SMOOTHING for table in (self.move, self.emit))
-        if moves.max() == _SMOOTHING:  # a lopsided first guess, or no state would differ
-            moves = rng.random(moves.shape) ** 3 + _SMOOTHING
-        moves, emits = (each / each.sum(2, keepdims=True) for each in (moves, emits))
-        emits = np.concatenate([emits, np.ones((*emits.shape[:2], 1))], 2)  # for NO_OUTPUT
-        self.erase()
-        for x, y in stage:
-            states = _draw_states(moves[x], emits[x, :, y], rng)
-            self.emit.add([x, states], y)
-            self.move.add([x[:, :-1], states[:, :-1]], states[:, 1:])
-
-
-def _rows_at(sequences: Sequence[Sequence[int]] | Array, indices: Array) -> Array:
-    return np.array([sequences[index] for index in indices], int)
-
-
-def _draw_states(moves: Array, fits: Array, rng: np.random.Generator) -> Array:
-    """A path for each row, as likely as it is given the outputs.
-
-    `moves` is `[rows, steps, state, next]`, and `fits` how well each state gives each output.
-    """
-    rows, steps, _ = fits.shape
-    for step in range(steps - 2, -1, -1):
-        fits[:, step] *= np.einsum("rsn,rn->rs", moves[:, step], fits[:, step + 1])
-        fits[:, step] /= fits[:, step].sum(1, keepdims=True)
-    states = np.zeros((rows, steps), np.int64)
-    for step in range(1, steps):
-        odds = (moves[np.arange(rows), step - 1, states[:, step - 1]] * fits[:, step]).cumsum(1)
-        states[:, step] = (odds < rng.random((rows, 1)) * odds[:, -1:]).sum(1)
-    return states
+    def _count(self, data: Transductions, moves: Array, counted: Array) -> Array:
+        """Write the cells that the counted rows visit, and return the state at every row."""
+        self._start(moves.shape[1])
+        visited = run_states(moves, data.inputs, data.offsets)
+        cells = [data.inputs[counted], visited[counted]]
+        self.emit.add(cells, data.outputs[counted])
+        self.move.add(cells, moves[tuple(cells)])
+        return visited

@@ -1,7 +1,7 @@
 """What all parts of a weightless network share: they can be erased, saved and loaded."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,6 +11,10 @@ from tallylm._base.arrays import Array
 from tallylm._base.errors import ModelFileError, OptionError
 from tallylm._io import store
 from tallylm.text.formats.outputs import Kind, check_output
+
+Symbols = Sequence[Any]
+Answer = tuple[Any, ...] | None
+"""None where an empty cell left a network without one."""
 
 
 class Part:
@@ -47,6 +51,29 @@ class Part:
 
     def _restored(self) -> None:
         """Check the state that a file gave, and rebuild what is private."""
+
+
+class Vocabulary(Part):
+    """Numbers symbols as they first appear, so their spelling cannot matter. Any other is -1."""
+
+    def __init__(self, sequences: Iterable[Iterable[Hashable]]) -> None:
+        self.symbols = list(dict.fromkeys(symbol for row in sequences for symbol in row))
+        self._restored()
+
+    def __len__(self) -> int:
+        return len(self.symbols)
+
+    def encode(self, sequence: Iterable[Hashable]) -> list[int]:
+        return [self._numbers.get(symbol, -1) for symbol in sequence]
+
+    def decode(self, numbers: Sequence[int]) -> Answer:
+        return None if -1 in numbers else tuple(self.symbols[number] for number in numbers)
+
+    def erase(self) -> None:
+        """It has no cells."""
+
+    def _restored(self) -> None:
+        self._numbers = {symbol: number for number, symbol in enumerate(self.symbols)}
 
 
 def load(path: str | os.PathLike[str]) -> Any:

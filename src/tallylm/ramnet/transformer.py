@@ -15,13 +15,16 @@ from tallylm._base.arrays import Array
 from tallylm._base.errors import require
 from tallylm.ramnet.attention import Downstream, RAMCrossAttention, SoftRAMAttention, as_sequence
 from tallylm.ramnet.layers import from_bits, to_bits
-from tallylm.ramnet.networks import NO_OUTPUT, RecurrentRAM
-from tallylm.ramnet.parts import Part
+from tallylm.ramnet.networks import RecurrentRAM
+from tallylm.ramnet.parts import Answer, Part, Symbols
+from tallylm.ramnet.programs.symbols import SymbolProgram
+from tallylm.ramnet.states import NO_OUTPUT
 
 _PATTERNS = ("copy", "shift", "reverse", "first", "last", "broadcast")
 _MOST_PAIRS = 1000  # a table of 15 cells needs no more
 
 _MOST_BITS_TO_INVERT = 20
+_SECONDS = 150.0
 
 
 class PositionOnlyAttention(Part):
@@ -221,10 +224,25 @@ class RAMTransformerBlock(Part):
 
 
 class RAMTransformer(Part):
-    """A stack of blocks, which maps a sequence to another of the same length.
+    """A transformer of lookup tables. Given no blocks, `fit` grows its own from examples.
+
+    It then reads plain sequences of symbols, such as strings or lists of words, and an answer may
+    have any length. Given blocks, it maps `[length, bits]` to the same shape.
+
+    Args:
+        blocks: A stack that was assembled by hand.
+        seed: The seed of the search for a program.
+        seconds: When to cut that search short. It mostly ends by itself, and then repeats exactly.
 
     Examples:
         >>> from tallylm import ramnet
+        >>> words = ["stone", "paper", "scissors", "lizard", "well", "fire", "water", "sponge"]
+        >>> model = ramnet.RAMTransformer()
+        >>> model.fit(words, [word[::-1] for word in words])
+        1.0
+        >>> model("a much longer text")
+        'txet regnol hcum a'
+
         >>> reverse = ramnet.PositionOnlyAttention(4, "reverse")
         >>> block = ramnet.RAMTransformerBlock(reverse, ramnet.ComputedFFN(4, "add", 2), False)
         >>> model = ramnet.RAMTransformer([block])
@@ -232,23 +250,56 @@ class RAMTransformer(Part):
         [5, 4, 3]
     """
 
-    def __init__(self, blocks: Sequence[RAMTransformerBlock] = ()) -> None:
-        self.blocks = list(blocks)
+    grown: SymbolProgram | None = None
+    seed, seconds = 0, _SECONDS  # for files that lack them
 
-    def __call__(self, x: ArrayLike) -> Array:
+    def __init__(
+        self,
+        blocks: Sequence[RAMTransformerBlock] = (),
+        *,
+        seed: int = 0,
+        seconds: float = _SECONDS,
+    ) -> None:
+        require(seed >= 0 and seconds > 0, "seed must be 0 or more, and seconds above 0")
+        self.blocks, self.seed, self.seconds = list(blocks), seed, seconds
+
+    def __call__(self, x: Any) -> Any:
+        """The answer to one prompt, in the form that its answers had, or None if it has none."""
+        if self.grown:
+            return self.grown.in_form(self.grown.answers([x])[0])
         sequence = as_sequence(x)
         for block in self.blocks:
             sequence = block(sequence)
         return sequence
 
-    def fit(self, inputs: Sequence[ArrayLike], targets: Sequence[ArrayLike]) -> float:
-        """Train the blocks from the bottom up, each to come as near the targets as it can.
+    def answers(self, prompts: Sequence[Symbols]) -> list[Answer]:
+        """A tuple of symbols for each prompt, or None. It is far faster than a call for each."""
+        return self._program().answers(prompts)
+
+    def describe(self) -> list[str]:
+        """The grown program in words: where each head goes, and what each table holds."""
+        return self._program().describe()
+
+    def trace(self, prompt: Symbols) -> dict[str, list[int]]:
+        """By head, the index in the prompt for each symbol of the answer and its end, or -1."""
+        return self._program().trace(prompt)
+
+    def _program(self) -> SymbolProgram:
+        require(self.grown, "fit a RAMTransformer with no blocks first")
+        assert self.grown
+        return self.grown
+
+    def fit(self, inputs: Sequence[Any], targets: Sequence[Any]) -> float:
+        """Grow a program, or train the blocks from the bottom up to come near the targets.
 
         The targets are first taken back through any computed FFNs at the top of the stack.
         Return the share of the sequences that then come out right.
         """
+        require(len(inputs) == len(targets) > 0, "give some sequences, and a target for each")
+        if not self.blocks:
+            self.grown = SymbolProgram(inputs, targets, self.seed, self.seconds)
+            return self.grown.share_right
         xs, ys = list(map(as_sequence, inputs)), list(map(as_sequence, targets))
-        require(len(xs) == len(ys) > 0, "give some sequences, and a target for each")
         blocks = list(self.blocks)
         while blocks and blocks[-1].attention is None and not blocks[-1].trainable:
             ys = blocks.pop()._before_ffn(ys)

@@ -2,20 +2,17 @@
 
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tallylm._base.arrays import Array
 from tallylm._base.errors import require
-from tallylm.ramnet.networks import NO_OUTPUT, RecurrentRAM
-from tallylm.ramnet.parts import Part
+from tallylm.ramnet.networks import RecurrentRAM
+from tallylm.ramnet.parts import Answer, Part, Symbols, Vocabulary
+from tallylm.ramnet.states import NO_OUTPUT
 from tallylm.ramnet.transformer import RAMSortingAttention
-
-Symbols = Sequence[Any]
-Answer = tuple[Any, ...] | None
-"""None where an empty cell left the solver without one."""
 
 
 class Solver(Part):
@@ -44,29 +41,6 @@ class Solver(Part):
 
     @abstractmethod
     def _answer(self, prompts: Sequence[Symbols]) -> list[Answer]: ...
-
-
-class Vocabulary(Part):
-    """Numbers symbols as they first appear, so their spelling cannot matter. Any other is -1."""
-
-    def __init__(self, sequences: Iterable[Iterable[Hashable]]) -> None:
-        self.symbols = list(dict.fromkeys(symbol for row in sequences for symbol in row))
-        self._restored()
-
-    def __len__(self) -> int:
-        return len(self.symbols)
-
-    def encode(self, sequence: Iterable[Hashable]) -> list[int]:
-        return [self._numbers.get(symbol, -1) for symbol in sequence]
-
-    def decode(self, numbers: Sequence[int]) -> Answer:
-        return None if -1 in numbers else tuple(self.symbols[number] for number in numbers)
-
-    def erase(self) -> None:
-        """It has no cells."""
-
-    def _restored(self) -> None:
-        self._numbers = {symbol: number for number, symbol in enumerate(self.symbols)}
 
 
 class Transducer(Solver):

@@ -16,7 +16,8 @@ from tallylm._base.arrays import Array
 from tallylm._base.errors import require
 from tallylm.ramnet.choices import ChoiceTable, EmptyCellError, Read
 from tallylm.ramnet.layers import RAMTable
-from tallylm.ramnet.solvers.base import Answer, Solver, Symbols, Vocabulary
+from tallylm.ramnet.parts import Answer, Symbols, Vocabulary
+from tallylm.ramnet.solvers.base import Solver
 
 # For `Chainer`.
 _MOST_SYMBOLS = 8  # in a sentence

@@ -11,7 +11,8 @@ from tallylm._base.errors import require
 from tallylm.ramnet.choices import MAX_ACTIONS, best_actions, counted
 from tallylm.ramnet.layers import RAMTable
 from tallylm.ramnet.parts import Part
-from tallylm.ramnet.solvers.base import Answer, Solver, Symbols, Vocabulary
+from tallylm.ramnet.parts import Answer, Symbols, Vocabulary
+from tallylm.ramnet.solvers.base import Solver
 from tallylm.ramnet.solvers.hops import Goals, Hop, Route, Stories, Wire, find_neurons
 
 Sentence = tuple[Hashable, ...]

@@ -1,0 +1,262 @@
+"""Columns of values: what a link reads, where a row stands, and feed-forward and recurrent tables.
+
+`Tally`, `Index`, `Rank`, `Distance` and `Compared` have a row for each position, `Clock` and
+`Previous` for each step, and the rest for whichever their inputs have.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from tallylm._base.arrays import Array
+from tallylm.ramnet.programs.stream import EDGE, TOKEN, Column, Stream, Words
+from tallylm.ramnet.states import run_states
+
+_COMPARISONS = "missing", "equal", "lower", "higher"
+_RADIX = 1 << 10  # of the values that a recurrent table reads from each input
+
+
+@dataclass(frozen=True)
+class Read(Column):
+    """The value of attention: `key` at the positions that a link or a head points at."""
+
+    pointer: Column
+    key: Column = TOKEN
+
+    @property
+    def holds_symbols(self) -> bool:
+        return self.key.holds_symbols
+
+    @property
+    def price(self) -> float:
+        return 1.0 if self.key == TOKEN else 2.0
+
+    def write(self, stream: Stream) -> Array:
+        values: Array = stream[self.key][stream[self.pointer]]
+        return values
+
+    def phrase(self, words: Words) -> str:
+        pointer = self.pointer.phrase(words)
+        where = f"at {pointer}" if pointer.startswith("head ") else f"({pointer})"
+        return f"{self.key.phrase(words)} {where}"
+
+    def spelled(self, number: int, words: Words) -> str:
+        return words.value(self.key, number)
+
+
+@dataclass(frozen=True)
+class Rank(Column):
+    """A table from the token to its place in an order. Unknown tokens come last."""
+
+    order: tuple[int, ...]
+    is_learned: bool
+
+    @property
+    def price(self) -> float:
+        return 1.0 + self.is_learned
+
+    def write(self, stream: Stream) -> Array:
+        ranks = np.arange(max(stream.tokens.max(), *self.order, 0) + 1) + len(self.order)
+        ranks[list(self.order)] = np.arange(len(self.order))
+        return ranks[stream.tokens]  # type: ignore[no-any-return]
+
+    def phrase(self, words: Words) -> str:
+        return f"the token's rank in {words.name('order', self)}"
+
+    def definition(self, words: Words) -> list[str]:
+        return [f"{words.name('order', self)}: {' '.join(map(words.symbol, self.order))}"]
+
+
+@dataclass(frozen=True)
+class Compared(Column):
+    """Whether the token that a link finds is missing, the same, or lower or higher in rank."""
+
+    link: Column
+    rank: Rank
+
+    nats = 1.0
+
+    def write(self, stream: Stream) -> Array:
+        ranks, found = stream[self.rank], stream[self.link]
+        outcome = 1 + (ranks[found] < ranks) + 2 * (ranks[found] > ranks)
+        return np.where(stream.tokens[found] == EDGE, 0, outcome)
+
+    def phrase(self, words: Words) -> str:
+        return f"how the token ({self.link.phrase(words)}) compares"
+
+    def spelled(self, number: int, words: Words) -> str:
+        return _COMPARISONS[number]
+
+
+@dataclass(frozen=True)
+class Distance(Column):
+    link: Column
+
+    nats = 3.0
+
+    def write(self, stream: Stream) -> Array:
+        return np.abs(stream[self.link] - stream.positions)  # type: ignore[no-any-return]
+
+    def phrase(self, words: Words) -> str:
+        return f"the distance ({self.link.phrase(words)})"
+
+
+@dataclass(frozen=True)
+class Index(Column):
+    """The distance from an edge, perhaps as a remainder."""
+
+    from_right: bool
+    modulus: int = 0
+
+    @property
+    def price(self) -> float:
+        return 2.0 if self.modulus else 4.0
+
+    def write(self, stream: Stream) -> Array:
+        index = np.abs(stream.positions - (stream.right if self.from_right else stream.left))
+        return index % self.modulus if self.modulus else index  # type: ignore[no-any-return]
+
+    def phrase(self, words: Words) -> str:
+        remainder = f" modulo {self.modulus}" if self.modulus else ""
+        index = f"the index from the {'right' if self.from_right else 'left'}{remainder}"
+        return "nothing" if self == BLANK else index
+
+
+BLANK = Index(False, 1)
+
+
+@dataclass(frozen=True)
+class Tally(Column):
+    """How often the token occurs in its prompt."""
+
+    nats = 3.0
+
+    def write(self, stream: Stream) -> Array:
+        keys = stream.example << 32 | stream.tokens
+        _, groups, counts = np.unique(keys, return_inverse=True, return_counts=True)
+        return np.where(stream.tokens == EDGE, 0, counts[groups])
+
+    def phrase(self, words: Words) -> str:
+        return "the token's count"
+
+
+@dataclass(frozen=True)
+class Paired(Column):
+    """A feed-forward table's address: two columns as one, the second with `radix` values."""
+
+    first: Column
+    second: Column
+    radix: int
+
+    def write(self, stream: Stream) -> Array:
+        return stream[self.first] * self.radix + stream[self.second].clip(max=self.radix - 1)
+
+    def phrase(self, words: Words) -> str:
+        return f"({self.first.phrase(words)}, {self.second.phrase(words)})"
+
+    def spelled(self, number: int, words: Words) -> str:
+        first, second = divmod(number, self.radix)
+        return f"({words.value(self.first, first)}, {words.value(self.second, second)})"
+
+
+@dataclass(frozen=True)
+class Clock(Column):
+    """The step's number, as a remainder, or else counted only up to `size` - 1."""
+
+    size: int
+    wraps: bool
+
+    def write(self, stream: Stream) -> Array:
+        return stream.steps % self.size if self.wraps else stream.steps.clip(max=self.size - 1)
+
+    def phrase(self, words: Words) -> str:
+        return f"the step {f'modulo {self.size}' if self.wraps else f'up to {self.size - 1}'}"
+
+
+@dataclass(frozen=True)
+class Previous(Column):
+    """The answer's own symbol, so many steps back."""
+
+    back: int
+
+    holds_symbols = True
+
+    @property
+    def price(self) -> float:
+        return 2.0 * self.back
+
+    def write(self, stream: Stream) -> Array:
+        return np.where(stream.steps < self.back, EDGE, np.roll(stream.targets, self.back))
+
+    def phrase(self, words: Words) -> str:
+        return f"the output {self.back} back"
+
+
+@dataclass(frozen=True)
+class Recurrent(Column):
+    """A table that reads some columns and its own last value: the state before each row.
+
+    It sweeps `along` the steps of an answer, or rightwards or leftwards over a prompt. The first
+    state is 0, and an input that it has never seen leaves the state as it is.
+    """
+
+    inputs: tuple[Column, ...]
+    along: str
+    addresses: tuple[int, ...] = ()  # rising
+    moves: tuple[tuple[int, ...], ...] = ()  # the next state, by address and state
+
+    @property
+    def price(self) -> float:
+        """A move is cheap to describe if many of its address's or its state's are the same."""
+        moves = np.array(self.moves)
+        unusual = min(_unlike_the_mode(moves), _unlike_the_mode(moves.T))
+        return 3.0 + unusual * math.log(2 * moves.shape[1])
+
+    def sequences(self, stream: Stream) -> tuple[Array, Array]:
+        """The address at each row in the order of the sweep, and where each example starts."""
+        addresses = np.zeros(1, np.int64)
+        for column in self.inputs:
+            addresses = addresses * _RADIX + stream[column].clip(max=_RADIX - 1)
+        offsets = stream.step_offsets if self.along == "steps" else stream.offsets
+        return self._swept(stream, addresses), offsets
+
+    def write(self, stream: Stream) -> Array:
+        addresses, offsets = self.sequences(stream)
+        known = np.array(self.addresses)
+        inputs = np.searchsorted(known, addresses).clip(max=len(known) - 1)
+        inputs[known[inputs] != addresses] = len(known)
+        moves = np.array([*self.moves, range(len(self.moves[0]))])
+        return self._swept(stream, run_states(moves, inputs, offsets))
+
+    def _swept(self, stream: Stream, values: Array) -> Array:
+        if self.along != "leftwards":
+            return values
+        return values[stream.left + stream.right - stream.positions]  # type: ignore[no-any-return]
+
+    def phrase(self, words: Words) -> str:
+        return words.name("state", self)
+
+    def definition(self, words: Words) -> list[str]:
+        inputs = " and ".join(column.phrase(words) for column in self.inputs)
+        sweep = "at each step" if self.along == "steps" else f"{self.along} over the prompt"
+        lines = [f"{self.phrase(words)} reads {inputs}, {sweep}. From 0, 1, ... it goes to"]
+        by_moves: dict[tuple[int, ...], list[str]] = {}
+        for address, moves in zip(self.addresses, self.moves, strict=True):
+            numbers = np.unravel_index(address, [_RADIX] * len(self.inputs))
+            values = map(words.value, self.inputs, map(int, numbers))
+            by_moves.setdefault(moves, []).append(" ".join(values))
+        return lines + [
+            f"  {' '.join(map(str, moves))} after {', '.join(values)}"
+            for moves, values in by_moves.items()
+        ]
+
+    def _restored(self) -> None:
+        moves = np.array(self.moves, np.int64)
+        if len(moves) != len(self.addresses) or not 0 <= moves.min() <= moves.max() < len(moves.T):
+            raise ValueError("a recurrent table leads to a state that it lacks")
+
+
+def _unlike_the_mode(rows: Array) -> int:
+    """One for each row, and one for each entry that is not its row's commonest."""
+    return sum(1 + len(row) - int(np.bincount(row).max()) for row in rows)

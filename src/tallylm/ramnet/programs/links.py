@@ -1,0 +1,243 @@
+"""Links: hard attention inside a prompt. From each position, a link points at one other.
+
+There are five kinds, by what they look for: an offset, a given symbol, a key equal to the query,
+the next key in some order, and the position that corresponds in another field or on a stack. A
+link that finds nothing points at an edge. Each `phrase` follows the word "goes".
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tallylm._base.arrays import Array
+from tallylm._kernels.jit import kernel
+from tallylm.ramnet.programs.stream import EDGE, NO_SYMBOL, Column, Stream, Words
+
+_SIDES = "left", "right"
+
+
+class Link(Column):
+    """A column of positions."""
+
+
+def nearest(stream: Stream, accepted: Array, rightwards: bool) -> Array:
+    """From each position, the nearest other that is accepted, or else the edge."""
+    marks = np.flatnonzero(accepted | (stream.tokens == EDGE))
+    passed = np.cumsum(accepted | (stream.tokens == EDGE))
+    if rightwards:
+        return np.minimum(marks[passed.clip(max=len(marks) - 1)], stream.right)  # type: ignore[no-any-return]
+    return np.maximum(np.append(0, marks[passed[:-1] - 1]), stream.left)  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Offset(Link):
+    """So many places on. It does not land on the symbol `fence`, but falls off to the edge."""
+
+    by: int
+    fence: int = NO_SYMBOL
+
+    @property
+    def price(self) -> float:
+        return (0.5 + 1.5 * max(abs(self.by) - 1, 0)) + 1.5 * (self.fence != NO_SYMBOL)
+
+    def write(self, stream: Stream) -> Array:
+        moved = (stream.positions + self.by).clip(stream.left, stream.right)
+        edge = stream.right if self.by > 0 else stream.left
+        return np.where(stream.tokens[moved] == self.fence, edge, moved)
+
+    def phrase(self, words: Words) -> str:
+        fence = f", as far as {words.symbol(self.fence)}" if self.fence != NO_SYMBOL else ""
+        return f"{abs(self.by)} {_SIDES[self.by > 0]}{fence}" if self.by else "nowhere"
+
+
+@dataclass(frozen=True)
+class Seek(Link):
+    """The nearest position with a given symbol."""
+
+    symbol: int
+    rightwards: bool
+
+    @property
+    def price(self) -> float:
+        return 1.0 if self.symbol == EDGE else 2.5
+
+    def write(self, stream: Stream) -> Array:
+        return nearest(stream, stream.tokens == self.symbol, self.rightwards)
+
+    def phrase(self, words: Words) -> str:
+        return f"{_SIDES[self.rightwards]} to {words.symbol(self.symbol)}"
+
+
+@dataclass(frozen=True)
+class Match(Link):
+    """The nearest position with the same token, as in an induction head.
+
+    With a `key`, it is the last such position in the whole prompt where that column has `value`.
+    """
+
+    rightwards: bool = False
+    key: Column | None = None
+    value: int = 0
+
+    nats = 3.0
+
+    def write(self, stream: Stream) -> Array:
+        order = np.lexsort((stream.tokens, stream.example))
+        group = (stream.example << 32 | stream.tokens)[order]
+        index = np.arange(len(order))
+        if self.key:
+            accepted = (stream[self.key] == self.value) & (stream.positions < stream.right - 1)
+            latest = np.maximum.accumulate(np.where(accepted[order], index, 0))
+            found = latest[np.searchsorted(group, group, "right") - 1]
+            exists = accepted[order[found]]
+        else:
+            found = (index + (1 if self.rightwards else -1)).clip(0, len(order) - 1)
+            exists = found != index
+        links: Array = (stream.right if self.rightwards else stream.left).copy()
+        exists &= (group[found] == group) & (stream.tokens[order] != EDGE)
+        links[order[exists]] = order[found[exists]]
+        return links
+
+    def phrase(self, words: Words) -> str:
+        if not self.key:
+            return f"{_SIDES[self.rightwards]} to the same token"
+        value = words.value(self.key, self.value)
+        return f"to the same token where {self.key.phrase(words)} is {value}"
+
+
+@dataclass(frozen=True)
+class Change(Link):
+    """The nearest position with another token."""
+
+    rightwards: bool
+
+    nats = 3.5
+
+    def write(self, stream: Stream) -> Array:
+        beside = np.roll(stream.tokens, 1 if self.rightwards else -1)
+        return nearest(stream, stream.tokens != beside, self.rightwards)
+
+    def phrase(self, words: Words) -> str:
+        return f"{_SIDES[self.rightwards]} to another token"
+
+
+@dataclass(frozen=True)
+class Ordered(Link):
+    """The position whose key comes next. From the left edge it finds the least, or the greatest.
+
+    Equal keys come in the prompt's order, or with `distinct` only the first of them does.
+    """
+
+    key: Column
+    descending: bool = False
+    distinct: bool = False
+
+    @property
+    def price(self) -> float:
+        return 2.0 + self.distinct
+
+    def write(self, stream: Stream) -> Array:
+        keys = stream[self.key] * (-1 if self.descending else 1)
+        side = (stream.positions == stream.right).astype(int) - (stream.positions == stream.left)
+        order = np.lexsort((keys, side, stream.example))  # each edge keeps its place
+        fresh = (keys[order] != np.roll(keys[order], 1)) | np.roll(side < 0, 1)
+        links = np.empty_like(order)
+        links[order] = order[nearest(stream, fresh | (not self.distinct), True)]
+        return links
+
+    def phrase(self, words: Words) -> str:
+        which = ("least", "greatest")[self.descending] + " value" * self.distinct
+        return f"to the next {which} of {self.key.phrase(words)}"
+
+
+@dataclass(frozen=True)
+class Aligned(Link):
+    """The same place in the next field, counted from its left or right end.
+
+    Fields lie between the symbols `fence`, and the last leads to the first. With no fence they are
+    the prompt's halves, or from the right the prompt and its mirror image.
+    """
+
+    fence: int
+    from_right: bool
+
+    nats = 3.0
+
+    def write(self, stream: Stream) -> Array:
+        here, left, right = stream.positions, stream.left, stream.right
+        if self.fence == NO_SYMBOL:
+            half = (right - left - 1) // 2
+            other = np.where(here - left <= half, here + half, here - half)
+            return left + right - here if self.from_right else other
+        fences = stream.tokens == self.fence
+        opens, closes = nearest(stream, fences, False), nearest(stream, fences, True)
+        before = np.where(closes == right, left, closes)  # the position before the other field
+        after = closes[before]
+        other = after - (closes - here) if self.from_right else before + (here - opens)
+        inside = (before < other) & (other < after) & ~fences & (stream.tokens != EDGE)
+        return np.where(inside, other, left if self.from_right else right)
+
+    def phrase(self, words: Words) -> str:
+        if self.fence == NO_SYMBOL:
+            return f"to {'the mirror position' if self.from_right else 'the other half'}"
+        side, fence = _SIDES[self.from_right], words.symbol(self.fence)
+        return f"to the same place from the {side} in the next field between {fence}"
+
+
+@dataclass(frozen=True)
+class Stacked(Link):
+    """The top of a stack, as it stands before the position. With no `pushes`, all others push."""
+
+    pops: tuple[int, ...]
+    pushes: tuple[int, ...] = ()
+
+    nats = 4.0
+
+    def write(self, stream: Stream) -> Array:
+        pops = np.isin(stream.tokens, self.pops)
+        pushes = np.isin(stream.tokens, self.pushes) if self.pushes else ~pops
+        tops = np.empty(len(pops), np.int64)
+        _stack_tops(stream.left, pushes, pops, tops)
+        return tops
+
+    def phrase(self, words: Words) -> str:
+        pops, pushes = (" ".join(map(words.symbol, each)) for each in (self.pops, self.pushes))
+        return f"to the top of a stack (pop: {pops}; push: {pushes or 'the rest'})"
+
+
+@kernel
+def _stack_tops(left: Array, pushes: Array, pops: Array, tops: Array) -> None:
+    top = 0
+    for position in range(len(tops)):
+        if position == left[position]:
+            top = position
+        tops[position] = top
+        if pushes[position]:
+            top = position
+        elif pops[position]:
+            top = tops[top]
+
+
+@dataclass(frozen=True)
+class Chain(Link):
+    """Several links in turn: a head that starts where another ended."""
+
+    links: tuple[Link, ...]
+
+    @property
+    def price(self) -> float:
+        return 1.0 * len(self.links)
+
+    def follow(self, stream: Stream, positions: Array) -> Array:
+        for link in self.links:
+            positions = stream[link][positions]
+        return positions
+
+    def write(self, stream: Stream) -> Array:
+        return self.follow(stream, stream.positions)
+
+    def phrase(self, words: Words) -> str:
+        return ", then ".join(link.phrase(words) for link in self.links) or "nowhere"
+
+
+STAY = Offset(0)

@@ -1,0 +1,119 @@
+"""A grown program: its output tables, and through their wires every part below them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tallylm._base.arrays import Array, spans
+from tallylm.ramnet.parts import Part
+from tallylm.ramnet.programs.columns import Previous
+from tallylm.ramnet.programs.heads import Head
+from tallylm.ramnet.programs.output import Copied, OutputTables, Scorer
+from tallylm.ramnet.programs.stream import EDGE, NO_SYMBOL, Column, Ids, Stream, Words
+
+_STEPS_AT_ONCE = 1 << 22
+_MOST_STEPS = 1 << 20  # in one answer
+_STRETCHES = 1.25, 16  # of the longest answer that training would lead one to expect
+
+
+class Program(Part):
+    """Maps rows of symbol numbers to others.
+
+    Args:
+        stream: The examples to write the tables from.
+        wiring: What the output neurons read.
+        backwards: Whether the stream's answers are reversed, so that the last symbol comes first.
+    """
+
+    def __init__(self, stream: Stream, wiring: Sequence[Column], backwards: bool) -> None:
+        self.backwards = backwards
+        self.steps_a_position = float(
+            (np.diff(stream.step_offsets) / np.diff(stream.offsets)).max()
+        )
+        offers = [wire for wire in wiring if isinstance(wire, Copied)]
+        address = [wire for wire in wiring if wire not in offers]
+        self.output = OutputTables(stream, _by_importance(stream, address, offers), offers)
+
+    @property
+    def wiring(self) -> tuple[Column, ...]:
+        return *self.output.address, *self.output.offers
+
+    def parts(self) -> list[Column]:
+        return list(dict.fromkeys(part for wire in self.wiring for part in wire.parts()))
+
+    def wrong(self, stream: Stream) -> Array:
+        """A mask of the examples of a training stream that it gets wrong."""
+        missed = self._symbols(stream.table(self.wiring)) != stream.targets
+        return np.bincount(stream.step_example, missed, len(stream.prompts)) > 0
+
+    def answers(self, prompts: Sequence[Ids]) -> list[Ids | None]:
+        """None where a cell is empty, or the answer does not end."""
+        answers: list[Ids | None] = [None] * len(prompts)
+        waiting = list(range(len(prompts)))
+        for stretch in _STRETCHES:
+            sizes = np.array([len(prompts[n]) + 2 for n in waiting], int)
+            steps = (stretch * self.steps_a_position * sizes + 8).clip(max=_MOST_STEPS).astype(int)
+            endless = []
+            for start, stop in spans(len(waiting), max(1, _STEPS_AT_ONCE // steps.max(initial=1))):
+                stream = Stream([prompts[n] for n in waiting[start:stop]], steps[start:stop])
+                rows = np.split(self._written(stream), stream.step_offsets[1:-1])
+                for n, row in zip(waiting[start:stop], rows, strict=True):
+                    if not len(ends := np.flatnonzero(row <= EDGE)):
+                        endless.append(n)
+                    elif row[ends[0]] == EDGE:
+                        answers[n] = row[: ends[0]][:: -1 if self.backwards else 1].tolist()
+            waiting = endless
+        return answers
+
+    def trace(self, prompt: Ids, length: int, words: Words) -> dict[str, list[int]]:
+        """Where each head points for each symbol of an answer of this length, and for its end."""
+        stream, trace = Stream([prompt], [length + 1]), {}
+        for head in self.parts():
+            if isinstance(head, Head):
+                found = np.where(stream[head] > len(prompt), NO_SYMBOL, stream[head] - 1).tolist()
+                trace[head.phrase(words)] = found[-2::-1] + found[-1:] if self.backwards else found
+        return trace
+
+    def describe(self, words: Words) -> list[str]:
+        lines = [line for part in self.parts() for line in part.definition(words)]
+        order = ["The answer is written from its last symbol to its first."] * self.backwards
+        return [*order, *lines, *self.output.describe(words)]
+
+    def _symbols(self, values: Array) -> Array:
+        return self.output.symbols(*np.split(values, [len(self.output.address)]))
+
+    def _written(self, stream: Stream) -> Array:
+        """The symbol at every step. They are found in turn only if the wiring reads them back."""
+        values = stream.table(self.wiring)
+        fed_back = {
+            row: part.back
+            for row, wire in enumerate(self.wiring)
+            for part in wire.parts()
+            if isinstance(part, Previous)
+        }
+        if not fed_back:
+            return self._symbols(values)
+        written = np.zeros_like(stream.targets)
+        rows, stops = stream.step_offsets[:-1], stream.step_offsets[1:]
+        for step in range(_MOST_STEPS):
+            if not len(rows):
+                break
+            for row, back in fed_back.items():
+                values[row, rows] = written[rows - back] if step >= back else EDGE
+            written[rows] = self._symbols(values[:, rows])
+            going = (written[rows] > EDGE) & (rows + 1 < stops)
+            rows, stops = rows[going] + 1, stops[going]
+        return written
+
+
+def _by_importance(stream: Stream, address: list[Column], offers: Sequence[Column]) -> list[Column]:
+    """An empty cell falls back on a shorter address, so the wire that matters least goes last."""
+    if len(address) < 2:
+        return address
+    scorer = Scorer(stream)
+    kept, offered, dropped = scorer.wires(address), scorer.wires(offers), []
+    while kept:
+        least = min(kept, key=lambda wire: scorer.cost([w for w in kept if w != wire] + offered))
+        kept.remove(least)
+        dropped.append(scorer.columns[least])
+    return dropped[::-1]
