@@ -114,6 +114,15 @@ def test_it_trains_on_short_strings_and_tests_on_long_ones():
     assert problem in Chomsky(only="parity,reverse", examples=460).problems(0)
 
 
+def test_a_network_gets_the_same_examples_but_fewer_long_answers():
+    ours, theirs = (
+        list(Chomsky(only="parity,reverse", model=model).problems(0))
+        for model in ("ram-transformer", "gpt")
+    )
+    assert (theirs[0], theirs[1].train) == (ours[0], ours[1].train)
+    assert theirs[1].tests["reverse"].examples == ours[1].tests["reverse"].examples[2::5]
+
+
 def test_the_table_has_means_best_seeds_and_counts(monkeypatch):
     class Reverser:
         """Seed 0 reverses. Seed 1 gives up on the last quarter, and so is never exact."""

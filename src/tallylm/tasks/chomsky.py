@@ -14,7 +14,7 @@ from statistics import fmean
 from typing import Any
 
 from tallylm.tasks.base import Example, Split, TaskResult
-from tallylm.tasks.learners import Answer, Problem
+from tallylm.tasks.learners import NETWORKS, Answer, Problem
 from tallylm.tasks.trials import (
     TRAINING_EXAMPLES,
     ExampleTask,
@@ -26,6 +26,7 @@ from tallylm.tasks.trials import (
 
 TRAINED_LENGTHS, TESTED_LENGTHS = range(1, 41), range(41, 501)
 SOLVED = 0.9
+_EXAMPLES, _NETWORK_STRIDE = 200, 5
 
 _MODULUS = 5
 _DIGITS = "01234"
@@ -200,20 +201,24 @@ class Chomsky(ExampleTask):
         self,
         *,
         only: str | None = None,
-        examples: int = 200,
+        examples: int | None = None,
         training_examples: int = TRAINING_EXAMPLES,
         **options: Any,
     ) -> None:
         """`only` lists the tasks to run, and `examples` is the size of each one's test."""
         super().__init__(**options)
         self.names = chosen(only, GENERATORS)
-        self.examples = checked_count(examples, "--examples", 100_000)
+        self.examples = checked_count(_EXAMPLES if examples is None else examples, "--examples")
+        # A network takes up to a second to write one long answer.
+        self._stride = _NETWORK_STRIDE if examples is None and self.model in NETWORKS else 1
         self.training_examples = checked_count(training_examples, "--training-examples")
 
     def problems(self, seed: int) -> Iterator[Problem]:
         for name in self.names:
             rng, draw = Random(f"{name} {seed}"), GENERATORS[name]
             test = [draw(rng, length) for length in spread_lengths(rng, self.examples)]
+            if any(len(example.answer) > 1 for example in test):
+                test = test[self._stride // 2 :: self._stride]
             lengths = rng.choices(TRAINED_LENGTHS, k=self.training_examples)
             yield Problem(name, [draw(rng, n) for n in lengths], {name: Split(test, False)})
 
