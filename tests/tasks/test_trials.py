@@ -1,5 +1,7 @@
 """The path that fits any model on a list of examples. A stand-in shows what a model is given."""
 
+import subprocess
+import sys
 from pathlib import Path
 from random import Random
 
@@ -99,6 +101,24 @@ def test_shuffled_answers_fall_to_the_baseline(fitted, files):
 def test_the_command_prints_a_single_program(fitted, files, cli):
     arguments = [word for name, value in (files | RAM).items() for word in (f"--{name}", value)]
     assert cli("task", "custom", *arguments).endswith("program:\n  recall 100 answers\n")
+
+
+def test_the_ram_transformer_needs_no_pytorch(files):
+    code = (
+        "import sys, tallylm; tallylm.task('custom', train='a.jsonl', test='a.jsonl', seeds=1, "
+        "model='ram-transformer', seconds=1); sys.exit('torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("control", [None, "renamed", "erased", "shuffled"])
+def test_the_ram_transformer_learns_and_falls_under_the_controls(control):
+    options = {"examples": 10, "training_examples": 300, "control": control, **RAM}
+    seconds = 2 if control == "shuffled" else None
+    result = tallylm.task("chomsky", only="reverse", seconds=seconds, **options)
+    learns = control in (None, "renamed")
+    assert result.table["reverse"]["exact"] == learns
+    assert result.score == 1 if learns else result.score < result.baseline + 0.1
 
 
 def test_a_specialist_is_named_as_one():

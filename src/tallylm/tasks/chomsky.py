@@ -13,8 +13,9 @@ from random import Random
 from statistics import fmean
 from typing import Any
 
+from tallylm.ramnet.parts import Answer
 from tallylm.tasks.base import Example, Split, TaskResult
-from tallylm.tasks.learners import NETWORKS, Answer, Problem
+from tallylm.tasks.learners import NETWORKS, Problem
 from tallylm.tasks.trials import (
     TRAINING_EXAMPLES,
     ExampleTask,

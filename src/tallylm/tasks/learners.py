@@ -9,13 +9,13 @@ from tallylm._base.errors import needing_extra, require
 from tallylm._base.options import given, refuse_unknown
 from tallylm._runtime.parallel import map_processes
 from tallylm.ramnet import RAMTransformer
+from tallylm.ramnet.parts import Answer
 from tallylm.ramnet.solvers import Solver
 from tallylm.tasks.base import Example, Split
 
 RAM_TRANSFORMER, SPECIALIST, NETWORKS = "ram-transformer", "specialist", ("gpt", "looped")
 
 T = TypeVar("T")
-Answer = tuple[Any, ...] | None
 
 
 class Problem(NamedTuple):

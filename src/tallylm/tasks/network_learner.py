@@ -11,8 +11,9 @@ from tallylm._runtime.devices import choose_device, torch_threads
 from tallylm.models.neural.attention import Cache
 from tallylm.models.neural.design import design_of
 from tallylm.models.neural.network import Transformer
+from tallylm.ramnet.parts import Answer
 from tallylm.tasks.base import Example
-from tallylm.tasks.learners import Answer, Fitted, Learner, Problem, T
+from tallylm.tasks.learners import Fitted, Learner, Problem, T
 from tallylm.tasks.prompted import ListedTask
 from tallylm.tasks.prompted_study import END, Coder, by_length, length_of, map_seeds
 

@@ -85,7 +85,7 @@ def read_babi(path: Path) -> list[Story]:
 class Babi(ExampleTask):
     """bAbI's 20 kinds of question on short stories."""
 
-    default_model = "specialist"
+    default_model = "ram-transformer"
     solver = StoryReader
     reference = "MemNN, with supporting facts: 0.93; MemN2N: 0.876; LSTM: 0.49"
     structure = (

@@ -28,7 +28,7 @@ class GeneratedTask(ExampleTask):
 class Parity(GeneratedTask):
     """Whether a string's ones are odd, learned from strings of up to 8 bits."""
 
-    default_model = "specialist"
+    default_model = "ram-transformer"
     solver = Transducer
     structure = "one sweep from the left, with up to 4 states; short strings first"
 
@@ -46,7 +46,7 @@ class Parity(GeneratedTask):
 class Arithmetic(GeneratedTask):
     """Sums and differences, learned from 5 digits with no carries shown."""
 
-    default_model = "specialist"
+    default_model = "ram-transformer"
     solver = Transducer
     structure = "one sweep with up to 4 states; short sums first"
     layout = "digits in columns, lowest first"

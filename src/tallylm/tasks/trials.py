@@ -20,9 +20,10 @@ from typing import Any, ClassVar, NamedTuple
 from tallylm._base import progress
 from tallylm._base.errors import require
 from tallylm._runtime.parallel import map_processes
+from tallylm.ramnet.parts import Answer
 from tallylm.ramnet.solvers import Solver
 from tallylm.tasks.base import Example, Split, TaskResult
-from tallylm.tasks.learners import SPECIALIST, Answer, Problem, choose_learner
+from tallylm.tasks.learners import SPECIALIST, Problem, choose_learner
 
 TRAINING_EXAMPLES = 10_000
 _CONTROLS = ("erased", "shuffled", "renamed")
