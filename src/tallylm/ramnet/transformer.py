@@ -5,7 +5,7 @@ First come the attentions that only move whole tokens, by position or by order. 
 """
 
 from collections.abc import Sequence
-from itertools import combinations
+from itertools import combinations, product
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from tallylm._base.arrays import Array
 from tallylm._base.errors import require
+from tallylm.ramnet.assembly import CANCELS, Shares, fit_best, fit_stack, shares_right
 from tallylm.ramnet.attention import Downstream, RAMCrossAttention, SoftRAMAttention, as_sequence
 from tallylm.ramnet.layers import from_bits, to_bits
 from tallylm.ramnet.networks import RecurrentRAM
@@ -152,18 +153,20 @@ def _trainable(part: Any) -> bool:
     return bool(getattr(part, "trainable", hasattr(part, "fit")))
 
 
-def _share_right(part: Any, inputs: Sequence[ArrayLike], targets: Sequence[ArrayLike]) -> float:
-    return float(np.mean(list(map(np.array_equal, map(part, inputs), targets))))
-
-
 class RAMTransformerBlock(Part):
     """Computes `h = x XOR attention(x)`, and then `y = h XOR ffn(h)`.
+
+    To move or replace a token, a part's input must leave the stream. So each part has a head that
+    reads that input, which cancels it in the XOR. `fit` switches these heads on where that helps,
+    and `cancels` says whether the attention's and the FFN's are on.
 
     Args:
         attention: A part that maps sequences, or None.
         ffn: A part that maps tokens, or None.
         residual: If false there is no XOR, and the block is `ffn(attention(x))`.
     """
+
+    cancels = (False, False)  # also for the files that lack it
 
     def __init__(self, attention: Any = None, ffn: Any = None, residual: bool = True) -> None:
         self.attention, self.ffn, self.residual = attention, ffn, residual
@@ -174,35 +177,50 @@ class RAMTransformerBlock(Part):
         return _trainable(self.attention) or _trainable(self.ffn)
 
     def __call__(self, x: ArrayLike) -> Array:
-        return self._through(self.ffn, self._through(self.attention, as_sequence(x)))
+        return self._fed_forward(self._attended(as_sequence(x)))
 
     def fit(self, inputs: Sequence[ArrayLike], targets: Sequence[ArrayLike]) -> float:
         """Train both parts, and return the share of the sequences that then come out right."""
-        xs, ys = list(map(as_sequence, inputs)), list(map(as_sequence, targets))
-        alike = xs and [x.shape for x in xs] == [y.shape for y in ys]
-        require(alike, "give some sequences, each with a target of the same shape")
+        return fit_stack([self], list(map(as_sequence, inputs)), list(map(as_sequence, targets)))
+
+    def _fit(self, xs: list[Array], ys: list[Array]) -> None:
+        # To copy, empty tables are best: they hold for any sequence.
+        if self.residual and all(map(np.array_equal, xs, ys)):
+            self.erase()
+            for cancels in CANCELS:
+                self.cancels = cancels
+                if shares_right(map(self, xs), ys)[0] == 1:
+                    return
+
+        def choices(part: Any) -> list[bool]:
+            if part is None or not self.residual:
+                return [False]
+            # A flipping FFN passes unseen tokens on, which a residual would turn to zeros.
+            return [True, False] if getattr(part, "flip", False) else [False, True]
+
         # Either the attention maps values as well, or it only routes and leaves that to the FFN.
         routes = self.ffn is not None and isinstance(self.attention, _ROUTERS)
-        share = self._fit(xs, ys, False)
-        if share < 1 and routes and _trainable(self.attention):
-            if (other := self._fit(xs, ys, True)) >= share:
-                return other
-            self._fit(xs, ys, False)
-        return share
+        routing = [False, True] if routes and _trainable(self.attention) else [False]
+        plans = product(routing, choices(self.ffn), choices(self.attention))
+        fit_best(plans, lambda plan: self._fit_by(xs, ys, *plan))
 
-    def _fit(self, xs: list[Array], ys: list[Array], only_routes: bool) -> float:
+    def _fit_by(
+        self, xs: list[Array], ys: list[Array], only_routes: bool, ffn: bool, attention: bool
+    ) -> Shares:
         def result(queries: Array, keys: Array) -> Array:
-            hidden = self._joined(queries, keys)
-            return hidden if _trainable(self.ffn) else self._through(self.ffn, hidden)
+            hidden = self._joined(queries, keys, attention)
+            return hidden if _trainable(self.ffn) else self._fed_forward(hidden)
 
+        self.cancels = attention, ffn
         if only_routes:
             self.attention.fit(xs, ys, Downstream(result, _trainable(self.ffn)))
         elif _trainable(self.attention):
-            self.attention.fit(xs, list(map(self._joined, xs, self._before_ffn(ys))))
+            pairs = zip(xs, self._before_ffn(ys), strict=True)
+            self.attention.fit(xs, [self._joined(x, y, attention) for x, y in pairs])
         if _trainable(self.ffn):
-            hidden = np.concatenate([self._through(self.attention, x) for x in xs])
-            self.ffn.fit(hidden, self._joined(hidden, np.concatenate(ys)))
-        return _share_right(self, xs, ys)
+            hidden = np.concatenate(list(map(self._attended, xs)))
+            self.ffn.fit(hidden, self._joined(hidden, np.concatenate(ys), ffn))
+        return shares_right(map(self, xs), ys)
 
     def _before_ffn(self, targets: list[Array]) -> list[Array]:
         """Tokens that a computed FFN turns into the targets, where there are any."""
@@ -212,15 +230,18 @@ class RAMTransformerBlock(Part):
         require(bits <= _MOST_BITS_TO_INVERT, "training below a computed FFN takes up to 20 bits")
         every = to_bits(np.arange(2**bits), bits)
         sources = every.copy()
-        sources[from_bits(self._through(self.ffn, every))] = every
+        sources[from_bits(self._fed_forward(every))] = every
         return [sources[from_bits(y)] for y in targets]
 
-    def _through(self, part: Any, x: Array) -> Array:
-        return x if part is None else self._joined(x, part(x))
+    def _attended(self, x: Array) -> Array:
+        return x if self.attention is None else self._joined(x, self.attention(x), self.cancels[0])
 
-    def _joined(self, x: Array, other: Array) -> Array:
+    def _fed_forward(self, x: Array) -> Array:
+        return x if self.ffn is None else self._joined(x, self.ffn(x), self.cancels[1])
+
+    def _joined(self, x: Array, other: Array, cancelled: bool) -> Array:
         """XOR undoes itself, so this also turns a wanted output into a sublayer's target."""
-        return x ^ other if self.residual else other
+        return x ^ other if self.residual and not cancelled else other
 
 
 class RAMTransformer(Part):
@@ -300,14 +321,7 @@ class RAMTransformer(Part):
             self.grown = SymbolProgram(inputs, targets, self.seed, self.seconds)
             return self.grown.share_right
         xs, ys = list(map(as_sequence, inputs)), list(map(as_sequence, targets))
-        blocks = list(self.blocks)
-        while blocks and blocks[-1].attention is None and not blocks[-1].trainable:
-            ys = blocks.pop()._before_ffn(ys)
-        for block in blocks:
-            if block.trainable:
-                block.fit(xs, ys)
-            xs = list(map(block, xs))
-        return _share_right(self, inputs, targets)
+        return fit_stack(self.blocks, xs, ys)
 
 
 class RAMEncoderDecoder(Part):
