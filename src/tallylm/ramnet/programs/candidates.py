@@ -36,9 +36,9 @@ from tallylm.ramnet.programs.links import (
 )
 from tallylm.ramnet.programs.stream import EDGE, NO_SYMBOL, TOKEN, Column, Stream
 
-_MOST_SEPARATORS, _MOST_POPS = 3, 6
+_MOST_SEPARATORS, _MOST_POPS, _MOST_LOOKUPS = 3, 5, 3
 _MOST_RANKED = 512  # symbols
-_PROBES = 96  # examples on which long starts are tried
+_PROBES = 64  # examples on which long starts are tried
 _LONG_STARTS = 6
 _MOST_REPEATS = 4
 _BOTH = False, True
@@ -53,50 +53,48 @@ class Candidates:
 
     def __init__(self, stream: Stream, alphabetical: Sequence[int]) -> None:
         self.stream, self.separators = stream, separators(stream)
-        self.rank = Rank(tuple(alphabetical), False)
-        self.orders = self._orders()
-        self.stacks = self._stacks()
-        fences = [NO_SYMBOL, *self.separators]
+        self.rank, fences = Rank(tuple(alphabetical), False), [NO_SYMBOL, *self.separators]
         self.strides = [Offset(by, fence) for by in (1, -1) for fence in fences]
+        seeks = [Seek(symbol, side) for symbol in self.separators for side in _BOTH]
+        lengths = [Distance(link) for link in (*seeks, *map(Change, _BOTH))]
+        self.orders, self.stacks = self._orders(lengths[1::2]), self._stacks()
+        self.landmarks = [*self._landmarks(), *(Chain((order,)) for order in self.orders)]
         self.lookups = self._lookups()
         neighbours: list[Link] = [
             *map(Offset, (1, -1, 2, -2)),
-            *(kind(side) for kind in (Match, Change) for side in _BOTH),
+            *map(Match, ("previous", "next")),
+            *map(Change, _BOTH),
             *(Aligned(fence, side) for fence in fences for side in _BOTH),
             *self.stacks,
-            *self.lookups,
         ]
-        seeks = [Seek(symbol, side) for symbol in (EDGE, *self.separators) for side in _BOTH]
-        links = [*neighbours, *seeks, *self.strides, *self.orders, Offset(3), Offset(-3)]
-        self.links: list[Link] = stream.distinct(links)  # type: ignore[assignment]
+        jumps = [*seeks, *(Seek(EDGE, side) for side in _BOTH), Offset(3), Offset(-3)]
+        self.links = stream.distinct(
+            [*neighbours, *self.lookups, *jumps, *self.strides, *self.orders]
+        )
         near = [link for link in neighbours if link in self.links]
         radix = int(stream.tokens.max()) + 1
+        paired = [link for link in near if isinstance(link, Stacked | Aligned)]
         self.keys = stream.distinct(
             [
                 TOKEN,
-                Tally(),
+                *map(Tally, fences),
                 *(Index(side, modulus) for side in _BOTH for modulus in (0, 2, 3)),
-                *(Read(link) for link in near),
-                *(Compared(link, self.rank) for link in near if link not in self.lookups),
-                *(Distance(link) for link in (*seeks[2:], *map(Change, _BOTH))),
-                *(
-                    Paired(TOKEN, Read(link), radix)
-                    for link in near
-                    if radix**2 <= LAST_BIT and isinstance(link, Stacked | Aligned)
-                ),
+                *(Read(link) for link in (*near, *self.lookups, *seeks)),
+                *(Compared(link, self.rank) for link in near),
+                *lengths,
+                *(Paired(TOKEN, Read(link), radix) for link in paired if radix**2 <= LAST_BIT),
             ]
         )
 
     def walks(self) -> list[Walk]:
         """From each landmark by each stride, in each order, down each stack, and from afar."""
         moves = [STAY, *self.strides, Offset(2), Offset(-2)]
-        landmarks = self._landmarks()
-        walks = [Walk(start, link) for start in landmarks for link in moves]
+        walks = [Walk(start, link) for start in self._landmarks() for link in moves]
         walks += [Walk(Chain((order,)), link) for order in self.orders for link in (order, STAY)]
         walks += [Walk(Chain((TO_THE_END, stack)), stack) for stack in self.stacks]
-        for start in self._long_starts([*landmarks, *(Chain((order,)) for order in self.orders)]):
+        for start in self._long_starts():
             walks += [Walk(start, link) for link in (STAY, *self.strides, start.links[-1])]
-        return self.stream.distinct(walks)  # type: ignore[return-value]
+        return self.stream.distinct(walks)
 
     def views(self, heads: Sequence[Column]) -> list[Column]:
         """Every key, as each of these heads sees it."""
@@ -114,36 +112,41 @@ class Candidates:
         paths += [(Seek(symbol, True),) for symbol in self.separators]
         return list(map(Chain, paths))
 
-    def _long_starts(self, landmarks: list[Chain]) -> list[Chain]:
-        """Look ahead: two more links, or one several times, that find an answer's first symbol."""
+    def _probes(self) -> tuple[Array, Array]:
+        """For some examples, where each landmark is, and the answer's first symbol."""
         stream, edges = self.stream, self.stream.offsets[:-1][-_PROBES:]
-        firsts = stream.targets[stream.step_offsets[:-1][-_PROBES:]]
-        table = stream.table(self.links)
+        found = np.array([landmark.follow(stream, edges) for landmark in self.landmarks])
+        return found, stream.targets[stream.step_offsets[:-1][-_PROBES:]]
+
+    def _long_starts(self) -> list[Chain]:
+        """Look ahead: two more links, or one several times, that find an answer's first symbol."""
+        (starts, firsts), table = self._probes(), self.stream.table(self.links)
+        tokens, every = self.stream.tokens, np.arange(len(table))
         prices = np.array([link.full_price + 1 for link in self.links])
-        every, found = np.arange(len(table)), []
-        for landmark in landmarks:
-            reached = table[:, landmark.follow(stream, edges)]
-            tried = [(reached, every[:, None])]
-            tried += [(table[:, reached].swapaxes(0, 1), np.array(list(product(every, every))))]
+        pairs, found = np.array(list(product(every, every))), []
+        for landmark, start in zip(self.landmarks, starts, strict=True):
+            reached = table[:, start]
+            tried = [(reached, every[:, None]), (table[:, reached].swapaxes(0, 1), pairs)]
             for times in range(2, _MOST_REPEATS + 1):
                 reached = table[every[:, None], reached]
                 tried += [(reached, every[:, None].repeat(times, 1))] * (times > 2)
             for positions, paths in tried:
-                hits = (stream.tokens[positions] == firsts).sum(-1).ravel()
+                hits = (tokens[positions] == firsts).sum(-1).ravel()
                 merits = hits - 0.3 * (prices[paths].sum(1) + landmark.full_price)
-                links = [self.links[row] for row in paths[merits.argmax()]]
-                found.append((merits.max(), Chain((*landmark.links, *links))))
-        found.sort(key=lambda pair: -pair[0])
-        starts = {start.follow(stream, edges).tobytes(): None for start in landmarks}
-        for _, start in found:
-            starts.setdefault(start.follow(stream, edges).tobytes(), start)  # type: ignore[arg-type]
-        return [start for start in starts.values() if start][:_LONG_STARTS]
+                best = merits.argmax()
+                links = [self.links[row] for row in paths[best]]
+                where = positions.reshape(-1, len(firsts))[best]
+                found.append((merits[best], where, Chain((*landmark.links, *links))))
+        chains: dict[bytes, Chain | None] = {row.astype(np.int32).tobytes(): None for row in starts}
+        for _, where, chain in sorted(found, key=lambda each: -each[0]):
+            chains.setdefault(where.tobytes(), chain)
+        return [chain for chain in chains.values() if chain][:_LONG_STARTS]
 
-    def _orders(self) -> list[Link]:
-        keys = [self.rank, Rank(_learned_order(self.stream), True), Tally()]
-        return [
-            Ordered(key, down, distinct) for key in keys for down in _BOTH for distinct in _BOTH
-        ]
+    def _orders(self, lengths: Sequence[Column]) -> list[Link]:
+        ranks = [self.rank, Rank(_learned_order(self.stream), True)]
+        orders = [Ordered(key, *options) for key in ranks for options in product(_BOTH, _BOTH)]
+        orders += [Ordered(Tally(), descending) for descending in _BOTH]
+        return self.stream.distinct([*orders, *(Ordered(key, True) for key in lengths)])
 
     def _stacks(self) -> list[Link]:
         """One symbol pops; or those that end prompts pop, and those that begin them push."""
@@ -158,10 +161,25 @@ class Candidates:
         return [*(Stacked((symbol,)) for symbol in singles), *paired]
 
     def _lookups(self) -> list[Link]:
-        """To the same token, where it stands as a key, and on to its value."""
-        matches = [Match(), Match(False, Index(False, 2), 0), Match(False, Index(False, 2), 1)]
-        matches += [Match(False, Read(s), f) for f in self.separators for s in (RIGHT, LEFT)]
-        return [Chain((match, Offset(by))) for match in matches for by in (1, 2, -1, -2)]
+        """To an equal token that stands as a key, and on to its value. Few are worth keeping."""
+        keys: list[tuple[Column | None, int]] = [
+            (None, 0),
+            (Index(False, 2), 0),
+            (Index(False, 2), 1),
+        ]
+        keys += [(Read(side), symbol) for symbol in self.separators for side in (RIGHT, LEFT)]
+        matches = [Match(which, *key) for key in keys for which in ("previous", "first")]
+        lookups = [Chain((match, Offset(by))) for match in matches for by in (1, 2, -1, -2)]
+        starts, firsts = self._probes()
+
+        def merit(lookup: Chain) -> float:
+            reached, hits = starts, []
+            for _ in range(_MOST_REPEATS):
+                reached = lookup.follow(self.stream, reached)
+                hits.append((self.stream.tokens[reached] == firsts).sum(1).max())
+            return float(max(hits) - 0.3 * lookup.full_price)
+
+        return [*sorted(lookups, key=merit, reverse=True)[:_MOST_LOOKUPS]]
 
 
 def separators(stream: Stream, most: int = _MOST_SEPARATORS) -> list[int]:

@@ -6,11 +6,12 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from tallylm._base.arrays import Array
-from tallylm.ramnet.programs.stream import EDGE, TOKEN, Column, Stream, Words
+from tallylm.ramnet.programs.stream import EDGE, NO_SYMBOL, TOKEN, Column, Stream, Words
 from tallylm.ramnet.states import run_states
 
 _COMPARISONS = "missing", "equal", "lower", "higher"
@@ -128,17 +129,25 @@ BLANK = Index(False, 1)
 
 @dataclass(frozen=True)
 class Tally(Column):
-    """How often the token occurs in its prompt."""
+    """How often the token occurs in its prompt, or with a `fence` in the other fields."""
+
+    fence: int = NO_SYMBOL
 
     nats = 3.0
 
     def write(self, stream: Stream) -> Array:
-        keys = stream.example << 32 | stream.tokens
-        _, groups, counts = np.unique(keys, return_inverse=True, return_counts=True)
-        return np.where(stream.tokens == EDGE, 0, counts[groups])
+        def counts_within(groups: Array) -> Array:
+            _, inverse, counts = np.unique(groups << 32 | stream.tokens, False, True, True)
+            return np.where(stream.tokens == EDGE, 0, counts[inverse])
+
+        if self.fence == NO_SYMBOL:
+            return counts_within(stream.example)
+        fields = np.cumsum((stream.tokens == self.fence) | (stream.tokens == EDGE))
+        return counts_within(stream.example) - counts_within(fields)  # type: ignore[no-any-return]
 
     def phrase(self, words: Words) -> str:
-        return "the token's count"
+        beyond = f" beyond {words.symbol(self.fence)}" if self.fence != NO_SYMBOL else ""
+        return f"the token's count{beyond}"
 
 
 @dataclass(frozen=True)
@@ -208,10 +217,11 @@ class Recurrent(Column):
 
     @property
     def price(self) -> float:
-        """A move is cheap to describe if many of its address's or its state's are the same."""
-        moves = np.array(self.moves)
-        unusual = min(_unlike_the_mode(moves), _unlike_the_mode(moves.T))
-        return 3.0 + unusual * math.log(2 * moves.shape[1])
+        return self._price
+
+    @cached_property
+    def _price(self) -> float:
+        return price_of_moves(np.array(self.moves))
 
     def sequences(self, stream: Stream) -> tuple[Array, Array]:
         """The address at each row in the order of the sweep, and where each example starts."""
@@ -257,6 +267,11 @@ class Recurrent(Column):
             raise ValueError("a recurrent table leads to a state that it lacks")
 
 
-def _unlike_the_mode(rows: Array) -> int:
-    """One for each row, and one for each entry that is not its row's commonest."""
-    return sum(1 + len(row) - int(np.bincount(row).max()) for row in rows)
+def price_of_moves(moves: Array) -> float:
+    """A move is cheap to describe if it stays, or is like most of its input's or its state's."""
+    states = np.arange(moves.shape[1])
+    same = moves[:, :, None] == states
+    usual = max(
+        (moves == states).sum(), *(same.sum(n).max(1).sum() - same.shape[1 - n] for n in (0, 1))
+    )
+    return float(3 + (moves.size - usual) * math.log(2 * len(states)) + 2 * len(states))

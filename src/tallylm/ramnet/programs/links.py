@@ -70,39 +70,48 @@ class Seek(Link):
 
 @dataclass(frozen=True)
 class Match(Link):
-    """The nearest position with the same token, as in an induction head.
+    """The `previous`, `next` or `first` position with the same token, as in an induction head.
 
-    With a `key`, it is the last such position in the whole prompt where that column has `value`.
+    With a `key`, only positions count where that column has `value`.
     """
 
-    rightwards: bool = False
+    which: str
     key: Column | None = None
     value: int = 0
 
     nats = 3.0
 
     def write(self, stream: Stream) -> Array:
-        order = np.lexsort((stream.tokens, stream.example))
-        group = (stream.example << 32 | stream.tokens)[order]
-        index = np.arange(len(order))
-        if self.key:
-            accepted = (stream[self.key] == self.value) & (stream.positions < stream.right - 1)
-            latest = np.maximum.accumulate(np.where(accepted[order], index, 0))
-            found = latest[np.searchsorted(group, group, "right") - 1]
-            exists = accepted[order[found]]
+        order = stream[_BY_TOKEN] if self.which != "next" else stream[_BY_TOKEN][::-1]
+        group, index = (stream.example << 32 | stream.tokens)[order], np.arange(len(order))
+        accepted = stream.tokens[order] != EDGE
+        accepted &= stream[self.key][order] == self.value if self.key else True
+        if self.which == "first":
+            following = np.minimum.accumulate(np.where(accepted, index, index[-1])[::-1])[::-1]
+            found = following[np.maximum.accumulate(index * (group != np.roll(group, 1)))]
         else:
-            found = (index + (1 if self.rightwards else -1)).clip(0, len(order) - 1)
-            exists = found != index
-        links: Array = (stream.right if self.rightwards else stream.left).copy()
-        exists &= (group[found] == group) & (stream.tokens[order] != EDGE)
+            found = np.append(0, np.maximum.accumulate(index * accepted)[:-1])
+        exists = accepted[found] & (group[found] == group) & ((index > 0) | (self.which == "first"))
+        links: Array = (stream.right if self.which == "next" else stream.left).copy()
         links[order[exists]] = order[found[exists]]
         return links
 
     def phrase(self, words: Words) -> str:
-        if not self.key:
-            return f"{_SIDES[self.rightwards]} to the same token"
-        value = words.value(self.key, self.value)
-        return f"to the same token where {self.key.phrase(words)} is {value}"
+        phrase = f"to the {self.which} equal token"
+        if self.key:
+            return f"{phrase} where {self.key.phrase(words)} is {words.value(self.key, self.value)}"
+        return phrase
+
+
+@dataclass(frozen=True)
+class _ByToken(Column):
+    """Each prompt's positions, sorted by token. Every `Match` shares it."""
+
+    def write(self, stream: Stream) -> Array:
+        return np.argsort(stream.example << 32 | stream.tokens, kind="stable")
+
+
+_BY_TOKEN = _ByToken()
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,13 @@ import numpy as np
 
 from tallylm._base.arrays import Array
 from tallylm._kernels.hashing import GOLDEN, finish, map_setdefault, mix, new_map
-from tallylm._kernels.jit import int64, kernel
+from tallylm._kernels.jit import inlined, int64, kernel, subroutine
+from tallylm._kernels.memory import choose, read, write
 from tallylm.ramnet.parts import Part
 from tallylm.ramnet.programs.stream import NO_SYMBOL, Column, Stream, Words
 
 MOST_WIRES = 8
-_WIRE_NATS = 3.0
+_WIRE_NATS, _NO_WIRE = 3.0, -1
 _LOG_2 = math.log(2)
 _ROWS, _LAST_TARGET, _RUN, _DISTINCT, _COPIES = range(5)  # then the copies of each further wire
 _SHOWN_CELLS = 12  # for each action
@@ -41,12 +42,15 @@ class Copied(Column):
 
 
 class _Rows(NamedTuple):
-    """The steps of some answers, sorted by target."""
+    """The steps of some answers, sorted by target, and room to tally them."""
 
     targets: Array  # int32[rows]
     surprises: Array  # float64[rows]: minus the log of the target's share
     n_log_n: Array  # float64[rows + 1]
     slots: Array  # a hash map from addresses to cells
+    cells: Array  # int32[2, rows]: each row's cell, before and after the wire on trial
+    hits: Array  # int32[rows]: a mask of the offers that hold the target
+    splits: Array  # int32[at least rows * 8]: by old cell and value, 1 more than the new cell
     counts: Array  # int32[rows, _COPIES + MOST_WIRES], by cell
     sums: Array  # float64[rows, 2], by cell: the nats of no table, and of a table of counts
 
@@ -63,6 +67,9 @@ class Scorer:
             np.log(size / np.bincount(targets)[targets]),
             counts * np.log(counts.clip(1)),
             new_map(size),
+            np.empty((2, size), np.int32),
+            np.empty(size, np.int32),
+            np.zeros(max(8 * size, 1 << 16), np.int32),
             np.empty((size, _COPIES + MOST_WIRES), np.int32),
             np.empty((size, 2)),
         )
@@ -71,6 +78,7 @@ class Scorer:
         self._wires: dict[Column, int] = {}
         self._parts: dict[Column, int] = {}
         self._needs: list[dict[int, float]] = []  # by wire, the price of each of its parts
+        self._prices: list[float] = []
         self._costs: dict[frozenset[int], float] = {}
 
     def wires(self, columns: Iterable[Column]) -> list[int]:
@@ -81,9 +89,20 @@ class Scorer:
             return math.inf
         if (cost := self._costs.get(key := frozenset(wiring))) is None:
             needs = {part: price for wire in wiring for part, price in self._needs[wire].items()}
-            nats = _code_length(self.rows, self._values, self._offers, np.array(wiring, np.int64))
+            nats = self._code_lengths(wiring, np.array([_NO_WIRE]))[0]
             cost = self._costs[key] = nats + sum(needs.values()) + _WIRE_NATS * len(wiring)
         return cost
+
+    def best_additions(self, wiring: Sequence[int], wires: Sequence[int], count: int) -> list[int]:
+        """The wires that would lower the cost most. This is far faster than `cost` for each."""
+        tried = np.array(wires if len(wiring) < MOST_WIRES else [], np.int64)
+        costs = self._code_lengths(wiring, tried) + np.array(self._prices)[tried]
+        return tried[np.argsort(costs, kind="stable")[:count]].tolist()  # type: ignore[no-any-return]
+
+    def _code_lengths(self, wiring: Sequence[int], tried: Array) -> Array:
+        nats, wires = np.empty(len(tried)), np.array(wiring, np.int64)
+        _code_lengths(self.rows, self._values, self._offers, wires, tried, nats)
+        return nats
 
     def _wire(self, column: Column) -> int:
         if (wire := self._wires.setdefault(column, len(self._wires))) == len(self.columns):
@@ -93,54 +112,108 @@ class Scorer:
             self.columns.append(column)
             self._values[wire] = self.stream[column][self.order]
             self._offers[wire] = isinstance(column, Copied)
-            numbers = self._parts
-            self._needs.append(
-                {numbers.setdefault(p, len(numbers)): p.price for p in column.parts()}
-            )
+            parts = self._parts
+            self._needs.append({parts.setdefault(p, len(parts)): p.price for p in column.parts()})
+            self._prices.append(sum(self._needs[-1].values()))
         return wire
 
 
 @kernel
-def _code_length(rows: _Rows, values: Array, offers: Array, wiring: Array) -> float:
-    """Each cell is coded in the shortest of three ways: with no table, by counts, or as a copy."""
+def _code_lengths(
+    rows: _Rows, values: Array, offers: Array, wiring: Array, tried: Array, nats: Array
+) -> None:
+    """The nats of the targets under the wiring, with each tried wire added in turn."""
     for slot in range(len(rows.slots)):
         rows.slots[slot] = 0
-    cells, n_log_n = int64(0), rows.n_log_n
-    for row in range(len(rows.targets)):
-        address, target = GOLDEN, rows.targets[row]
+    count, offered, before, after = int64(0), int64(0), rows.cells[0], rows.cells[1]
+    for row in range(len(before)):
+        address, hits, offered = GOLDEN, 0, int64(0)
         for wire in wiring:
-            if not offers[wire]:
+            if offers[wire]:
+                hits |= (values[wire, row] == rows.targets[row]) << offered
+                offered += 1
+            else:
                 address = mix(address, np.uint64(values[wire, row]))
-        cell = map_setdefault(rows.slots, finish(address), cells)
-        counts, sums = rows.counts[cell], rows.sums[cell]
-        if cell == cells:
-            cells += 1
-            for i in range(len(counts)):
-                counts[i] = 0
-            counts[_LAST_TARGET], sums[0], sums[1] = NO_SYMBOL, 0.0, 0.0
-        if counts[_LAST_TARGET] != target:
-            counts[_LAST_TARGET], counts[_RUN] = target, 0
-            counts[_DISTINCT] += 1
-            sums[1] += rows.surprises[row]
-        counts[_ROWS] += 1
-        counts[_RUN] += 1
-        sums[0] += rows.surprises[row]
-        sums[1] -= n_log_n[counts[_RUN]] - n_log_n[counts[_RUN] - 1]
-        for i in range(len(wiring)):
-            if offers[wiring[i]]:
-                counts[_COPIES + i] += values[wiring[i], row] == target
+        before[row], rows.hits[row] = map_setdefault(rows.slots, finish(address), count), hits
+        count += before[row] == count
+    least = _tally(rows, before, count, offered)
+    for n in range(len(tried)):
+        wire = tried[n]
+        if wire == _NO_WIRE:
+            nats[n] = least
+        elif offers[wire]:
+            nats[n] = _with_offer(rows, values[wire], count)
+    for n in range(len(tried)):  # these overwrite the tallies
+        if tried[n] != _NO_WIRE and not offers[tried[n]]:
+            nats[n] = _tally(rows, after, _split(rows, values[tried[n]], count), offered)
+
+
+@inlined
+def _split(rows: _Rows, values: Array, cells: int) -> int:
+    """Divide the cells by one more wire, and count them. Its rarest values may share a cell."""
+    width, count = min(len(rows.splits) // cells, 256), int64(0)
+    before, after = rows.cells[0], rows.cells[1]
+    for row in range(len(values)):
+        index = read(before, row) * width + min(read(values, row), width - 1)
+        cell = read(rows.splits, index)
+        count += cell == 0
+        cell = choose(cell == 0, count, int64(cell))
+        write(rows.splits, index, cell)
+        write(after, row, cell - 1)
+    for row in range(len(values)):
+        write(rows.splits, read(before, row) * width + min(read(values, row), width - 1), 0)
+    return count
+
+
+@inlined
+def _as_copies(n_log_n: Array, n: int, hits: int, plain: float) -> float:
+    misses = (n - hits) * plain / n + 0.5 * n_log_n[n] / n * (hits < n)
+    return float(1 + n_log_n[n] - n_log_n[hits] - n_log_n[n - hits] + misses)
+
+
+@subroutine
+def _tally(rows: _Rows, cell_of: Array, cells: int, offered: int) -> float:
+    """Each cell is coded in the shortest of three ways: with no table, by counts, or as a copy."""
+    counts, sums, n_log_n = rows.counts, rows.sums, rows.n_log_n
+    for cell in range(cells):
+        for i in range(_COPIES + MOST_WIRES):
+            counts[cell, i] = 0
+        counts[cell, _LAST_TARGET], sums[cell, 0], sums[cell, 1] = NO_SYMBOL, 0.0, 0.0
+    for row in range(len(cell_of)):
+        cell, target = np.uint64(read(cell_of, row)), read(rows.targets, row)
+        is_new, surprise = counts[cell, _LAST_TARGET] != target, read(rows.surprises, row)
+        run = choose(is_new, 0, int64(counts[cell, _RUN]))
+        counts[cell, _LAST_TARGET], counts[cell, _RUN] = target, run + 1
+        counts[cell, _DISTINCT] += is_new
+        counts[cell, _ROWS] += 1
+        sums[cell, 0] += surprise
+        sums[cell, 1] += surprise * is_new - read(n_log_n, run + 1) + read(n_log_n, run)
+        for i in range(offered):
+            counts[cell, _COPIES + i] += read(rows.hits, row) >> i & 1
     total = 0.0
     for cell in range(cells):
-        counts, sums = rows.counts[cell], rows.sums[cell]
-        n = counts[_ROWS]
-        half_log = 0.5 * n_log_n[n] / n
-        least = min(sums[0], sums[1] + n_log_n[n] + (counts[_DISTINCT] - 1) * half_log)
-        for i in range(len(wiring)):
-            hits = counts[_COPIES + i]
-            if hits:
-                misses = (n - hits) * sums[0] / n + half_log * (hits < n)
-                least = min(least, 1 + n_log_n[n] - n_log_n[hits] - n_log_n[n - hits] + misses)
+        n, plain = int64(counts[cell, _ROWS]), sums[cell, 0]
+        counted = sums[cell, 1] + n_log_n[n] * (1 + 0.5 * (counts[cell, _DISTINCT] - 1) / n)
+        least = min(plain, counted)
+        for i in range(offered):
+            least = min(least, _as_copies(n_log_n, n, int64(counts[cell, _COPIES + i]), plain))
+        sums[cell, 1] = least
         total += least + _LOG_2 * (n > 1)
+    return total
+
+
+@inlined
+def _with_offer(rows: _Rows, values: Array, cells: int) -> float:
+    """The same with one more symbol to copy, from the tallies that `_tally` has left."""
+    hits, total = rows.cells[1], 0.0
+    for cell in range(cells):
+        hits[cell] = 0
+    for row in range(len(values)):
+        hits[np.uint64(rows.cells[0, row])] += read(values, row) == read(rows.targets, row)
+    for cell in range(cells):
+        n = int64(rows.counts[cell, _ROWS])
+        copies = _as_copies(rows.n_log_n, n, int64(hits[cell]), rows.sums[cell, 0])
+        total += min(rows.sums[cell, 1], copies) + _LOG_2 * (n > 1)
     return total
 
 

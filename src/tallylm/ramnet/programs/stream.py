@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,7 @@ EDGE = 0
 NO_SYMBOL = -1
 
 Ids = Sequence[int]
+AnyColumn = TypeVar("AnyColumn", bound="Column")
 
 
 class Column(Part):
@@ -55,12 +56,16 @@ class Column(Part):
 
     def parts(self) -> list["Column"]:
         """All that it depends on, each after its own inputs, and last itself."""
+        return self._parts
+
+    @cached_property
+    def _parts(self) -> list["Column"]:
         inputs = (column.parts() for column in _columns_in(list(self._state().values())))
         return list(dict.fromkeys([*chain.from_iterable(inputs), self]))
 
     @property
     def full_price(self) -> float:
-        return sum(part.price for part in self.parts())
+        return sum(part.price for part in self._parts)
 
 
 def _columns_in(value: Any) -> Iterator[Column]:
@@ -138,9 +143,9 @@ class Stream:
         steps: Array = np.arange(len(self.targets)) - self.step_offsets[self.step_example]
         return steps
 
-    def distinct(self, columns: Sequence[Column]) -> list[Column]:
+    def distinct(self, columns: Sequence[AnyColumn]) -> list[AnyColumn]:
         """The cheapest of each set of columns that are equal here, less any that is constant."""
-        cheapest: dict[bytes, Column] = {}
+        cheapest: dict[bytes, AnyColumn] = {}
         for column in sorted(columns, key=lambda column: column.full_price):
             if (values := self[column]).min() < values.max():
                 cheapest.setdefault(values.tobytes(), column)
