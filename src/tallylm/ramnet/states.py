@@ -36,12 +36,15 @@ def learn_moves(
     stages: Iterable[Array],
     rounds: int,
     rng: np.random.Generator,
+    stays: bool = False,
 ) -> Array:
     """The next state by input and state, after so many rounds on each stage's examples."""
     (inputs, states), outputs = shape, max(data.outputs.max(initial=0), 0) + 1
     # A lopsided first guess, or no state would differ from another.
+    # One that mostly stays where it is remembers for longer, and the other kind counts better.
+    guess = rng.random((inputs, states, states)) ** 4 + stays * states * np.eye(states)
     counts = _Tables(
-        (rng.random((inputs, states, states)) ** 4).astype(np.float32),
+        guess.astype(np.float32),
         np.ones((inputs, outputs, states), np.float32),
     )
     forward = np.empty((np.diff(data.offsets).max() + 2, states), np.float32)

@@ -118,7 +118,7 @@ def anneal(
 
 
 def _draws(prices: Array, rng: np.random.Generator) -> Array:
-    odds = np.exp(-0.6 * prices)
+    odds = np.exp(-0.6 * prices.clip(max=9))
     return rng.choice(len(odds), _DRAWS, p=odds / odds.sum())
 
 
@@ -303,8 +303,12 @@ def _mutate(machine: Machine, problem: _Problem, space: _Workspace, used: int) -
             _vary_some(rule, problem, space, used)
     elif draw < 65 and is_test:
         rule[VALUES] ^= 1 << min(machine.keys[rule[TESTED], position], LAST_BIT)
-    elif draw < 68 and is_test:
+    elif draw < 67 and is_test:
         rule[VALUES] = 0
+    elif draw < 69 and is_test:
+        for field in range(READS, NEXT + 1):
+            last = rules[first + RULES_A_STATE - 1]
+            rule[field], last[field] = last[field], rule[field]
     elif draw < 71 and is_test:
         _copy(rule[READS:], rules[first + RULES_A_STATE - 1, READS:])
         rule[VALUES] = 0

@@ -11,6 +11,7 @@ import numpy as np
 
 from tallylm._base.arrays import Array
 from tallylm.ramnet.programs.columns import (
+    Capped,
     Clock,
     Compared,
     Distance,
@@ -38,6 +39,8 @@ from tallylm.ramnet.programs.stream import EDGE, NO_SYMBOL, TOKEN, Column, Strea
 
 _MOST_SEPARATORS, _MOST_POPS, _MOST_LOOKUPS = 3, 5, 3
 _MOST_RANKED = 512  # symbols
+_CAPS = 3, 1023
+_UPSETS = 0.02  # the share of wins that may go against an order
 _PROBES = 64  # examples on which long starts are tried
 _LONG_STARTS = 6
 _MOST_REPEATS = 4
@@ -53,7 +56,7 @@ class Candidates:
 
     def __init__(self, stream: Stream, alphabetical: Sequence[int]) -> None:
         self.stream, self.separators = stream, separators(stream)
-        self.rank, fences = Rank(tuple(alphabetical), False), [NO_SYMBOL, *self.separators]
+        self.rank, fences = Rank(tuple(zip(alphabetical)), False), [NO_SYMBOL, *self.separators]
         self.strides = [Offset(by, fence) for by in (1, -1) for fence in fences]
         seeks = [Seek(symbol, side) for symbol in self.separators for side in _BOTH]
         lengths = [Distance(link) for link in (*seeks, *map(Change, _BOTH))]
@@ -74,14 +77,14 @@ class Candidates:
         near = [link for link in neighbours if link in self.links]
         radix = int(stream.tokens.max()) + 1
         paired = [link for link in near if isinstance(link, Stacked | Aligned)]
+        numbers = [*map(Tally, fences), *map(Index, _BOTH), *lengths]
         self.keys = stream.distinct(
             [
                 TOKEN,
-                *map(Tally, fences),
-                *(Index(side, modulus) for side in _BOTH for modulus in (0, 2, 3)),
+                *(Capped(number, most) for number in numbers for most in _CAPS),
+                *(Index(side, modulus) for side in _BOTH for modulus in (2, 3)),
                 *(Read(link) for link in (*near, *self.lookups, *seeks)),
                 *(Compared(link, self.rank) for link in near),
-                *lengths,
                 *(Paired(TOKEN, Read(link), radix) for link in paired if radix**2 <= LAST_BIT),
             ]
         )
@@ -197,8 +200,8 @@ def separators(stream: Stream, most: int = _MOST_SEPARATORS) -> list[int]:
     return [int(s) for s in best if s != EDGE and present[s] > 0.3][:most]
 
 
-def _learned_order(stream: Stream) -> tuple[int, ...]:
-    """A symbol beats those of its prompt that come later in the answer, or never."""
+def _learned_order(stream: Stream) -> tuple[tuple[int, ...], ...]:
+    """A symbol beats those of its prompt that come later in the answer, or never. Some tie."""
     size = min(int(stream.tokens.max()) + 1, _MOST_RANKED)
     present = np.zeros((len(stream.prompts), size), np.bool_)
     ranked = stream.tokens < size
@@ -214,4 +217,7 @@ def _learned_order(stream: Stream) -> tuple[int, ...]:
     beats = (wins > wins.T).astype(int)
     for _ in range(2):  # pairs that never met are settled through others
         beats |= (beats @ beats > 0) & (wins + wins.T == 0)
-    return tuple((1 + np.argsort(beats.sum(0) - beats.sum(1), kind="stable")).tolist())
+    order = np.argsort(beats.sum(0) - beats.sum(1), kind="stable")
+    wins = wins[order][:, order]
+    cuts = [n for n in range(1, size - 1) if wins[n:, :n].sum() <= _UPSETS * wins[:n, n:].sum()]
+    return tuple(tuple(tied.tolist()) for tied in np.split(order + 1, cuts))

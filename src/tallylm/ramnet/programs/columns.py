@@ -15,6 +15,7 @@ from tallylm.ramnet.programs.stream import EDGE, NO_SYMBOL, TOKEN, Column, Strea
 from tallylm.ramnet.states import run_states
 
 _COMPARISONS = "missing", "equal", "lower", "higher"
+_UNCAPPED_NATS = 40.0
 _RADIX = 1 << 10  # of the values that a recurrent table reads from each input
 
 
@@ -50,7 +51,7 @@ class Read(Column):
 class Rank(Column):
     """A table from the token to its place in an order. Unknown tokens come last."""
 
-    order: tuple[int, ...]
+    order: tuple[tuple[int, ...], ...]  # each a set of tokens that tie
     is_learned: bool
 
     @property
@@ -58,15 +59,18 @@ class Rank(Column):
         return 1.0 + self.is_learned
 
     def write(self, stream: Stream) -> Array:
-        ranks = np.arange(max(stream.tokens.max(), *self.order, 0) + 1) + len(self.order)
-        ranks[list(self.order)] = np.arange(len(self.order))
-        return ranks[stream.tokens]  # type: ignore[no-any-return]
+        known = {token: rank for rank, tied in enumerate(self.order) for token in tied}
+        tokens = range(stream.tokens.max() + 1)
+        return np.take(
+            [known.get(token, token + len(self.order)) for token in tokens], stream.tokens
+        )
 
     def phrase(self, words: Words) -> str:
         return f"the token's rank in {words.name('order', self)}"
 
     def definition(self, words: Words) -> list[str]:
-        return [f"{words.name('order', self)}: {' '.join(map(words.symbol, self.order))}"]
+        ranks = (" = ".join(map(words.symbol, tied)) for tied in self.order)
+        return [f"{words.name('order', self)}: {' < '.join(ranks)}"]
 
 
 @dataclass(frozen=True)
@@ -112,7 +116,7 @@ class Index(Column):
 
     @property
     def price(self) -> float:
-        return 2.0 if self.modulus else 4.0
+        return 2.0
 
     def write(self, stream: Stream) -> Array:
         index = np.abs(stream.positions - (stream.right if self.from_right else stream.left))
@@ -148,6 +152,27 @@ class Tally(Column):
     def phrase(self, words: Words) -> str:
         beyond = f" beyond {words.symbol(self.fence)}" if self.fence != NO_SYMBOL else ""
         return f"the token's count{beyond}"
+
+
+@dataclass(frozen=True)
+class Capped(Column):
+    """A number, counted up to `most`. A table of all its values fails on longer prompts."""
+
+    number: Column
+    most: int
+
+    @property
+    def price(self) -> float:
+        return min(self.most - 2.0, _UNCAPPED_NATS)
+
+    def write(self, stream: Stream) -> Array:
+        return stream[self.number].clip(max=self.most)
+
+    def phrase(self, words: Words) -> str:
+        return self.number.phrase(words)
+
+    def spelled(self, number: int, words: Words) -> str:
+        return f"{number}{'+' * (number == self.most)}"
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from tallylm.ramnet.programs.annealing import anneal
 from tallylm.ramnet.programs.candidates import LEFT, RIGHT, TO_THE_END, Candidates
 from tallylm.ramnet.programs.columns import Clock, Compared, Paired, Previous, Read, Recurrent
 from tallylm.ramnet.programs.heads import Fetched, Head, Steered, StoppingRule, Walk
+from tallylm.ramnet.programs.hopping import Hopping, Recalled
 from tallylm.ramnet.programs.links import Chain
 from tallylm.ramnet.programs.output import Copied, Scorer
 from tallylm.ramnet.programs.program import Program
@@ -52,6 +53,7 @@ _ROUNDS = (
 )
 _SURE_ROUNDS = 3  # later ones run only while programs get better
 _PROGRESS = 0.97
+_SMALL_PROGRAM = 30  # nats; past it, the round goes on in the hope of a simpler one
 _POSITIONS_A_STEP = 12  # at most, in a sample
 _JUDGED_STEPS = 150_000
 _HARD_SHARE = 0.2
@@ -90,12 +92,12 @@ def grow(
                     f" {time.monotonic() - began:.1f}:{found.cost:.0f}",
                     end="",
                 )
-            if not best or found.is_solved or found.cost < best.cost:
+            if not best or (not found.is_solved, found.cost) < (not best.is_solved, best.cost):
                 best = found
-            if best.is_solved or time.monotonic() > deadline:
+            if (best.is_solved and best.cost < _SMALL_PROGRAM) or time.monotonic() > deadline:
                 return best.program, float(1 - best.wrong.mean())
         assert best
-        if number + 1 >= _SURE_ROUNDS and best.cost > _PROGRESS * before:
+        if best.is_solved or (number + 1 >= _SURE_ROUNDS and best.cost > _PROGRESS * before):
             break
     assert best
     return best.program, float(1 - best.wrong.mean())
@@ -130,6 +132,7 @@ class _Grower:
         self.distinct = np.array(list(distinct.values()))
         self.best: _Found | None = None
         self.steered: list[Steered] = []
+        self.has_hopped = False
 
     def round(self, effort: _Effort) -> Iterator[_Found]:
         """The best program so far, after each sort of part."""
@@ -142,6 +145,13 @@ class _Grower:
         search.offer(candidates.views(heads))
         search.improve([search.wiring])
         yield self._judged(search.wiring)
+
+        if self.best and self.best.wrong.any() and not (self.backwards or self.has_hopped):
+            self.has_hopped = True
+            if head := Hopping.fitted(self.prompts, self.answers):
+                search.improve([[Copied(Recalled(head))]])
+                self._judged([Copied(Recalled(head))])
+                yield self._judged(search.wiring)
 
         short = self._stream(self._sample(self._shuffled(prefer_short=True), _ANNEALED_STEPS))
         found = anneal(
@@ -207,8 +217,8 @@ class _Grower:
         return bool(program.wrong(self._stream(long)).mean() <= _MOST_MISSED)
 
     def _carries(self, effort: _Effort, leads: Sequence[Wiring]) -> Iterator[Wiring]:
-        """Wirings around tables that are swept along the steps, reading what these ones read."""
-        stream = self._stream(self._sample(self._shuffled(prefer_short=True), effort.steps))
+        """Wirings with a table that is swept along the steps, and reads what a lead reads."""
+        stream = self._stream(self._sample(self._shuffled(prefer_short=True), 3 * effort.steps))
         sizes = [size for size in effort.states if size <= _MOST_CARRIED][:_CARRY_RUNS]
         for inputs in dict.fromkeys(map(_plain_inputs, leads)):
             if 0 < len(inputs) <= _MOST_INPUTS:
@@ -217,18 +227,18 @@ class _Grower:
                     yield *inputs, found
 
     def _sweeps(self, effort: _Effort, candidates: Candidates) -> Iterator[Wiring]:
-        """Wirings around tables that are swept over the prompt, to tell an answer's first symbol."""
+        """Wirings with a table that is swept over the prompt, to tell an answer's first symbol."""
         order = self.distinct[np.argsort(self.sizes[self.distinct], kind="stable")]
         count = np.searchsorted(self.sizes[order].cumsum(), _SWEPT_A_STEP * effort.steps)
         shortest = self._stream(order[: count + 1])
-        mixed = self._stream(self._sample(self._shuffled(prefer_short=True), effort.steps // 6))
+        mixed = self._stream(self._sample(self._shuffled(prefer_short=True), effort.steps // 2))
         sample = candidates.stream
         others = [
             k for k in candidates.keys if isinstance(k, Compared | Paired) or sample[k].max() < 4
         ]
         plans = [(TOKEN, "rightwards", effort.states, shortest)]
         plans += [(TOKEN, "leftwards", effort.states[:-2], shortest)]
-        plans += [(key, "rightwards", (3, 4), mixed) for key in (TOKEN, *others)]
+        plans += [(key, "rightwards", (3,), mixed) for key in (TOKEN, *others)]
         for key, along, sizes, stream in plans:
             outputs = np.full(len(stream.tokens), NO_OUTPUT)
             outputs[stream.offsets[1:] - 1] = stream.targets[stream.step_offsets[:-1]]

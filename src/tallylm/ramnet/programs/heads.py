@@ -62,7 +62,7 @@ def _walk(link: Array, starts: Array, step_offsets: Array, positions: Array) -> 
 
 
 class Rule(NamedTuple):
-    """Applies if `tested` has one of `values`, a bit mask. It stops to read, unless `reads` is None."""
+    """Applies if `tested` has one of `values`, a bit mask. With no `reads`, the head passes on."""
 
     tested: Column | None
     values: int

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import permutations
+from itertools import permutations, product
 
 import numpy as np
 
@@ -22,15 +22,15 @@ _CLEAR_GAIN = 0.8  # of the cost with no states
 def trained(
     table: Recurrent, stream: Stream, outputs: Array, sizes: Sequence[int], rng: np.random.Generator
 ) -> Recurrent | None:
-    """The table that best explains the outputs, of a run for each number of states; if any helps."""
+    """The best table of two runs for each number of states, if it helps to explain the outputs."""
     addresses, offsets = table.sequences(stream)
     known, inputs = np.unique(addresses, return_inverse=True)
     labels = np.unique(np.append(outputs, NO_OUTPUT), return_inverse=True)[1][:-1] - 1
     data = Transductions(inputs, labels, offsets)
     stages = [np.arange(math.ceil(share * len(stream.prompts))) for share in _STAGES]
     runs = [
-        _pruned(data, learn_moves(data, (len(known), size), stages, _ROUNDS, rng))
-        for size in sizes
+        _pruned(data, learn_moves(data, (len(known), size), stages, _ROUNDS, rng, stays))
+        for size, stays in product(sizes, (False, True))
         if len(known) * size * max(size, labels.max()) <= _MOST_CELLS
     ]
     if not runs:

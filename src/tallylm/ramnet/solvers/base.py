@@ -1,4 +1,4 @@
-"""What solvers share, and the two that sweep one recurrent table along their input."""
+"""What solvers share, and the three that are single parts of a RAM Transformer."""
 
 from abc import abstractmethod
 from collections import defaultdict
@@ -11,6 +11,7 @@ from tallylm._base.arrays import Array
 from tallylm._base.errors import require
 from tallylm.ramnet.networks import RecurrentRAM
 from tallylm.ramnet.parts import Answer, Part, Symbols, Vocabulary
+from tallylm.ramnet.programs.sentences import HopReader
 from tallylm.ramnet.states import NO_OUTPUT
 from tallylm.ramnet.transformer import RAMSortingAttention
 
@@ -72,6 +73,19 @@ class Transducer(Solver):
             for index, output in zip(indices, outputs.tolist(), strict=True):
                 answers[index] = self.outputs.decode(output[-1:] if self.last_only else output)
         return answers
+
+
+class StoryReader(HopReader, Solver):
+    """A solver that answers questions about stories in templated language, as in bAbI.
+
+    A prompt is some sentences and last a question, each a row of words. Each neuron follows up to
+    three hops from the question, by equal words and recency, and reads a few facts about the
+    sentences that it reached. It either copies a word of the last one, or gives one of up to 46
+    stored answers. The most confident neuron decides. Hops and wiring are found by search.
+
+    `fit(..., supports=...)` takes, for each prompt, the numbers of the sentences that matter. They
+    decide which routes the search extends, and nothing else.
+    """
 
 
 class Sorter(Solver):

@@ -1,4 +1,4 @@
-"""Answering a question about a story: find its word classes, then hop over its sentences."""
+"""Reading a prompt as sentences of a few forms: find their word classes, then hop over them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -10,10 +10,8 @@ from tallylm._base.arrays import Array
 from tallylm._base.errors import require
 from tallylm.ramnet.choices import MAX_ACTIONS, best_actions, counted
 from tallylm.ramnet.layers import RAMTable
-from tallylm.ramnet.parts import Part
-from tallylm.ramnet.parts import Answer, Symbols, Vocabulary
-from tallylm.ramnet.solvers.base import Solver
-from tallylm.ramnet.solvers.hops import Goals, Hop, Route, Stories, Wire, find_neurons
+from tallylm.ramnet.parts import Answer, Part, Symbols, Vocabulary
+from tallylm.ramnet.programs.hops import Goals, Hop, Route, Stories, Wire, find_neurons
 
 Sentence = tuple[Hashable, ...]
 _Coded = tuple[int, ...]
@@ -103,17 +101,8 @@ def _joined(sentence: _Coded, word: int, side: int) -> _Coded:
     return tuple(other for position, other in enumerate(sentence) if position not in taken)
 
 
-class StoryReader(Solver):
-    """A solver that answers questions about stories in templated language, as in bAbI.
-
-    A prompt is some sentences and last a question, each a row of words. Each neuron follows up to
-    three hops from the question, by equal words and recency, and reads a few facts about the
-    sentences that it reached. It either copies a word of the last one, or gives one of up to 46
-    stored answers. The most confident neuron decides. Hops and wiring are found by search.
-
-    `fit(..., supports=...)` takes, for each prompt, the numbers of the sentences that matter. They
-    decide which routes the search extends, and nothing else.
-    """
+class HopReader(Part):
+    """Answers a question, which is the last of some sentences, by the neurons of `hops`."""
 
     def _learn(
         self,
@@ -147,9 +136,14 @@ class StoryReader(Solver):
             self.neurons.append((route.hops, wiring, table))
 
     def _answer(self, prompts: Sequence[Symbols]) -> list[Answer]:
+        return self.read(prompts)[0]
+
+    def read(self, prompts: Sequence[Symbols]) -> tuple[list[Answer], list[int]]:
+        """Each answer, and the number of the sentence where its hops ended."""
         require(all(map(len, prompts)), "a prompt ends in a question")
         stories, slots = self._stories(prompts), len(self.classes.slots)
         best: list[tuple[float, Answer]] = [(0.0, None)] * len(prompts)
+        ends = [len(prompt) - 1 for prompt in prompts]
         listed: list[dict[int, Answer]] = [{} for _ in prompts]  # by the sentence copied from
         for hops, wiring, table in self.neurons:
             route = Route.along(stories, hops)
@@ -164,12 +158,13 @@ class StoryReader(Solver):
                         listed[question][end] = answer
                 if answer and confidence >= max(best[question][0], 1e-9):
                     best[question] = confidence, answer
+                    ends[question] = int(end - stories.starts[end])
         answers = [answer for _, answer in best]
         for question, copies in enumerate(listed):
             if self.lists and answers[question] in copies.values():
                 words = (word for end in sorted(copies) for word in copies[end] or ())
                 answers[question] = tuple(dict.fromkeys(words))
-        return answers
+        return answers, ends
 
     def _stories(self, prompts: Sequence[Symbols]) -> Stories:
         sentences = self.classes.read([tuple(row) for prompt in prompts for row in prompt])

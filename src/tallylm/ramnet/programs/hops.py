@@ -1,4 +1,4 @@
-"""The neurons of `StoryReader`, and the search for them.
+"""Neurons that hop over sentences, and the search for them.
 
 A hop goes from the sentences reached so far to another one, chosen by equal words and recency. A
 route is a few hops from the question, and a chain the sentences that it reaches. A neuron is a
@@ -297,3 +297,26 @@ def _cover(
         answers = judge(chosen.rows, chosen.route.addresses(wiring), answers)
         spent += answers.merit - merit
     return answers.merit - spent, answers, neurons
+
+
+def hop_in_words(hop: Hop, slots: Sequence[str]) -> str:
+    """`slots` has a name for each slot."""
+    mode, needed, keys = hop
+    which = ("the latest", "the latest earlier", "every", "the next")[mode]
+    tests = [f"any {slots[needed]}"] * (needed != _NO_SLOT)
+    tests += [f"the {slots[slot]} of {step_in_words(step)}" for step, slot, _, _ in keys]
+    return f"to {which} sentence{' with ' * bool(tests)}{' and '.join(tests)}"
+
+
+def wire_in_words(wire: Wire, slots: Sequence[str], classes: dict[int, str]) -> str:
+    what, step, slot = wire
+    if what in ("same", "words"):
+        return f"which {classes[slot]} are equal" if what == "same" else f"each {classes[slot]}"
+    if what in ("frames", "order"):
+        return "the sentences' " + what
+    read = {"frame": "the frame", "word": "the {}", "newest": "whether none is newer than the {}"}
+    return f"{read[what].format(slots[slot] if slots else '')} of {step_in_words(step)}"
+
+
+def step_in_words(step: int) -> str:
+    return f"hop {step}" if step else "the question"
