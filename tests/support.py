@@ -20,6 +20,7 @@ SMALL_WIRING = {
     "hidden": [8],
     "vectors": 16,
 }
+SMALL_HEADS = {"tables": ["1", "1-2"], "heads": [["1", 8, 64]], "layers": 1}
 SMALL_ARPA = (
     "\\data\\\nngram 1=5\nngram 2=2\n\n\\1-grams:\n-1\t<unk>\t0\n-99\t<s>\t-0.5\n-0.5\t</s>\n"
     "-0.25\ta\t-0.125\n-0.75\tb\n\n\\2-grams:\n-0.1\t<s> a\n-0.2\ta b\n\n\\end\\\n"

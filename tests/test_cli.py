@@ -159,7 +159,9 @@ def test_a_kind_in_the_current_folder_is_found(cli):
     assert sys.path == before
 
 
-@pytest.mark.parametrize("kind", ["ram", "kn", "beam", "token-clusters", "bit-clusters"])
+@pytest.mark.parametrize(
+    "kind", ["ram", "kn", "beam", "ram-transformer", "token-clusters", "bit-clusters"]
+)
 def test_a_count_model_imports_no_slow_library(kind):
     code = f"""
 import sys, tallylm.cli.commands, tallylm.api.trainer

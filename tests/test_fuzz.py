@@ -19,7 +19,7 @@ import pytest
 import tallylm
 from tallylm._io import store
 
-from support import SMALL_ARPA, SMALL_WIRING, jsonl, sentences, write
+from support import SMALL_ARPA, SMALL_HEADS, SMALL_WIRING, jsonl, sentences, write
 
 pytestmark = [pytest.mark.usefixtures("here"), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
@@ -27,7 +27,12 @@ CASES = int(os.environ.get("TALLYLM_FUZZ_CASES", "25"))
 FIRST = int(os.environ.get("TALLYLM_FUZZ_SEED", "0"))
 HANG_SECONDS = 300  # a case may have to compile kernels
 RELEASED = Path(__file__).parent / "released" / "1"
-TEXTS = [*json.loads((RELEASED / "expected.json").read_text())["texts"], "a b é ☃", *sentences(6)]
+TEXTS = [
+    *json.loads((RELEASED / "expected.json").read_text())["texts"],
+    "a b é ☃",
+    "w1 w2=2w 1w",
+    *sentences(6),
+]
 
 NUMBERS = [0, 1, 2, 3, -1, 7, 33, 64, 65, 255, 999, 2**24, 2**31, 2**32 - 1, 2**63 - 1]
 FLOATS = [0.0, -1.0, 0.5, 1e-300, 3e38, -3e38, 1e308, np.inf, -np.inf, np.nan]
@@ -99,8 +104,19 @@ def with_damaged_header(data, rng):
     return bytes(whole)
 
 
+@cache
+def unreleased(name):
+    """The file of a kind that has none in `RELEASED` yet."""
+    lines = [f"{line}={line[::-1]}" for line in sentences(30, words=6)]
+    options = {"separator": "="} if name.endswith("program") else {}
+    tallylm.fit(lines, "ram-transformer", wiring=SMALL_HEADS, output="good.tally", **options)
+    return Path("good.tally").read_bytes()
+
+
 def model_case(name, rng):
     source, path, draw = RELEASED / f"{name}.tally", Path("bad.tally"), rng.random()
+    if not source.exists():
+        source = write("source.tally", unreleased(name))
     settings, arrays, _ = store.read(source)
     path.unlink(missing_ok=True)  # an earlier case may still have it mapped
     if draw < 0.1:
@@ -131,7 +147,8 @@ def arpa_case(tokens, rng):
 
 @cache
 def fitted_wiring(kind):
-    sizes = {"wiring": SMALL_WIRING} if kind == "ram" else {"neurons": 2}
+    wiring = {"ram": SMALL_WIRING, "ram-transformer": SMALL_HEADS}.get(kind)
+    sizes = {"wiring": wiring} if wiring else {"neurons": 2}
     tallylm.fit("a b c", kind, tokens="char", **sizes).export("good.toml")
     return Path("good.toml").read_bytes()
 
@@ -143,8 +160,8 @@ def wiring_case(kind, rng):
     return model
 
 
-WIRED = ("ram", "token-clusters", "bit-clusters")
-MODELS = (*WIRED, "ram-words", "ram-trees", "kn", "beam-bpe", "mix")
+WIRED = ("ram", "ram-transformer", "token-clusters", "bit-clusters")
+MODELS = (*WIRED, "ram-words", "ram-trees", "kn", "beam-bpe", "mix", "ram-transformer-program")
 SAMPLES = {
     **{f"{name}.tally": partial(model_case, name) for name in MODELS},
     **{f"{tokens}.arpa": partial(arpa_case, tokens) for tokens in ("word", "char+byte")},

@@ -41,6 +41,7 @@ BUILT_IN_KINDS = {
     "ram": "tallylm.models.ram:RamModel",
     "kn": "tallylm.models.kneser_ney:KneserNeyModel",
     "beam": "tallylm.models.beam:BeamModel",
+    "ram-transformer": "tallylm.models.ram_transformer:RamTransformerModel",
     "token-clusters": "tallylm.models.weightless:TokenClusters",
     "bit-clusters": "tallylm.models.weightless:BitClusters",
     "gpt": "tallylm.models.neural.transformer:GptModel",
@@ -169,6 +170,9 @@ class Evidence(NamedTuple):
     """Whether the sources are n-gram orders, of which the longest that matches decides."""
     top_k: TokenScores | None = None
     """`top_probs` and `top_tokens`, if they were found on the way. That saves `explain` a pass."""
+    pointers: Array | None = None
+    """For a head, how many tokens back the token that it read is, and else 0. A sentence may show
+    that token as `{pointed}`."""
 
 
 class Adaptation(Protocol):
@@ -222,6 +226,8 @@ class LanguageModel(ABC):
     """The tokens at which generation ends."""
     chats: bool = False
     """Whether it has `chat_tokens`."""
+    has_pointers: ClassVar[bool] = False
+    """Whether its `evidence` has `pointers`."""
     writes_arpa: ClassVar[bool] = False
     """Whether it has `write_arpa`."""
 
@@ -301,6 +307,10 @@ class LanguageModel(ABC):
 
     def write_arpa(self, file: BinaryIO) -> None:
         raise NotImplementedError
+
+    def answer(self, prompt: str) -> str | None:
+        """The one right continuation, if it knows one. `generate` gives it whole, with no draws."""
+        return None
 
     def chat_tokens(self, prompt: str, system: str | None) -> list[int]:
         """The context in which it answers a user's turn."""

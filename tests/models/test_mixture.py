@@ -72,7 +72,7 @@ def test_highest_probabilities_are_those_of_whole_distributions(kind, models):
 
 
 @pytest.mark.parametrize("tokens", ["char", "word"])
-@pytest.mark.parametrize("kind", ["beam", "bit-clusters", "token-clusters"])
+@pytest.mark.parametrize("kind", ["beam", "ram-transformer", "bit-clusters", "token-clusters"])
 def test_the_top_k_are_those_of_whole_distributions(kind, tokens):
     model = tallylm.fit(TRAIN[:8000], kind, tokens=tokens, docs="file")
     docs = encode(model, TEST[:600])

@@ -8,7 +8,7 @@ pytestmark = pytest.mark.usefixtures("here")
 PLAIN = 'counted = ["", "1", "word 1"]\nrecent = [["1", 8, 256, 16]]\nhidden = [8]\n'
 
 
-@pytest.mark.parametrize("kind", ["ram", "token-clusters", "bit-clusters"])
+@pytest.mark.parametrize("kind", ["ram", "ram-transformer", "token-clusters", "bit-clusters"])
 def test_a_wiring_comes_back_from_its_file_or_its_model(cli, kind):
     text = write("a.txt", prose()[:3000])
     first = tallylm.fit(text, kind, seed=3, output="m.tally")

@@ -67,7 +67,7 @@ def test_ram_finds_a_tap_that_its_start_lacks():
     assert found.model.evaluate(test).cross_entropy < 0.88 * plain.evaluate(test).cross_entropy
 
 
-@pytest.mark.parametrize("kind", ["ram", "token-clusters", "bit-clusters"])
+@pytest.mark.parametrize("kind", ["ram", "ram-transformer", "token-clusters", "bit-clusters"])
 def test_the_command_gives_a_model_that_fit_repeats_from_its_wiring(cli, kind):
     text, shared = write("a.txt", prose()[:4000]), ["--model", kind, "--seed", 2]
     outputs = "--save-wiring", "w.toml", "--plot", "run.png", "--json"

@@ -137,6 +137,11 @@ class Scored:
     def log_probs(self) -> Array:
         return self._at(np.flatnonzero(self.docs.predicted()).astype(np.int32), 0).log_probs
 
+    def tokens_before(self, chosen: Array, distances: Array) -> list[str]:
+        """The tokens at `[chosen, n]` distances before some of the predicted ones, row by row."""
+        positions = np.flatnonzero(self.docs.predicted())[chosen, None] - distances
+        return _names(self.model.tokenizer, self.docs.tokens[positions.ravel()])
+
     def details(self, chosen: Array, evidence: bool = True) -> Details:
         """For these rising indices among the predicted tokens."""
         positions = np.flatnonzero(self.docs.predicted())[chosen]
@@ -262,6 +267,11 @@ class Explanation:
             if column is not None:
                 columns[key] = column[rows[:, None], sources].astype(float).ravel().tolist()
         flat = _rows(columns)
+        if evidence.pointers is not None:
+            pointers = evidence.pointers[rows[:, None], sources]
+            read = self.scored.tokens_before(rows, pointers)
+            for source, back, name in zip(flat, pointers.ravel().tolist(), read, strict=True):
+                source |= {"tokens_back": back, "pointed_at": name} if back else {}
         return [flat[start:stop] for start, stop in spans(len(flat), sources.shape[1])]
 
     def facts(self, by_token: bool = True, *, records: bool = True) -> dict[str, Any]:

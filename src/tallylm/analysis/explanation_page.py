@@ -27,6 +27,7 @@ LONG_TEXT, DETAILED_IF_LONG = 150_000, 50_000  # units
 _TERMINAL_COLOURS = (None, 230, 229, 222, 215, 209, 203)
 _BLOCK, _LONGEST_LINE = 1000, 20_000  # characters; a browser lays out only the blocks in view
 _LISTED_ON_PAGE, _LISTED_IN_TERMINAL = 20, 10
+_SEARCHED_FOR_POINTERS = 500  # tokens
 _RANKED_AT_ONCE = 1 << 13
 
 
@@ -149,6 +150,8 @@ def _detail_columns(details: Details) -> tuple[dict[str, Array], dict[str, Any]]
             # An occurrence that has faded with age still happened.
             listed = np.take_along_axis(tallies, sources, 1)
             columns[name] = np.ceil(listed - 0.01).astype(np.uint32)
+    if evidence.pointers is not None:
+        columns["pointers"] = np.take_along_axis(evidence.pointers, sources, 1)
     if evidence.backs_off:
         columns["matched"] = ((evidence.attribution > 0) * np.arange(len(evidence.names))).max(
             axis=1
@@ -217,6 +220,8 @@ def explanation_text(explanation: Explanation, colour: bool) -> Iterator[str]:
     yield f"{_summary(explanation)}." + f" Surprise in bits: {key}" * colour + "\n"
     yield from (visible(line) + "\n" for line in explanation.trace_summary)
     yield from _word_lines(explanation)
+    if explanation.scored.model.has_pointers:
+        yield from _pointer_lines(explanation)
 
 
 def _marked(mark: _Mark, starts_line: bool) -> str:
@@ -242,6 +247,27 @@ def _word_lines(explanation: Explanation) -> Iterator[str]:
         start = explanation.stops[word.token - 1] if word.token else 0
         expected = likely and f"after {text[max(0, start - 24) : start]!r} it expected {likely}"
         yield f"{word.bits:5.1f} bits  {word.text[:40]:{width}}  {expected}".rstrip() + "\n"
+
+
+def _pointer_lines(explanation: Explanation) -> Iterator[str]:
+    """Among the last tokens, those that a head did most to predict."""
+    size, lines = len(explanation.bits), []
+    chosen = np.arange(max(0, size - _SEARCHED_FOR_POINTERS), size)
+    evidence = explanation.scored.details(chosen).evidence
+    if evidence is None or evidence.pointers is None:
+        return
+    names, bits, pointers = evidence.names, evidence.attribution, evidence.pointers
+    leading = (pointers > 0) & (bits >= bits.max(axis=1, keepdims=True)) & (bits > 0)
+    for row in np.flatnonzero(leading.any(axis=1))[-_LISTED_ON_PAGE:].tolist():
+        distances = pointers[row, leading[row]]
+        read = explanation.scored.tokens_before(chosen[[row]], distances[None])
+        heads = zip(np.flatnonzero(leading[row]).tolist(), read, distances, strict=True)
+        where = "; ".join(
+            f"{names[head]} at {token!r}, {back:,} back" for head, token, back in heads
+        )
+        lines.append(f"{explanation.texts[chosen[row]]!r:>6}  {where}\n")
+    yield from ["\nWhere the heads pointed, at the last tokens that they decided:\n"] * bool(lines)
+    yield from lines
 
 
 def _noun(explanation: Explanation) -> str:

@@ -33,6 +33,8 @@ def generate(model: LanguageModel, name: str, options: GenerateOptions) -> Itera
     settings, anchors = regulation_of(options.regulate), _listed(options.anchors)
     if not settings:
         require(not anchors and trace is None, "--anchor and --trace need --regulate")
+        if (answer := model.answer(prompt)) is not None:
+            return iter([answer])
         tokens = Continuation(model, context, options, seed).plain(length)
         return map(model.tokenizer.printer("" if chat else prompt), tokens)
 

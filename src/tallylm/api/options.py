@@ -22,6 +22,7 @@ from tallylm.models.options import (
     KneserNeyOptions,
     NetworkOptions,
     RamOptions,
+    RamTransformerOptions,
     TransformerOptions,
 )
 
@@ -115,18 +116,29 @@ class TrainOptions(LearnOptions):
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class FitOptions(
-    TrainOptions, RamOptions, KneserNeyOptions, BeamOptions, ClustersOptions, TransformerOptions
+    TrainOptions,
+    RamOptions,
+    RamTransformerOptions,
+    KneserNeyOptions,
+    BeamOptions,
+    ClustersOptions,
+    TransformerOptions,
 ):
     """The options of `fit`.
 
     Attributes:
-        model: ram, kn, beam, token-clusters, bit-clusters, gpt, looped, or a plug-in's
-            module:Class.
+        model: ram, kn, beam, ram-transformer, token-clusters, bit-clusters, gpt, looped, or a
+            plug-in's module:Class.
         regulate: For gpt and looped, add the regulators' terms to the loss.
     """
 
     passed_on = _names_in(
-        RamOptions, KneserNeyOptions, BeamOptions, ClustersOptions, TransformerOptions
+        RamOptions,
+        RamTransformerOptions,
+        KneserNeyOptions,
+        BeamOptions,
+        ClustersOptions,
+        TransformerOptions,
     )
 
     regulate: Regulate = False
@@ -137,7 +149,7 @@ class SearchOptions(TrainOptions, RamOptions, ClustersOptions):
     """The options of `search`.
 
     Attributes:
-        model: ram, token-clusters or bit-clusters.
+        model: ram, ram-transformer, token-clusters or bit-clusters.
         output: Save the model in this .tally file.
         method: How to search.
         fitness: What to improve.
@@ -379,7 +391,8 @@ class GenerateOptions(Sampling):
 
     Attributes:
         prompt: The text to continue.
-        length: How many tokens to add. A pretrained model may end its text sooner.
+        length: How many tokens to add. A pretrained model may end its text sooner, and a learned
+            program always gives its whole answer.
         seed: The same seed gives the same text. By default, each run differs.
         recency: Let ram learn from the text as it writes. Off by default, since it feeds on its
             samples.

@@ -166,9 +166,10 @@ def filter_(
 def generate(model: str, **options: Any) -> None:
     """Continue a prompt."""
     options = regulation(options)
-    pieces = load(model, options).stream(**given(options))
+    loaded, prompt = load(model, options), given(options).get("prompt", "")
+    pieces = loaded.stream(**given(options))
     watched = sys.stdout.isatty()
-    sys.stdout.write(given(options).get("prompt", "") if watched else "")
+    sys.stdout.write(prompt if watched and loaded.core.answer(prompt) is None else "")
     for piece in pieces:
         print(piece, end="", flush=watched)
     print()

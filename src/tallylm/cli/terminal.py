@@ -59,7 +59,9 @@ def show(facts: Mapping[str, Any], as_json: bool = False) -> None:
     facts = {name: value for name, value in facts.items() if name != "curve"}
     width = max(map(len, facts))
     for name, value in facts.items():
-        print(f"{name.replace('_', ' '):{width}}  {_readable(value)}")
+        is_prose = isinstance(value, list) and any(" " in v for v in value if isinstance(v, str))
+        text = f"\n{'':{width}}  ".join(value) if is_prose else _readable(value)
+        print(f"{name.replace('_', ' '):{width}}  {text}")
 
 
 def show_filter_report(report: dict[str, Any], as_json: bool) -> None:

@@ -45,6 +45,22 @@ class RamOptions(_WiredOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RamTransformerOptions(_WiredOptions):
+    """The options of `ram-transformer`.
+
+    Attributes:
+        separator: For ram-transformer, what stands between a prompt and its answer on each line.
+            With it, the model also learns a program that gives the answers.
+    """
+
+    separator: str | None = None
+
+    def check(self) -> None:
+        valid = self.separator is None or (self.separator and "\n" not in self.separator)
+        require(valid, "--separator takes text with no line break, such as = or a tab")
+
+
+@dataclass(frozen=True, kw_only=True)
 class KneserNeyOptions(Options):
     """The options of `kn`.
 

@@ -192,7 +192,9 @@ function sources(row, context) {
       const total = number(column.totals?.[at] ?? 0);
       const counts = { times: `${number(times)} time${times === 1 ? "" : "s"}`, total };
       const plain = column.totals ? `${sentence}: ${counts.times} in ${total}` : sentence;
-      const said = data.worded ? worded(sentence, { ...context, ...counts }) : plain;
+      const back = column.pointers?.[at];
+      const pointed = back ? [...context.quote(back, back), `, ${number(back)} back`] : "nothing";
+      const said = data.worded ? worded(sentence, { ...context, ...counts, pointed }) : plain;
       return [element("span", ...[said].flat()), column.weights[at]];
     });
   // Two tables may have read the same context here.

@@ -124,11 +124,16 @@ _PLANS = {
 }
 
 
-def choose_plan(effort: str, wiring: WiringSource | None, text: Text) -> Plan:
-    """Subwords, and scripts with thousands of characters, are syllables."""
+def token_kind(text: Text) -> str:
+    """Letters, words, or syllables: subwords, and scripts with thousands of characters."""
+    if text.tokenizer.spec == "word":
+        return "words"
     beyond_an_alphabet = np.sort(text.counts)[:-256].sum() / text.counts.sum()
-    kind = "syllables" if beyond_an_alphabet > 0.01 else "letters"
-    plan = _PLANS["words" if text.tokenizer.spec == "word" else kind][EFFORTS.index(effort)]
+    return "syllables" if beyond_an_alphabet > 0.01 else "letters"
+
+
+def choose_plan(effort: str, wiring: WiringSource | None, text: Text) -> Plan:
+    plan = _PLANS[token_kind(text)][EFFORTS.index(effort)]
     if wiring is not None:
         return plan._replace(wiring=read_wiring(wiring, "ram", Wiring.restore))
     if plan.wiring is _FAST_LETTERS and len(text.counted) < _FEW_LETTERS:

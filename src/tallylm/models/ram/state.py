@@ -11,22 +11,20 @@ from tallylm.models.ram.bench import Bench, Network
 from tallylm.models.ram.frontier import Frontier, next_outcomes
 from tallylm.models.ram.paths import Walk, floored_log, walk_paths
 from tallylm.models.ram.tape import Tape, unlink_addresses
-from tallylm.tables.counts import fill_addresses
+from tallylm.models.ram.tree import Tree
+from tallylm.tables.counts import Taps, fill_addresses
 
 _FIRST_CAPACITY = 1024
 _MANY_CALLS = 50
 
 
-class RamState:
-    """Pushing only notes the token. The kernel catches up when it is next asked to predict."""
+class TapeState:
+    """A tape that grows. Pushing only notes the token, and a kernel catches up when it predicts."""
 
-    def __init__(self, network: Network, traits: Array, recency: bool) -> None:
-        self._network, self._traits = network, traits
-        self._bench, self._frontier = Bench.for_network(network), Frontier.for_network(network)
-        self._run = np.array([[0, 1, recency]], np.int64)
-        self._recent = len(network.recall) * recency
-        self._length = self._calls = 0
-        self._kernel = next_outcomes
+    def __init__(self, taps: Taps, lasting: int, recent: int, tree: Tree) -> None:
+        """`taps` are those of `lasting` neurons, and then of `recent` ones that need links."""
+        self._taps, self._lasting, self._recent, self._leaves = taps, lasting, recent, tree.leaves
+        self._length = 0
         self._allocate(_FIRST_CAPACITY)
 
     def _allocate(self, capacity: int) -> None:
@@ -35,7 +33,7 @@ class RamState:
         self._prepared = 0  # places whose fields and links are known
 
     def push(self, token: int) -> None:
-        leaves, old = self._network.tree.leaves, self._tape
+        leaves, old = self._leaves, self._tape
         check_token(token, len(leaves))
         if self._length + 1 == len(old.tokens):
             self._allocate(4 * len(old.tokens))
@@ -49,13 +47,23 @@ class RamState:
         check_rewind(count, self._length)
         self._length -= count
         if self._prepared > self._length:
-            tape, lasting = self._tape, self._network.gate.neurons - self._recent
+            tape, lasting = self._tape, self._lasting
             addresses = np.empty(self._prepared - self._length, np.uint64)
             for neuron, links in enumerate(tape.links):
-                taps, start = self._network.taps, self._length
+                taps, start = self._taps, self._length
                 fill_addresses(taps, lasting + neuron, tape.fields, tape.history, start, addresses)
                 unlink_addresses(addresses, start, self._last_seen[neuron], links)
             self._prepared = self._length
+
+
+class RamState(TapeState):
+    def __init__(self, network: Network, traits: Array, recency: bool) -> None:
+        recent = len(network.recall) * recency
+        super().__init__(network.taps, network.gate.neurons - recent, recent, network.tree)
+        self._network, self._traits = network, traits
+        self._bench, self._frontier = Bench.for_network(network), Frontier.for_network(network)
+        self._run = np.array([[0, 1, recency]], np.int64)
+        self._calls, self._kernel = 0, next_outcomes
 
     def outcomes(self, group: int, floor: float) -> tuple[Array, Array]:
         run, frontier = self._run, self._frontier
