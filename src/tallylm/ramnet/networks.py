@@ -18,7 +18,7 @@ from tallylm._base.errors import require
 from tallylm.ramnet.layers import RAMLayer, RAMTable, as_bits
 from tallylm.ramnet.memory import EMPTY, FALSE
 from tallylm.ramnet.parts import Part
-from tallylm.ramnet.states import NO_OUTPUT, Transductions, learn_moves, run_states
+from tallylm.ramnet.states import NO_OUTPUT, StateLearner, Transductions, run_states
 
 # What an input costs for each cell that disagrees, each empty cell, and each flipped bit.
 _CONTRADICTED, _UNWRITTEN, _FLIPPED = 20, 10, 1
@@ -249,7 +249,7 @@ class RecurrentRAM(Part):
         staged = [training[part] for part in stages(lengths[training], curriculum)]
         best = -1.0, np.zeros((self.inputs, 1), np.int64)
         for states in [1, *[n for n in range(2, self.most_states + 1) for _ in range(restarts)]]:
-            moves = learn_moves(data, (self.inputs, states), staged, _ROUNDS, rng)
+            moves = StateLearner(data, (self.inputs, states), rng).learn(staged, _ROUNDS)
             visited = self._count(data, moves, ~aside[example])
             wrong = (self.emit.best([data.inputs, visited]) != y) & (y != NO_OUTPUT)
             right = np.bincount(example, wrong, len(lengths)) == 0

@@ -16,7 +16,8 @@ from tallylm._kernels.jit import inlined, kernel
 NO_OUTPUT = -1
 _SMOOTHING = 1e-3
 _SHARPENING = 1.15  # a power on the counts of moves, which pushes each cell towards one
-_NEGLIGIBLE = 1e-5
+_SHAKE, _SPLIT_NOISE = 0.33, 0.03
+_NEGLIGIBLE = 5e-4
 
 
 class Transductions(NamedTuple):
@@ -30,37 +31,67 @@ class _Tables(NamedTuple):
     emits: Array  # float32[inputs, outputs, state]
 
 
-def learn_moves(
-    data: Transductions,
-    shape: tuple[int, int],
-    stages: Iterable[Array],
-    rounds: int,
-    rng: np.random.Generator,
-    stays: bool = False,
-) -> Array:
-    """The next state by input and state, after so many rounds on each stage's examples."""
-    (inputs, states), outputs = shape, max(data.outputs.max(initial=0), 0) + 1
-    # A lopsided first guess, or no state would differ from another.
-    # One that mostly stays where it is remembers for longer, and the other kind counts better.
-    guess = rng.random((inputs, states, states)) ** 4 + stays * states * np.eye(states)
-    counts = _Tables(
-        guess.astype(np.float32),
-        np.ones((inputs, outputs, states), np.float32),
-    )
-    forward = np.empty((np.diff(data.offsets).max() + 2, states), np.float32)
-    for examples in stages if states > 1 else ():
-        for number in range(rounds):
-            moves = counts.moves ** (_SHARPENING if 2 * number >= rounds else 1) + _SMOOTHING
-            emits = counts.emits + _SMOOTHING
-            tables = _Tables(
-                moves / moves.sum(2, keepdims=True), emits / emits.sum(1, keepdims=True)
-            )
-            counts = _Tables(np.zeros_like(moves), np.zeros_like(emits))
-            arrivals = np.ascontiguousarray(tables.moves.swapaxes(1, 2))
-            _expect(data, examples, tables, arrivals, forward, counts)
-            counts.moves[:] *= tables.moves
-    best: Array = counts.moves.argmax(2)
-    return best
+class StateLearner:
+    """One run of EM, for tables of `shape`, which is `(inputs, states)`.
+
+    It starts from a lopsided guess, or no state would differ from another. A guess that `stays`
+    where it is remembers for longer, and the other sort counts better.
+    """
+
+    def __init__(
+        self,
+        data: Transductions,
+        shape: tuple[int, int],
+        rng: np.random.Generator,
+        stays: bool = False,
+    ) -> None:
+        (inputs, states), outputs = shape, max(data.outputs.max(initial=0), 0) + 1
+        self.data, self.rng = data, rng
+        self.forward = np.empty((np.diff(data.offsets).max() + 2, states), np.float32)
+        self.counts = _Tables(
+            np.zeros((inputs, states, states), np.float32),
+            np.ones((inputs, outputs, states), np.float32),
+        )
+        self.counts.moves[:] = self._noise() + stays * states * np.eye(states)
+
+    def learn(self, stages: Iterable[Array], rounds: int, sharpens: bool = True) -> Array:
+        """The next state by input and state, after so many rounds on each stage's examples."""
+        for examples in stages if self.forward.shape[1] > 1 else ():
+            for number in range(rounds):
+                power = _SHARPENING if sharpens and 2 * number >= rounds else 1
+                tables = _Tables(
+                    _shares(self.counts.moves**power, 2), _shares(self.counts.emits, 1)
+                )
+                self.counts = _Tables(*map(np.zeros_like, tables))
+                arrivals = np.ascontiguousarray(tables.moves.swapaxes(1, 2))
+                _expect(self.data, examples, tables, arrivals, self.forward, self.counts)
+                self.counts.moves[:] *= tables.moves
+        best: Array = self.counts.moves.argmax(2)
+        return best
+
+    def shake(self) -> None:
+        """Blur every move, so that the next rounds can leave a local optimum."""
+        moves = self.counts.moves
+        moves[:] = (1 - _SHAKE) * _shares(moves, 2) + _SHAKE * _shares(self._noise(), 2)
+
+    def split(self, moves: Array) -> None:
+        """Go on from a smaller table, with copies of each of its states that can grow apart."""
+        original = np.arange(self.forward.shape[1]) % moves.shape[1]
+        copies = (moves[:, original, None] == original) * self.rng.random(self.counts.moves.shape)
+        self.counts.moves[:] = _shares(copies, 2) + _SPLIT_NOISE * _shares(self._noise(), 2)
+        (inputs, outputs, offsets), shown = self.data, self.data.outputs != NO_OUTPUT
+        emits = np.zeros((*self.counts.emits.shape[:2], moves.shape[1]))
+        states = run_states(moves, inputs, offsets)
+        np.add.at(emits, (inputs[shown], outputs[shown], states[shown]), 1)
+        self.counts.emits[:] = emits[:, :, original] + 0.1
+
+    def _noise(self) -> Array:
+        return self.rng.random(self.counts.moves.shape) ** 4
+
+
+def _shares(counts: Array, axis: int) -> Array:
+    smoothed = counts + _SMOOTHING
+    return smoothed / smoothed.sum(axis, keepdims=True)  # type: ignore[no-any-return]
 
 
 def run_states(moves: Array, inputs: Array, offsets: Array) -> Array:

@@ -1,18 +1,19 @@
 """Growing a program from examples, by minimum description length.
 
 Each round draws a sample, with some of the examples that the best program so far gets wrong. It
-tries the cheap sorts of part first, and after each it searches for the output's wiring:
+tries each sort of part, the cheapest first, and after each it searches for the output's wiring:
 
-1. plain heads, singly and in pairs, since two may help only together;
-2. recurrent tables, found by expectation-maximisation;
-3. steered heads, found by annealing.
+1. plain heads, and every key as they see it;
+2. a head that hops over records, if the prompts have any;
+3. steered heads, found by annealing;
+4. pairs of plain heads, since two may help only together;
+5. recurrent tables along the answer and over the prompt, found by expectation-maximisation.
 
 Answers are tried both ways round, since some are easier to write from the end. Growth stops when a
 program is right on all examples, and would be on the longest without having seen them.
 """
 
 import math
-import os
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,84 +24,112 @@ import numpy as np
 from tallylm._base.arrays import Array
 from tallylm.ramnet.programs.annealing import anneal
 from tallylm.ramnet.programs.candidates import LEFT, RIGHT, TO_THE_END, Candidates
-from tallylm.ramnet.programs.columns import Clock, Compared, Paired, Previous, Read, Recurrent
+from tallylm.ramnet.programs.columns import Clock, Paired, Previous, Read, Recurrent
 from tallylm.ramnet.programs.heads import Fetched, Head, Steered, StoppingRule, Walk
 from tallylm.ramnet.programs.hopping import Hopping, Recalled
 from tallylm.ramnet.programs.links import Chain
 from tallylm.ramnet.programs.output import Copied, Scorer
 from tallylm.ramnet.programs.program import Program
-from tallylm.ramnet.programs.recurrence import trained
+from tallylm.ramnet.programs.recurrence import TableFitter
 from tallylm.ramnet.programs.stream import TOKEN, Column, Ids, Stream
 from tallylm.ramnet.programs.wiring import FIRST_STEP, Wiring, WiringSearch
 from tallylm.ramnet.states import NO_OUTPUT
-
-DEBUG = os.environ.get("GROW_DEBUG")
 
 
 class _Effort(NamedTuple):
     """What one round may spend."""
 
     steps: int  # in its sample
-    states: tuple[int, ...]  # a run of EM for each
+    states: tuple[int, ...]  # of the short runs of EM
     runs: int  # of annealing
+    large_table: int = 0  # the states of one long run of EM
 
 
 _ROUNDS = (
     _Effort(1500, (2, 3, 4, 6, 12), 9),
     _Effort(4000, (2, 3, 4, 6, 8, 14, 20), 27),
-    _Effort(4000, (2, 4, 6, 10, 16, 32, 40), 54),
-    *[_Effort(6000, (3, 4, 6, 10, 20, 36, 48), 54)] * 5,
+    *[_Effort(5000, (3, 4, 6, 10, 20), 54, 64), _Effort(5000, (2, 4, 6, 10, 20), 54)] * 3,
 )
-_SURE_ROUNDS = 3  # later ones run only while programs get better
+_SURE_ROUNDS = 3  # later ones run only while programs get cheaper
 _PROGRESS = 0.97
 _SMALL_PROGRAM = 30  # nats; past it, the round goes on in the hope of a simpler one
+_JUDGED_STEPS = 250_000
 _POSITIONS_A_STEP = 12  # at most, in a sample
-_JUDGED_STEPS = 150_000
+_FEWEST_SAMPLED = 8
 _HARD_SHARE = 0.2
 _SHORT_SHARE, _MOST_MISSED = 0.75, 0.005
 _PAIRED = 70  # of the cheapest plain heads
 _ANNEALED_STEPS, _KEPT_HEADS = 450, 3
 _MOST_INPUTS, _MOST_CARRIED, _CARRY_RUNS = 3, 10, 4
-_SWEPT_A_STEP, _SHORT_ANSWER = 3, 8
+_SHORT_ANSWER = 8  # steps; one state at the end of a sweep cannot tell a longer one
+_NARROW = 4  # values of a key
+_LARGE_POSITIONS = 35_000
 
-AT_THE_END = Walk(Chain((TO_THE_END,)))
-_MAIN_HEADS = Walk(Chain((RIGHT,)), RIGHT), Walk(Chain((TO_THE_END, LEFT)), LEFT), AT_THE_END
+_AT_THE_START, _AT_THE_END = Walk(Chain(())), Walk(Chain((TO_THE_END,)))
+_FORWARDS, _BACKWARDS = Walk(Chain((RIGHT,)), RIGHT), Walk(Chain((TO_THE_END, LEFT)), LEFT)
 
 
 class _Found(NamedTuple):
+    is_open: bool  # whether a program has yet to be found that is right throughout
     cost: float
     program: Program
     wrong: Array  # bool[examples]
-    is_solved: bool
+
+
+class _Examples:
+    """Prompts and answers, and the samples that the search draws from them."""
+
+    def __init__(self, prompts: Sequence[Ids], answers: Sequence[Ids], backwards: bool) -> None:
+        self.prompts, self.answers = prompts, [a[::-1] for a in answers] if backwards else answers
+        self.steps = np.array([len(answer) + 1 for answer in answers])
+        self.sizes = np.array([len(prompt) + 2 for prompt in prompts])
+        pairs = zip(map(tuple, prompts), map(tuple, answers), strict=True)
+        self.distinct = np.array(list({pair: n for n, pair in enumerate(pairs)}.values()))
+
+    def stream(self, examples: Array) -> Stream:
+        chosen = examples.tolist()
+        return Stream.of([self.prompts[n] for n in chosen], [self.answers[n] for n in chosen])
+
+    def first(self, order: Array, steps: int) -> Array:
+        loads = np.maximum(self.steps, self.sizes / _POSITIONS_A_STEP)[order]
+        return order[: max(np.searchsorted(loads.cumsum(), steps), _FEWEST_SAMPLED)]
+
+    def shortest(self, positions: int) -> Stream:
+        order = self.distinct[np.argsort(self.sizes[self.distinct], kind="stable")]
+        return self.stream(order[: np.searchsorted(self.sizes[order].cumsum(), positions) + 1])
 
 
 def grow(
     prompts: Sequence[Ids], answers: Sequence[Ids], alphabetical: Ids, seed: int, seconds: float
 ) -> tuple[Program, float]:
-    """The cheapest program found. `alphabetical` lists the symbols in the order of their names."""
+    """The best program found, and the share of the examples that it gets right.
+
+    `alphabetical` lists the symbols in the order of their names.
+    """
     deadline, rng = time.monotonic() + seconds, np.random.default_rng(seed)
-    # Of a few set phrases, such as yes and no, either end tells the rest.
-    varied = len(set(map(tuple, answers))) > len({tuple(answer[:1]) for answer in answers})
-    ways = [False, True] if varied else [False]
-    growers = [_Grower(prompts, answers, backwards, alphabetical, rng) for backwards in ways]
-    best, began = None, time.monotonic()
-    for number, effort in enumerate(_ROUNDS):
-        before = best.cost if best else math.inf
+    # Of a few set phrases, such as yes and no, the first symbol tells the rest.
+    is_varied = len(set(map(tuple, answers))) > len({tuple(answer[:1]) for answer in answers})
+    growers = [
+        _Grower(_Examples(prompts, answers, backwards), backwards, alphabetical, rng, deadline)
+        for backwards in (False, True)[: 1 + is_varied]
+    ]
+    found = _search(growers, deadline).program
+    everything = growers[found.backwards].examples.stream(np.arange(len(prompts)))
+    program = Program(everything, found.wiring, found.backwards)
+    return program, float(1 - program.wrong(everything).mean())
+
+
+def _search(growers: Sequence["_Grower"], deadline: float) -> _Found:
+    best = growers[0].best
+    for number, effort in enumerate(_ROUNDS, 1):
+        before = best.cost
         for found in _in_turns(grower.round(effort) for grower in growers):
-            if DEBUG:
-                print(
-                    f" {time.monotonic() - began:.1f}:{found.cost:.0f}",
-                    end="",
-                )
-            if not best or (not found.is_solved, found.cost) < (not best.is_solved, best.cost):
-                best = found
-            if (best.is_solved and best.cost < _SMALL_PROGRAM) or time.monotonic() > deadline:
-                return best.program, float(1 - best.wrong.mean())
-        assert best
-        if best.is_solved or (number + 1 >= _SURE_ROUNDS and best.cost > _PROGRESS * before):
+            best = min(best, found, key=lambda each: each[:2])
+            if (not best.is_open and best.cost < _SMALL_PROGRAM) or time.monotonic() > deadline:
+                return best
+        if not best.is_open or (number >= _SURE_ROUNDS and best.cost > _PROGRESS * before):
             break
-    assert best
-    return best.program, float(1 - best.wrong.mean())
+    return best
 
 
 def _in_turns(rounds: Iterable[Iterator[_Found]]) -> Iterator[_Found]:
@@ -116,142 +145,145 @@ class _Grower:
 
     def __init__(
         self,
-        prompts: Sequence[Ids],
-        answers: Sequence[Ids],
+        examples: _Examples,
         backwards: bool,
         alphabetical: Ids,
         rng: np.random.Generator,
+        deadline: float,
     ) -> None:
-        self.backwards, self.alphabetical, self.rng = backwards, alphabetical, rng
-        self.prompts, self.answers = prompts, [a[::-1] for a in answers] if backwards else answers
-        self.steps = np.array([len(answer) + 1 for answer in answers])
-        self.sizes = np.array([len(prompt) + 2 for prompt in prompts])
-        self.everything = Stream.of(self.prompts, self.answers)
-        self.judge = Scorer(self.everything)
-        distinct = {(tuple(p), tuple(a)): n for n, (p, a) in enumerate(zip(prompts, answers))}
-        self.distinct = np.array(list(distinct.values()))
-        self.best: _Found | None = None
+        self.examples, self.backwards, self.alphabetical = examples, backwards, alphabetical
+        self.rng, self.deadline = rng, deadline
+        self.judged = examples.first(rng.permutation(len(examples.prompts)), _JUDGED_STEPS)
+        self.judge = Scorer(examples.stream(self.judged))
         self.steered: list[Steered] = []
-        self.has_hopped = False
+        self.may_hop = not backwards
+        self.best = self._found((), self.judge.cost([]))
 
     def round(self, effort: _Effort) -> Iterator[_Found]:
         """The best program so far, after each sort of part."""
-        sample = self._stream(self._sample(self._shuffled(), effort.steps))
+        sample = self._sample(effort.steps)
         candidates, search = Candidates(sample, self.alphabetical), WiringSearch(sample, self.rng)
+
+        def best_from(starts: Iterable[Wiring]) -> _Found:
+            search.improve(starts)
+            return self._judge(search.wiring)
+
         tokens = sample.distinct([Read(walk) for walk in candidates.walks()])
-        search.offer([*candidates.step_columns(), *tokens, *candidates.views(_MAIN_HEADS)])
-        search.improve([self.best.program.wiring if self.best else ()])
+        views = candidates.views([_FORWARDS, _BACKWARDS, _AT_THE_END])
+        search.offer([*candidates.step_columns(), *tokens, *views])
+        search.improve([self.best.program.wiring])
         heads = [part for wire in search.wiring for part in wire.parts() if isinstance(part, Head)]
         search.offer(candidates.views(heads))
-        search.improve([search.wiring])
-        yield self._judged(search.wiring)
+        yield best_from([search.wiring])
 
-        if self.best and self.best.wrong.any() and not (self.backwards or self.has_hopped):
-            self.has_hopped = True
-            if head := Hopping.fitted(self.prompts, self.answers):
-                search.improve([[Copied(Recalled(head))]])
-                self._judged([Copied(Recalled(head))])
-                yield self._judged(search.wiring)
+        if self.may_hop and self.best.is_open:
+            self.may_hop = False
+            if head := Hopping.fitted(self.examples.prompts, self.examples.answers):
+                self._judge(wiring := [Copied(Recalled(head))])
+                yield best_from([wiring])
 
-        short = self._stream(self._sample(self._shuffled(prefer_short=True), _ANNEALED_STEPS))
-        found = anneal(
-            short, candidates.links, candidates.keys, self.steered, effort.runs, self.rng
-        )
-        self.steered, starts = found[:_KEPT_HEADS], list[Wiring]()
-        for head in self.steered:
-            fetched = Fetched(rule := StoppingRule(head))
-            search.offer([rule, fetched, Read(head)])
-            starts += [(rule, fetched), *[(rule, Copied(fetched))] * fetched.holds_symbols]
-        search.improve(starts)
-        yield self._judged(search.wiring)
+        yield best_from(self._steered(effort, candidates, search))
 
-        search.improve(leads := search.pairs(tokens[:_PAIRED]))
+        search.improve(pairs := search.pairs(tokens[:_PAIRED]))
         search.wander()
-        yield self._judged(search.wiring)
+        yield self._judge(search.wiring)
 
-        if self.steps.max() > 3:
-            plain = [[Read(head)] for head in _MAIN_HEADS[:2]]
-            search.improve(self._carries(effort, [search.wiring, *leads, *plain]))
+        if self.examples.steps.max() > 3:
+            leads = [search.wiring, *pairs, [Read(_FORWARDS)], [Read(_BACKWARDS)]]
+            search.improve(self._carries(effort, leads))
             if any(isinstance(wire, Recurrent) for wire in search.wiring):  # it may read more now
                 search.wander()
                 search.improve(self._carries(effort, [search.wiring]))
-        yield self._judged(search.wiring)
+            yield self._judge(search.wiring)
 
-        if not self.backwards and np.median(self.steps) <= _SHORT_ANSWER:
-            search.improve(self._sweeps(effort, candidates))
-        yield self._judged(search.wiring)
+        if not self.backwards and np.median(self.examples.steps) <= _SHORT_ANSWER:
+            yield best_from(map(_read_after, self._sweeps(effort, candidates)))
+            if effort.large_table and self.best.is_open:
+                for wiring in map(_read_after, self._large_sweeps(effort.large_table)):
+                    self._judge(wiring)
+                    yield best_from([wiring])
 
-    def _shuffled(self, prefer_short: bool = False) -> Array:
-        """Distinct examples in a random order, with some that are still wrong near the front."""
-        examples = self.distinct
-        times = self.rng.exponential(size=len(examples))
-        if self.best and 0 < (share := self.best.wrong[examples].mean()) < _HARD_SHARE:
-            times[self.best.wrong[examples]] *= share / _HARD_SHARE
-        if prefer_short:
-            times *= (self.sizes + self.steps)[examples] ** 3.0
-        return examples[np.argsort(times)]  # type: ignore[no-any-return]
+    def _sample(self, steps: int, prefers_short: bool = False) -> Stream:
+        """Distinct examples at random, with a fair share of those that are still wrong."""
+        examples, wrong = self.examples, np.zeros(len(self.examples.prompts), np.bool_)
+        wrong[self.judged] = self.best.wrong
+        wrong, times = wrong[examples.distinct], self.rng.exponential(size=len(examples.distinct))
+        times[wrong] *= min(1, wrong.mean() / _HARD_SHARE)
+        if prefers_short:
+            times *= (examples.sizes + examples.steps)[examples.distinct] ** 3.0
+        return examples.stream(examples.first(examples.distinct[np.argsort(times)], steps))
 
-    def _sample(self, order: Array, steps: int) -> Array:
-        loads = np.maximum(self.steps, self.sizes / _POSITIONS_A_STEP)[order]
-        return order[: max(np.searchsorted(loads.cumsum(), steps), min(len(order), 8))]
-
-    def _stream(self, examples: Array) -> Stream:
-        chosen = examples.tolist()
-        return Stream.of([self.prompts[n] for n in chosen], [self.answers[n] for n in chosen])
-
-    def _judged(self, wiring: Sequence[Column]) -> _Found:
-        """A wiring is kept if it is the cheapest on all the examples, and not just the sample."""
-        cost = self.judge.cost(self.judge.wires(wiring))
-        if not self.best or cost < self.best.cost:
-            program = Program(self.everything, wiring, self.backwards)
-            wrong = program.wrong(self.everything)
-            self.best = _Found(cost, program, wrong, not wrong.any() and self._extrapolates(wiring))
+    def _judge(self, wiring: Wiring) -> _Found:
+        """A wiring is kept if it is the cheapest on far more examples than it was found on."""
+        if (cost := self.judge.cost(self.judge.wires(wiring))) < self.best.cost:
+            self.best = min(self.best, self._found(wiring, cost), key=lambda each: each[:2])
         return self.best
 
-    def _extrapolates(self, wiring: Sequence[Column]) -> bool:
-        order = np.argsort(self.sizes, kind="stable")
-        short, long = np.split(order, [int(_SHORT_SHARE * len(order))])
-        if not len(short):
-            return True
-        program = Program(self._stream(short), wiring, self.backwards)
-        return bool(program.wrong(self._stream(long)).mean() <= _MOST_MISSED)
+    def _found(self, wiring: Wiring, cost: float) -> _Found:
+        program = Program(self.judge.stream, wiring, self.backwards)
+        wrong = program.wrong(self.judge.stream)
+        return _Found(bool(wrong.any()) or not self._extrapolates(wiring), cost, program, wrong)
+
+    def _extrapolates(self, wiring: Wiring) -> bool:
+        order = self.judged[np.argsort(self.examples.sizes[self.judged], kind="stable")]
+        short, long = np.split(order, [math.floor(_SHORT_SHARE * len(order))])
+        program = Program(self.examples.stream(short if len(short) else long), wiring, False)
+        return bool(program.wrong(self.examples.stream(long)).mean() <= _MOST_MISSED)
+
+    def _steered(
+        self, effort: _Effort, candidates: Candidates, search: WiringSearch
+    ) -> Iterator[Wiring]:
+        stream, links, keys = self._sample(_ANNEALED_STEPS, True), candidates.links, candidates.keys
+        self.steered = anneal(stream, links, keys, self.steered, effort.runs, self.rng)[
+            :_KEPT_HEADS
+        ]
+        for head in self.steered:
+            fetched = Fetched(rule := StoppingRule(head))
+            search.offer([rule, fetched, Read(head)])
+            yield rule, fetched
+            if fetched.holds_symbols:
+                yield rule, Copied(fetched)
 
     def _carries(self, effort: _Effort, leads: Sequence[Wiring]) -> Iterator[Wiring]:
         """Wirings with a table that is swept along the steps, and reads what a lead reads."""
-        stream = self._stream(self._sample(self._shuffled(prefer_short=True), 3 * effort.steps))
+        stream = self._sample(3 * effort.steps, True)
         sizes = [size for size in effort.states if size <= _MOST_CARRIED][:_CARRY_RUNS]
         for inputs in dict.fromkeys(map(_plain_inputs, leads)):
             if 0 < len(inputs) <= _MOST_INPUTS:
-                table = Recurrent(inputs, "steps")
-                if found := trained(table, stream, stream.targets, sizes, self.rng):
-                    yield *inputs, found
+                fitter = TableFitter(Recurrent(inputs, "steps"), stream, stream.targets, self.rng)
+                yield from ((*inputs, table) for table in fitter.best_of(sizes))
 
-    def _sweeps(self, effort: _Effort, candidates: Candidates) -> Iterator[Wiring]:
-        """Wirings with a table that is swept over the prompt, to tell an answer's first symbol."""
-        order = self.distinct[np.argsort(self.sizes[self.distinct], kind="stable")]
-        count = np.searchsorted(self.sizes[order].cumsum(), _SWEPT_A_STEP * effort.steps)
-        shortest = self._stream(order[: count + 1])
-        mixed = self._stream(self._sample(self._shuffled(prefer_short=True), effort.steps // 2))
-        sample = candidates.stream
-        others = [
-            k for k in candidates.keys if isinstance(k, Compared | Paired) or sample[k].max() < 4
-        ]
-        plans = [(TOKEN, "rightwards", effort.states, shortest)]
-        plans += [(TOKEN, "leftwards", effort.states[:-2], shortest)]
-        plans += [(key, "rightwards", (3,), mixed) for key in (TOKEN, *others)]
-        for key, along, sizes, stream in plans:
-            outputs = np.full(len(stream.tokens), NO_OUTPUT)
-            outputs[stream.offsets[1:] - 1] = stream.targets[stream.step_offsets[:-1]]
-            if found := trained(Recurrent((key,), along), stream, outputs, sizes, self.rng):
-                yield (
-                    Read(AT_THE_END if along == "rightwards" else Walk(Chain(())), found),
-                    FIRST_STEP,
-                )
+    def _sweeps(self, effort: _Effort, candidates: Candidates) -> Iterator[Recurrent]:
+        """Tables that are swept over the prompt, to tell an answer's first symbol."""
+        shortest = self.examples.shortest(3 * effort.steps)
+        mixed, sample = self._sample(effort.steps // 2, True), candidates.stream
+        narrow = [k for k in candidates.keys if isinstance(k, Paired) or sample[k].max() < _NARROW]
+        plans = [(Recurrent((TOKEN,), "rightwards"), effort.states, shortest)]
+        plans += [(Recurrent((TOKEN,), "leftwards"), effort.states[:-1], shortest)]
+        keys = dict.fromkeys([TOKEN, *narrow])
+        plans += [(Recurrent((key,), "rightwards"), (3,), mixed) for key in keys]
+        for table, sizes, stream in plans:
+            yield from self._sweeper(table, stream).best_of(sizes)
+
+    def _large_sweeps(self, size: int) -> Iterator[Recurrent]:
+        blank, shortest = Recurrent((TOKEN,), "rightwards"), self.examples.shortest
+        for table in self._sweeper(blank, shortest(_LARGE_POSITIONS)).large(size, self.deadline):
+            yield table
+            if 0 < self.best.wrong.mean() < _HARD_SHARE:
+                yield from self._sweeper(table, shortest(6 * _LARGE_POSITIONS)).refined()
+
+    def _sweeper(self, table: Recurrent, stream: Stream) -> TableFitter:
+        outputs = np.full(len(stream.tokens), NO_OUTPUT)
+        outputs[stream.offsets[1:] - 1] = stream.targets[stream.step_offsets[:-1]]
+        return TableFitter(table, stream, outputs, self.rng)
+
+
+def _read_after(sweep: Recurrent) -> Wiring:
+    return Read(_AT_THE_END if sweep.along == "rightwards" else _AT_THE_START, sweep), FIRST_STEP
 
 
 def _plain_inputs(wiring: Wiring) -> tuple[Column, ...]:
     """What the wires read from the prompt."""
     columns = (wire.column if isinstance(wire, Copied) else wire for wire in wiring)
-    return tuple(
-        dict.fromkeys(c for c in columns if not isinstance(c, Previous | Clock | Recurrent))
-    )
+    plain = (column for column in columns if not isinstance(column, Previous | Clock | Recurrent))
+    return tuple(dict.fromkeys(plain))

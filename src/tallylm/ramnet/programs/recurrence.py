@@ -1,6 +1,7 @@
 """Filling in a recurrent table: runs of EM, and then a merging of the states that act alike."""
 
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import permutations, product
@@ -10,45 +11,100 @@ import numpy as np
 from tallylm._base.arrays import Array
 from tallylm.ramnet.programs.columns import Recurrent, price_of_moves
 from tallylm.ramnet.programs.stream import Stream
-from tallylm.ramnet.states import NO_OUTPUT, Transductions, learn_moves, run_states
+from tallylm.ramnet.states import NO_OUTPUT, StateLearner, Transductions, run_states
 
 _MOST_CELLS = 1 << 21  # inputs, times states, times states or outputs
 _STAGES = 0.1, 0.3, 1.0  # shares of the examples, from the first
 _ROUNDS = 24
+_SLOW_STAGES, _SLOW_ROUNDS = (0.05, 0.13, 0.33), 90
+_MOST_SPLITS, _PATIENCE, _PROGRESS = 25, 6, 0.95
+_STATE_NATS = 1.5  # for each input: what a merge may lose, doubled after each idle turn
+_SPARE_STATES = 4
 _NATS_A_CELL = 2.0
-_CLEAR_GAIN = 0.8  # of the cost with no states
+_CLEAR_GAIN = 0.9  # of the cost with no states
 
 
-def trained(
-    table: Recurrent, stream: Stream, outputs: Array, sizes: Sequence[int], rng: np.random.Generator
-) -> Recurrent | None:
-    """The best table of two runs for each number of states, if it helps to explain the outputs."""
-    addresses, offsets = table.sequences(stream)
-    known, inputs = np.unique(addresses, return_inverse=True)
-    labels = np.unique(np.append(outputs, NO_OUTPUT), return_inverse=True)[1][:-1] - 1
-    data = Transductions(inputs, labels, offsets)
-    stages = [np.arange(math.ceil(share * len(stream.prompts))) for share in _STAGES]
-    runs = [
-        _pruned(data, learn_moves(data, (len(known), size), stages, _ROUNDS, rng, stays))
-        for size, stays in product(sizes, (False, True))
-        if len(known) * size * max(size, labels.max()) <= _MOST_CELLS
-    ]
-    if not runs:
-        return None
-    best = min(runs, key=lambda moves: _nats(data, moves) + 0.3 * price_of_moves(moves))
-    if _nats(data, best) > _CLEAR_GAIN * _nats(data, np.zeros((len(known), 1), np.int64)):
-        return None
-    moves = tuple(map(tuple, _merged(data, best).tolist()))
-    return replace(table, addresses=tuple(known.tolist()), moves=moves)
+class TableFitter:
+    """Fills in a recurrent table so that its inputs and states explain some outputs.
+
+    Each way to do so returns the table in a list, which is empty if no table helps.
+    """
+
+    def __init__(
+        self, table: Recurrent, stream: Stream, outputs: Array, rng: np.random.Generator
+    ) -> None:
+        addresses, offsets = table.sequences(stream)
+        self.known, inputs = np.unique(addresses, return_inverse=True)
+        labels = np.unique(np.append(outputs, NO_OUTPUT), return_inverse=True)[1][:-1] - 1
+        self.table, self.data, self.rng = table, Transductions(inputs, labels, offsets), rng
+        self.stateless = _nats(self.data, np.zeros((len(self.known), 1), np.int64))
+
+    def best_of(self, sizes: Sequence[int]) -> list[Recurrent]:
+        """The best of two short runs for each number of states."""
+        runs = [
+            _pruned(self.data, self._learner(size, stays).learn(self._stages(_STAGES), _ROUNDS))
+            for size, stays in product(filter(self._fits, sizes), (False, True))
+        ]
+        prices = [_nats(self.data, moves) + 0.3 * price_of_moves(moves) for moves in runs]
+        return self._finished(runs[np.argmin(prices)]) if runs else []
+
+    def large(self, size: int, deadline: float) -> list[Recurrent]:
+        """One long run, whose states are merged and split again for as long as that helps."""
+        if not self._fits(size):
+            return []
+        learner, everything = self._learner(size, False), self._stages([1])
+        best = learner.learn(self._stages(_SLOW_STAGES), _SLOW_ROUNDS, sharpens=False)
+        least, idle = math.inf, 0
+        for _ in range(_MOST_SPLITS):
+            learner.learn(everything, _ROUNDS // 2, sharpens=False)
+            learner.shake()
+            moves = _pruned(self.data, learner.learn(everything, _ROUNDS))
+            if _nats(self.data, moves) > _CLEAR_GAIN * self.stateless:
+                break
+            moves = _merged(self.data, moves, _STATE_NATS * len(moves) * 2 ** min(idle, 3))
+            nats = _nats(self.data, moves, 0.0)
+            idle = 0 if nats < _PROGRESS * least else idle + 1
+            if nats < least:
+                best, least = moves, nats
+            # It is worth waiting for a table that is nearly right.
+            patience = _PATIENCE * (1 - least / self.stateless) ** 2
+            if least < 1 or idle > patience or time.monotonic() > deadline:
+                break
+            learner.split(moves)
+        return self._finished(_pruned(self.data, best))
+
+    def refined(self) -> list[Recurrent]:
+        """The table, which was filled from fewer examples, with its rarest moves put right."""
+        if self.table.addresses != tuple(self.known.tolist()):
+            return []
+        moves = np.array(self.table.moves)
+        learner = self._learner(moves.shape[1] + _SPARE_STATES, False)
+        learner.split(moves)
+        return self._finished(_pruned(self.data, learner.learn(self._stages([1]), _ROUNDS)))
+
+    def _fits(self, size: int) -> bool:
+        return bool(len(self.known) * size * max(size, self.data.outputs.max()) <= _MOST_CELLS)
+
+    def _learner(self, size: int, stays: bool) -> StateLearner:
+        return StateLearner(self.data, (len(self.known), size), self.rng, stays)
+
+    def _stages(self, shares: Sequence[float]) -> list[Array]:
+        return [np.arange(math.ceil(share * (len(self.data.offsets) - 1))) for share in shares]
+
+    def _finished(self, moves: Array) -> list[Recurrent]:
+        if _nats(self.data, moves) > _CLEAR_GAIN * self.stateless:
+            return []
+        merged = tuple(map(tuple, _merged(self.data, moves).tolist()))
+        return [replace(self.table, addresses=tuple(self.known.tolist()), moves=merged)]
 
 
-def _nats(data: Transductions, moves: Array) -> float:
+def _nats(data: Transductions, moves: Array, cell_nats: float = _NATS_A_CELL) -> float:
     """A code for the outputs, by input and state."""
     cells = data.inputs * moves.shape[1] + run_states(moves, data.inputs, data.offsets)
     cells, labels = cells[data.outputs >= 0], data.outputs[data.outputs >= 0]
     joint, totals = np.bincount(cells * (labels.max() + 1) + labels), np.bincount(cells)
     joint, totals = joint[joint > 0], totals[totals > 0]
-    return float(totals @ np.log(totals) - joint @ np.log(joint) + _NATS_A_CELL * len(joint))
+    return float(totals @ np.log(totals) - joint @ np.log(joint) + cell_nats * len(joint))
 
 
 def _pruned(data: Transductions, moves: Array) -> Array:
@@ -62,7 +118,7 @@ def _pruned(data: Transductions, moves: Array) -> Array:
     return np.searchsorted(used, kept[:, used])  # type: ignore[no-any-return]
 
 
-def _merged(data: Transductions, moves: Array) -> Array:
+def _merged(data: Transductions, moves: Array, allowed: float = _NATS_A_CELL) -> Array:
     """Spare states help EM, but fail on inputs longer than any that showed them."""
     nats = _nats(data, moves)
     for old, new in permutations(range(moves.shape[1] - 1, -1, -1), 2):
@@ -70,6 +126,6 @@ def _merged(data: Transductions, moves: Array) -> Array:
             tried = np.where(moves == old, new, moves)
             tried[:, old] = new
             cost = _nats(data, tried)
-            if cost <= nats + _NATS_A_CELL:
+            if cost <= nats + allowed:
                 moves, nats = tried, cost
     return _pruned(data, moves)
