@@ -37,9 +37,9 @@ _SURPRISE = np.logaddexp2(0, -(np.arange(257) / 8 - 16) / math.log(2)) * _BUCKET
 _SURPRISE = _SURPRISE.round().astype(np.int32)
 
 _TRUST = 0.2  # the weight of a neuron before any held-out text is counted
-_PSEUDO_COUNT = 5.0
-# The axes that each round sums over. Coarse rounds let rare cells learn from their neighbours.
-_ROUNDS = ((0, 1), (1,), (0,), ())
+# For each round, the axes that it sums over and the count that it adds. Coarse rounds let rare
+# cells learn from their neighbours, and the added count keeps them from following noise.
+_ROUNDS = (((0, 1), 40), ((1,), 40), ((0,), 40), ((), 40))
 
 
 class Paths(NamedTuple):
@@ -184,10 +184,10 @@ def _stored(log_odds: Array) -> Array:
 def learn_table(readings: Array, paths: Paths, beliefs: Array, is_new: bool) -> Array:
     """A stage's table, from held-out paths. A neuron that is not new is in the beliefs already."""
     log_odds = _interpolation() * is_new
-    for axes in _ROUNDS:
+    for axes, added in _ROUNDS:
         counts = np.zeros((*SHAPE, 3))
         _count(_stored(log_odds), readings, paths, beliefs, counts)
         turns, taken, expected = np.moveaxis(counts.sum(axes, keepdims=True), -1, 0)
-        log_odds += np.log((taken + _PSEUDO_COUNT) / (expected + _PSEUDO_COUNT))
-        log_odds -= np.log((turns - taken + _PSEUDO_COUNT) / (turns - expected + _PSEUDO_COUNT))
+        log_odds += np.log((taken + added) / (expected + added))
+        log_odds -= np.log((turns - taken + added) / (turns - expected + added))
     return _stored(log_odds)
