@@ -9,7 +9,7 @@ from benchmarks.tools import describe_machine
 
 DEFAULT = ["quality", "speed", "against_kenlm", "filtering"]
 NEURAL = ["compute", "sizes", "gpt", "looped", "follow_ups", "pretrained", "mixing"]
-SEARCH = ["efforts", "neurons", "frontier", "searching", "population"]
+SEARCH = ["efforts", "neurons", "frontier", "searching", "population", "ram_transformer_text"]
 WEIGHTLESS = ["reasoning", "chomsky", "ramnet"]
 SUITES = [*DEFAULT, *NEURAL, *WEIGHTLESS, *SEARCH, "drift", "scale", "everything"]
 

@@ -11,7 +11,7 @@ from tallylm.api.program import model_of_program
 from tallylm.models.ram_transformer import blend, model
 from tallylm.testing import check_model
 
-from support import SMALL_HEADS, encode, held_out_prose, prose, write
+from support import SMALL_HEADS, encode, held_out_prose, jsonl, prose, write
 
 KIND = "ram-transformer"
 
@@ -168,6 +168,19 @@ def test_a_program_that_was_grown_elsewhere(tokens, letters):
     prompt, loaded = [*letters, "x", *letters[:2]], tallylm.load("m.tally")
     assert loaded.generate(glue.join(prompt)) == glue.join(prompt[::-1])
     assert loaded.info()["confidence"]["first_token"] == pytest.approx(60.5 / 61)
+
+
+@pytest.mark.usefixtures("here")
+def test_a_custom_task_saves_what_it_learned(cli):
+    records = [{"prompt": text, "answer": text * 2} for text in strings(80, 8)]
+    files = (
+        "--train",
+        write("a.jsonl", jsonl(records[:70])),
+        "--test",
+        write("b.jsonl", jsonl(records)),
+    )
+    cli("task", "custom", *files, "--model", KIND, "--seeds", 1, "-o", "run")
+    assert cli("generate", "run/model.tally", "--prompt", "badcab" * 9) == "badcab" * 18 + "\n"
 
 
 @pytest.mark.parametrize(

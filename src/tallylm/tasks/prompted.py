@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from random import Random
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import xxhash
 
 from tallylm._base.errors import InputError, require
 from tallylm._base.options import given, refuse_unknown
+from tallylm.api.program import model_of_program
 from tallylm.tasks.base import Example, Split, TaskResult
 from tallylm.tasks.datasets import Location
 from tallylm.tasks.learners import NETWORKS, Problem
@@ -313,7 +314,17 @@ class Custom(ListedTask):
             _read(Path(path) if path else _named(data, name), tokens)
             for name, path in (("train", train), ("test", test))
         )
+        self.tokens: Literal["char", "word"] = "char" if tokens == "char" else "word"
+        self._files: dict[int, Path] = {}  # by seed
         super().__init__(training, tested, **options)
+
+    def run(self, seeds: range, folder: Path | None) -> TaskResult:
+        self._files = {seeds[0]: folder / "model.tally"} if folder and not self.control else {}
+        return super().run(seeds, folder)
+
+    def keep(self, model: Any, seed: int) -> None:
+        if seed in self._files:
+            model_of_program(model, self.training, self.tokens).save(self._files[seed])
 
     def facts(self) -> dict[str, Any]:
         seen = {example.prompt for example in self.training}

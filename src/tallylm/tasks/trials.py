@@ -166,7 +166,11 @@ class ExampleTask(ControlledTask):
             "seconds": round(trained - started, 3),
             "test_seconds": round(time.perf_counter() - trained, 3),
         }
+        self.keep(fitted.model, seed)
         return Trial(figures, [facts | fitted.facts])
+
+    def keep(self, model: Any, seed: int) -> None:
+        """Save a model that has been tested, if the task wants it."""
 
     def _trials(self, seeds: range) -> Iterator[Trial]:
         return self.learner.map_seeds(self.trial, seeds)

@@ -36,10 +36,11 @@ _ADDED = 0.4  # to both of a neuron's counts
 _SURPRISE = np.logaddexp2(0, -(np.arange(257) / 8 - 16) / math.log(2)) * _BUCKETS_A_BIT * _BUCKET
 _SURPRISE = _SURPRISE.round().astype(np.int32)
 
-_TRUST = 0.2  # the weight of a neuron before any held-out text is counted
-# For each round, the axes that it sums over and the count that it adds. Coarse rounds let rare
-# cells learn from their neighbours, and the added count keeps them from following noise.
-_ROUNDS = (((0, 1), 40), ((1,), 40), ((0,), 40), ((), 40))
+_TRUST = 0.4  # the weight of a neuron before any held-out text is counted
+# The axes that each round sums over. Coarse rounds let rare cells learn from their neighbours.
+_ROUNDS = ((0, 1), (1,), (0,), ())
+# A count added to every cell keeps it from following noise. The less text, the more it takes.
+_PSEUDO_COUNT, _AT_TURNS, _FALLS_BY = 100, 20_000, 0.33
 
 
 class Paths(NamedTuple):
@@ -184,7 +185,8 @@ def _stored(log_odds: Array) -> Array:
 def learn_table(readings: Array, paths: Paths, beliefs: Array, is_new: bool) -> Array:
     """A stage's table, from held-out paths. A neuron that is not new is in the beliefs already."""
     log_odds = _interpolation() * is_new
-    for axes, added in _ROUNDS:
+    added = _PSEUDO_COUNT * (1 + len(paths.right) / _AT_TURNS) ** -_FALLS_BY
+    for axes in _ROUNDS:
         counts = np.zeros((*SHAPE, 3))
         _count(_stored(log_odds), readings, paths, beliefs, counts)
         turns, taken, expected = np.moveaxis(counts.sum(axes, keepdims=True), -1, 0)

@@ -10,9 +10,10 @@ from tallylm._base.arrays import Array, frozen, ranges
 from tallylm._runtime import scratch
 from tallylm._runtime.parallel import map_shards
 from tallylm.models.ram.counting import TableCounter, Text
-from tallylm.models.ram.efforts import choose_plan
+from tallylm.models.ram.efforts import Plan, token_kind
 from tallylm.models.ram.fitting import lessons_of, plant
 from tallylm.models.ram.folds import FoldSplit, split_text
+from tallylm.models.ram.likeness import Likeness
 from tallylm.models.ram.room import within_budget
 from tallylm.models.ram.tape import read_tape
 from tallylm.models.ram.tree import Tree
@@ -22,6 +23,8 @@ from tallylm.models.ram_transformer.wiring import Head, Wiring
 from tallylm.tables.counts import Counts
 from tallylm.tables.packed import Tables, pack
 from tallylm.text.documents import Documents
+
+_ALIKE_WORDS = Likeness(neighbours=(1, -1, 2, -2), passages=0.5, spelling=0.7)
 
 
 class Fitted(NamedTuple):
@@ -49,8 +52,9 @@ class Folds:
     """Held-out parts of a text, each to be read with tables that have not counted it."""
 
     def __init__(self, text: Text, split: FoldSplit, rng: np.random.Generator) -> None:
-        plan = choose_plan("default", None, text)
-        _, self._traits, self._tree, _, _, shape, _ = plant(text, plan, plan.trees[0], split, rng)
+        likeness = Likeness() if token_kind(text) == "letters" else _ALIKE_WORDS
+        sapling = plant(text, Plan(Wiring((), ()).as_ram), likeness, split, rng)
+        self._traits, self._tree, shape = sapling.traits, sapling.tree, sapling.shape
         folds = list(map(np.concatenate, split.folds))
         self.counter = TableCounter(text, self._traits, self._tree, [*folds, split.rest], shape)
         self._empty = Tables.join([pack(Counts.allocate(0), shape)])

@@ -1,8 +1,8 @@
 """Scoring wirings for a search.
 
 Each neuron reads some held-out text once. One part of that text teaches the blend, and the rest
-scores it. The first wiring's neurons keep the tables that they first learned, and any new neuron
-is blended in after them, so a genome costs only a few stages.
+scores it. The given wiring is blended once and always kept: its place in a genome only seeds
+variations. A genome's other neurons are blended in after it, so each costs one stage.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ from tallylm.models.ram.folds import split_text
 from tallylm.models.ram.search import Genes
 from tallylm.models.ram_transformer.blend import Paths, correct, first_beliefs, learn_table
 from tallylm.models.ram_transformer.fitting import Folds
-from tallylm.models.ram_transformer.wiring import Head, Wiring
+from tallylm.models.ram_transformer.wiring import MAX_NEURONS, Head, Wiring
 from tallylm.search.engine import TOO_LITTLE_TEXT
 from tallylm.search.genomes import Genome, Score
 
@@ -29,7 +29,7 @@ Neuron = str | Head
 _MOST_TOKENS, _MOST_HELD_OUT = 2_400_000, 240_000
 _HALF_DISTANCES = (64, 1024, 65536)  # of a new head, by its slot
 _STRETCH, _TEACHING, _SELECTING, _STRETCHES = 128, 5, 2, 8  # the last of every eight validates
-_KEPT = 96
+_KEPT = 64  # readings, and beliefs
 _FINAL_FIT_COST = 4  # on a text that is not sampled
 
 
@@ -44,17 +44,14 @@ class WiringSearch:
         self.start = self.space.random(rng) if from_random else self._genes.genome
         self._folds = Folds(text, split_text(text.counted, _MOST_HELD_OUT), rng)
         self._share_out()
-        self._first = self._neurons(self.start)
-        self._readings = lru_cache(_KEPT + len(self._first))(self._read)
-        self._beliefs = lru_cache(_KEPT)(self._blend)
-        self._stages: list[tuple[Neuron, Array]] = []
-        beliefs = first_beliefs(self._readings(""))
-        for neuron in self._first * wiring.layers:
-            is_new = len(self._stages) < len(self._first)
-            self._stages.append((neuron, self._add_stage(neuron, beliefs, is_new)))
+        self._given = [] if from_random else self._neurons(self.start)
+        self._readings, self._beliefs = lru_cache(_KEPT)(self._read), lru_cache(_KEPT)(self._blend)
+        self._base = first_beliefs(self._readings(""))
+        for stage, neuron in enumerate(self._given * wiring.layers):
+            self._add_stage(neuron, self._base, is_new=stage < len(self._given))
 
     def settings_of(self, genome: Genome) -> Mapping[str, Any]:
-        neurons = self._neurons(genome)
+        neurons = [*self._given, *self._added(genome)][:MAX_NEURONS]
         tables = tuple(neuron for neuron in neurons if isinstance(neuron, str))
         heads = tuple(neuron for neuron in neurons if isinstance(neuron, Head))
         return replace(self._wiring, tables=tables, heads=heads).settings()
@@ -64,13 +61,14 @@ class WiringSearch:
 
     def _score(self, genome: Genome) -> Score:
         """A hit is counted only where a token gets more than half."""
-        neurons = self._neurons(genome)
-        added = tuple(neuron for neuron in neurons if neuron not in self._first)
-        beliefs = self._beliefs(frozenset(self._first).difference(neurons), added)
+        beliefs = self._beliefs(self._added(genome))
         first = len(self._teaching.right)
         tested = Paths(self._paths.offsets[self._taught :] - first, self._paths.right[first:])
         parts = np.split(tested.log_probs(beliefs[first:]), [self._selecting])
         return Score(*(float(x.mean()) for logs in parts for x in (-logs, logs > np.log(0.5))))
+
+    def _added(self, genome: Genome) -> tuple[Neuron, ...]:
+        return tuple(neuron for neuron in self._neurons(genome) if neuron not in self._given)
 
     def _neurons(self, genome: Genome) -> list[Neuron]:
         def neuron_in(slot: int, spelled: str | tuple[str, int, float, float]) -> Neuron:
@@ -99,18 +97,13 @@ class WiringSearch:
         readings: Array = self._folds.readings(neuron)[self._turns]
         return readings
 
-    def _add_stage(self, neuron: Neuron, beliefs: Array, is_new: bool) -> Array:
+    def _add_stage(self, neuron: Neuron, beliefs: Array, is_new: bool) -> None:
         table = learn_table(self._readings(neuron), self._teaching, beliefs, is_new)
         correct(table, self._readings(neuron), self._paths, beliefs)
-        return table
 
-    def _blend(self, dropped: frozenset[Neuron], added: tuple[Neuron, ...]) -> Array:
-        if added:
-            beliefs = self._beliefs(dropped, added[:-1]).copy()
-            self._add_stage(added[-1], beliefs, True)
-            return beliefs
-        beliefs = first_beliefs(self._readings(""))
-        for neuron, table in self._stages:
-            if neuron not in dropped:
-                correct(table, self._readings(neuron), self._paths, beliefs)
+    def _blend(self, added: tuple[Neuron, ...]) -> Array:
+        if not added:
+            return self._base
+        beliefs = self._beliefs(added[:-1]).copy()
+        self._add_stage(added[-1], beliefs, is_new=True)
         return beliefs
