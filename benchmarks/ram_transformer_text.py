@@ -1,23 +1,26 @@
 """The `ram-transformer` kind on text: beside `ram` and `kn`, and what a wiring search adds."""
 
-import math
 import sysconfig
 import time
 from pathlib import Path
 
 import tallylm
 from benchmarks.tools import GPT2, WINDOW, row, shakespeare, table, wikitext
+from tallylm._runtime.parallel import limit_threads
 
-KIND, EVALUATIONS = "ram-transformer", 400
+KIND, EVALUATIONS = "ram-transformer", 300
 NGRAMS = {
     "tables": ["1", "1-2", "1-3", "1-4", "1-6"],
     "heads": [["1", 32, 1024], ["1-3", 16, 1024]],
 }
+SEARCHED = "Python code, characters", "Tiny Shakespeare, characters", "WikiText-2, GPT-2 tokens"
 
 
 def run(options, folder):
-    against_others(folder)
-    searched()
+    with limit_threads(1):
+        against_others(folder)
+        searched("the default wiring", None)
+        searched("n-grams and two heads", NGRAMS)
 
 
 def python_code():
@@ -50,32 +53,28 @@ def against_others(folder):
         for kind in (KIND, "ram", "kn"):
             tallylm.fit("to compile the kernels", kind).evaluate("to compile")
             order = {"order": 7 if tokens.startswith("char") else 5} if kind == "kn" else {}
-            started = time.perf_counter()
+            started = time.process_time()
             model = tallylm.fit(train, kind, tokens=tokens, docs="file", **order)
-            fitted = time.perf_counter()
+            fitted = time.process_time()
             result = model.evaluate(test, window=window)
-            speed = result.tokens / (time.perf_counter() - fitted)
+            speed = result.tokens / (time.process_time() - fitted)
             model.save(path := folder / "model.tally")
             costs = f"{fitted - started:.1f}", f"{path.stat().st_size / 1e6:.0f}", f"{speed:,.0f}"
             row(name, f"`{kind}`", *costs, f"{result.perplexity:.3f}", f"{result.accuracy:.1%}")
 
 
-def searched(names=(), starts=("default", "n-grams"), method="tabu"):
-    columns = "Seconds", "Neurons", "Perplexity at the start", "After", "Change"
-    table(f"A {method} search of {EVALUATIONS} wirings", "Text", "Start", *columns)
-    for name, (train, test, tokens, window) in texts().items():
-        for start in starts if name in names or not names else ():
-            options = {"tokens": tokens, "wiring": NGRAMS if start == "n-grams" else None}
-            started = time.perf_counter()
-            found = tallylm.search_wiring(
-                train, KIND, method=method, evaluations=EVALUATIONS, **options
-            )
-            taken, models = (
-                time.perf_counter() - started,
-                (tallylm.fit(train, KIND, **options), found.model),
-            )
-            sizes = (str(each.info()["tables"] + each.info()["heads"]) for each in models)
-            before, after = (each.evaluate(test, window=window).cross_entropy for each in models)
-            figures = f"{math.exp(before):.3f}", f"{math.exp(after):.3f}"
-            change = f"{math.expm1(after - before):+.1%}"
-            row(name, start, f"{taken:.0f}", " to ".join(sizes), *figures, change)
+def searched(start, wiring, names=SEARCHED):
+    columns = "Seconds", "Tables and heads", "Perplexity at the start", "After", "Change"
+    table(f"A tabu search of {EVALUATIONS} wirings, from {start}", "Text", *columns)
+    for name in names:
+        train, test, tokens, window = texts()[name]
+        first = tallylm.fit(train, KIND, tokens=tokens, wiring=wiring)
+        started = time.process_time()
+        found = tallylm.search_wiring(
+            train, KIND, tokens=tokens, wiring=wiring, evaluations=EVALUATIONS
+        )
+        taken, models = time.process_time() - started, (first, found.model)
+        sizes = (str(each.info()["tables"] + each.info()["heads"]) for each in models)
+        before, after = (each.evaluate(test, window=window).perplexity for each in models)
+        figures = f"{before:.3f}", f"{after:.3f}", f"{after / before - 1:+.1%}"
+        row(name, f"{taken:.0f}", " to ".join(sizes), *figures)

@@ -82,13 +82,14 @@ def test_scores_do_not_depend_on_where_a_long_text_is_cut(text_model, monkeypatc
 
 @pytest.mark.usefixtures("here")
 def test_info_says_what_each_part_reads(cli):
-    wiring = {"tables": ["1-2 4 word", "1:6 once"], "heads": [["1-3", 8, 64]]}
+    wiring = {"tables": ["1-2 4 rare", "1:6 once"], "heads": [["1-3", 8, 64]]}
     tallylm.fit("a b c", KIND, wiring=wiring, output="m.tally")
     assert [line.removeprefix("program").strip() for line in cli("info", "m.tally").split("\n")][
         -7:-3
     ] == [
         "table 0 counts how often each token occurs",
-        "table 1 counts the next token by the last 2 tokens and the token 4 back and the word so far",
+        "table 1 counts the next token by the last 2 tokens and the token 4 back and the last "
+        "uncommon token",
         "table 2 counts the next token by the class of the last token (6 bits), and close repeats "
         "only once",
         "head 1 finds the nearest 8 positions that agree on the last 3 tokens, and reads the next "

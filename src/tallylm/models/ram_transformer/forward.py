@@ -38,6 +38,7 @@ from tallylm.tables.packed import Tables, cursor_of, find_rows, symbol_at, total
 # A list is the entries `start:stop`, the weight before them in their row, and their own weight.
 _START, _STOP, _BEFORE, _WEIGHT = range(4)
 _LOOKED_UP_AT_ONCE = 256
+ANY = -1  # as a number of tokens: one that reaches the floor, which need not be the best
 
 
 class Layers(NamedTuple):
@@ -315,7 +316,7 @@ def _explore(
     """List the tokens under the node `group`, the likelier side first, and return their number.
 
     A node whose probability is below `floor` stays closed. With a `k` of 0 it is listed as a
-    group, `~node`. Otherwise only the best `k` tokens are kept, in order.
+    group, `~node`. Otherwise the best `k` tokens are kept, in order, or with `ANY` the first.
     """
     nodes, top, size = layers.tree.nodes, 0, 0
     while top >= 0:
@@ -327,7 +328,7 @@ def _explore(
             work.nodes[top] = node + 1 if middle - low > 1 else ~low
             work.nodes[top + 1] = node + middle - low if high - middle > 1 else ~middle
             work.probs[top], work.probs[top + 1] = prob / (1 + odds), prob * odds / (1 + odds)
-            if nodes[group, 0] >= middle if is_above else (k > 0 and odds < 1):
+            if nodes[group, 0] >= middle if is_above else (k != 0 and odds < 1):
                 _swap_rows(work.nodes, top)
                 _swap_rows(work.probs, top)
                 _swap_rows(work.lists, top)
@@ -342,6 +343,9 @@ def _explore(
             ids[size], probs[size] = layers.tree.tokens[~node] if node < 0 else ~node, prob
             size += 1
         elif node < 0 and prob >= floor:
+            if k == ANY:
+                ids[0], probs[0] = layers.tree.tokens[~node], prob
+                return 1
             rank, size = min(size, k - 1), min(size + 1, k)
             while rank and probs[rank - 1] < prob:
                 ids[rank], probs[rank] = ids[rank - 1], probs[rank - 1]
@@ -357,23 +361,24 @@ def _find_likeliest(
     tape: Tape,
     positions: Array,
     floors: Array,
+    k: int,
     work: Workspace,
     tokens: Array,
     probs: Array,
 ) -> None:
     for i in range(len(positions)):
         _open_root(layers, tape, positions[i : i + 1], work)
-        _explore(layers, work, int64(0), floors[i], tokens.shape[1], tokens[i], probs[i])
+        _explore(layers, work, int64(0), floors[i], k, tokens[i], probs[i])
 
 
 def likeliest(
     layers: Layers, tape: Tape, positions: Array, floors: Array, k: int
 ) -> tuple[Array, Array]:
     """The `[positions, k]` best tokens and their probabilities; -1 and 0 for any below a floor."""
-    tokens, probs = np.full((len(positions), k), -1), np.zeros((len(positions), k))
+    tokens, probs = np.full((len(positions), abs(k)), -1), np.zeros((len(positions), abs(k)))
     if k:
         positions, work = frozen(positions, np.int64), Workspace.for_layers(layers)
-        _find_likeliest(layers, tape, positions, floors, work, tokens, probs)
+        _find_likeliest(layers, tape, positions, floors, k, work, tokens, probs)
     return tokens, probs
 
 

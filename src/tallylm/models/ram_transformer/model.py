@@ -21,7 +21,7 @@ from tallylm.models.ram.tape import HORIZON, Tape, read_tape
 from tallylm.models.ram.tree import Tree
 from tallylm.models.ram_transformer.blend import CELLS
 from tallylm.models.ram_transformer.fitting import Fitted, fit_text
-from tallylm.models.ram_transformer.forward import Layers, Reader, TextState, likeliest
+from tallylm.models.ram_transformer.forward import ANY, Layers, Reader, TextState, likeliest
 from tallylm.models.ram_transformer.program import Answerer, AnswerState, Proposals, check_separator
 from tallylm.models.ram_transformer.search import WiringSearch
 from tallylm.models.ram_transformer.wiring import Wiring, choose_wiring
@@ -153,7 +153,7 @@ class RamTransformerModel(ModelKind):
             hits = logs > math.log(0.5)
             doubtful = np.flatnonzero(~hits)
             floors = np.exp(logs[doubtful]) * _TIE
-            better = _likeliest(layers, tape, at[doubtful], proposed.at(doubtful), floors, 1)
+            better = _likeliest(layers, tape, at[doubtful], proposed.at(doubtful), floors, ANY)
             hits[doubtful] = better.top_tokens[:, 0] == NO_TOKEN
             return logs, hits
 
@@ -222,4 +222,4 @@ def _likeliest(
         probs = np.exp(proposals.at(rows).blended(logs, tokens))
         more = (column[probs >= floors[rows]] for column in (rows, tokens, probs))
         candidates = tuple(map(np.append, candidates, more))  # type: ignore[assignment]
-    return TokenScores.from_candidates(at, *candidates, k)
+    return TokenScores.from_candidates(at, *candidates, abs(k))

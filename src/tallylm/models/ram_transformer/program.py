@@ -101,6 +101,7 @@ class Answerer:
                 raise ValueError("the program lacks its separator or its record")
         if not isinstance(learner, RAMTransformer) or not learner.grown:
             raise ValueError("the program is not a RAM Transformer's")
+        learner.describe()  # fails on a part or a symbol that does not exist
         record = tuple((store.count(right), store.count(wrong)) for right, wrong in (first, later))
         answerer = cls(tokenizer, separator, learner, record)
         if not (len(answerer._separator) and ((answerer._confidence < 1).all())):
