@@ -91,7 +91,7 @@ class StateLearner:
 
 def _shares(counts: Array, axis: int) -> Array:
     smoothed = counts + _SMOOTHING
-    return smoothed / smoothed.sum(axis, keepdims=True)  # type: ignore[no-any-return]
+    return np.asarray(smoothed / smoothed.sum(axis, keepdims=True))
 
 
 def run_states(moves: Array, inputs: Array, offsets: Array) -> Array:

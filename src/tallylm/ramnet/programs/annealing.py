@@ -96,9 +96,11 @@ def anneal(
         stream.step_offsets,
         stream.targets,
         np.bincount(stream.targets)[stream.targets] / len(stream.targets),
-        *prices,
+        prices[0],
+        prices[1],
         np.array([key.holds_symbols for key in key_rows]),
-        *(_draws(each, rng) for each in prices),
+        _draws(prices[0], rng),
+        _draws(prices[1], rng),
     )
 
     def went_on(job: tuple[_Run, int, int]) -> _Run:
@@ -124,7 +126,8 @@ def _draws(prices: Array, rng: np.random.Generator) -> Array:
 
 def _workspace(stream: Stream) -> _Workspace:
     return _Workspace(
-        *np.empty((2, len(stream.targets)), np.int32),
+        np.empty_like(stream.targets),
+        np.empty_like(stream.targets),
         np.empty((LOST + 1, 3)),
         np.zeros((LOST + 1, _CELLS, 3), np.int64),
         np.zeros((2, len(stream.prompts))),

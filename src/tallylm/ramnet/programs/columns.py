@@ -101,7 +101,7 @@ class Distance(Column):
     nats = 3.0
 
     def write(self, stream: Stream) -> Array:
-        return np.abs(stream[self.link] - stream.positions)  # type: ignore[no-any-return]
+        return np.asarray(np.abs(stream[self.link] - stream.positions))
 
     def phrase(self, words: Words) -> str:
         return f"the distance ({self.link.phrase(words)})"
@@ -120,7 +120,7 @@ class Index(Column):
 
     def write(self, stream: Stream) -> Array:
         index = np.abs(stream.positions - (stream.right if self.from_right else stream.left))
-        return index % self.modulus if self.modulus else index  # type: ignore[no-any-return]
+        return np.asarray(index % self.modulus if self.modulus else index)
 
     def phrase(self, words: Words) -> str:
         remainder = f" modulo {self.modulus}" if self.modulus else ""
@@ -147,7 +147,7 @@ class Tally(Column):
         if self.fence == NO_SYMBOL:
             return counts_within(stream.example)
         fields = np.cumsum((stream.tokens == self.fence) | (stream.tokens == EDGE))
-        return counts_within(stream.example) - counts_within(fields)  # type: ignore[no-any-return]
+        return np.asarray(counts_within(stream.example) - counts_within(fields))
 
     def phrase(self, words: Words) -> str:
         beyond = f" beyond {words.symbol(self.fence)}" if self.fence != NO_SYMBOL else ""
@@ -184,7 +184,9 @@ class Paired(Column):
     radix: int
 
     def write(self, stream: Stream) -> Array:
-        return stream[self.first] * self.radix + stream[self.second].clip(max=self.radix - 1)
+        return np.asarray(
+            stream[self.first] * self.radix + stream[self.second].clip(max=self.radix - 1)
+        )
 
     def phrase(self, words: Words) -> str:
         return f"({self.first.phrase(words)}, {self.second.phrase(words)})"
@@ -267,7 +269,7 @@ class Recurrent(Column):
     def _swept(self, stream: Stream, values: Array) -> Array:
         if self.along != "leftwards":
             return values
-        return values[stream.left + stream.right - stream.positions]  # type: ignore[no-any-return]
+        return np.asarray(values[stream.left + stream.right - stream.positions])
 
     def phrase(self, words: Words) -> str:
         return words.name("state", self)

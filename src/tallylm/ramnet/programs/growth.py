@@ -179,7 +179,8 @@ class _Grower:
         if self.may_hop and self.best.is_open:
             self.may_hop = False
             if head := Hopping.fitted(self.examples.prompts, self.examples.answers):
-                self._judge(wiring := [Copied(Recalled(head))])
+                wiring: Wiring = [Copied(Recalled(head))]
+                self._judge(wiring)
                 yield best_from([wiring])
 
         yield best_from(self._steered(effort, candidates, search))

@@ -13,7 +13,7 @@ import numpy as np
 from tallylm._base.arrays import Array
 from tallylm._kernels.jit import inlined, int64, kernel
 from tallylm.ramnet.programs.links import STAY, Chain, Link
-from tallylm.ramnet.programs.stream import TOKEN, Column, Stream, Words
+from tallylm.ramnet.programs.stream import TOKEN, AnyColumn, Column, Stream, Words
 
 MOST_STATES, RULES_A_STATE, LONGEST_START = 6, 4, 3
 LAST_BIT = 62  # a rule tests for a set of values, and takes all greater ones for this one
@@ -139,7 +139,7 @@ class Steered(Head):
     def encoded(self, links: list[Link], keys: list[Column]) -> tuple[Array, Array]:
         """`Machine.start` and `Machine.rules`. What it needs is added to the two lists."""
 
-        def row(column: Column, among: list) -> int:  # type: ignore[type-arg]
+        def row(column: AnyColumn, among: list[AnyColumn]) -> int:
             among += [column] * (column not in among)
             return among.index(column)
 

@@ -79,7 +79,7 @@ class Hopping(Head):
     def definition(self, words: Words) -> list[str]:
         classes, names = self.reader.classes, {}
         for kind in dict.fromkeys(kind for kind, _ in classes.slots):
-            members = [classes.words.symbols[w] for w, k in classes.classes.items() if k == kind]
+            members = classes.members(kind)
             shown = [*map(words.symbol, members[:_NAMING_WORDS]), "..."]
             names[kind] = "{" + " ".join(shown[: len(members)]) + "}"
         slots = ["second " * rank + names[kind] for kind, rank in classes.slots]

@@ -25,8 +25,8 @@ def nearest(stream: Stream, accepted: Array, rightwards: bool) -> Array:
     marks = np.flatnonzero(accepted | (stream.tokens == EDGE))
     passed = np.cumsum(accepted | (stream.tokens == EDGE))
     if rightwards:
-        return np.minimum(marks[passed.clip(max=len(marks) - 1)], stream.right)  # type: ignore[no-any-return]
-    return np.maximum(np.append(0, marks[passed[:-1] - 1]), stream.left)  # type: ignore[no-any-return]
+        return np.asarray(np.minimum(marks[passed.clip(max=len(marks) - 1)], stream.right))
+    return np.asarray(np.maximum(np.append(0, marks[passed[:-1] - 1]), stream.left))
 
 
 @dataclass(frozen=True)
@@ -177,7 +177,7 @@ class Aligned(Link):
         if self.fence == NO_SYMBOL:
             half = (right - left - 1) // 2
             other = np.where(here - left <= half, here + half, here - half)
-            return left + right - here if self.from_right else other
+            return np.asarray(left + right - here if self.from_right else other)
         fences = stream.tokens == self.fence
         opens, closes = nearest(stream, fences, False), nearest(stream, fences, True)
         before = np.where(closes == right, left, closes)  # the position before the other field

@@ -97,7 +97,7 @@ class Scorer:
         """The wires that would lower the cost most. This is far faster than `cost` for each."""
         tried = np.array(wires if len(wiring) < MOST_WIRES else [], np.int64)
         costs = self._code_lengths(wiring, tried) + np.array(self._prices)[tried]
-        return tried[np.argsort(costs, kind="stable")[:count]].tolist()  # type: ignore[no-any-return]
+        return list(tried[np.argsort(costs, kind="stable")[:count]].tolist())
 
     def _code_lengths(self, wiring: Sequence[int], tried: Array) -> Array:
         nats, wires = np.empty(len(tried)), np.array(wiring, np.int64)
@@ -180,16 +180,17 @@ def _tally(rows: _Rows, cell_of: Array, cells: int, offered: int) -> float:
             counts[cell, i] = 0
         counts[cell, _LAST_TARGET], sums[cell, 0], sums[cell, 1] = NO_SYMBOL, 0.0, 0.0
     for row in range(len(cell_of)):
-        cell, target = np.uint64(read(cell_of, row)), read(rows.targets, row)
-        is_new, surprise = counts[cell, _LAST_TARGET] != target, read(rows.surprises, row)
-        run = choose(is_new, 0, int64(counts[cell, _RUN]))
-        counts[cell, _LAST_TARGET], counts[cell, _RUN] = target, run + 1
-        counts[cell, _DISTINCT] += is_new
-        counts[cell, _ROWS] += 1
-        sums[cell, 0] += surprise
-        sums[cell, 1] += surprise * is_new - read(n_log_n, run + 1) + read(n_log_n, run)
+        # An unsigned index needs no test for a negative one.
+        at, target = np.uint64(read(cell_of, row)), read(rows.targets, row)
+        is_new, surprise = counts[at, _LAST_TARGET] != target, read(rows.surprises, row)
+        run = choose(is_new, 0, int64(counts[at, _RUN]))
+        counts[at, _LAST_TARGET], counts[at, _RUN] = target, run + 1
+        counts[at, _DISTINCT] += is_new
+        counts[at, _ROWS] += 1
+        sums[at, 0] += surprise
+        sums[at, 1] += surprise * is_new - read(n_log_n, run + 1) + read(n_log_n, run)
         for i in range(offered):
-            counts[cell, _COPIES + i] += read(rows.hits, row) >> i & 1
+            counts[at, _COPIES + i] += read(rows.hits, row) >> i & 1
     total = 0.0
     for cell in range(cells):
         n, plain = int64(counts[cell, _ROWS]), sums[cell, 0]

@@ -115,7 +115,7 @@ def _pruned(data: Transductions, moves: Array) -> Array:
     kept = np.tile(np.arange(moves.shape[1]), (len(moves), 1))
     kept[data.inputs[made], visited[made]] = moves[data.inputs[made], visited[made]]
     used = np.flatnonzero(np.bincount(visited))
-    return np.searchsorted(used, kept[:, used])  # type: ignore[no-any-return]
+    return np.asarray(np.searchsorted(used, kept[:, used]))
 
 
 def _merged(data: Transductions, moves: Array, allowed: float = _NATS_A_CELL) -> Array:

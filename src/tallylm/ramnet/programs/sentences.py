@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -56,6 +57,9 @@ class WordClasses(Part):
             row[:-1] = [filled.get(slot, -1) + 1 for slot in self.slots]
             row[-1] = self.frames.encode([self._frame(coded)])[0] + 1
         return rows[list(map(numbers.__getitem__, sentences))]
+
+    def members(self, kind: int) -> list[Any]:
+        return [self.words.symbols[word] for word, its in self.classes.items() if its == kind]
 
     def _filled(self, sentence: _Coded) -> dict[tuple[int, int], int]:
         filled: dict[tuple[int, int], int] = {}
