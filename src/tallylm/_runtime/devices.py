@@ -36,6 +36,16 @@ def choose_device(name: str = "auto") -> torch.device:
         ) from None
 
 
+def seed_device(device: torch.device, seed: int) -> None:
+    """Seed this device's generator alone. `torch.manual_seed` would reseed every GPU too."""
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    elif device.type == "cpu":
+        torch.default_generator.manual_seed(seed)
+    else:
+        torch.manual_seed(seed)
+
+
 @contextmanager
 def torch_threads() -> Iterator[None]:
     """Give PyTorch our thread count. It uses them all for one caller, so callers take turns."""

@@ -21,7 +21,7 @@ from tallylm._base import progress
 from tallylm._base.arrays import Array, under
 from tallylm._base.errors import require
 from tallylm._io.store import Checkpoint
-from tallylm._runtime.devices import Team, torch_threads
+from tallylm._runtime.devices import Team, seed_device, torch_threads
 from tallylm.models.neural.causal import Probe
 from tallylm.models.neural.design import Recipe
 from tallylm.models.neural.network import Experts, Transformer
@@ -195,7 +195,7 @@ class _Trainer:
             deep = network.shape.shared and done > 0.5 and rng.random() < _DEEP_SHARE
             loops = rng.randint(loops + 1, 3 * loops) if deep else rng.randint(1, loops)
         if network.shape.dropout:
-            torch.manual_seed(rng.getrandbits(62) + team.rank)
+            seed_device(team.device, rng.getrandbits(62) + team.rank)
         count = max(1, sum(int((rows.targets != IGNORED).sum()) for rows in batch))
         all_rows = sum(len(rows.inputs) for rows in batch)
         total = torch.zeros((), device=team.device)
