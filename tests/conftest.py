@@ -21,6 +21,7 @@ SLOW = (
     "tests/analysis/test_pages.py",
     "tests/corpus/test_junk.py::test_a_real_crawl_is_ranked_whatever_its_padding_and_form",
     "tests/kernels/test_cache.py",
+    "tests/models/neural/test_cuda.py",
     "tests/models/neural/test_training.py",
     "tests/models/test_mixture.py::test_accuracy_is_exact_on_a_large_vocabulary",
     "tests/models/test_ram_efforts.py",

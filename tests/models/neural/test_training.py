@@ -141,21 +141,16 @@ def test_two_processes_under_torchrun_train_what_one_does(here):
     assert scores(tallylm.load("m.tally")) == pytest.approx(scores(alone), rel=1e-4)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-@pytest.mark.parametrize("preset", ["default", "reference"])
-def test_cuda_agrees_with_the_cpu(preset):
-    model = tallylm.fit(TEXT, "looped", preset=preset, steps=5, batch=4)
-    assert model.info()["trained_on"] == "cuda"
-    on_cpu = model.with_options(device="cpu")
-    assert scores(model) == pytest.approx(scores(on_cpu), rel=1e-4)
-    assert np.allclose(model.next_log_probs("The"), on_cpu.next_log_probs("The"), atol=1e-3)
-
-
 def test_the_callers_random_state_and_threads_are_left_alone():
     before = torch.get_rng_state(), torch.get_num_threads()
     tallylm.fit(TEXT, "gpt", dropout=0.1, threads=1, **TINY)
     assert torch.equal(torch.get_rng_state(), before[0])
     assert torch.get_num_threads() == before[1]
+
+
+def test_dropout_on_the_cpu_reseeds_no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", lambda seed: pytest.fail("it did"))
+    tallylm.fit(TEXT, "gpt", dropout=0.1, device="cpu", **TINY)
 
 
 @pytest.mark.parametrize(
