@@ -15,6 +15,7 @@ from tallylm.ramnet.programs.columns import (
     Clock,
     Compared,
     Distance,
+    Field,
     Index,
     Paired,
     Previous,
@@ -28,6 +29,8 @@ from tallylm.ramnet.programs.links import (
     Aligned,
     Chain,
     Change,
+    Extreme,
+    Jump,
     Link,
     Match,
     Offset,
@@ -49,9 +52,13 @@ RIGHT, LEFT, TO_THE_END = Offset(1), Offset(-1), Seek(EDGE, True)
 
 
 class Candidates:
-    """Attributes:
-    links: Attention inside the prompt.
-    keys: Columns with a value at each position.
+    """What is worth trying on one stream, with no two alike.
+
+    Attributes:
+        links: Attention inside the prompt.
+        keys: Columns with a value at each position.
+        brackets: The stack on which prompts seem to nest. It pops nothing if they do not.
+        numbers: Counts and distances, of which `keys` has capped forms.
     """
 
     def __init__(self, stream: Stream, alphabetical: Sequence[int]) -> None:
@@ -60,6 +67,8 @@ class Candidates:
         self.strides = [Offset(by, fence) for by in (1, -1) for fence in fences]
         seeks = [Seek(symbol, side) for symbol in self.separators for side in _BOTH]
         lengths = [Distance(link) for link in (*seeks, *map(Change, _BOTH))]
+        self.brackets = _brackets(stream)
+        self.cuts = [tuple(self.separators[: n + 1]) for n in range(len(self.separators))]
         self.orders, self.stacks = self._orders(lengths[1::2]), self._stacks()
         self.landmarks = [*self._landmarks(), *(Chain((order,)) for order in self.orders)]
         self.lookups = self._lookups()
@@ -68,20 +77,24 @@ class Candidates:
             *map(Match, ("previous", "next")),
             *map(Change, _BOTH),
             *(Aligned(fence, side) for fence in fences for side in _BOTH),
+            *(Extreme(self.rank, greatest) for greatest in _BOTH),
+            *(Match("previous", query=Field(cut, self.rank, True)) for cut in self.cuts[:1]),
             *self.stacks,
         ]
-        jumps = [*seeks, *(Seek(EDGE, side) for side in _BOTH), Offset(3), Offset(-3)]
+        jumps: list[Link] = [*seeks, *(Seek(EDGE, side) for side in _BOTH), Offset(3), Offset(-3)]
+        ends = [Chain((Seek(EDGE, False), RIGHT)), Chain((TO_THE_END, LEFT))]
+        jumps += map(Jump, [self.rank, *(Read(end, self.rank) for end in ends)])
         self.links = stream.distinct(
             [*neighbours, *self.lookups, *jumps, *self.strides, *self.orders]
         )
         near = [link for link in neighbours if link in self.links]
         radix = int(stream.tokens.max()) + 1
         paired = [link for link in near if isinstance(link, Stacked | Aligned)]
-        numbers = [*map(Tally, fences), *map(Index, _BOTH), *lengths]
+        self.numbers = [*map(Tally, fences), *map(Index, _BOTH), *lengths]
         self.keys = stream.distinct(
             [
                 TOKEN,
-                *(Capped(number, most) for number in numbers for most in _CAPS),
+                *(Capped(number, most) for number in self.numbers for most in _CAPS),
                 *(Index(side, modulus) for side in _BOTH for modulus in (2, 3)),
                 *(Read(link) for link in (*near, *self.lookups, *seeks)),
                 *(Compared(link, self.rank) for link in near),
@@ -149,19 +162,14 @@ class Candidates:
         ranks = [self.rank, Rank(_learned_order(self.stream), True)]
         orders = [Ordered(key, *options) for key in ranks for options in product(_BOTH, _BOTH)]
         orders += [Ordered(Tally(), descending) for descending in _BOTH]
+        orders += [Ordered(Field(cut, self.rank, False)) for cut in self.cuts[:1]]
         return self.stream.distinct([*orders, *(Ordered(key, True) for key in lengths)])
 
     def _stacks(self) -> list[Link]:
-        """One symbol pops; or those that end prompts pop, and those that begin them push."""
-        stream, size = self.stream, self.stream.tokens.max() + 1
-        firsts = np.bincount(stream.tokens[stream.offsets[:-1] + 1], minlength=size)
-        lasts = np.bincount(stream.tokens[stream.offsets[1:] - 2], minlength=size)
-        pops, pushes = (
-            np.flatnonzero(a > 3 * b + 3) for a, b in ((lasts, firsts), (firsts, lasts))
-        )
-        singles = dict.fromkeys([*self.separators, *range(1, min(size, _MOST_POPS + 1))])
-        paired = [Stacked(tuple(pops.tolist()), tuple(pushes.tolist()))] * bool(len(pops))
-        return [*(Stacked((symbol,)) for symbol in singles), *paired]
+        """One symbol pops, or each pops its like, or closing brackets do."""
+        commonest = range(1, min(self.stream.tokens.max(), _MOST_POPS) + 1)
+        singles = [Stacked((symbol,)) for symbol in dict.fromkeys([*self.separators, *commonest])]
+        return [*singles, Stacked(()), *[self.brackets] * bool(self.brackets.pops)]
 
     def _lookups(self) -> list[Link]:
         """To an equal token that stands as a key, and on to its value. Few are worth keeping."""
@@ -172,6 +180,7 @@ class Candidates:
         ]
         keys += [(Read(side), symbol) for symbol in self.separators for side in (RIGHT, LEFT)]
         matches = [Match(which, *key) for key in keys for which in ("previous", "first")]
+        matches += [Match("first", query=Field(cut, self.rank, True)) for cut in self.cuts]
         lookups = [Chain((match, Offset(by))) for match in matches for by in (1, 2, -1, -2)]
         starts, firsts = self._probes()
 
@@ -198,6 +207,21 @@ def separators(stream: Stream, most: int = _MOST_SEPARATORS) -> list[int]:
     merits = present + 0.5 * once**4 - 3 * share.clip(max=0.2)
     best = np.argsort(-merits, kind="stable")
     return [int(s) for s in best if s != EDGE and present[s] > 0.3][:most]
+
+
+def _brackets(stream: Stream) -> Stacked:
+    """Closers end prompts far more than they begin them, and openers balance them in number."""
+    size = min(stream.tokens.max() + 1, _MOST_RANKED)
+    counts = np.zeros((len(stream.prompts), size + 1))
+    np.add.at(counts, (stream.example, stream.tokens.clip(max=size)), 1)
+    firsts, lasts = (
+        np.bincount(stream.tokens[rows], minlength=size)[:size]
+        for rows in (stream.offsets[:-1] + 1, stream.offsets[1:] - 2)
+    )
+    closers, others = (np.flatnonzero(a > 3 * b + 3) for a, b in ((lasts, firsts), (firsts, lasts)))
+    weights = np.linalg.lstsq(counts[:, others], counts[:, closers].sum(1))[0]
+    openers = tuple(others[abs(weights - 1) < 0.3].tolist())
+    return Stacked(tuple(closers.tolist()) if openers else (), openers)
 
 
 def _learned_order(stream: Stream) -> tuple[tuple[int, ...], ...]:

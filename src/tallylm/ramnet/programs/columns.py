@@ -1,7 +1,7 @@
 """Columns of values: what a link reads, where a row stands, and feed-forward and recurrent tables.
 
-`Tally`, `Index`, `Rank`, `Distance` and `Compared` have a row for each position, `Clock` and
-`Previous` for each step, and the rest for whichever their inputs have.
+`Clock`, `Previous` and `Digits` have a row for each step. `Read`, `Capped`, `Paired` and `Recurrent`
+have whichever their inputs have, and the rest one for each position.
 """
 
 import math
@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tallylm._base.arrays import Array
+from tallylm._base.arrays import Array, offsets_of, ranges
 from tallylm.ramnet.programs.stream import EDGE, NO_SYMBOL, TOKEN, Column, Stream, Words
 from tallylm.ramnet.states import run_states
 
@@ -152,6 +152,57 @@ class Tally(Column):
     def phrase(self, words: Words) -> str:
         beyond = f" beyond {words.symbol(self.fence)}" if self.fence != NO_SYMBOL else ""
         return f"the token's count{beyond}"
+
+
+@dataclass(frozen=True)
+class Field(Column):
+    """The run of tokens between `fences` that a position is in, or ends, as its rank among all.
+
+    Equal fields get equal numbers. With `by_place`, only their equal places do.
+    """
+
+    fences: tuple[int, ...]
+    rank: Rank
+    by_place: bool
+
+    def write(self, stream: Stream) -> Array:
+        cuts = np.isin(stream.tokens, (EDGE, *self.fences))
+        sizes = np.diff(np.flatnonzero(cuts), prepend=-1)
+        ranks, ends = stream[self.rank].tolist(), sizes.cumsum()
+        fields = [tuple(ranks[end - size : end - 1]) for end, size in zip(ends, sizes, strict=True)]
+        distinct = sorted(set(fields))
+        starts = dict(zip(distinct, offsets_of([len(f) + 1 for f in distinct]), strict=False))
+        numbers = np.array([starts[field] for field in fields])
+        return ranges(numbers, sizes) if self.by_place else numbers.repeat(sizes)
+
+    def phrase(self, words: Words) -> str:
+        return f"the field between {' or '.join(map(words.symbol, self.fences))}"
+
+
+@dataclass(frozen=True)
+class Digits(Column):
+    """A number plus `added`, in decimal: 1 more than each digit in turn, and then 0.
+
+    It is padded with zeros to `width`. A table can then spell numbers that it has never seen.
+    """
+
+    number: Column
+    added: int
+    width: int
+
+    nats = 4.0
+
+    def write(self, stream: Stream) -> Array:
+        numbers = (stream[self.number] + self.added).clip(0)
+        widths = np.maximum(1 + np.log10(numbers + 0.5).astype(int), self.width)
+        places = widths - 1 - stream.steps
+        return np.where(places < 0, 0, 1 + numbers // 10 ** places.clip(0, 9) % 10)
+
+    def phrase(self, words: Words) -> str:
+        return f"the digits of {self.number.phrase(words)}{f' {self.added:+}' * bool(self.added)}"
+
+    def spelled(self, number: int, words: Words) -> str:
+        return str(number - 1) if number else "the end"
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ Each round draws a sample, with some of the examples that the best program so fa
 tries each sort of part, the cheapest first, and after each it searches for the output's wiring:
 
 1. plain heads, and every key as they see it;
-2. a head that hops over records, if the prompts have any;
+2. a head that hops over records, or a table that reduces brackets, if the prompts have any;
 3. steered heads, found by annealing;
 4. pairs of plain heads, since two may help only together;
 5. recurrent tables along the answer and over the prompt, found by expectation-maximisation.
@@ -27,7 +27,8 @@ from tallylm.ramnet.programs.candidates import LEFT, RIGHT, TO_THE_END, Candidat
 from tallylm.ramnet.programs.columns import Clock, Paired, Previous, Read, Recurrent
 from tallylm.ramnet.programs.heads import Fetched, Head, Steered, StoppingRule, Walk
 from tallylm.ramnet.programs.hopping import Hopping, Recalled
-from tallylm.ramnet.programs.links import Chain
+from tallylm.ramnet.programs.links import STAY, Chain, Seek
+from tallylm.ramnet.programs.nesting import Reduced
 from tallylm.ramnet.programs.output import Copied, Scorer
 from tallylm.ramnet.programs.program import Program
 from tallylm.ramnet.programs.recurrence import TableFitter
@@ -63,6 +64,7 @@ _ANNEALED_STEPS, _KEPT_HEADS = 450, 3
 _MOST_INPUTS, _MOST_CARRIED, _CARRY_RUNS = 3, 10, 4
 _SHORT_ANSWER = 8  # steps; one state at the end of a sweep cannot tell a longer one
 _NARROW = 4  # values of a key
+_REFINING_STEPS = 10_000
 _LARGE_POSITIONS = 35_000
 
 _AT_THE_START, _AT_THE_END = Walk(Chain(())), Walk(Chain((TO_THE_END,)))
@@ -156,7 +158,7 @@ class _Grower:
         self.judged = examples.first(rng.permutation(len(examples.prompts)), _JUDGED_STEPS)
         self.judge = Scorer(examples.stream(self.judged))
         self.steered: list[Steered] = []
-        self.may_hop = not backwards
+        self.is_first_round = True
         self.best = self._found((), self.judge.cost([]))
 
     def round(self, effort: _Effort) -> Iterator[_Found]:
@@ -168,7 +170,8 @@ class _Grower:
             search.improve(starts)
             return self._judge(search.wiring)
 
-        tokens = sample.distinct([Read(walk) for walk in candidates.walks()])
+        walks = candidates.walks()
+        tokens = sample.distinct([Read(walk) for walk in walks])
         views = candidates.views([_FORWARDS, _BACKWARDS, _AT_THE_END])
         search.offer([*candidates.step_columns(), *tokens, *views])
         search.improve([self.best.program.wiring])
@@ -176,12 +179,11 @@ class _Grower:
         search.offer(candidates.views(heads))
         yield best_from([search.wiring])
 
-        if self.may_hop and self.best.is_open:
-            self.may_hop = False
-            if head := Hopping.fitted(self.examples.prompts, self.examples.answers):
-                wiring: Wiring = [Copied(Recalled(head))]
+        if self.is_first_round and self.best.is_open and not self.backwards:
+            for wiring in ([Copied(column)] for column in self._whole_answers(candidates)):
                 self._judge(wiring)
                 yield best_from([wiring])
+        self.is_first_round = False
 
         yield best_from(self._steered(effort, candidates, search))
 
@@ -198,7 +200,15 @@ class _Grower:
             yield self._judge(search.wiring)
 
         if not self.backwards and np.median(self.examples.steps) <= _SHORT_ANSWER:
-            yield best_from(map(_read_after, self._sweeps(effort, candidates)))
+            sweeps = {_read_after(table): table for table in self._sweeps(effort, candidates)}
+            search.improve(sweeps)
+            yield self._judge(search.wiring)
+            tables = self._refined([sweeps[tuple(wiring)] for wiring in search.leads(sweeps)])
+            search.improve(map(_read_after, tables))
+            search.offer(candidates.views(flags := _first_in_each_state(tables)))
+            still = [*flags, *(walk for walk in walks if walk.link == STAY)]
+            numbers = [Read(head, number) for head in still for number in candidates.numbers]
+            yield best_from(search.numerals(numbers))
             if effort.large_table and self.best.is_open:
                 for wiring in map(_read_after, self._large_sweeps(effort.large_table)):
                     self._judge(wiring)
@@ -231,6 +241,14 @@ class _Grower:
         program = Program(self.examples.stream(short if len(short) else long), wiring, False)
         return bool(program.wrong(self.examples.stream(long)).mean() <= _MOST_MISSED)
 
+    def _whole_answers(self, candidates: Candidates) -> Iterator[Column]:
+        """Parts that are filled from all the examples, and offer an answer of their own."""
+        prompts, answers = self.examples.prompts, self.examples.answers
+        if head := Hopping.fitted(prompts, answers):
+            yield Recalled(head)
+        if candidates.brackets.pops:
+            yield from Reduced.fitted(candidates.brackets, prompts, answers)
+
     def _steered(
         self, effort: _Effort, candidates: Candidates, search: WiringSearch
     ) -> Iterator[Wiring]:
@@ -262,9 +280,15 @@ class _Grower:
         plans = [(Recurrent((TOKEN,), "rightwards"), effort.states, shortest)]
         plans += [(Recurrent((TOKEN,), "leftwards"), effort.states[:-1], shortest)]
         keys = dict.fromkeys([TOKEN, *narrow])
-        plans += [(Recurrent((key,), "rightwards"), (3,), mixed) for key in keys]
+        plans += [(Recurrent((key,), "rightwards"), (2, 3), mixed) for key in keys]
         for table, sizes, stream in plans:
             yield from self._sweeper(table, stream).best_of(sizes)
+
+    def _refined(self, sweeps: Sequence[Recurrent]) -> list[Recurrent]:
+        """The small ones, filled again from more examples."""
+        small = [table for table in sweeps if len(table.moves[0]) <= _MOST_CARRIED]
+        stream = self._sample(_REFINING_STEPS, True) if small and self.best.is_open else None
+        return [new for old in small if stream for new in self._sweeper(old, stream).refined()]
 
     def _large_sweeps(self, size: int) -> Iterator[Recurrent]:
         blank, shortest = Recurrent((TOKEN,), "rightwards"), self.examples.shortest
@@ -279,8 +303,18 @@ class _Grower:
         return TableFitter(table, stream, outputs, self.rng)
 
 
-def _read_after(sweep: Recurrent) -> Wiring:
+def _read_after(sweep: Recurrent) -> tuple[Column, ...]:
     return Read(_AT_THE_END if sweep.along == "rightwards" else _AT_THE_START, sweep), FIRST_STEP
+
+
+def _first_in_each_state(sweeps: Iterable[Recurrent]) -> list[Column]:
+    """Heads that point at the position that first leads a small table to a state."""
+    return [
+        Walk(Chain((Seek(state, True, Read(RIGHT, table)),)))
+        for table in sweeps
+        if table.along == "rightwards" and len(table.moves[0]) <= _NARROW
+        for state in range(len(table.moves[0]))
+    ]
 
 
 def _plain_inputs(wiring: Wiring) -> tuple[Column, ...]:

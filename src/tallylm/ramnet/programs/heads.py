@@ -15,7 +15,7 @@ from tallylm._kernels.jit import inlined, int64, kernel
 from tallylm.ramnet.programs.links import STAY, Chain, Link
 from tallylm.ramnet.programs.stream import TOKEN, AnyColumn, Column, Stream, Words
 
-MOST_STATES, RULES_A_STATE, LONGEST_START = 6, 4, 3
+MOST_STATES, RULES_A_STATE, LONGEST_START = 8, 4, 3
 LAST_BIT = 62  # a rule tests for a set of values, and takes all greater ones for this one
 ALWAYS = -1
 PASSES = -1  # in place of the key that a rule reads

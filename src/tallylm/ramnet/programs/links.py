@@ -1,8 +1,14 @@
 """Links: hard attention inside a prompt. From each position, a link points at one other.
 
-There are five kinds, by what they look for: an offset, a given symbol, a key equal to the query,
-the next key in some order, and the position that corresponds in another field or on a stack. A
-link that finds nothing points at an edge. Each `phrase` follows the word "goes".
+There are five families, by what they look for:
+
+offset   `Offset`, `Jump` and `Aligned` count places
+seek     `Seek` and `Change` find the nearest key that they accept
+match    `Match` finds a key equal to the query
+order    `Ordered` and `Extreme` find the least or greatest key
+stack    `Stacked` finds what is still open
+
+A link that finds nothing points at an edge. Each `phrase` follows the word "goes".
 """
 
 from dataclasses import dataclass
@@ -11,7 +17,7 @@ import numpy as np
 
 from tallylm._base.arrays import Array
 from tallylm._kernels.jit import kernel
-from tallylm.ramnet.programs.stream import EDGE, NO_SYMBOL, Column, Stream, Words
+from tallylm.ramnet.programs.stream import EDGE, NO_SYMBOL, TOKEN, Column, Stream, Words
 
 _SIDES = "left", "right"
 
@@ -51,26 +57,43 @@ class Offset(Link):
 
 
 @dataclass(frozen=True)
-class Seek(Link):
-    """The nearest position with a given symbol."""
+class Jump(Link):
+    """As many places to the right as a column says."""
 
-    symbol: int
+    by: Column
+
+    nats = 3.0
+
+    def write(self, stream: Stream) -> Array:
+        return np.asarray(np.minimum(stream.positions + stream[self.by], stream.right))
+
+    def phrase(self, words: Words) -> str:
+        return f"right by {self.by.phrase(words)}"
+
+
+@dataclass(frozen=True)
+class Seek(Link):
+    """The nearest position where `key` has a given value."""
+
+    value: int
     rightwards: bool
+    key: Column = TOKEN
 
     @property
     def price(self) -> float:
-        return 1.0 if self.symbol == EDGE else 2.5
+        return 1.0 if (self.key, self.value) == (TOKEN, EDGE) else 2.5
 
     def write(self, stream: Stream) -> Array:
-        return nearest(stream, stream.tokens == self.symbol, self.rightwards)
+        return nearest(stream, stream[self.key] == self.value, self.rightwards)
 
     def phrase(self, words: Words) -> str:
-        return f"{_SIDES[self.rightwards]} to {words.symbol(self.symbol)}"
+        where = f"where {self.key.phrase(words)} is " * (self.key != TOKEN)
+        return f"{_SIDES[self.rightwards]} to {where}{words.value(self.key, self.value)}"
 
 
 @dataclass(frozen=True)
 class Match(Link):
-    """The `previous`, `next` or `first` position with the same token, as in an induction head.
+    """The `previous`, `next` or `first` position with the same `query`, as in an induction head.
 
     With a `key`, only positions count where that column has `value`.
     """
@@ -78,12 +101,13 @@ class Match(Link):
     which: str
     key: Column | None = None
     value: int = 0
+    query: Column = TOKEN
 
     nats = 3.0
 
     def write(self, stream: Stream) -> Array:
-        order = stream[_BY_TOKEN] if self.which != "next" else stream[_BY_TOKEN][::-1]
-        group, index = (stream.example << 32 | stream.tokens)[order], np.arange(len(order))
+        order = stream[_SortedBy(self.query)][:: -1 if self.which == "next" else 1]
+        group, index = (stream.example << 32 | stream[self.query])[order], np.arange(len(order))
         accepted = stream.tokens[order] != EDGE
         accepted &= stream[self.key][order] == self.value if self.key else True
         if self.which == "first":
@@ -97,21 +121,21 @@ class Match(Link):
         return links
 
     def phrase(self, words: Words) -> str:
-        phrase = f"to the {self.which} equal token"
+        equal = "equal token" if self.query == TOKEN else f"match of {self.query.phrase(words)}"
+        phrase = f"to the {self.which} {equal}"
         if self.key:
             return f"{phrase} where {self.key.phrase(words)} is {words.value(self.key, self.value)}"
         return phrase
 
 
 @dataclass(frozen=True)
-class _ByToken(Column):
-    """Each prompt's positions, sorted by token. Every `Match` shares it."""
+class _SortedBy(Column):
+    """Each prompt's positions, sorted by a column. Every `Match` on it shares this."""
+
+    query: Column
 
     def write(self, stream: Stream) -> Array:
-        return np.argsort(stream.example << 32 | stream.tokens, kind="stable")
-
-
-_BY_TOKEN = _ByToken()
+        return np.argsort(stream.example << 32 | stream[self.query], kind="stable")
 
 
 @dataclass(frozen=True)
@@ -160,6 +184,25 @@ class Ordered(Link):
 
 
 @dataclass(frozen=True)
+class Extreme(Link):
+    """The earlier position with the least or the greatest key."""
+
+    key: Column
+    greatest: bool
+
+    nats = 3.0
+
+    def write(self, stream: Stream) -> Array:
+        order = np.lexsort((stream[self.key] * (1 if self.greatest else -1), stream.example))
+        merits = np.where(stream.tokens == EDGE, stream.left - 1, order.argsort())
+        best = np.append(-1, np.maximum.accumulate(merits)[:-1])
+        return np.where(best < stream.left, stream.left, order[best])
+
+    def phrase(self, words: Words) -> str:
+        return f"left to the {'greatest' if self.greatest else 'least'} of {self.key.phrase(words)}"
+
+
+@dataclass(frozen=True)
 class Aligned(Link):
     """The same place in the next field, counted from its left or right end.
 
@@ -195,7 +238,10 @@ class Aligned(Link):
 
 @dataclass(frozen=True)
 class Stacked(Link):
-    """The top of a stack, as it stands before the position. With no `pushes`, all others push."""
+    """The top of a stack, as it stands before the position.
+
+    With no `pushes`, all other symbols push. With no `pops`, a symbol pops its own like.
+    """
 
     pops: tuple[int, ...]
     pushes: tuple[int, ...] = ()
@@ -206,25 +252,28 @@ class Stacked(Link):
         pops = np.isin(stream.tokens, self.pops)
         pushes = np.isin(stream.tokens, self.pushes) if self.pushes else ~pops
         tops = np.empty(len(pops), np.int64)
-        _stack_tops(stream.left, pushes, pops, tops)
+        _stack_tops(stream.left, stream.tokens, pushes, pops, not self.pops, tops)
         return tops
 
     def phrase(self, words: Words) -> str:
         pops, pushes = (" ".join(map(words.symbol, each)) for each in (self.pops, self.pushes))
-        return f"to the top of a stack (pop: {pops}; push: {pushes or 'the rest'})"
+        roles = f"pop: {pops or 'an equal token'}; push: {pushes or 'the rest'}"
+        return f"to the top of a stack ({roles})"
 
 
 @kernel
-def _stack_tops(left: Array, pushes: Array, pops: Array, tops: Array) -> None:
+def _stack_tops(
+    left: Array, tokens: Array, pushes: Array, pops: Array, cancels: bool, tops: Array
+) -> None:
     top = 0
     for position in range(len(tops)):
         if position == left[position]:
             top = position
         tops[position] = top
-        if pushes[position]:
-            top = position
-        elif pops[position]:
+        if pops[position] or (cancels and tokens[top] == tokens[position]):
             top = tops[top]
+        elif pushes[position]:
+            top = position
 
 
 @dataclass(frozen=True)

@@ -75,9 +75,9 @@ class TableFitter:
 
     def refined(self) -> list[Recurrent]:
         """The table, which was filled from fewer examples, with its rarest moves put right."""
-        if self.table.addresses != tuple(self.known.tolist()):
-            return []
-        moves = np.array(self.table.moves)
+        held = dict(zip(self.table.addresses, self.table.moves, strict=True))
+        stays = range(len(self.table.moves[0]))
+        moves = np.array([held.get(address, stays) for address in self.known.tolist()])
         learner = self._learner(moves.shape[1] + _SPARE_STATES, False)
         learner.split(moves)
         return self._finished(_pruned(self.data, learner.learn(self._stages([1]), _ROUNDS)))

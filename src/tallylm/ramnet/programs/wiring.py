@@ -1,11 +1,12 @@
 """The search for the output's wiring, among the columns on offer."""
 
 from collections.abc import Iterable, Sequence
+from itertools import product
 
 import numpy as np
 
 from tallylm.ramnet.choices import grow_wiring
-from tallylm.ramnet.programs.columns import Clock
+from tallylm.ramnet.programs.columns import Clock, Digits
 from tallylm.ramnet.programs.output import MOST_WIRES, Copied, Scorer
 from tallylm.ramnet.programs.stream import Column, Stream
 from tallylm.search.genomes import METHODS, Genome, Score, Space
@@ -38,8 +39,11 @@ class WiringSearch:
 
     def improve(self, starts: Iterable[Wiring]) -> None:
         """Add and drop wires greedily, from the cheapest few of these wirings."""
-        for start in sorted(map(self.scorer.wires, starts), key=self.scorer.cost)[:_LEADS]:
-            self._descend(start)
+        for start in self.leads(starts):
+            self._descend(self.scorer.wires(start))
+
+    def leads(self, wirings: Iterable[Wiring]) -> list[Wiring]:
+        return sorted(wirings, key=lambda each: self.scorer.cost(self.scorer.wires(each)))[:_LEADS]
 
     def pairs(self, columns: Sequence[Column]) -> list[Wiring]:
         """The best few pairs of wires. Where answers are short, `FIRST_STEP` goes with them."""
@@ -49,8 +53,17 @@ class WiringSearch:
             [*base, wire, *scorer.best_additions([*base, wire], wires[:n], 1)]
             for n, wire in enumerate(wires)
         ]
-        best = sorted(pairs, key=scorer.cost)[:_LEADS]
-        return [[scorer.columns[wire] for wire in pair] for pair in best]
+        return self.leads([scorer.columns[wire] for wire in pair] for pair in pairs)
+
+    def numerals(self, numbers: Sequence[Column]) -> list[Wiring]:
+        """Wirings that spell those of these numbers that tell most about the answer."""
+        scorer, longest = self.scorer, int(self.scorer.stream.steps.max())
+        wires = scorer.wires(scorer.stream.distinct(numbers))
+        best = scorer.best_additions(scorer.wires([Clock(longest + 1, False)]), wires, _SHORTLIST)
+        forms = list(product(best, (-1, 0, 1), (0, longest)))
+        digits = [Digits(scorer.columns[wire], added, width) for wire, added, width in forms]
+        self.offer(digits)
+        return [[column] for column in digits]
 
     def wander(self) -> None:
         """Swap wires too, and cross ridges: by tabu search, then by a genetic algorithm."""
