@@ -20,7 +20,8 @@ TEXT = "the  class\tof w1 zzq é中\n\n w2 an object  \nlast"
 @pytest.fixture(scope="module")
 def models(ram, beam, forest, hf):
     text = prose()[:20_000]
-    fitted = {kind: tallylm.fit(text, kind) for kind in ("kn", "token-clusters", "bit-clusters")}
+    plain = "kn", "ram-transformer", "token-clusters", "bit-clusters"
+    fitted = {kind: tallylm.fit(text, kind) for kind in plain}
     letters = tallylm.fit(prose()[:60_000], "kn", tokens="char")
     return fitted | {
         "ram": ram,
@@ -39,6 +40,7 @@ def repeats_are_faults(monkeypatch):
 
 
 KINDS = ["ram", "forest", "kn", "pruned", "beam", "token-clusters", "bit-clusters", "hf", "mix"]
+KINDS += ["ram-transformer"]
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -17,6 +17,7 @@ from support import held_out_prose, prose
     [
         ("ram", {}),
         ("ram", {"tokens": "word"}),
+        ("ram-transformer", {}),
         ("token-clusters", {}),
     ],
 )
