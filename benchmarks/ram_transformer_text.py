@@ -20,7 +20,7 @@ def run(options, folder):
     with limit_threads(1):
         against_others(folder)
         searched("the default wiring", None)
-        searched("n-grams and two heads", NGRAMS)
+        searched("n-grams and two heads", NGRAMS, SEARCHED[:2])
 
 
 def python_code():
