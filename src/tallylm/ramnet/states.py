@@ -96,6 +96,8 @@ def _shares(counts: Array, axis: int) -> Array:
 
 def run_states(moves: Array, inputs: Array, offsets: Array) -> Array:
     """The state before each row. An example starts in state 0."""
+    if len(inputs) != offsets[-1]:
+        raise ValueError("a recurrent table reads a column of other rows")
     states = np.empty(len(inputs), np.int64)
     _run(moves, inputs, offsets, states)
     return states

@@ -1,7 +1,7 @@
 """Columns of values: what a link reads, where a row stands, and feed-forward and recurrent tables.
 
-`Clock`, `Previous` and `Digits` have a row for each step. `Read`, `Capped`, `Paired` and `Recurrent`
-have whichever their inputs have, and the rest one for each position.
+`Clock`, `Previous` and `Digits` have a row for each step. `Read`, `Capped`, `Paired` and
+`Recurrent` have whichever their inputs have, and the rest one for each position.
 """
 
 import math

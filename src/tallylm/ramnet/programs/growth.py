@@ -67,6 +67,7 @@ _NARROW = 4  # values of a key
 _REFINING_STEPS = 10_000
 _LARGE_POSITIONS = 35_000
 
+_BY_STEP = Clock(16, False)  # the first guess is the commonest symbol at each step
 _AT_THE_START, _AT_THE_END = Walk(Chain(())), Walk(Chain((TO_THE_END,)))
 _FORWARDS, _BACKWARDS = Walk(Chain((RIGHT,)), RIGHT), Walk(Chain((TO_THE_END, LEFT)), LEFT)
 
@@ -159,7 +160,7 @@ class _Grower:
         self.judge = Scorer(examples.stream(self.judged))
         self.steered: list[Steered] = []
         self.is_first_round = True
-        self.best = self._found((), self.judge.cost([]))
+        self.best = self._found([_BY_STEP], self.judge.cost(self.judge.wires([_BY_STEP])))
 
     def round(self, effort: _Effort) -> Iterator[_Found]:
         """The best program so far, after each sort of part."""
@@ -174,15 +175,15 @@ class _Grower:
         tokens = sample.distinct([Read(walk) for walk in walks])
         views = candidates.views([_FORWARDS, _BACKWARDS, _AT_THE_END])
         search.offer([*candidates.step_columns(), *tokens, *views])
-        search.improve([self.best.program.wiring])
+        search.improve([self.best.program.wiring] if not self.is_first_round else [()])
         heads = [part for wire in search.wiring for part in wire.parts() if isinstance(part, Head)]
         search.offer(candidates.views(heads))
         yield best_from([search.wiring])
 
         if self.is_first_round and self.best.is_open and not self.backwards:
-            for wiring in ([Copied(column)] for column in self._whole_answers(candidates)):
-                self._judge(wiring)
-                yield best_from([wiring])
+            for offer in map(Copied, self._whole_answers(candidates)):
+                self._judge([offer])
+                yield best_from([[offer]])
         self.is_first_round = False
 
         yield best_from(self._steered(effort, candidates, search))

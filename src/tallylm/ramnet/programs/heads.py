@@ -5,6 +5,7 @@ table that says by what it reads whether to stop and which link to take. So it c
 turn back and start again.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -43,8 +44,8 @@ class Walk(Head):
 
     def write(self, stream: Stream) -> Array:
         positions = np.empty(len(stream.targets), np.int32)
-        starts = self.start.follow(stream, stream.offsets[:-1]).astype(np.int64)
-        _walk(stream[self.link], starts, stream.step_offsets, positions)
+        start, link = _checked(stream, [self.start, self.link])
+        _walk(link, start[stream.offsets[:-1]], stream.step_offsets, positions)
         return positions
 
     def definition(self, words: Words) -> list[str]:
@@ -52,10 +53,19 @@ class Walk(Head):
         return [self._opening(self.start, words) + goes]
 
 
+def _checked(stream: Stream, links: Sequence[Link]) -> Array:
+    """Kernels trust a link to stay among the positions, which one from a file may not."""
+    table = stream.table(links)
+    inside = table.shape[1] == len(stream.tokens) > table.max() and table.min() >= 0
+    if not (inside and all(isinstance(link, Link) for link in links)):
+        raise ValueError("a head follows something that is no link")
+    return table
+
+
 @kernel
 def _walk(link: Array, starts: Array, step_offsets: Array, positions: Array) -> None:
     for example in range(len(starts)):
-        position = starts[example]
+        position = int64(starts[example])
         for step in range(step_offsets[example], step_offsets[example + 1]):
             positions[step] = position
             position = link[position]
@@ -156,7 +166,7 @@ class Steered(Head):
         links: list[Link] = [STAY]
         keys: list[Column] = [TOKEN]
         start, table = self.encoded(links, keys)
-        machine = Machine(start, table, stream.table(links), stream.table(keys))
+        machine = Machine(start, table, _checked(stream, links), stream.table(keys))
         positions, rules = np.empty((2, len(stream.targets)), np.int32)
         _steer_all(machine, stream.offsets, stream.step_offsets, positions, rules)
         return positions, rules
@@ -188,7 +198,6 @@ class Steered(Head):
             0 < len(rules) <= RULES_A_STATE
             and rules[-1].values == ALWAYS
             and all(0 <= rule.next_state < len(self.states) for rule in rules)
-            and all(isinstance(rule.link, Link) for rule in rules)
             for rules in self.states
         )
         if not sound:

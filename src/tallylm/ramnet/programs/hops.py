@@ -68,6 +68,10 @@ class Stories(NamedTuple):
         capacity = len(chains) * (_MOST_FOR_EVERY if mode == _EVERY else 1)
         longer = np.empty((capacity, chains.shape[1] + 1), np.int64)
         table = np.array(keys, np.int64).reshape(-1, 4)
+        slots = self.sentences.shape[1]
+        inside = (table >= 0) & (table < [chains.shape[1], slots, slots, slots])
+        if not (inside.all() and _NO_SLOT <= needed < slots):
+            raise ValueError("a hop reads a slot that sentences lack")
         count = _follow(self.sentences, self.starts, chains, mode, needed, table, longer)
         return longer[:count].copy()
 

@@ -51,7 +51,7 @@ class Reduced(Column):
         cls, brackets: Stacked, prompts: Sequence[Ids], answers: Sequence[Ids]
     ) -> Iterator["Reduced"]:
         """One that heeds the order within a span, and one that does not."""
-        count = np.searchsorted(np.cumsum(list(map(len, prompts))), _MOST_SYMBOLS)
+        count = int(np.searchsorted(np.cumsum(list(map(len, prompts))), _MOST_SYMBOLS))
         pairs = [(p, a[0]) for p, a in zip(prompts[:count], answers, strict=False) if len(a) == 1]
         for views in (len(_VIEWS), len(_VIEWS) - 1) if 2 * len(pairs) > count else ():
             table, spans = cls(brackets), list[tuple[_Span, int]]()

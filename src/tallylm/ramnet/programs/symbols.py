@@ -53,6 +53,9 @@ class SymbolProgram(Part):
         self.program.describe(words)  # which numbers the heads
         return self.program.trace(encoded, len(self.program.answers([encoded])[0] or ()), words)
 
+    def _restored(self) -> None:
+        self.trace(self.vocabulary.symbols[1:4])  # a trial run finds parts that do not fit
+
     def _encoded(self, prompts: Sequence[Symbols]) -> tuple[Vocabulary, list[Ids]]:
         prompts = _plain(prompts)
         vocabulary = Vocabulary([self.vocabulary.symbols, *prompts])
