@@ -31,6 +31,7 @@ nav:
   - Models:
       - Count models: models.md
       - How ram works: ram.md
+      - The RAM Transformer: ram-transformer.md
       - The RAM Transformer on text: ram-transformer-text.md
       - Wiring search: search.md
       - Transformers: transformers.md

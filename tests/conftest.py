@@ -26,6 +26,8 @@ SLOW = (
     "tests/models/test_mixture.py::test_accuracy_is_exact_on_a_large_vocabulary",
     "tests/models/test_ram_efforts.py",
     "tests/models/test_ram_quality.py",
+    "tests/ramnet/test_programs.py::test_the_least_of_examples",
+    "tests/ramnet/test_programs.py::test_a_file_that_would_send_a_head_astray_is_refused",
     "tests/tasks/test_prompted.py",
     "tests/tasks/test_weightless.py::test_code_beats_kneser_ney_and_falls_under_its_controls",
     "tests/test_budget.py",

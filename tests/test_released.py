@@ -29,6 +29,9 @@ def test_released_files(version):
     for name, (given, expected) in stored["ramnet"].items():
         part = ramnet.load(RELEASED / str(version) / f"ramnet-{name}.tally")
         assert list(map(list, part(given))) == expected
+    for name, (given, expected) in stored["ramnet_programs"].items():
+        model = ramnet.load(RELEASED / str(version) / f"ramnet-program-{name}.tally")
+        assert list(map(list, model.answers(given))) == expected
 
 
 @pytest.mark.parametrize("name", PART_CALLS)
@@ -42,7 +45,7 @@ def test_every_kind_of_part_is_in_a_released_file():
     """A file names the class of each part, so renaming a class would lose it."""
     stored = "".join(json.dumps(store.read(path).settings) for path in RELEASED.glob("*/*.tally"))
     kinds = {name for name in ramnet.Part._kinds if ":" not in name and name[0] != "_"}
-    only_inherited = {"Solver", "VotingAttention"}
+    only_inherited = {"Column", "Head", "Link", "Solver", "VotingAttention"}
     assert {name for name in kinds if f'"part": "{name}"' not in stored} == only_inherited
 
 
