@@ -10,7 +10,7 @@ from benchmarks.tools import describe_machine
 DEFAULT = ["quality", "speed", "against_kenlm", "filtering"]
 NEURAL = ["compute", "sizes", "gpt", "looped", "follow_ups", "pretrained", "mixing"]
 SEARCH = ["efforts", "neurons", "frontier", "searching", "population", "ram_transformer_text"]
-WEIGHTLESS = ["reasoning", "chomsky", "ramnet"]
+WEIGHTLESS = ["reasoning", "chomsky", "ramnet", "string_programs"]
 SUITES = [*DEFAULT, *NEURAL, *WEIGHTLESS, *SEARCH, "drift", "scale", "threads", "everything"]
 
 
@@ -31,9 +31,13 @@ def main():
     parser.add_argument("--corpus", type=Path, help="a text of 700 MB or more, to draw on")
     parser.add_argument("--repeats", type=int, default=3, help="a time is the median of so many")
     parser.add_argument("--keep", type=Path, help="a folder to keep the tasks' plots in")
-    parser.add_argument("--seeds", type=int, default=5, help="for reasoning and chomsky")
+    parser.add_argument(
+        "--seeds", type=int, default=5, help="for reasoning, chomsky and string_programs"
+    )
     parser.add_argument("--seconds", type=float, default=60, help="for chomsky, of each fit")
-    parser.add_argument("--only", help="for chomsky, some of its tasks, as in parity,reverse")
+    parser.add_argument(
+        "--only", help="for chomsky and string_programs, some of their tasks, as in parity,reverse"
+    )
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {min(unknown)}")
