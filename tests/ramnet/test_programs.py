@@ -12,6 +12,7 @@ from tallylm import ModelFileError, OptionError, ramnet
 from tallylm._io import store
 from tallylm._runtime.parallel import limit_threads
 from tallylm.ramnet.programs import columns, links
+from tallylm.ramnet.programs.heads import POP, PUSH, Rule, Steered
 from tallylm.ramnet.programs.stream import NO_SYMBOL, TOKEN, Stream
 
 LETTERS = "abcdefghij"
@@ -178,6 +179,7 @@ def test_a_file_that_would_send_a_head_astray_is_refused(name, pattern, damage, 
 RANK = columns.Rank(((1,), (2,), (3,), (4,)), False)
 BY_HAND = [
     (links.Offset(1, 4), [1, 2, 8, 4, 5, 8, 7, 8, 8]),
+    (links.Cycle(4), [1, 2, 1, 4, 5, 4, 7, 7, 7]),
     (links.Seek(4, False), [0, 0, 0, 0, 3, 3, 3, 6, 6]),
     (links.Jump(RANK), [4, 1, 3, 6, 5, 5, 8, 8, 8]),
     (links.Match("previous"), [0, 0, 0, 0, 2, 1, 3, 0, 0]),
@@ -189,6 +191,14 @@ BY_HAND = [
     (links.Aligned(NO_SYMBOL, True), [8, 7, 6, 5, 4, 3, 2, 1, 0]),
     (links.Stacked((4,), (1, 2, 3)), [0, 0, 1, 2, 1, 4, 5, 4, 7]),
 ]
+
+
+def test_a_steered_head_reads_what_it_pushed():
+    """It pushes each letter, and at a comma reads the latest that is left."""
+    right = links.Offset(1)
+    rules = Rule(TOKEN, 1 << 4 | 1, TOKEN, right, 0, POP), Rule(None, -1, None, right, 0, PUSH)
+    head = Steered(links.Chain((right,)), (rules,), 0.0)
+    assert Stream([[1, 2, 4, 2, 1, 4, 3]], [6])[head].tolist() == [2, 5, 7, 4, 1, 8]
 
 
 @pytest.mark.parametrize(("link", "expected"), BY_HAND, ids=lambda value: type(value).__name__)

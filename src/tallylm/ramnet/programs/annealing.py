@@ -18,7 +18,9 @@ from tallylm._runtime.parallel import map_shards
 from tallylm.ramnet.programs.columns import BLANK
 from tallylm.ramnet.programs.heads import (
     ALWAYS,
+    FIELDS,
     LAST_BIT,
+    LEAVE,
     LINK,
     LONGEST_START,
     LOST,
@@ -27,17 +29,20 @@ from tallylm.ramnet.programs.heads import (
     PASSES,
     READS,
     RULES_A_STATE,
+    STACK,
     TESTED,
     VALUES,
     Machine,
     Rule,
     Steered,
+    new_stack,
     steer,
 )
 from tallylm.ramnet.programs.links import STAY, Chain, Link, Offset
 from tallylm.ramnet.programs.stream import TOKEN, Column, Stream
 
 _RULE_NATS, _TEST_NATS, _VALUE_NATS = 3.0, 1.0, 2.0
+_STACK_NATS = 2.0
 _MARGIN = 12.0  # nats by which a table may fall behind before it is dropped
 _CELLS = 128  # values that a rule tells apart
 _DRAWS = 4096
@@ -65,7 +70,7 @@ class _Workspace(NamedTuple):
     weights: Array  # float64[LOST + 1, 3]: how often a rule's copy, cell or neither was right
     cells: Array  # int64[LOST + 1, _CELLS, 3]: the trial that wrote it, its symbol, its lead
     costs: Array  # float64[2, examples]: running totals of the trial, and of the table in hand
-    saved: Array  # int64[2, LOST + 1, 5]: the table in hand and the best, each with its start
+    saved: Array  # int64[2, LOST + 1, FIELDS]: the table in hand and the best, each with its start
     counters: Array  # uint64[3]: random state, trials, moves
 
 
@@ -103,9 +108,14 @@ def anneal(
         _draws(prices[1], rng),
     )
 
+    def machine_of(run: _Run) -> Machine:
+        return Machine(
+            run.start.copy(), run.rules.copy(), columns[0], columns[1], new_stack(stream)
+        )
+
     def went_on(job: tuple[_Run, int, int]) -> _Run:
         run, work, seed = job
-        machine, space = Machine(run.start.copy(), run.rules.copy(), *columns), _workspace(stream)
+        machine, space = machine_of(run), _workspace(stream)
         space.counters[0] = seed
         cost = _anneal(machine, problem, space, work, _TEMPERATURES[seed % len(_TEMPERATURES)])
         return _Run(cost, machine.start, machine.rules)
@@ -116,7 +126,7 @@ def anneal(
         jobs = [(run, _FIRST_WORK * 3**heat, int(rng.integers(2**62))) for run in field]
         by_cost = {round(run.cost, 3): run for run in map_shards(went_on, jobs)}
         field = [by_cost[cost] for cost in sorted(by_cost)][: max(2, len(field) // 3)]
-    return [_decoded(run, problem, link_rows, key_rows, columns, stream) for run in field]
+    return [_decoded(machine_of(run), problem, link_rows, key_rows, stream) for run in field]
 
 
 def _draws(prices: Array, rng: np.random.Generator) -> Array:
@@ -131,34 +141,33 @@ def _workspace(stream: Stream) -> _Workspace:
         np.empty((LOST + 1, 3)),
         np.zeros((LOST + 1, _CELLS, 3), np.int64),
         np.zeros((2, len(stream.prompts))),
-        np.zeros((2, LOST + 1, 5), np.int64),
+        np.zeros((2, LOST + 1, FIELDS), np.int64),
         np.zeros(3, np.uint64),
     )
 
 
 def _decoded(
-    run: _Run,
+    machine: Machine,
     problem: _Problem,
     links: list[Link],
     keys: list[Column],
-    columns: list[Array],
     stream: Stream,
 ) -> Steered:
     """Without the rules and states that are never used."""
-    machine = Machine(run.start, run.rules, *columns)
     used = _used_rules(machine, problem, _workspace(stream))
     rows = [row for row in range(LOST) if used >> row & 1]
     numbers = {old: n for n, old in enumerate(dict.fromkeys(r // RULES_A_STATE for r in rows))}
     states: list[list[Rule]] = [[] for _ in numbers]
     for row in rows:
-        tested, values, reads, link, state = run.rules[row].tolist()
+        tested, values, reads, link, state, stack = machine.rules[row].tolist()
         read = None if reads == PASSES else keys[reads]
-        rule = Rule(keys[tested], values, read, links[link], numbers.get(state, 0))
+        rule = Rule(keys[tested], values, read, links[link], numbers.get(state, 0), stack)
         states[numbers[row // RULES_A_STATE]].append(rule)
     closed = [(*rules[:-1], rules[-1]._replace(tested=None, values=ALWAYS)) for rules in states]
     tests = [rule.values for rules in closed for rule in rules[:-1]]
     nats = _RULE_NATS * len(rows) + sum(_TEST_NATS + _VALUE_NATS * v.bit_count() for v in tests)
-    return Steered(Chain(tuple(links[row] for row in run.start if row)), tuple(closed), nats)
+    nats += _STACK_NATS * np.count_nonzero(machine.rules[rows, STACK])
+    return Steered(Chain(tuple(links[row] for row in machine.start if row)), tuple(closed), nats)
 
 
 @inlined
@@ -222,6 +231,7 @@ def _trial(
         if used >> row & 1:
             rule = machine.rules[row]
             cost += _RULE_NATS + problem.link_prices[rule[LINK]]
+            cost += _STACK_NATS * (rule[STACK] != LEAVE)
             cost += problem.key_prices[rule[READS]] if rule[READS] != PASSES else 0.0
             values = rule[VALUES] if rule[VALUES] != ALWAYS else 0
             cost += _TEST_NATS + problem.key_prices[rule[TESTED]] if values else 0.0
@@ -258,6 +268,8 @@ def _vary(rule: Array, field: int, problem: _Problem, space: _Workspace, used: i
 @subroutine
 def _vary_some(rule: Array, problem: _Problem, space: _Workspace, used: int) -> None:
     fields = 1 + _below(space, 7)
+    if not _below(space, 5):
+        rule[STACK], fields = _below(space, 4), fields * _below(space, 2)
     for bit in range(3):
         if fields >> bit & 1:
             _vary(rule, READS + bit, problem, space, used)
@@ -309,7 +321,7 @@ def _mutate(machine: Machine, problem: _Problem, space: _Workspace, used: int) -
     elif draw < 67 and is_test:
         rule[VALUES] = 0
     elif draw < 69 and is_test:
-        for field in range(READS, NEXT + 1):
+        for field in range(READS, FIELDS):
             last = rules[first + RULES_A_STATE - 1]
             rule[field], last[field] = last[field], rule[field]
     elif draw < 71 and is_test:

@@ -29,6 +29,7 @@ from tallylm.ramnet.programs.links import (
     Aligned,
     Chain,
     Change,
+    Cycle,
     Extreme,
     Jump,
     Link,
@@ -64,7 +65,8 @@ class Candidates:
     def __init__(self, stream: Stream, alphabetical: Sequence[int]) -> None:
         self.stream, self.separators = stream, separators(stream)
         self.rank, fences = Rank(tuple(zip(alphabetical)), False), [NO_SYMBOL, *self.separators]
-        self.strides = [Offset(by, fence) for by in (1, -1) for fence in fences]
+        self.strides: list[Link] = [Offset(by, fence) for by in (1, -1) for fence in fences]
+        self.strides += map(Cycle, fences[:2])
         seeks = [Seek(symbol, side) for symbol in self.separators for side in _BOTH]
         lengths = [Distance(link) for link in (*seeks, *map(Change, _BOTH))]
         self.brackets = _brackets(stream)
@@ -117,8 +119,9 @@ class Candidates:
         return [Read(head, key) for head in heads for key in self.keys]
 
     def step_columns(self) -> list[Column]:
-        clocks = [Clock(size, wraps) for size in (2, 3, 4) for wraps in _BOTH]
-        return [*clocks, Clock(16, False), Previous(1), Previous(2)]
+        periods = [*range(2, 11), max(2, len(np.unique(self.stream.targets)) - 1)]
+        clocks = [Clock(size, False) for size in (2, 3, 4, 16)] + [Clock(n, True) for n in periods]
+        return [*clocks, Previous(1), Previous(2)]
 
     def _landmarks(self) -> list[Chain]:
         paths: list[tuple[Link, ...]] = [(), (RIGHT,), (Offset(2),), (TO_THE_END,)]

@@ -2,7 +2,7 @@
 
 A `Walk` follows one link on from where it last stood. A `Steered` head has a few states, and a
 table that says by what it reads whether to stop and which link to take. So it can skip, stay,
-turn back and start again.
+turn back and start again. It also has a stack of positions, to put off or to come back to.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,9 @@ MOST_STATES, RULES_A_STATE, LONGEST_START = 8, 4, 3
 LAST_BIT = 62  # a rule tests for a set of values, and takes all greater ones for this one
 ALWAYS = -1
 PASSES = -1  # in place of the key that a rule reads
-TESTED, VALUES, READS, LINK, NEXT = range(5)  # the fields of a rule in `Machine.rules`
+TESTED, VALUES, READS, LINK, NEXT, STACK = range(FIELDS := 6)  # of a rule in `Machine.rules`
+# Push the position; pop one and read there instead; after the move, trade places with the top.
+LEAVE, PUSH, POP, SWAP = range(4)
 LOST = MOST_STATES * RULES_A_STATE  # the rule of a head that passes for ever
 
 
@@ -79,15 +81,21 @@ class Rule(NamedTuple):
     reads: Column | None
     link: Link
     next_state: int
+    stack: int = LEAVE
 
 
 class Machine(NamedTuple):
     """A steered head as its kernel takes it. Links and keys are named by their rows."""
 
     start: Array  # int64[LONGEST_START]
-    rules: Array  # int64[MOST_STATES * RULES_A_STATE, 5]; a state's last rule always applies
+    rules: Array  # int64[MOST_STATES * RULES_A_STATE, FIELDS]; a state's last rule always applies
     links: Array  # int32[links, positions]
     keys: Array  # int32[keys, positions]
+    stack: Array  # int64[a power of 2]: a ring, whose oldest entries are lost
+
+
+def new_stack(stream: Stream) -> Array:
+    return np.zeros(2 << int(stream.lengths.max() + 2).bit_length(), np.int64)
 
 
 @inlined
@@ -97,6 +105,7 @@ def steer(
     """Fill in where the head stops and by which rule. Return the moves made, and the rules used."""
     table, keys, links = machine.rules, machine.keys, machine.links
     position, state, moves, used = left, int64(0), int64(0), int64(0)
+    stack, ring, depth = machine.stack, len(machine.stack) - 1, int64(0)
     for link in machine.start:
         position = links[link, position]
     for step in range(first, stop):
@@ -106,7 +115,17 @@ def steer(
             while not table[rule, VALUES] >> min(keys[table[rule, TESTED], position], LAST_BIT) & 1:
                 rule += 1
             positions[step], rules[step] = position, rule
-            position, state = links[table[rule, LINK], position], table[rule, NEXT]
+            moved, state = int64(links[table[rule, LINK], position]), table[rule, NEXT]
+            if table[rule, STACK] != LEAVE:
+                top = stack[depth - 1 & ring] if depth else right
+                if table[rule, STACK] == PUSH:
+                    stack[depth & ring], depth = position, depth + 1
+                elif table[rule, STACK] == POP:
+                    positions[step], depth = top, max(depth - 1, 0)
+                else:
+                    depth = max(depth, 1)
+                    stack[depth - 1 & ring], moved = moved, top
+            position = moved
             moves, used = moves + 1, used | 1 << rule
             if table[rule, READS] != PASSES:
                 break
@@ -154,11 +173,11 @@ class Steered(Head):
             return among.index(column)
 
         start = [row(link, links) for link in (*self.start.links, *[STAY] * LONGEST_START)]
-        table = np.zeros((LOST, 5), np.int64)
+        table = np.zeros((LOST, FIELDS), np.int64)
         table[RULES_A_STATE - 1 :: RULES_A_STATE, VALUES] = ALWAYS
-        for number, (tested, values, reads, link, state) in self.rules().items():
+        for number, (tested, values, reads, link, state, stack) in self.rules().items():
             read = row(reads, keys) if reads else PASSES
-            table[number] = row(tested or TOKEN, keys), values, read, row(link, links), state
+            table[number] = row(tested or TOKEN, keys), values, read, row(link, links), state, stack
         return np.array(start[:LONGEST_START]), table
 
     def run(self, stream: Stream) -> tuple[Array, Array]:
@@ -166,7 +185,9 @@ class Steered(Head):
         links: list[Link] = [STAY]
         keys: list[Column] = [TOKEN]
         start, table = self.encoded(links, keys)
-        machine = Machine(start, table, _checked(stream, links), stream.table(keys))
+        machine = Machine(
+            start, table, _checked(stream, links), stream.table(keys), new_stack(stream)
+        )
         positions, rules = np.empty((2, len(stream.targets)), np.int32)
         _steer_all(machine, stream.offsets, stream.step_offsets, positions, rules)
         return positions, rules
@@ -176,12 +197,14 @@ class Steered(Head):
 
     def definition(self, words: Words) -> list[str]:
         lines = [self._opening(self.start, words)]
-        for number, (tested, values, reads, link, state) in self.rules().items():
+        for number, (tested, values, reads, link, state, stack) in self.rules().items():
             condition = "always" if len(self.states[number // RULES_A_STATE]) == 1 else "else"
             if tested:
                 condition = f"if {tested.phrase(words)} is {_value_set(tested, values, words)}"
-            acts = [f"read {reads.phrase(words)}"] if reads else []
+            acts = ["push this position"] * (stack == PUSH) + ["pop a position"] * (stack == POP)
+            acts += [f"read {reads.phrase(words)}{' there' * (stack == POP)}"] if reads else []
             acts += [f"go {link.phrase(words)}"] * (link != STAY)
+            acts += ["trade places with the top of the stack"] * (stack == SWAP)
             acts += [f"turn to {_letter(state)}"] * (state != number // RULES_A_STATE)
             lines.append(f"  {self.rule_name(number)}: {condition}: {'; '.join(acts) or 'wait'}")
         return lines

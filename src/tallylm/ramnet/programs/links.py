@@ -2,7 +2,7 @@
 
 There are five families, by what they look for:
 
-offset   `Offset`, `Jump` and `Aligned` count places
+offset   `Offset`, `Cycle`, `Jump` and `Aligned` count places
 seek     `Seek` and `Change` find the nearest key that they accept
 match    `Match` finds a key equal to the query
 order    `Ordered` and `Extreme` find the least or greatest key
@@ -54,6 +54,22 @@ class Offset(Link):
     def phrase(self, words: Words) -> str:
         fence = f", as far as {words.symbol(self.fence)}" if self.fence != NO_SYMBOL else ""
         return f"{abs(self.by)} {_SIDES[self.by > 0]}{fence}" if self.by else "nowhere"
+
+
+@dataclass(frozen=True)
+class Cycle(Link):
+    """One place to the right, and from the end of a field back to its start."""
+
+    fence: int
+
+    def write(self, stream: Stream) -> Array:
+        fences, moved = stream.tokens == self.fence, stream[Offset(1, self.fence)]
+        starts = np.minimum(nearest(stream, fences, False) + 1, stream.right)
+        return np.where(moved == stream.right, starts, moved)
+
+    def phrase(self, words: Words) -> str:
+        field = "prompt" if self.fence == NO_SYMBOL else f"field between {words.symbol(self.fence)}"
+        return f"1 right, in a circle within the {field}"
 
 
 @dataclass(frozen=True)
