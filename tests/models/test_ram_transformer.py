@@ -118,6 +118,14 @@ def test_generate_finishes_an_answer_that_was_begun(reverser):
     assert tallylm.load(reverser).generate("ab=>ba\nabcd=>dc") == "ba"
 
 
+def test_generate_never_samples_in_place_of_an_answer(reverser):
+    fitted = tallylm.load(reverser)
+    assert [fitted.generate(prompt) for prompt in ("abc\n", "abc\r\n", "")] == ["cba", "cba", ""]
+    assert fitted.generate("e\u0301an\u0303") == "ñaé"
+    with pytest.raises(tallylm.InputError, match="does not begin with what follows '=>'"):
+        fitted.generate("abc=>x")
+
+
 def test_the_programs_confidence_is_its_record(reverser):
     fitted = tallylm.load(reverser)
     confidence = fitted.info()["confidence"]["first_token"]

@@ -13,6 +13,7 @@ from tallylm._io import store
 from tallylm._runtime.parallel import limit_threads
 from tallylm.ramnet.programs import columns, links
 from tallylm.ramnet.programs.heads import POP, PUSH, Rule, Steered
+from tallylm.ramnet.programs.program import Program
 from tallylm.ramnet.programs.stream import NO_SYMBOL, TOKEN, Stream
 
 LETTERS = "abcdefghij"
@@ -154,7 +155,9 @@ def test_mistakes_are_named():
     with pytest.raises(OptionError, match="is a sequence"):
         fitted(["a", "b"], [0, 1])
     with pytest.raises(OptionError, match="fit a RAMTransformer"):
-        ramnet.RAMTransformer().describe()
+        ramnet.RAMTransformer()("abc")
+    with pytest.raises(OptionError, match="a list of prompts"):
+        fitted(["ab"], ["ab"]).answers("abc")
 
 
 @pytest.mark.parametrize(
@@ -176,7 +179,7 @@ def test_a_file_that_would_send_a_head_astray_is_refused(name, pattern, damage, 
 
 
 # In "ab,ba,c" the symbols are a=1, b=2, c=3 and the comma 4. Positions 0 and 8 are the edges.
-RANK = columns.Rank(((1,), (2,), (3,), (4,)), False)
+RANK = columns.Rank(((1,), (2,), (3,), (4,)), True)
 BY_HAND = [
     (links.Offset(1, 4), [1, 2, 8, 4, 5, 8, 7, 8, 8]),
     (links.Cycle(4), [1, 2, 1, 4, 5, 4, 7, 7, 7]),
@@ -206,3 +209,19 @@ def test_a_link_points_where_it_should_in_each_prompt(link, expected):
     stream = Stream([[1, 2, 4, 2, 1, 4, 3]] * 2, [1, 1])
     assert stream[link].tolist() == [*expected, *(position + 9 for position in expected)]
     assert stream[TOKEN][:3].tolist() == [0, 1, 2]
+
+
+def test_new_symbols_take_their_place_in_the_alphabet_whatever_the_batch():
+    rng = Random(0)
+    words = ["".join(rng.choices("acegikm", k=rng.randint(1, 9))) for _ in range(200)]
+    model = fitted(words, ("".join(sorted(word)) for word in words))
+    assert model.answers(["zbd", "dbac"]) == [tuple("bdz"), tuple("abcd")]
+    assert model("dbac") == "abcd"
+
+
+def test_a_program_that_explains_little_gives_up_on_an_answer_soon():
+    """Its tables only ever say what follows the last symbol written, and so never stop."""
+    stream = Stream.of([[1]] * 3 + [[1] * 40], [[1] * 50, [1] * 60, [1] * 70, [1] * 80])
+    program = Program(stream, [columns.Previous(1)], False)
+    assert (program.most_steps, program.share_right) == (81, 0)
+    assert program.answers([[1] * 400], None) == [None]

@@ -202,3 +202,10 @@ def test_bad_files_are_named(content, cause, cli):
 def test_mistakes_are_named(arguments, cause, cli, here):
     assert cause in cli.refuses("task", *arguments)
     assert not list(here.iterdir())
+
+
+def test_a_custom_prompt_keeps_its_final_newline(here):
+    rows = [{"prompt": "ab\n", "answer": "\nba"}, {"prompt": "c", "answer": True}]
+    path = write("rows.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    task = Custom(train=path, test=path, model="ram-transformer")
+    assert task.test == [("ab\n", "\nba"), ("c", "true")]

@@ -6,11 +6,12 @@ is keyed by every source file that a kernel can depend on.
 """
 
 import gc
+import math
 import os
 import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -26,6 +27,7 @@ from tallylm._base import progress
 _IMPORT = re.compile(r"^from (tallylm[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Item = TypeVar("Item")
 
 # Widens a number in a kernel, and keeps a constant from compiling a callee once more for its value.
 int64 = cast(Callable[[Any], int], np.int64)
@@ -71,6 +73,24 @@ def specialised(function: Function, *arguments: Any) -> Function:
 def compile_seconds(since: float) -> float:
     """The time spent compiling after this reading of `time.monotonic`."""
     return sum(stop - start for start, stop in _watch.intervals if start >= since)
+
+
+class Deadline:
+    """So many seconds from now, not counting those that go on compiling."""
+
+    def __init__(self, seconds: float = math.inf) -> None:
+        self.began, self.seconds = time.monotonic(), seconds
+
+    @property
+    def has_passed(self) -> bool:
+        return time.monotonic() - self.began - compile_seconds(self.began) > self.seconds
+
+    def cut(self, items: Iterable[Item]) -> Iterator[Item]:
+        """The first item, and then more for as long as there is time."""
+        for item in items:
+            yield item
+            if self.has_passed:
+                return
 
 
 def _cached(function: Function, **options: bool) -> Function:

@@ -129,6 +129,8 @@ class FitOptions(
     Attributes:
         model: ram, kn, beam, ram-transformer, token-clusters, bit-clusters, gpt, looped, or a
             plug-in's module:Class.
+        seconds: For gpt and looped, train for so long. For ram-transformer, the most time for
+            finding a program.
         regulate: For gpt and looped, add the regulators' terms to the loss.
     """
 

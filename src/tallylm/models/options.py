@@ -51,13 +51,17 @@ class RamTransformerOptions(_WiredOptions):
     Attributes:
         separator: For ram-transformer, what stands between a prompt and its answer on each line.
             With it, the model also learns a program that gives the answers.
+        seconds: The most time for finding that program.
     """
 
     separator: str | None = None
+    seconds: float | None = None
 
     def check(self) -> None:
         valid = self.separator is None or (self.separator and "\n" not in self.separator)
         require(valid, "--separator takes text with no line break, such as = or a tab")
+        require(self.seconds is None or self.separator, "here --seconds needs --separator")
+        require(self.seconds is None or self.seconds > 0, "--seconds must be above 0")
 
 
 @dataclass(frozen=True, kw_only=True)

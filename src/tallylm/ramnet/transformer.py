@@ -4,7 +4,7 @@ First come the attentions that only move whole tokens, by position or by order. 
 `[length, bits]`. A "computed" part follows a fixed rule, and needs no training.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import combinations, product
 from typing import Any
 
@@ -286,14 +286,14 @@ class RAMTransformer(Part):
 
     def __call__(self, x: Any) -> Any:
         """The answer to one prompt, in the form that its answers had, or None if it has none."""
-        if self.grown:
-            return self.grown.in_form(self.grown.answers([x])[0])
+        if self.grown or (isinstance(x, str) and not self.blocks):
+            return self._program().in_form(self.answers([x])[0])
         sequence = as_sequence(x)
         for block in self.blocks:
             sequence = block(sequence)
         return sequence
 
-    def answers(self, prompts: Sequence[Symbols]) -> list[Answer]:
+    def answers(self, prompts: Iterable[Symbols]) -> list[Answer]:
         """A tuple of symbols for each prompt, or None. It is far faster than a call for each."""
         return self._program().answers(prompts)
 
@@ -310,16 +310,17 @@ class RAMTransformer(Part):
         assert self.grown
         return self.grown
 
-    def fit(self, inputs: Sequence[Any], targets: Sequence[Any]) -> float:
+    def fit(self, inputs: Iterable[Any], targets: Iterable[Any]) -> float:
         """Grow a program, or train the blocks from the bottom up to come near the targets.
 
         The targets are first taken back through any computed FFNs at the top of the stack.
         Return the share of the sequences that then come out right.
         """
+        inputs, targets = list(inputs), list(targets)
         require(len(inputs) == len(targets) > 0, "give some sequences, and a target for each")
         if not self.blocks:
             self.grown = SymbolProgram(inputs, targets, self.seed, self.seconds)
-            return self.grown.share_right
+            return self.grown.program.share_right
         xs, ys = list(map(as_sequence, inputs)), list(map(as_sequence, targets))
         return fit_stack(self.blocks, xs, ys)
 

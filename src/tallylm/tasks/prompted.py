@@ -5,6 +5,7 @@ ones: `Addition`, `Brackets`, both at once as `Joint`, and `Custom` for a user's
 trained and tested in `prompted_study`, and a RAM Transformer in `trials`.
 """
 
+import json
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -349,7 +350,8 @@ def _refuse(record: BadRecord) -> None:
 
 
 def _read(path: Path, tokens: str) -> list[Example]:
-    def symbols(text: str) -> Sequence[str]:
+    def symbols(value: str | float) -> Sequence[str]:
+        text = value.replace("\r\n", "\n") if isinstance(value, str) else json.dumps(value)
         return text if tokens == "char" else tuple(text.split())
 
     form = "jsonl" if format_of(path) in (None, "text") else None
@@ -363,7 +365,8 @@ def _read(path: Path, tokens: str) -> list[Example]:
             answer = find_field(record, "answer")
             if not isinstance(answer, str | int | float):
                 raise InputError(f"{path}, line {line}: the answer must be text or a number")
-            example = Example(symbols(prompt), symbols(str(answer).replace("\r\n", "\n")))
+            whole = find_field(record, "prompt")  # as a text, it has lost any final newline
+            example = Example(symbols(whole if isinstance(whole, str) else prompt), symbols(answer))
             if len(example.prompt) + len(example.answer) > MAX_SYMBOLS:
                 raise InputError(f"{path}, line {line} passes the limit of {MAX_SYMBOLS:,} tokens")
             examples.append(example)

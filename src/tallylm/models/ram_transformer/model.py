@@ -59,7 +59,8 @@ class RamTransformerModel(ModelKind):
         text, wiring = _planned(docs, tokenizer, chosen)
         if chosen.separator:
             check_separator(chosen.separator, tokenizer)
-            answerer = Answerer.grown(text.docs, tokenizer, chosen.separator, seed)
+            learner = RAMTransformer(seed=seed, seconds=chosen.seconds or RAMTransformer.seconds)
+            answerer = Answerer.grown(text.docs, tokenizer, chosen.separator, learner)
         return cls(tokenizer, wiring, fit_text(text, wiring, seed), answerer)
 
     def with_program(self, learner: RAMTransformer, separator: str, docs: Documents) -> Self:

@@ -6,6 +6,7 @@ that such proposals earned in the training text, and the model of text gets the 
 """
 
 import math
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -72,8 +73,10 @@ class Answerer:
     record: tuple[tuple[int, int], ...] = ((0, 0), (0, 0))
 
     @classmethod
-    def grown(cls, docs: Documents, tokenizer: Tokenizer, separator: str, seed: int) -> "Answerer":
-        answerer = cls(tokenizer, separator, RAMTransformer(seed=seed))
+    def grown(
+        cls, docs: Documents, tokenizer: Tokenizer, separator: str, learner: RAMTransformer
+    ) -> "Answerer":
+        answerer = cls(tokenizer, separator, learner)
         if not (lines := answerer._lines(docs)):
             apart = ", with a space on both sides" * (tokenizer.spec == "word")
             raise InputError(f"no line of the text has the separator {separator!r}{apart}")
@@ -121,11 +124,12 @@ class Answerer:
             "program": self.learner.describe(),
         }
 
-    def answer(self, text: str) -> str | None:
+    def answer(self, text: str) -> str:
         """The rest of the answer to the text's last line, which need not have its separator."""
-        line = text if self.tokenizer.unit == "record" else text.rpartition("\n")[2]
-        if not line:
-            return None
+        if self.tokenizer.normalization == "nfc":
+            text = unicodedata.normalize("NFC", text)
+        is_whole = self.tokenizer.unit == "record"
+        line = text if is_whole else text.removesuffix("\n").removesuffix("\r").rpartition("\n")[2]
         if self._by_words:
             words = [*line.split(), self.separator]
             cut = words.index(self.separator)
@@ -135,7 +139,11 @@ class Answerer:
         (answer,) = self.learner.answers([prompt])
         if answer is None:
             raise InputError("the model's program has no answer to this prompt")
-        return self._joined(answer[len(begun) :]) if list(answer[: len(begun)]) == begun else None
+        if list(answer[: len(begun)]) != begun:
+            raise InputError(
+                f"the program's answer does not begin with what follows {self.separator!r}"
+            )
+        return self._joined(answer[len(begun) :])
 
     def proposals(self, docs: Documents) -> Proposals:
         proposals = Proposals.none(len(docs.tokens))

@@ -13,7 +13,7 @@ import numpy as np
 
 from tallylm._base.arrays import Array
 from tallylm._kernels.hashing import GOLDEN, scramble
-from tallylm._kernels.jit import inlined, int64, kernel, subroutine
+from tallylm._kernels.jit import Deadline, inlined, int64, kernel, subroutine
 from tallylm._runtime.parallel import map_shards
 from tallylm.ramnet.programs.columns import BLANK
 from tallylm.ramnet.programs.heads import (
@@ -87,6 +87,7 @@ def anneal(
     known: Sequence[Steered],
     runs: int,
     rng: np.random.Generator,
+    deadline: Deadline,
 ) -> list[Steered]:
     """The best few heads of so many runs. Further runs go on from those that are `known`."""
     link_rows: list[Link] = list(dict.fromkeys([STAY, Offset(1), *links]))
@@ -121,10 +122,10 @@ def anneal(
         return _Run(cost, machine.start, machine.rules)
 
     field = [fresh] * runs
-    for heat in range(_HEATS):
+    for heat in deadline.cut(range(_HEATS)):
         field += resumed if heat == 1 else []
         jobs = [(run, _FIRST_WORK * 3**heat, int(rng.integers(2**62))) for run in field]
-        by_cost = {round(run.cost, 3): run for run in map_shards(went_on, jobs)}
+        by_cost = {round(run.cost, 3): run for run in map_shards(went_on, deadline.cut(jobs))}
         field = [by_cost[cost] for cost in sorted(by_cost)][: max(2, len(field) // 3)]
     return [_decoded(machine_of(run), problem, link_rows, key_rows, stream) for run in field]
 

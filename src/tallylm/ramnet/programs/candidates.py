@@ -64,7 +64,7 @@ class Candidates:
 
     def __init__(self, stream: Stream, alphabetical: Sequence[int]) -> None:
         self.stream, self.separators = stream, separators(stream)
-        self.rank, fences = Rank(tuple(zip(alphabetical)), False), [NO_SYMBOL, *self.separators]
+        self.rank, fences = Rank(tuple(zip(alphabetical)), True), [NO_SYMBOL, *self.separators]
         self.strides: list[Link] = [Offset(by, fence) for by in (1, -1) for fence in fences]
         self.strides += map(Cycle, fences[:2])
         seeks = [Seek(symbol, side) for symbol in self.separators for side in _BOTH]
@@ -85,7 +85,8 @@ class Candidates:
         ]
         jumps: list[Link] = [*seeks, *(Seek(EDGE, side) for side in _BOTH), Offset(3), Offset(-3)]
         ends = [Chain((Seek(EDGE, False), RIGHT)), Chain((TO_THE_END, LEFT))]
-        jumps += map(Jump, [self.rank, *(Read(end, self.rank) for end in ends)])
+        amount = Rank(self.rank.order, False)  # which a new symbol must not shift
+        jumps += map(Jump, [amount, *(Read(end, amount) for end in ends)])
         self.links = stream.distinct(
             [*neighbours, *self.lookups, *jumps, *self.strides, *self.orders]
         )
@@ -162,7 +163,7 @@ class Candidates:
         return [chain for chain in chains.values() if chain][:_LONG_STARTS]
 
     def _orders(self, lengths: Sequence[Column]) -> list[Link]:
-        ranks = [self.rank, Rank(_learned_order(self.stream), True)]
+        ranks = [self.rank, Rank(_learned_order(self.stream), False)]
         orders = [Ordered(key, *options) for key in ranks for options in product(_BOTH, _BOTH)]
         orders += [Ordered(Tally(), descending) for descending in _BOTH]
         orders += [Ordered(Field(cut, self.rank, False)) for cut in self.cuts[:1]]

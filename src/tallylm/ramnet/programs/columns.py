@@ -49,16 +49,18 @@ class Read(Column):
 
 @dataclass(frozen=True)
 class Rank(Column):
-    """A table from the token to its place in an order. Unknown tokens come last."""
+    """A token's place in an order. Outside the alphabet's, new tokens come last."""
 
     order: tuple[tuple[int, ...], ...]  # each a set of tokens that tie
-    is_learned: bool
+    is_alphabet: bool
 
     @property
     def price(self) -> float:
-        return 1.0 + self.is_learned
+        return 2.0 - self.is_alphabet
 
     def write(self, stream: Stream) -> Array:
+        if self.is_alphabet and stream.ranks is not None:
+            return np.take(stream.ranks, stream.tokens)
         known = {token: rank for rank, tied in enumerate(self.order) for token in tied}
         tokens = range(stream.tokens.max() + 1)
         return np.take(

@@ -14,7 +14,6 @@ program is right on all examples, and would be on the longest without having see
 """
 
 import math
-import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -22,6 +21,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tallylm._base.arrays import Array
+from tallylm._kernels.jit import Deadline
 from tallylm.ramnet.programs.annealing import anneal
 from tallylm.ramnet.programs.candidates import LEFT, RIGHT, TO_THE_END, Candidates
 from tallylm.ramnet.programs.columns import Clock, Paired, Previous, Read, Recurrent
@@ -103,13 +103,10 @@ class _Examples:
 
 
 def grow(
-    prompts: Sequence[Ids], answers: Sequence[Ids], alphabetical: Ids, seed: int, seconds: float
-) -> tuple[Program, float]:
-    """The best program found, and the share of the examples that it gets right.
-
-    `alphabetical` lists the symbols in the order of their names.
-    """
-    deadline, rng = time.monotonic() + seconds, np.random.default_rng(seed)
+    prompts: Sequence[Ids], answers: Sequence[Ids], alphabetical: Ids, seed: int, deadline: Deadline
+) -> Program:
+    """The best program found. `alphabetical` lists the symbols in the order of their names."""
+    rng = np.random.default_rng(seed)
     # Of a few set phrases, such as yes and no, the first symbol tells the rest.
     is_varied = len(set(map(tuple, answers))) > len({tuple(answer[:1]) for answer in answers})
     growers = [
@@ -118,17 +115,16 @@ def grow(
     ]
     found = _search(growers, deadline).program
     everything = growers[found.backwards].examples.stream(np.arange(len(prompts)))
-    program = Program(everything, found.wiring, found.backwards)
-    return program, float(1 - program.wrong(everything).mean())
+    return Program(everything, found.wiring, found.backwards)
 
 
-def _search(growers: Sequence["_Grower"], deadline: float) -> _Found:
+def _search(growers: Sequence["_Grower"], deadline: Deadline) -> _Found:
     best = growers[0].best
     for number, effort in enumerate(_ROUNDS, 1):
         before = best.cost
         for found in _in_turns(grower.round(effort) for grower in growers):
             best = min(best, found, key=lambda each: each[:2])
-            if (not best.is_open and best.cost < _SMALL_PROGRAM) or time.monotonic() > deadline:
+            if (not best.is_open and best.cost < _SMALL_PROGRAM) or deadline.has_passed:
                 return best
         if not best.is_open or (number >= _SURE_ROUNDS and best.cost > _PROGRESS * before):
             break
@@ -152,7 +148,7 @@ class _Grower:
         backwards: bool,
         alphabetical: Ids,
         rng: np.random.Generator,
-        deadline: float,
+        deadline: Deadline,
     ) -> None:
         self.examples, self.backwards, self.alphabetical = examples, backwards, alphabetical
         self.rng, self.deadline = rng, deadline
@@ -245,18 +241,18 @@ class _Grower:
     def _whole_answers(self, candidates: Candidates) -> Iterator[Column]:
         """Parts that are filled from all the examples, and offer an answer of their own."""
         prompts, answers = self.examples.prompts, self.examples.answers
-        if head := Hopping.fitted(prompts, answers):
+        if head := Hopping.fitted(prompts, answers, self.deadline):
             yield Recalled(head)
         if candidates.brackets.pops:
-            yield from Reduced.fitted(candidates.brackets, prompts, answers)
+            yield from Reduced.fitted(candidates.brackets, prompts, answers, self.deadline)
 
     def _steered(
         self, effort: _Effort, candidates: Candidates, search: WiringSearch
     ) -> Iterator[Wiring]:
         stream, links, keys = self._sample(_ANNEALED_STEPS, True), candidates.links, candidates.keys
-        self.steered = anneal(stream, links, keys, self.steered, effort.runs, self.rng)[
-            :_KEPT_HEADS
-        ]
+        self.steered = anneal(
+            stream, links, keys, self.steered, effort.runs, self.rng, self.deadline
+        )[:_KEPT_HEADS]
         for head in self.steered:
             fetched = Fetched(rule := StoppingRule(head))
             search.offer([rule, fetched, Read(head)])
@@ -268,7 +264,7 @@ class _Grower:
         """Wirings with a table that is swept along the steps, and reads what a lead reads."""
         stream = self._sample(3 * effort.steps, True)
         sizes = [size for size in effort.states if size <= _MOST_CARRIED][:_CARRY_RUNS]
-        for inputs in dict.fromkeys(map(_plain_inputs, leads)):
+        for inputs in self.deadline.cut(dict.fromkeys(map(_plain_inputs, leads))):
             if 0 < len(inputs) <= _MOST_INPUTS:
                 fitter = TableFitter(Recurrent(inputs, "steps"), stream, stream.targets, self.rng)
                 yield from ((*inputs, table) for table in fitter.best_of(sizes))
@@ -282,7 +278,7 @@ class _Grower:
         plans += [(Recurrent((TOKEN,), "leftwards"), effort.states[:-1], shortest)]
         keys = dict.fromkeys([TOKEN, *narrow])
         plans += [(Recurrent((key,), "rightwards"), (2, 3), mixed) for key in keys]
-        for table, sizes, stream in plans:
+        for table, sizes, stream in self.deadline.cut(plans):
             yield from self._sweeper(table, stream).best_of(sizes)
 
     def _refined(self, sweeps: Sequence[Recurrent]) -> list[Recurrent]:

@@ -15,6 +15,7 @@ import numpy as np
 
 from tallylm._base.arrays import Array
 from tallylm._base.errors import OptionError
+from tallylm._kernels.jit import Deadline
 from tallylm.ramnet.layers import RAMTable
 from tallylm.ramnet.programs.heads import Head
 from tallylm.ramnet.programs.hops import hop_in_words, wire_in_words
@@ -43,7 +44,9 @@ class Hopping(Head):
         return _NATS_A_NEURON * len(self.reader.neurons) + _NATS_A_CELL * self.cells
 
     @classmethod
-    def fitted(cls, prompts: Sequence[Ids], answers: Sequence[Ids]) -> "Hopping | None":
+    def fitted(
+        cls, prompts: Sequence[Ids], answers: Sequence[Ids], deadline: Deadline
+    ) -> "Hopping | None":
         """None unless some separator cuts the prompts into short records that recur."""
         probes = prompts[:: math.ceil(len(prompts) / _PROBES)]
         counts = Counter(symbol for prompt in probes for symbol in prompt)
@@ -53,7 +56,7 @@ class Hopping(Head):
             return None
         reader, stories = HopReader(), [_records(p, separator) for p in prompts[:_MOST_EXAMPLES]]
         with suppress(OptionError):  # the answers are too many to recall
-            reader._learn(stories, answers[:_MOST_EXAMPLES])
+            reader.learn(stories, answers[:_MOST_EXAMPLES], deadline)
             return cls(separator, reader, sum(_written(table) for *_, table in reader.neurons))
         return None
 

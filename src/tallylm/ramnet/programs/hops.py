@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from tallylm._base.arrays import Array
-from tallylm._kernels.jit import inlined, kernel
+from tallylm._kernels.jit import Deadline, inlined, kernel
 from tallylm.ramnet.choices import BestAnswers, Candidates, grow_wiring, judge
 
 # Which matching sentences a hop takes: the latest, the latest before the chain's end, every one, or
@@ -250,14 +250,17 @@ class _RouteTrial:
         return merit - self.least_gain * len(self.route.hops), wiring
 
 
-def find_neurons(stories: Stories, goals: Goals) -> list[tuple[Route, list[Wire]]]:
+def find_neurons(
+    stories: Stories, goals: Goals, deadline: Deadline
+) -> list[tuple[Route, list[Wire]]]:
     """Try ever longer routes until the questions are answered."""
     newest = [_RouteTrial(Route.along(stories, ()), goals)]
     pool, best = list(newest), (-np.inf, list[tuple[Route, list[Wire]]]())
-    for _ in range(_MOST_HOPS):
-        newest = list(_longer(sorted(newest, key=partial(_worth, goals), reverse=True), goals))
+    for _ in deadline.cut(range(_MOST_HOPS)):
+        promising = sorted(newest, key=partial(_worth, goals), reverse=True)
+        newest = list(deadline.cut(_longer(promising, goals)))
         pool += newest
-        merit, answers, neurons = _cover(pool, len(goals.labels))
+        merit, answers, neurons = _cover(pool, len(goals.labels), deadline)
         if merit > best[0]:
             best = merit, neurons
         if answers.is_right.mean() >= _SOLVED:
@@ -287,13 +290,15 @@ def _longer(trials: Sequence[_RouteTrial], goals: Goals) -> Iterator[_RouteTrial
 
 
 def _cover(
-    pool: Sequence[_RouteTrial], questions: int
+    pool: Sequence[_RouteTrial], questions: int, deadline: Deadline
 ) -> tuple[float, BestAnswers, list[tuple[Route, list[Wire]]]]:
     """Add the neuron that gains most, for as long as one does."""
     answers, neurons, spent = BestAnswers.blank(questions), list[tuple[Route, list[Wire]]](), 0.0
-    while len(neurons) < _MOST_NEURONS and answers.is_right.mean() < 1:
+    for _ in deadline.cut(range(_MOST_NEURONS)):
+        if answers.is_right.all():
+            break
         shortlist = sorted(pool, key=lambda trial: -trial.promise(answers))[:_SHORTLIST]
-        tried = [(*trial.wired(answers), trial) for trial in shortlist]
+        tried = [(*trial.wired(answers), trial) for trial in deadline.cut(shortlist)]
         merit, wiring, chosen = max(tried, key=lambda result: result[0])
         if neurons and merit <= answers.merit + chosen.least_gain:
             break

@@ -13,6 +13,7 @@ from functools import cached_property
 import numpy as np
 
 from tallylm._base.arrays import Array
+from tallylm._kernels.jit import Deadline
 from tallylm.ramnet.programs.links import Stacked
 from tallylm.ramnet.programs.stream import EDGE, NO_SYMBOL, Column, Ids, Stream, Words
 
@@ -48,14 +49,14 @@ class Reduced(Column):
 
     @classmethod
     def fitted(
-        cls, brackets: Stacked, prompts: Sequence[Ids], answers: Sequence[Ids]
+        cls, brackets: Stacked, prompts: Sequence[Ids], answers: Sequence[Ids], deadline: Deadline
     ) -> Iterator["Reduced"]:
         """One that heeds the order within a span, and one that does not."""
         count = int(np.searchsorted(np.cumsum(list(map(len, prompts))), _MOST_SYMBOLS))
         pairs = [(p, a[0]) for p, a in zip(prompts[:count], answers, strict=False) if len(a) == 1]
-        for views in (len(_VIEWS), len(_VIEWS) - 1) if 2 * len(pairs) > count else ():
+        for views in deadline.cut([len(_VIEWS), len(_VIEWS) - 1] * (2 * len(pairs) > count)):
             table, spans = cls(brackets), list[tuple[_Span, int]]()
-            for _ in range(_ROUNDS):
+            for _ in deadline.cut(range(_ROUNDS)):
                 seen = set(map(list(_VIEWS.values())[views - 1], (span for span, _ in spans)))
                 lessons = (table._lesson(*pair, seen, views) for pair in pairs)
                 spans = [lesson for lesson in lessons if lesson]

@@ -12,8 +12,10 @@ from tallylm.ramnet.programs.output import Copied, OutputTables, Scorer
 from tallylm.ramnet.programs.stream import EDGE, NO_SYMBOL, Column, Ids, Stream, Words
 
 _STEPS_AT_ONCE = 1 << 22
-_MOST_STEPS = 1 << 20  # in one answer
-_STRETCHES = 1.25, 16  # of the longest answer that training would lead one to expect
+_MOST_STEPS = 1 << 18  # in one answer
+# Times the longest answer that training suggests. Only a sound program gets the second.
+_STRETCHES = 1.5, 16
+_SOUND = 0.9  # the share of its examples that it gets right
 
 
 class Program(Part):
@@ -27,12 +29,12 @@ class Program(Part):
 
     def __init__(self, stream: Stream, wiring: Sequence[Column], backwards: bool) -> None:
         self.backwards = backwards
-        self.steps_a_position = float(
-            (np.diff(stream.step_offsets) / np.diff(stream.offsets)).max()
-        )
+        self.most_steps = int(np.diff(stream.step_offsets).max())
+        self.most_positions = int(np.diff(stream.offsets).max())
         offers = [wire for wire in wiring if isinstance(wire, Copied)]
         address = [wire for wire in wiring if wire not in offers]
         self.output = OutputTables(stream, _by_importance(stream, address, offers), offers)
+        self.share_right = float(1 - self.wrong(stream).mean())
 
     @property
     def wiring(self) -> tuple[Column, ...]:
@@ -46,16 +48,16 @@ class Program(Part):
         missed = self._symbols(stream.table(self.wiring)) != stream.targets
         return np.bincount(stream.step_example, missed, len(stream.prompts)) > 0
 
-    def answers(self, prompts: Sequence[Ids]) -> list[Ids | None]:
-        """None where a cell is empty, or the answer does not end."""
+    def answers(self, prompts: Sequence[Ids], ranks: Array | None) -> list[Ids | None]:
+        """None where a cell is empty, or the answer does not end. `ranks` is `Stream`'s."""
         answers: list[Ids | None] = [None] * len(prompts)
         waiting = list(range(len(prompts)))
-        for stretch in _STRETCHES:
-            sizes = np.array([len(prompts[n]) + 2 for n in waiting], int)
-            steps = (stretch * self.steps_a_position * sizes + 8).clip(max=_MOST_STEPS).astype(int)
+        for stretch in _STRETCHES[: 1 + (self.share_right > _SOUND)]:
+            sizes = np.array([max(1, (len(prompts[n]) + 2) / self.most_positions) for n in waiting])
+            steps = (stretch * self.most_steps * sizes + 8).clip(max=_MOST_STEPS).astype(int)
             endless = []
             for start, stop in spans(len(waiting), max(1, _STEPS_AT_ONCE // steps.max(initial=1))):
-                stream = Stream([prompts[n] for n in waiting[start:stop]], steps[start:stop])
+                stream = Stream([prompts[n] for n in waiting[start:stop]], steps[start:stop], ranks)
                 rows = np.split(self._written(stream), stream.step_offsets[1:-1])
                 for n, row in zip(waiting[start:stop], rows, strict=True):
                     if not len(ends := np.flatnonzero(row <= EDGE)):
@@ -65,9 +67,10 @@ class Program(Part):
             waiting = endless
         return answers
 
-    def trace(self, prompt: Ids, length: int, words: Words) -> dict[str, list[int]]:
-        """Where each head points for each symbol of an answer of this length, and for its end."""
-        stream, trace = Stream([prompt], [length + 1]), {}
+    def trace(self, prompt: Ids, ranks: Array | None, words: Words) -> dict[str, list[int]]:
+        """Where each head points for each symbol of the answer, and for its end."""
+        (answer,) = self.answers([prompt], ranks)
+        stream, trace = Stream([prompt], [len(answer or ()) + 1], ranks), {}
         for head in self.parts():
             if isinstance(head, Head):
                 found = np.where(stream[head] > len(prompt), NO_SYMBOL, stream[head] - 1).tolist()

@@ -1,7 +1,6 @@
 """Filling in a recurrent table: runs of EM, and then a merging of the states that act alike."""
 
 import math
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import permutations, product
@@ -9,6 +8,7 @@ from itertools import permutations, product
 import numpy as np
 
 from tallylm._base.arrays import Array
+from tallylm._kernels.jit import Deadline
 from tallylm.ramnet.programs.columns import Recurrent, price_of_moves
 from tallylm.ramnet.programs.stream import Stream
 from tallylm.ramnet.states import NO_OUTPUT, StateLearner, Transductions, run_states
@@ -48,14 +48,14 @@ class TableFitter:
         prices = [_nats(self.data, moves) + 0.3 * price_of_moves(moves) for moves in runs]
         return self._finished(runs[np.argmin(prices)]) if runs else []
 
-    def large(self, size: int, deadline: float) -> list[Recurrent]:
+    def large(self, size: int, deadline: Deadline) -> list[Recurrent]:
         """One long run, whose states are merged and split again for as long as that helps."""
         if not self._fits(size):
             return []
         learner, everything = self._learner(size, False), self._stages([1])
         best = learner.learn(self._stages(_SLOW_STAGES), _SLOW_ROUNDS, sharpens=False)
         least, idle = math.inf, 0
-        for _ in range(_MOST_SPLITS):
+        for _ in deadline.cut(range(_MOST_SPLITS)):
             learner.learn(everything, _ROUNDS // 2, sharpens=False)
             learner.shake()
             moves = _pruned(self.data, learner.learn(everything, _ROUNDS))
@@ -68,7 +68,7 @@ class TableFitter:
                 best, least = moves, nats
             # It is worth waiting for a table that is nearly right.
             patience = _PATIENCE * (1 - least / self.stateless) ** 2
-            if least < 1 or idle > patience or time.monotonic() > deadline:
+            if least < 1 or idle > patience:
                 break
             learner.split(moves)
         return self._finished(_pruned(self.data, best))

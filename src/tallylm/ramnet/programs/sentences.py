@@ -9,6 +9,7 @@ import numpy as np
 
 from tallylm._base.arrays import Array
 from tallylm._base.errors import require
+from tallylm._kernels.jit import Deadline
 from tallylm.ramnet.choices import MAX_ACTIONS, best_actions, counted
 from tallylm.ramnet.layers import RAMTable
 from tallylm.ramnet.parts import Answer, Part, Symbols, Vocabulary
@@ -108,10 +109,11 @@ def _joined(sentence: _Coded, word: int, side: int) -> _Coded:
 class HopReader(Part):
     """Answers a question, which is the last of some sentences, by the neurons of `hops`."""
 
-    def _learn(
+    def learn(
         self,
         prompts: Sequence[Symbols],
         answers: Sequence[Symbols],
+        deadline: Deadline,
         supports: Sequence[Sequence[int]] | None = None,
     ) -> None:
         require(all(map(len, prompts)), "a prompt ends in a question")
@@ -135,12 +137,9 @@ class HopReader(Part):
         supporting = None if supports is None else _supporting(stories, supports)
         goals = Goals(copies, np.array(labels), len(self.answers), _folds(prompts), supporting)
         self.neurons: list[tuple[tuple[Hop, ...], list[Wire], RAMTable]] = []
-        for route, wiring in find_neurons(stories, goals):
+        for route, wiring in find_neurons(stories, goals, deadline):
             table = counted(goals.rows(stories, route.chains), route.addresses(wiring))
             self.neurons.append((route.hops, wiring, table))
-
-    def _answer(self, prompts: Sequence[Symbols]) -> list[Answer]:
-        return self.read(prompts)[0]
 
     def read(self, prompts: Sequence[Symbols]) -> tuple[list[Answer], list[int]]:
         """Each answer, and the number of the sentence where its hops ended."""

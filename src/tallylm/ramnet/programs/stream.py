@@ -101,10 +101,13 @@ class Stream:
     Args:
         prompts: Rows of symbol numbers, from 1.
         steps: How many steps each answer has.
+        ranks: Each symbol's alphabetical rank, if some were not seen in training.
     """
 
-    def __init__(self, prompts: Sequence[Ids], steps: Ids | Array) -> None:
-        self.prompts = prompts
+    def __init__(
+        self, prompts: Sequence[Ids], steps: Ids | Array, ranks: Array | None = None
+    ) -> None:
+        self.prompts, self.ranks = prompts, ranks
         self.lengths = np.array(list(map(len, prompts)), np.int64)
         self.offsets, self.step_offsets = offsets_of(self.lengths + 2), offsets_of(steps)
         rows = chain.from_iterable((EDGE, *prompt, EDGE) for prompt in prompts)

@@ -9,6 +9,7 @@ import numpy as np
 
 from tallylm._base.arrays import Array
 from tallylm._base.errors import require
+from tallylm._kernels.jit import Deadline
 from tallylm.ramnet.networks import RecurrentRAM
 from tallylm.ramnet.parts import Answer, Part, Symbols, Vocabulary
 from tallylm.ramnet.programs.sentences import HopReader
@@ -86,6 +87,17 @@ class StoryReader(HopReader, Solver):
     `fit(..., supports=...)` takes, for each prompt, the numbers of the sentences that matter. They
     decide which routes the search extends, and nothing else.
     """
+
+    def _learn(
+        self,
+        prompts: Sequence[Symbols],
+        answers: Sequence[Symbols],
+        supports: Sequence[Sequence[int]] | None = None,
+    ) -> None:
+        self.learn(prompts, answers, Deadline(), supports)
+
+    def _answer(self, prompts: Sequence[Symbols]) -> list[Answer]:
+        return self.read(prompts)[0]
 
 
 class Sorter(Solver):
