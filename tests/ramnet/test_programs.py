@@ -13,7 +13,7 @@ from tallylm._io import store
 from tallylm._runtime.parallel import limit_threads
 from tallylm.ramnet.programs import columns, links
 from tallylm.ramnet.programs.heads import POP, PUSH, Rule, Steered
-from tallylm.ramnet.programs.program import Program
+from tallylm.ramnet.programs.program import Form, Program
 from tallylm.ramnet.programs.stream import NO_SYMBOL, TOKEN, Stream
 
 LETTERS = "abcdefghij"
@@ -66,6 +66,7 @@ PROGRAMS = {
     "increment": of_strings(lambda s: f"{int(s, 2) + 1:0{len(s)}b}", "01"),
     "toggle": of_strings(running_parity_of_capitals, "abAB"),
     "count": of_strings(lambda s: str(s.count("a")), "aab"),
+    "last words": of_strings(lambda s: " ".join(w[-1] for w in s.split()), "abc  "),
     "recall": recall,
     "expression": expression,
     "story": story,
@@ -222,6 +223,6 @@ def test_new_symbols_take_their_place_in_the_alphabet_whatever_the_batch():
 def test_a_program_that_explains_little_gives_up_on_an_answer_soon():
     """Its tables only ever say what follows the last symbol written, and so never stop."""
     stream = Stream.of([[1]] * 3 + [[1] * 40], [[1] * 50, [1] * 60, [1] * 70, [1] * 80])
-    program = Program(stream, [columns.Previous(1)], False)
+    program = Program(stream, [columns.Previous(1)], Form())
     assert (program.most_steps, program.share_right) == (81, 0)
     assert program.answers([[1] * 400], None) == [None]

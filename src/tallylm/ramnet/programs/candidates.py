@@ -4,6 +4,7 @@ No symbol has a meaning here. A symbol is tried as a separator if it stands in m
 seldom twice in a row or at an edge.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import product
 
@@ -17,6 +18,7 @@ from tallylm.ramnet.programs.columns import (
     Distance,
     Field,
     Index,
+    InField,
     Paired,
     Previous,
     Rank,
@@ -39,7 +41,7 @@ from tallylm.ramnet.programs.links import (
     Seek,
     Stacked,
 )
-from tallylm.ramnet.programs.stream import EDGE, NO_SYMBOL, TOKEN, Column, Stream
+from tallylm.ramnet.programs.stream import EDGE, NO_SYMBOL, TOKEN, Column, Ids, Stream
 
 _MOST_SEPARATORS, _MOST_POPS, _MOST_LOOKUPS = 3, 5, 3
 _MOST_RANKED = 512  # symbols
@@ -94,13 +96,15 @@ class Candidates:
         radix = int(stream.tokens.max()) + 1
         paired = [link for link in near if isinstance(link, Stacked | Aligned)]
         self.numbers = [*map(Tally, fences), *map(Index, _BOTH), *lengths]
+        sought = [InField(Read(end), cut) for end in ends for cut in self.cuts[:2]]
         self.keys = stream.distinct(
             [
                 TOKEN,
                 *(Capped(number, most) for number in self.numbers for most in _CAPS),
+                *(Capped(tally, _CAPS[0]) for tally in sought),
                 *(Index(side, modulus) for side in _BOTH for modulus in (2, 3)),
                 *(Read(link) for link in (*near, *self.lookups, *seeks)),
-                *(Compared(link, self.rank) for link in near),
+                *(Compared(link, self.rank) for link in (*near, *ends)),
                 *(Paired(TOKEN, Read(link), radix) for link in paired if radix**2 <= LAST_BIT),
             ]
         )
@@ -211,6 +215,13 @@ def separators(stream: Stream, most: int = _MOST_SEPARATORS) -> list[int]:
     merits = present + 0.5 * once**4 - 3 * share.clip(max=0.2)
     best = np.argsort(-merits, kind="stable")
     return [int(s) for s in best if s != EDGE and present[s] > 0.3][:most]
+
+
+def list_separators(answers: Sequence[Ids]) -> list[int]:
+    """The symbol, if any, that stands between items in the answers, and never at an end."""
+    ends = {symbol for answer in answers for symbol in (*answer[:1], *answer[-1:])}
+    counts = Counter(symbol for answer in answers for symbol in answer if symbol not in ends)
+    return [symbol for symbol, count in counts.most_common(1) if count > len(answers) / 4]
 
 
 def _brackets(stream: Stream) -> Stacked:

@@ -157,6 +157,22 @@ class Tally(Column):
 
 
 @dataclass(frozen=True)
+class InField(Column):
+    """How many tokens of the position's own field equal a column."""
+
+    sought: Column
+    fences: tuple[int, ...]
+
+    def write(self, stream: Stream) -> Array:
+        fields = np.cumsum(np.isin(stream.tokens, (EDGE, *self.fences)))
+        return np.take(np.bincount(fields, stream.tokens == stream[self.sought]), fields)
+
+    def phrase(self, words: Words) -> str:
+        fences = " or ".join(map(words.symbol, self.fences))
+        return f"the count of {self.sought.phrase(words)} in the field between {fences}"
+
+
+@dataclass(frozen=True)
 class Field(Column):
     """The run of tokens between `fences` that a position is in, or ends, as its rank among all.
 

@@ -9,7 +9,7 @@ tries each sort of part, the cheapest first, and after each it searches for the 
 4. pairs of plain heads, since two may help only together;
 5. recurrent tables along the answer and over the prompt, found by expectation-maximisation.
 
-Answers are tried both ways round, since some are easier to write from the end. Growth stops when a
+Answers are tried in a few forms, since some are easier to write from the end. Growth stops when a
 program is right on all examples, and would be on the longest without having seen them.
 """
 
@@ -23,14 +23,14 @@ import numpy as np
 from tallylm._base.arrays import Array
 from tallylm._kernels.jit import Deadline
 from tallylm.ramnet.programs.annealing import anneal
-from tallylm.ramnet.programs.candidates import LEFT, RIGHT, TO_THE_END, Candidates
+from tallylm.ramnet.programs.candidates import LEFT, RIGHT, TO_THE_END, Candidates, list_separators
 from tallylm.ramnet.programs.columns import Clock, Paired, Previous, Read, Recurrent
 from tallylm.ramnet.programs.heads import Fetched, Head, Steered, StoppingRule, Walk
 from tallylm.ramnet.programs.hopping import Hopping, Recalled
 from tallylm.ramnet.programs.links import STAY, Chain, Seek
 from tallylm.ramnet.programs.nesting import Reduced
 from tallylm.ramnet.programs.output import Copied, Scorer
-from tallylm.ramnet.programs.program import Program
+from tallylm.ramnet.programs.program import Form, Program
 from tallylm.ramnet.programs.recurrence import TableFitter
 from tallylm.ramnet.programs.stream import TOKEN, Column, Ids, Stream
 from tallylm.ramnet.programs.wiring import FIRST_STEP, Wiring, WiringSearch
@@ -82,9 +82,9 @@ class _Found(NamedTuple):
 class _Examples:
     """Prompts and answers, and the samples that the search draws from them."""
 
-    def __init__(self, prompts: Sequence[Ids], answers: Sequence[Ids], backwards: bool) -> None:
-        self.prompts, self.answers = prompts, [a[::-1] for a in answers] if backwards else answers
-        self.steps = np.array([len(answer) + 1 for answer in answers])
+    def __init__(self, prompts: Sequence[Ids], answers: Sequence[Ids], form: Form) -> None:
+        self.prompts, self.answers, self.form = prompts, list(map(form.written, answers)), form
+        self.steps = np.array([len(answer) + 1 for answer in self.answers])
         self.sizes = np.array([len(prompt) + 2 for prompt in prompts])
         pairs = zip(map(tuple, prompts), map(tuple, answers), strict=True)
         self.distinct = np.array(list({pair: n for n, pair in enumerate(pairs)}.values()))
@@ -107,15 +107,21 @@ def grow(
 ) -> Program:
     """The best program found. `alphabetical` lists the symbols in the order of their names."""
     rng = np.random.default_rng(seed)
+    growers = {
+        form: _Grower(_Examples(prompts, answers, form), alphabetical, rng, deadline)
+        for form in _forms(answers)
+    }
+    found = _search(list(growers.values()), deadline).program
+    everything = growers[found.form].examples.stream(np.arange(len(prompts)))
+    return Program(everything, found.wiring, found.form)
+
+
+def _forms(answers: Sequence[Ids]) -> Iterator[Form]:
+    yield Form()
     # Of a few set phrases, such as yes and no, the first symbol tells the rest.
-    is_varied = len(set(map(tuple, answers))) > len({tuple(answer[:1]) for answer in answers})
-    growers = [
-        _Grower(_Examples(prompts, answers, backwards), backwards, alphabetical, rng, deadline)
-        for backwards in (False, True)[: 1 + is_varied]
-    ]
-    found = _search(growers, deadline).program
-    everything = growers[found.backwards].examples.stream(np.arange(len(prompts)))
-    return Program(everything, found.wiring, found.backwards)
+    if len(set(map(tuple, answers))) > len({tuple(answer[:1]) for answer in answers}):
+        yield Form(backwards=True)
+        yield from (Form(ending=symbol) for symbol in list_separators(answers))
 
 
 def _search(growers: Sequence["_Grower"], deadline: Deadline) -> _Found:
@@ -140,17 +146,16 @@ def _in_turns(rounds: Iterable[Iterator[_Found]]) -> Iterator[_Found]:
 
 
 class _Grower:
-    """The search for programs that write answers one way round."""
+    """The search for programs that write answers in one form."""
 
     def __init__(
         self,
         examples: _Examples,
-        backwards: bool,
         alphabetical: Ids,
         rng: np.random.Generator,
         deadline: Deadline,
     ) -> None:
-        self.examples, self.backwards, self.alphabetical = examples, backwards, alphabetical
+        self.examples, self.form, self.alphabetical = examples, examples.form, alphabetical
         self.rng, self.deadline = rng, deadline
         self.judged = examples.first(rng.permutation(len(examples.prompts)), _JUDGED_STEPS)
         self.judge = Scorer(examples.stream(self.judged))
@@ -176,7 +181,7 @@ class _Grower:
         search.offer(candidates.views(heads))
         yield best_from([search.wiring])
 
-        if self.is_first_round and self.best.is_open and not self.backwards:
+        if self.is_first_round and self.best.is_open and self.form == Form():
             for offer in map(Copied, self._whole_answers(candidates)):
                 self._judge([offer])
                 yield best_from([[offer]])
@@ -196,7 +201,7 @@ class _Grower:
                 search.improve(self._carries(effort, [search.wiring]))
             yield self._judge(search.wiring)
 
-        if not self.backwards and np.median(self.examples.steps) <= _SHORT_ANSWER:
+        if self.form == Form() and np.median(self.examples.steps) <= _SHORT_ANSWER:
             sweeps = {_read_after(table): table for table in self._sweeps(effort, candidates)}
             search.improve(sweeps)
             yield self._judge(search.wiring)
@@ -228,14 +233,14 @@ class _Grower:
         return self.best
 
     def _found(self, wiring: Wiring, cost: float) -> _Found:
-        program = Program(self.judge.stream, wiring, self.backwards)
+        program = Program(self.judge.stream, wiring, self.form)
         wrong = program.wrong(self.judge.stream)
         return _Found(bool(wrong.any()) or not self._extrapolates(wiring), cost, program, wrong)
 
     def _extrapolates(self, wiring: Wiring) -> bool:
         order = self.judged[np.argsort(self.examples.sizes[self.judged], kind="stable")]
         short, long = np.split(order, [math.floor(_SHORT_SHARE * len(order))])
-        program = Program(self.examples.stream(short if len(short) else long), wiring, False)
+        program = Program(self.examples.stream(short if len(short) else long), wiring, self.form)
         return bool(program.wrong(self.examples.stream(long)).mean() <= _MOST_MISSED)
 
     def _whole_answers(self, candidates: Candidates) -> Iterator[Column]:

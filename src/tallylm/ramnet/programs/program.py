@@ -1,6 +1,7 @@
 """A grown program: its output tables, and through their wires every part below them."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,17 +19,37 @@ _STRETCHES = 1.5, 16
 _SOUND = 0.9  # the share of its examples that it gets right
 
 
+class Form(NamedTuple):
+    """A way to write answers that may be easier than the way they were given."""
+
+    backwards: bool = False
+    ending: int = NO_SYMBOL  # a separator that follows the last item of a list, like the others
+
+    def written(self, answer: Ids) -> Ids:
+        ended = [*answer, self.ending] if answer and self.ending != NO_SYMBOL else answer
+        return ended[::-1] if self.backwards else ended
+
+    def as_given(self, steps: list[int]) -> list[int]:
+        ordered = steps[::-1] if self.backwards else steps
+        return ordered if self.ending == NO_SYMBOL else ordered[:-1]
+
+    def describe(self, words: Words) -> list[str]:
+        if self.ending != NO_SYMBOL:
+            return [f"The answer is written with one more {words.symbol(self.ending)} at its end."]
+        return ["The answer is written from its last symbol to its first."] * self.backwards
+
+
 class Program(Part):
     """Maps rows of symbol numbers to others.
 
     Args:
         stream: The examples to write the tables from.
         wiring: What the output neurons read.
-        backwards: Whether the stream's answers are reversed, so that the last symbol comes first.
+        form: How the stream's answers are written.
     """
 
-    def __init__(self, stream: Stream, wiring: Sequence[Column], backwards: bool) -> None:
-        self.backwards = backwards
+    def __init__(self, stream: Stream, wiring: Sequence[Column], form: Form) -> None:
+        self.form = form
         self.most_steps = int(np.diff(stream.step_offsets).max())
         self.most_positions = int(np.diff(stream.offsets).max())
         offers = [wire for wire in wiring if isinstance(wire, Copied)]
@@ -63,24 +84,26 @@ class Program(Part):
                     if not len(ends := np.flatnonzero(row <= EDGE)):
                         endless.append(n)
                     elif row[ends[0]] == EDGE:
-                        answers[n] = row[: ends[0]][:: -1 if self.backwards else 1].tolist()
+                        answers[n] = self.form.as_given(row[: ends[0]].tolist())
             waiting = endless
         return answers
 
     def trace(self, prompt: Ids, ranks: Array | None, words: Words) -> dict[str, list[int]]:
         """Where each head points for each symbol of the answer, and for its end."""
         (answer,) = self.answers([prompt], ranks)
-        stream, trace = Stream([prompt], [len(answer or ()) + 1], ranks), {}
+        stream, trace = Stream([prompt], [len(self.form.written(answer or ())) + 1], ranks), {}
         for head in self.parts():
             if isinstance(head, Head):
                 found = np.where(stream[head] > len(prompt), NO_SYMBOL, stream[head] - 1).tolist()
-                trace[head.phrase(words)] = found[-2::-1] + found[-1:] if self.backwards else found
+                trace[head.phrase(words)] = self.form.as_given(found[:-1]) + found[-1:]
         return trace
 
     def describe(self, words: Words) -> list[str]:
         lines = [line for part in self.parts() for line in part.definition(words)]
-        order = ["The answer is written from its last symbol to its first."] * self.backwards
-        return [*order, *lines, *self.output.describe(words)]
+        return [*self.form.describe(words), *lines, *self.output.describe(words)]
+
+    def _restored(self) -> None:
+        self.form = Form(*self.form)
 
     def _symbols(self, values: Array) -> Array:
         return self.output.symbols(*np.split(values, [len(self.output.address)]))
