@@ -1,13 +1,13 @@
 """The programs of `string_programs`, each a function `(rng, size) -> (prompt, answer)`.
 
-Those of `FIRST_TEN` and `SECOND_TEN` were committed before the learner ran on them, and are not
-to be changed.
+`FIRST_TEN` and `SECOND_TEN` were written blind for earlier designs, and `THIRD_TEN` for this one.
+Each ten was committed before the learner ran on it, and is not to be changed.
 """
 
 import re
 import string
 import textwrap
-from itertools import accumulate, compress, cycle
+from itertools import accumulate, compress, cycle, groupby
 
 LETTERS, DIGITS = string.ascii_lowercase, string.digits
 
@@ -215,6 +215,70 @@ def joined(sign, left, right):
     return f"({left[0]}{sign}{right[0]})", left[1] + sign + turned
 
 
+def every_second(rng, size):
+    """Every second letter, starting with the first."""
+    text = draw(rng, LETTERS, size)
+    return text, text[::2]
+
+
+def swap_halves(rng, size):
+    """The second half and then the first. A middle letter belongs to the second."""
+    text = draw(rng, LETTERS, size)
+    return text, text[size // 2 :] + text[: size // 2]
+
+
+def upper_in_quotes(rng, size):
+    """The letters between quotes become capitals. An open quote lasts to the end."""
+    text = draw(rng, "abcdef''", size)
+    return text, re.sub("'[^']*'?", lambda match: match[0].upper(), text)
+
+
+def twos_complement(rng, size):
+    """The negative of a binary number, in as many bits."""
+    bits = draw(rng, "01", size)
+    return bits, format(-int(bits, 2) % 2**size, f"0{size}b")
+
+
+def divide_by_7(rng, size):
+    """A number of `size` digits divided by seven, rounded down, as it is usually written."""
+    number = rng.randrange(10 ** (size - 1) if size > 1 else 0, 10**size)
+    return str(number), str(number // 7)
+
+
+def close_brackets(rng, size):
+    """The brackets, of three kinds, that close those which a well-nested beginning leaves open."""
+    text = owed = ""
+    for kind in rng.choices(["()", "[]", "{}"], k=size):
+        closes = owed and rng.random() < 0.4
+        text, owed = (text + owed[0], owed[1:]) if closes else (text + kind[0], kind[1] + owed)
+    return text, owed
+
+
+def unescape(rng, size):
+    """Each backslash is dropped and the character after it is kept, even another backslash."""
+    pieces = rng.choices([*"abcdef", r"\a", r"\'", r"\\"], k=size)
+    return "".join(pieces), "".join(piece[-1] for piece in pieces)
+
+
+def drop_repeated_words(rng, size):
+    """A word that is the same as the one just before it is dropped."""
+    fresh = (draw(rng, "abcdef", rng.randint(1, 4)) for _ in range(size))
+    words = list(accumulate(fresh, lambda last, word: last if rng.random() < 0.3 else word))
+    return " ".join(words), " ".join(word for word, _ in groupby(words))
+
+
+def swap_word_ends(rng, size):
+    """The first and last letters of each word change places."""
+    text = " ".join(draw(rng, LETTERS, rng.randint(1, 5)) for _ in range(size))
+    return text, re.sub(r"(\w)(\w*)(\w)", r"\3\2\1", text)
+
+
+def longest_run(rng, size):
+    """The longest run of one letter, and the first of them in a tie."""
+    text = draw(rng, "abc", size)
+    return text, max(("".join(run) for _, run in groupby(text)), key=len)
+
+
 BASIC = [
     copy,
     reverse,
@@ -249,4 +313,16 @@ SECOND_TEN = [
     subsequence,
     shortest_period,
     distribute_minus,
+]
+THIRD_TEN = [
+    every_second,
+    swap_halves,
+    upper_in_quotes,
+    twos_complement,
+    divide_by_7,
+    close_brackets,
+    unescape,
+    drop_repeated_words,
+    swap_word_ends,
+    longest_run,
 ]

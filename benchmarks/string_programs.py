@@ -1,9 +1,9 @@
 """String programs that the RAM Transformer learns from short examples, tested on long ones.
 
-The programs are in `benchmarks.programs`. Those of `FIRST_TEN` were written blind for an earlier
-design; the learner has changed since, so they are blind no longer. Those of `SECOND_TEN`, reported
-last, were written without sight of the learner and committed before it ran on them. Neither ten
-is to be changed.
+The programs are in `benchmarks.programs`. Those of `FIRST_TEN` and `SECOND_TEN` were written blind
+for earlier designs; the learner has changed since, so they are blind no longer. Those of
+`THIRD_TEN`, reported last, were written without sight of the learner and committed before it ran on
+them. No ten is to be changed.
 """
 
 import random
@@ -11,7 +11,7 @@ import time
 from functools import partial
 from statistics import mean
 
-from benchmarks.programs import BASIC, FIRST_TEN, SECOND_TEN
+from benchmarks.programs import BASIC, FIRST_TEN, SECOND_TEN, THIRD_TEN
 from benchmarks.tools import row, table
 from tallylm._runtime.parallel import map_processes
 from tallylm.ramnet import RAMTransformer
@@ -21,8 +21,9 @@ TEST_EXAMPLES, TEST_SIZE = 200, 200
 SHOWN_SIZE = 6
 TABLES = [
     ("Basic programs", BASIC),
-    ("Programs written blind for an earlier design", FIRST_TEN),
-    ("Programs written blind", SECOND_TEN),
+    ("Programs written blind for an earlier design, first ten", FIRST_TEN),
+    ("Programs written blind for an earlier design, second ten", SECOND_TEN),
+    ("Programs written blind", THIRD_TEN),
 ]
 
 
