@@ -91,7 +91,7 @@ def _spelled(values: Sequence[int]) -> tuple[tuple[str, ...], ...]:
 class Sorting(GeneratedTask):
     """Sorting bytes, learned from lists of up to 8."""
 
-    default_model = "specialist"
+    default_model = "ram-transformer"
     solver = Sorter
     structure = "each pair of items read bit by bit, lowest first; rank by count of wins"
     separators = ",", ","

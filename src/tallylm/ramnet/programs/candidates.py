@@ -170,7 +170,8 @@ class Candidates:
         ranks = [self.rank, Rank(_learned_order(self.stream), False)]
         orders = [Ordered(key, *options) for key in ranks for options in product(_BOTH, _BOTH)]
         orders += [Ordered(Tally(), descending) for descending in _BOTH]
-        orders += [Ordered(Field(cut, self.rank, False)) for cut in self.cuts[:1]]
+        fields = [Field(cut, self.rank, False) for cut in self.cuts[:1]]
+        orders += [Ordered(field, descending) for field in fields for descending in _BOTH]
         return self.stream.distinct([*orders, *(Ordered(key, True) for key in lengths)])
 
     def _stacks(self) -> list[Link]:
