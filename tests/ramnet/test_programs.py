@@ -185,7 +185,7 @@ BY_HAND = [
     (links.Offset(1, 4), [1, 2, 8, 4, 5, 8, 7, 8, 8]),
     (links.Cycle(4), [1, 2, 1, 4, 5, 4, 7, 7, 7]),
     (links.Seek(4, False), [0, 0, 0, 0, 3, 3, 3, 6, 6]),
-    (links.Jump(RANK), [4, 1, 3, 6, 5, 5, 8, 8, 8]),
+    (links.Skip(RANK), [4, 1, 3, 6, 5, 5, 8, 8, 8]),
     (links.Match("previous"), [0, 0, 0, 0, 2, 1, 3, 0, 0]),
     (links.Match("next"), [8, 5, 4, 6, 8, 8, 8, 8, 8]),
     (links.Match("first", columns.Read(links.Offset(1)), 4), [0, 5, 2, 0, 2, 5, 0, 0, 0]),

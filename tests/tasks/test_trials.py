@@ -98,9 +98,13 @@ def test_shuffled_answers_fall_to_the_baseline(fitted, files):
     assert tallylm.task("custom", control="shuffled", **files, **RAM).score < 0.25
 
 
-def test_the_command_prints_a_single_program(fitted, files, cli):
-    arguments = [word for name, value in (files | RAM).items() for word in (f"--{name}", value)]
-    assert cli("task", "custom", *arguments).endswith("program:\n  recall 100 answers\n")
+def test_the_command_prints_a_single_program(here, cli):
+    path = write("a.jsonl", jsonl({"prompt": str(n**3), "answer": n**3} for n in range(100)))
+    options = {"train": path, "test": path} | RAM
+    arguments = [word for name, value in options.items() for word in (f"--{name}", value)]
+    program = cli("task", "custom", *arguments).partition("program:\n")[2]
+    assert program.startswith("  head 1 starts at the left edge")
+    assert program.endswith("\n  output: copy the token at head 1\n")
 
 
 def test_the_ram_transformer_needs_no_pytorch(files):

@@ -33,12 +33,12 @@ from tallylm.ramnet.programs.links import (
     Change,
     Cycle,
     Extreme,
-    Jump,
     Link,
     Match,
     Offset,
     Ordered,
     Seek,
+    Skip,
     Stacked,
 )
 from tallylm.ramnet.programs.stream import EDGE, NO_SYMBOL, TOKEN, Column, Ids, Stream
@@ -88,7 +88,7 @@ class Candidates:
         jumps: list[Link] = [*seeks, *(Seek(EDGE, side) for side in _BOTH), Offset(3), Offset(-3)]
         ends = [Chain((Seek(EDGE, False), RIGHT)), Chain((TO_THE_END, LEFT))]
         amount = Rank(self.rank.order, False)  # which a new symbol must not shift
-        jumps += map(Jump, [amount, *(Read(end, amount) for end in ends)])
+        jumps += map(Skip, [amount, *(Read(end, amount) for end in ends)])
         self.links = stream.distinct(
             [*neighbours, *self.lookups, *jumps, *self.strides, *self.orders]
         )

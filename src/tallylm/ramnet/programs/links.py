@@ -2,7 +2,7 @@
 
 There are five families, by what they look for:
 
-offset   `Offset`, `Cycle`, `Jump` and `Aligned` count places
+offset   `Offset`, `Cycle`, `Skip` and `Aligned` count places
 seek     `Seek` and `Change` find the nearest key that they accept
 match    `Match` finds a key equal to the query
 order    `Ordered` and `Extreme` find the least or greatest key
@@ -73,7 +73,7 @@ class Cycle(Link):
 
 
 @dataclass(frozen=True)
-class Jump(Link):
+class Skip(Link):
     """As many places to the right as a column says."""
 
     by: Column
