@@ -126,6 +126,13 @@ def test_an_erased_model_has_no_answer():
     assert model.answers(["cab", ""]) == [None, None]
 
 
+def test_erasing_empties_the_tables_below_the_output_too():
+    model = fitted(*examples("expression"))
+    assert any("cells by" in line for line in model.describe())
+    model.erase()
+    assert not any("cells by" in line for line in model.describe())
+
+
 def test_answers_come_in_the_form_that_they_were_given():
     rng = np.random.default_rng(0)
     rows = [rng.integers(2, size=(rng.integers(1, 9), 4)) for _ in range(50)]
@@ -224,5 +231,6 @@ def test_a_program_that_explains_little_gives_up_on_an_answer_soon():
     """Its tables only ever say what follows the last symbol written, and so never stop."""
     stream = Stream.of([[1]] * 3 + [[1] * 40], [[1] * 50, [1] * 60, [1] * 70, [1] * 80])
     program = Program(stream, [columns.Previous(1)], Form())
-    assert (program.most_steps, program.share_right) == (81, 0)
+    assert program.most_steps == 81
+    assert program.wrong(stream).all()
     assert program.answers([[1] * 400], None) == [None]

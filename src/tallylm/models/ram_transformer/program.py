@@ -6,7 +6,6 @@ that such proposals earned in the training text, and the model of text gets the 
 """
 
 import math
-import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -23,6 +22,7 @@ from tallylm.models.common import TokenHistory
 from tallylm.ramnet.parts import flatten, rebuild
 from tallylm.ramnet.transformer import RAMTransformer
 from tallylm.text.documents import Documents, Texts, open_characters
+from tallylm.text.framing import normalize
 from tallylm.text.tokenizers import NO_TOKEN, Framed, Tokenizer
 
 _PREFIX = "program."
@@ -126,8 +126,7 @@ class Answerer:
 
     def answer(self, text: str) -> str:
         """The rest of the answer to the text's last line, which need not have its separator."""
-        if self.tokenizer.normalization == "nfc":
-            text = unicodedata.normalize("NFC", text)
+        (text,) = normalize(Texts.of([text]), self.tokenizer.normalization).strings()
         is_whole = self.tokenizer.unit == "record"
         line = text if is_whole else text.removesuffix("\n").removesuffix("\r").rpartition("\n")[2]
         if self._by_words:

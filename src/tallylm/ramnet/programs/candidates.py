@@ -12,6 +12,7 @@ import numpy as np
 
 from tallylm._base.arrays import Array
 from tallylm.ramnet.programs.columns import (
+    STEP,
     Capped,
     Clock,
     Compared,
@@ -125,7 +126,7 @@ class Candidates:
 
     def step_columns(self) -> list[Column]:
         periods = [*range(2, 11), max(2, len(np.unique(self.stream.targets)) - 1)]
-        clocks = [Clock(size, False) for size in (2, 3, 4, 16)] + [Clock(n, True) for n in periods]
+        clocks = [*(Clock(n, False) for n in (2, 3, 4)), STEP, *(Clock(n, True) for n in periods)]
         return [*clocks, Previous(1), Previous(2)]
 
     def _landmarks(self) -> list[Chain]:

@@ -279,6 +279,9 @@ class Clock(Column):
         return f"the step {f'modulo {self.size}' if self.wraps else f'up to {self.size - 1}'}"
 
 
+STEP = Clock(16, False)
+
+
 @dataclass(frozen=True)
 class Previous(Column):
     """The answer's own symbol, so many steps back."""

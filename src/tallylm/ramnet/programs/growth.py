@@ -24,7 +24,7 @@ from tallylm._base.arrays import Array
 from tallylm._kernels.jit import Deadline
 from tallylm.ramnet.programs.annealing import anneal
 from tallylm.ramnet.programs.candidates import LEFT, RIGHT, TO_THE_END, Candidates, list_separators
-from tallylm.ramnet.programs.columns import Clock, Paired, Previous, Read, Recurrent
+from tallylm.ramnet.programs.columns import STEP, Clock, Paired, Previous, Read, Recurrent
 from tallylm.ramnet.programs.heads import Fetched, Head, Steered, StoppingRule, Walk
 from tallylm.ramnet.programs.hopping import Hopping, Recalled
 from tallylm.ramnet.programs.links import STAY, Chain, Seek
@@ -67,7 +67,6 @@ _NARROW = 4  # values of a key
 _REFINING_STEPS = 10_000
 _LARGE_POSITIONS = 35_000
 
-_BY_STEP = Clock(16, False)  # the first guess is the commonest symbol at each step
 _AT_THE_START, _AT_THE_END = Walk(Chain(())), Walk(Chain((TO_THE_END,)))
 _FORWARDS, _BACKWARDS = Walk(Chain((RIGHT,)), RIGHT), Walk(Chain((TO_THE_END, LEFT)), LEFT)
 
@@ -113,7 +112,9 @@ def grow(
     }
     found = _search(list(growers.values()), deadline).program
     everything = growers[found.form].examples.stream(np.arange(len(prompts)))
-    return Program(everything, found.wiring, found.form)
+    program = Program(everything, found.wiring, found.form)
+    program.share_right = float(1 - program.wrong(everything).mean())
+    return program
 
 
 def _forms(answers: Sequence[Ids]) -> Iterator[Form]:
@@ -161,60 +162,75 @@ class _Grower:
         self.judge = Scorer(examples.stream(self.judged))
         self.steered: list[Steered] = []
         self.is_first_round = True
-        self.best = self._found([_BY_STEP], self.judge.cost(self.judge.wires([_BY_STEP])))
+        # The first guess is the commonest symbol at each step.
+        self.best = self._found([STEP], self.judge.cost(self.judge.wires([STEP])))
 
     def round(self, effort: _Effort) -> Iterator[_Found]:
         """The best program so far, after each sort of part."""
         sample = self._sample(effort.steps)
         candidates, search = Candidates(sample, self.alphabetical), WiringSearch(sample, self.rng)
-
-        def best_from(starts: Iterable[Wiring]) -> _Found:
-            search.improve(starts)
-            return self._judge(search.wiring)
-
         walks = candidates.walks()
         tokens = sample.distinct([Read(walk) for walk in walks])
-        views = candidates.views([_FORWARDS, _BACKWARDS, _AT_THE_END])
-        search.offer([*candidates.step_columns(), *tokens, *views])
-        search.improve([self.best.program.wiring] if not self.is_first_round else [()])
-        heads = [part for wire in search.wiring for part in wire.parts() if isinstance(part, Head)]
-        search.offer(candidates.views(heads))
-        yield best_from([search.wiring])
+        yield self._try_plain_heads(candidates, search, tokens)
 
         if self.is_first_round and self.best.is_open and self.form == Form():
             for offer in map(Copied, self._whole_answers(candidates)):
-                self._judge([offer])
-                yield best_from([[offer]])
+                yield self._try_alone_first(search, [offer])
         self.is_first_round = False
 
-        yield best_from(self._steered(effort, candidates, search))
+        yield self._try(search, self._steered(effort, candidates, search))
 
         search.improve(pairs := search.pairs(tokens[:_PAIRED]))
         search.wander()
         yield self._judge(search.wiring)
 
         if self.examples.steps.max() > 3:
-            leads = [search.wiring, *pairs, [Read(_FORWARDS)], [Read(_BACKWARDS)]]
-            search.improve(self._carries(effort, leads))
-            if any(isinstance(wire, Recurrent) for wire in search.wiring):  # it may read more now
-                search.wander()
-                search.improve(self._carries(effort, [search.wiring]))
-            yield self._judge(search.wiring)
-
+            yield self._try_carries(effort, search, pairs)
         if self.form == Form() and np.median(self.examples.steps) <= _SHORT_ANSWER:
-            sweeps = {_read_after(table): table for table in self._sweeps(effort, candidates)}
-            search.improve(sweeps)
-            yield self._judge(search.wiring)
-            tables = self._refined([sweeps[tuple(wiring)] for wiring in search.leads(sweeps)])
-            search.improve(map(_read_after, tables))
-            search.offer(candidates.views(flags := _first_in_each_state(tables)))
-            still = [*flags, *(walk for walk in walks if walk.link == STAY)]
-            numbers = [Read(head, number) for head in still for number in candidates.numbers]
-            yield best_from(search.numerals(numbers))
-            if effort.large_table and self.best.is_open:
-                for wiring in map(_read_after, self._large_sweeps(effort.large_table)):
-                    self._judge(wiring)
-                    yield best_from([wiring])
+            yield from self._try_sweeps(effort, candidates, search, walks)
+
+    def _try(self, search: WiringSearch, starts: Iterable[Wiring]) -> _Found:
+        search.improve(starts)
+        return self._judge(search.wiring)
+
+    def _try_alone_first(self, search: WiringSearch, wiring: Wiring) -> _Found:
+        """A large part may pay for itself on all the examples, and not on the sample."""
+        self._judge(wiring)
+        return self._try(search, [wiring])
+
+    def _try_plain_heads(
+        self, candidates: Candidates, search: WiringSearch, tokens: Sequence[Column]
+    ) -> _Found:
+        views = candidates.views([_FORWARDS, _BACKWARDS, _AT_THE_END])
+        search.offer([*candidates.step_columns(), *tokens, *views])
+        search.improve([() if self.is_first_round else self.best.program.wiring])
+        heads = [part for wire in search.wiring for part in wire.parts() if isinstance(part, Head)]
+        search.offer(candidates.views(heads))
+        return self._try(search, [search.wiring])
+
+    def _try_carries(self, effort: _Effort, search: WiringSearch, pairs: list[Wiring]) -> _Found:
+        leads = [search.wiring, *pairs, [Read(_FORWARDS)], [Read(_BACKWARDS)]]
+        search.improve(self._carries(effort, leads))
+        if any(isinstance(wire, Recurrent) for wire in search.wiring):  # it may read more now
+            search.wander()
+            search.improve(self._carries(effort, [search.wiring]))
+        return self._judge(search.wiring)
+
+    def _try_sweeps(
+        self, effort: _Effort, candidates: Candidates, search: WiringSearch, walks: Sequence[Walk]
+    ) -> Iterator[_Found]:
+        """Small tables; then numerals, also of where those change state; then a large table."""
+        sweeps = {_read_after(table): table for table in self._sweeps(effort, candidates)}
+        yield self._try(search, sweeps)
+        tables = self._refined([sweeps[tuple(wiring)] for wiring in search.leads(sweeps)])
+        search.improve(map(_read_after, tables))
+        search.offer(candidates.views(flags := _first_in_each_state(tables)))
+        still = [*flags, *(walk for walk in walks if walk.link == STAY)]
+        numbers = [Read(head, number) for head in still for number in candidates.numbers]
+        yield self._try(search, search.numerals(numbers))
+        if effort.large_table and self.best.is_open:
+            for table in self._large_sweeps(effort.large_table):
+                yield self._try_alone_first(search, _read_after(table))
 
     def _sample(self, steps: int, prefers_short: bool = False) -> Stream:
         """Distinct examples at random, with a fair share of those that are still wrong."""

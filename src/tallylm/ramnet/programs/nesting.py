@@ -67,7 +67,12 @@ class Reduced(Column):
     def write(self, stream: Stream) -> Array:
         values = np.full(len(stream.targets), EDGE)
         values[stream.step_offsets[:-1]] = [self._evaluated(p, {}) for p in stream.prompts]
+        self._values.clear()  # or it would grow with every new prompt
         return values.clip(EDGE)
+
+    def erase(self) -> None:
+        for cells in (*self.neurons, self._values):
+            cells.clear()
 
     def phrase(self, words: Words) -> str:
         return words.name("reduction", self)

@@ -269,6 +269,7 @@ class OutputTables(Part):
         return lines
 
     def erase(self) -> None:
+        super().erase()
         self.cells = [cells[:0] for cells in self.cells]
         self._restored()
 

@@ -48,6 +48,8 @@ class Program(Part):
         form: How the stream's answers are written.
     """
 
+    share_right = 0.0  # of its examples; `grow` measures it for the program that it returns
+
     def __init__(self, stream: Stream, wiring: Sequence[Column], form: Form) -> None:
         self.form = form
         self.most_steps = int(np.diff(stream.step_offsets).max())
@@ -55,7 +57,6 @@ class Program(Part):
         offers = [wire for wire in wiring if isinstance(wire, Copied)]
         address = [wire for wire in wiring if wire not in offers]
         self.output = OutputTables(stream, _by_importance(stream, address, offers), offers)
-        self.share_right = float(1 - self.wrong(stream).mean())
 
     @property
     def wiring(self) -> tuple[Column, ...]:
