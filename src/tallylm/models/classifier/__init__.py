@@ -1,0 +1,1 @@
+"""Text classifiers: our own, and those that fastText trained."""
