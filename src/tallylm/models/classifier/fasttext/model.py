@@ -1,0 +1,236 @@
+"""A fastText classifier."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tallylm._base.arrays import Array, spans
+from tallylm._base.errors import ModelFileError
+from tallylm._io import store
+from tallylm._kernels.jit import exclusive_kernel, int64, specialised
+from tallylm._kernels.memory import as_bytes
+from tallylm.models.classifier.base import NO_LABEL, Labeller, TopLabels, WordWeights
+from tallylm.models.classifier.fasttext import attribution
+from tallylm.models.classifier.fasttext.features import (
+    NOT_FINITE,
+    Encoder,
+    Scratch,
+    encode,
+    fill_vectors,
+    hashes_for,
+    ids_of,
+)
+from tallylm.models.classifier.fasttext.header import (
+    END_OF_LINE,
+    LABEL_PREFIX,
+    LOSSES,
+    NEGATIVE_SAMPLING,
+    ONE_VS_ALL,
+)
+from tallylm.models.classifier.fasttext.intrinsics import Pinned, contents
+from tallylm.models.classifier.fasttext.matrix import padded
+from tallylm.models.classifier.fasttext.output import (
+    SMOOTHING,
+    OutputLayer,
+    Ranking,
+    fill_best,
+    fill_probabilities,
+    rank,
+)
+from tallylm.models.classifier.fasttext.reader import Contents, Quantized, read_file
+from tallylm.text.documents import Texts
+
+_FLOATS_AT_ONCE = 1 << 16  # of the vectors of texts
+_SHORT_TEXT = 1 << 14  # bytes; too little work to release the GIL for
+
+
+class _Workspace(NamedTuple):
+    """All that one thread needs. The last two are for a single short text."""
+
+    encoder: Pinned[Encoder]
+    layer: Pinned[OutputLayer]
+    scratch: Pinned[Scratch]
+    ranking: Pinned[Ranking]
+    hashes: Array
+    vector: Array
+
+
+class FastTextModel(Labeller):
+    """The mean of the vectors of a text's words and n-grams, under a linear layer."""
+
+    def __init__(self, path: Path, file: Contents) -> None:
+        self.path, self.header, self.entries = path.absolute(), file.header, file.entries
+        self.quantized = isinstance(file.input, Quantized)
+        self.watches = tuple(store.FileWatch.over(path, {"file": file.data}))
+        self.multilabel = file.header.loss in (ONE_VS_ALL, NEGATIVE_SAMPLING)
+        self.labels = [
+            label.decode(errors="backslashreplace").removeprefix(LABEL_PREFIX)
+            for label in file.entries[file.header.words :]
+        ]
+        self._layer, self._encoder = Pinned(OutputLayer.of(file)), Pinned(Encoder.of(file))
+        self._idle: list[Pinned[_Workspace]] = []
+        self._rank_text: Any = None
+
+    @classmethod
+    def open(cls, path: Path) -> "FastTextModel":
+        """Read a `.bin` or `.ftz` file, or map it if it is large."""
+        file = read_file(path)
+        try:
+            return cls(path, file)
+        except ValueError as error:
+            raise store.damaged(path, error) from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self.path, self.header)
+
+    def describe(self) -> Mapping[str, Any]:
+        header, subwords = self.header, self._encoder.value.subwords
+        return {
+            "loss": LOSSES[header.loss],
+            "dimensions": header.dim,
+            "words": header.words,
+            "word_ngrams": max(header.word_ngrams, 1),
+            "character_ngrams": [subwords.minn, subwords.maxn] if subwords.maxn else None,
+            "buckets": header.buckets,
+            "quantized": self.quantized,
+        }
+
+    def probabilities(self, texts: Texts) -> Array:
+        out = np.empty((len(texts), len(self.labels)), np.float32)
+        with self._workspace() as space:
+            for part, vectors, _ in self._encoded(space, texts):
+                fill_probabilities(self._layer, space.ranking, vectors, out[part])
+        return out
+
+    def top_labels(self, texts: Texts, k: int) -> TopLabels:
+        return self._best(texts, k, 0.0, 0.0)
+
+    def predict(self, texts: Texts, k: int, threshold: float) -> TopLabels:
+        """`top_labels` as fastText reports them: smoothed, and only if they reach the threshold."""
+        return self._best(texts, k, threshold, SMOOTHING)
+
+    def predict_one(self, text: bytes, k: int, threshold: float) -> tuple[list[int], Array]:
+        """`predict` for one text, where the cost of the call counts. Probabilities are float64."""
+        if len(text) > _SHORT_TEXT:
+            (ids,), (best,) = self.predict(Texts.of_bytes([text]), k, threshold)
+            return ids[ids != NO_LABEL].tolist(), best[ids != NO_LABEL].astype(np.float64)
+        space = self._take_workspace()
+        if self._rank_text is None:
+            self._rank_text = specialised(_rank_text, space, b"", 1, 0.0)
+        count = self._rank_text(space, text, k, threshold)
+        if count == NOT_FINITE:
+            raise self._damaged()
+        ids, best, _, _ = space.value.ranking.value
+        found = ids[:count].tolist(), best[:count].copy()
+        self._idle.append(space)
+        return found
+
+    def vectors(self, texts: Texts, closed: bool = True) -> tuple[Array, Array]:
+        """Each text's mean row, `float32[texts, dim]`, and the number of rows in that mean.
+
+        fastText adds `</s>` to each text, as `closed` does.
+        """
+        means = np.empty((len(texts), self.header.dim), np.float32)
+        rows = np.empty(len(texts), np.int64)
+        with self._workspace() as space:
+            for part, vectors, counts in self._encoded(space, texts, closed):
+                means[part], rows[part] = vectors[:, : self.header.dim], counts
+        return means, rows
+
+    def ids_of(self, words: Texts) -> Array:
+        """The place of each in `entries`, or -1."""
+        return ids_of(self._encoder.value.vocabulary, words)
+
+    def word_weights(self, text: bytes, label: int, other: int) -> WordWeights:
+        """Exact between two labels, except under `hs`. Otherwise to first order at this text."""
+        whole, words = Texts.of_bytes([text]), attribution.words_of(text)
+        (vector,), (rows,) = self.vectors(whole)
+        gradient = attribution.log_odds_gradient(
+            self._layer.value, vector, self.probabilities(whole)[0], label, other
+        )
+
+        def score(pieces: Texts) -> Array:
+            means, counts = self.vectors(pieces, closed=False)
+            scores: Array = means @ gradient * counts / max(rows, 1)
+            return scores
+
+        spellings, ids = [*words, END_OF_LINE], self.ids_of(words)
+        is_read = [
+            ids[i] < self.header.words and (ids[i] >= 0 or not word.startswith(b"__label__"))
+            for i, word in enumerate(spellings[: spellings.index(END_OF_LINE)])
+        ]
+        chosen, weights = np.flatnonzero(is_read), np.zeros(len(words))
+        weights[chosen] = attribution.word_shares(words[chosen], self.header.word_ngrams, score)
+        return WordWeights(words.starts, words.stops, weights)
+
+    def _best(self, texts: Texts, k: int, threshold: float, smoothing: float) -> TopLabels:
+        ids = np.full((len(texts), k), NO_LABEL, np.int32)
+        best = np.zeros((len(texts), k), np.float32)
+        with self._workspace() as space:
+            for part, vectors, _ in self._encoded(space, texts):
+                settings = float(threshold), smoothing
+                fill_best(self._layer, space.ranking, vectors, *settings, ids[part], best[part])
+        return TopLabels(ids, best)
+
+    def _encoded(
+        self, space: _Workspace, texts: Texts, closed: bool = True
+    ) -> Iterator[tuple[slice, Array, Array]]:
+        """Each run of the texts, with its vectors and their numbers of rows."""
+        data, starts, stops = texts.arrays
+        width = len(space.vector)
+        hashes = hashes_for(self._encoder.value, int(texts.sizes.max(initial=0)))
+        for start, stop in spans(len(texts), 1 + _FLOATS_AT_ONCE // width):
+            part = slice(start, stop)
+            vectors = np.zeros((stop - start, width), np.float32)
+            counts = np.empty(stop - start, np.int64)
+            run = data, starts[part], stops[part]
+            fill_vectors(self._encoder, space.scratch, hashes, *run, closed, vectors, counts)
+            if counts.min() == NOT_FINITE:
+                raise self._damaged()
+            yield part, vectors, counts
+
+    def _damaged(self) -> ModelFileError:
+        """To find this on opening would take a pass over gigabytes."""
+        problem = ValueError("its input matrix holds a number that is out of range")
+        return store.damaged(self.path, problem)
+
+    @contextmanager
+    def _workspace(self) -> Iterator[_Workspace]:
+        space = self._take_workspace()
+        yield space.value
+        self._idle.append(space)
+
+    def _take_workspace(self) -> Pinned[_Workspace]:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            encoder = self._encoder.value
+            return Pinned(
+                _Workspace(
+                    self._encoder,
+                    self._layer,
+                    Pinned(Scratch.allocate(encoder)),
+                    Pinned(Ranking.allocate(len(self.labels))),
+                    hashes_for(encoder, _SHORT_TEXT),
+                    np.zeros(padded(self.header.dim), np.float32),
+                )
+            )
+
+
+def _reopen(path: Path, header: tuple[Any, ...]) -> FastTextModel:
+    model = FastTextModel.open(path)
+    if model.header != header:
+        raise ModelFileError(f"{path} has changed since the model was pickled")
+    return model
+
+
+@exclusive_kernel
+def _rank_text(pinned: Pinned[_Workspace], text: bytes, k: int, threshold: float) -> int:
+    encoder, layer, scratch, ranking, hashes, vector = contents(pinned)
+    data = as_bytes(text)
+    if encode(encoder, scratch, hashes, data, int64(0), len(data), True, vector) == NOT_FINITE:
+        return NOT_FINITE
+    return rank(layer, ranking, vector, k, threshold, SMOOTHING)
