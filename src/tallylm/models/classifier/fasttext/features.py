@@ -13,6 +13,7 @@ from tallylm._kernels.jit import inlined, int64, kernel, subroutine
 from tallylm._kernels.memory import (
     EACH_BYTE,
     HIGH_BITS,
+    choose,
     load_word,
     read,
     trailing_zeros,
@@ -24,8 +25,13 @@ from tallylm.models.classifier.fasttext.matrix import InputMatrix, Sum, add_feat
 from tallylm.models.classifier.fasttext.output import LARGEST_WEIGHT
 from tallylm.models.classifier.fasttext.reader import Contents
 from tallylm.models.classifier.fasttext.subwords import (
+    DOES_NOT_FIT,
     FNV_OFFSET,
+    ROW,
+    CharacterRow,
     Subwords,
+    append_word,
+    fill_table,
     hash_byte,
     ngrams_at,
 )
@@ -48,7 +54,7 @@ class Encoder(NamedTuple):
     subwords: Subwords
     words: int
     word_ngrams: int
-    end_of_line: int  # the id of `</s>`, or -1
+    end_of_line: int  # the id of `</s>`, or no feature
 
     @classmethod
     def of(cls, file: Contents) -> "Encoder":
@@ -63,25 +69,28 @@ class Encoder(NamedTuple):
             Subwords(minn, maxn, header.buckets, header.words),
             header.words,
             header.word_ngrams,
-            end if end < header.words else -1,
+            end if 0 <= end < header.words else header.words + header.buckets,
         )
 
 
 class Scratch(NamedTuple):
-    """A thread's buffers. All but the first have an item for each of a few hundred words."""
+    """A thread's buffers. The arrays have an item for each of a few hundred words."""
 
     sum: Pinned[Sum]
+    row: CharacterRow
     starts: Array  # int64
     stops: Array  # int64
     keys: Array  # uint64
-    ids: Array  # int64, with -1 for an unknown word
+    ids: Array  # int64, with no feature for an unknown word
+    places: Array  # int64: of the character before the word, in `row`
 
     @classmethod
     def allocate(cls, encoder: Encoder) -> "Scratch":
-        spare = _WORDS_AT_ONCE + max(encoder.subwords.maxn, encoder.word_ngrams) + 2
+        row = CharacterRow.allocate(encoder.subwords)
+        spare = row.table.size + _WORDS_AT_ONCE + encoder.word_ngrams + 2
         total = Pinned(Sum.allocate(encoder.matrix.value.dim, _FEATURES_AT_ONCE + spare))
-        starts, stops, keys, ids = np.zeros((4, _WORDS_AT_ONCE), np.int64)
-        return cls(total, starts, stops, keys.view(np.uint64), ids)
+        starts, stops, keys, ids, places = np.zeros((5, _WORDS_AT_ONCE), np.int64)
+        return cls(total, row, starts, stops, keys.view(np.uint64), ids, places)
 
 
 def hashes_for(encoder: Encoder, longest: int) -> Array:
@@ -131,10 +140,10 @@ def encode(
 ) -> int:
     """Write the mean, with `</s>` if `closed`. Return the number of rows, or `NOT_FINITE`."""
     encoder, scratch = contents(pinned), contents(pinned_scratch)
-    matrix, (total, features, _) = encoder.matrix, contents(scratch.sum)
+    matrix, (total, features, _, added) = contents(encoder.matrix), contents(scratch.sum)
     for column in range(len(total)):
         write(total, column, 0.0)
-    rows = size = hashed = int64(0)
+    added[0] = size = hashed = int64(0)
     while position < stop:
         count, position = _split(encoder, scratch, data, position, stop)
         count, ended = _identify(encoder, scratch, data, count)
@@ -143,20 +152,14 @@ def encode(
         for i in range(count if len(hashes) else 0):
             write(hashes, hashed, _hash(data, read(scratch.starts, i), read(scratch.stops, i)))
             hashed += 1
-        for i in range(count):
-            write(features, size, read(scratch.ids, i))
-            size += read(scratch.ids, i) >= 0
-            if encoder.subwords.maxn:
-                start, end = read(scratch.starts, i), read(scratch.stops, i)
-                for first in range(start - 1, end):
-                    size = ngrams_at(encoder.subwords, data, start, end, first, features, size)
-                    if size >= _FEATURES_AT_ONCE:
-                        rows, size = rows + add_features(matrix, scratch.sum, size), 0
-        if size >= _FEATURES_AT_ONCE:
-            rows, size = rows + add_features(matrix, scratch.sum, size), 0
+        if encoder.subwords.maxn:
+            size = _append_spelled(pinned, pinned_scratch, data, count, size)
+        else:
+            for i in range(count):
+                size = _append(features, size, read(scratch.ids, i))
+            size = _make_room(encoder, scratch, size)
     if closed:
-        write(features, size, encoder.end_of_line)
-        size += encoder.end_of_line >= 0
+        size = _append(features, size, encoder.end_of_line)
         if len(hashes):
             write(hashes, hashed, _hash(_END, 0, len(_END)))
             hashed += 1
@@ -164,18 +167,71 @@ def encode(
         state = np.uint64(int64(read(hashes, i)))
         for j in range(i + 1, min(i + encoder.word_ngrams, hashed)):
             state = state * _NGRAM_FACTOR + np.uint64(int64(read(hashes, j)))
-            write(
-                features, size, encoder.words + int64(state % np.uint64(encoder.subwords.buckets))
-            )
-            size += 1
-        if size >= _FEATURES_AT_ONCE:
-            rows, size = rows + add_features(matrix, scratch.sum, size), 0
-    rows += add_features(matrix, scratch.sum, size)
-    share, in_range = np.float32(1 / max(rows, 1)), True
-    for column in range(contents(matrix).dim):
+            bucket = int64(state % np.uint64(encoder.subwords.buckets))
+            size = _append(features, size, encoder.words + bucket)
+        size = _make_room(encoder, scratch, size)
+    add_features(encoder.matrix, scratch.sum, size)
+    share, in_range = np.float32(1 / max(added[0], 1)), True
+    for column in range(matrix.dim):
         write(vector, column, read(total, column) * share)
         in_range &= abs(read(vector, column)) < np.float32(LARGEST_WEIGHT)
-    return rows if in_range else NOT_FINITE
+    return added[0] if in_range else NOT_FINITE
+
+
+@inlined
+def _make_room(encoder: Encoder, scratch: Scratch, size: int) -> int:
+    """Add the waiting features if they are many. Return how many still wait."""
+    if size < _FEATURES_AT_ONCE:
+        return size
+    add_features(encoder.matrix, scratch.sum, size)
+    return 0
+
+
+@subroutine
+def _append_spelled(
+    pinned: Pinned[Encoder], pinned_scratch: Pinned[Scratch], data: Array, count: int, size: int
+) -> int:
+    """Append the feature of each word, and then those of its character n-grams."""
+    encoder, scratch = contents(pinned), contents(pinned_scratch)
+    features, row = contents(scratch.sum).features, scratch.row
+    word = 0
+    while word < count:
+        first, length, union = word, int64(1), 0
+        while word < count:
+            start, stop = read(scratch.starts, word), read(scratch.stops, word)
+            longer, bits = append_word(row.characters, length, data, start, stop)
+            if longer == DOES_NOT_FIT:
+                break
+            write(scratch.places, word, length - 1)
+            word, length, union = word + 1, longer, union | bits
+        if word > first:
+            fill_table(encoder.subwords, row, length, union)
+            for i in range(first, word):  # no n-gram starts at the end of the word before
+                write(row.table, read(scratch.places, i), read(scratch.ids, i))
+            size = _make_room(encoder, scratch, _append_table(row.table, length, features, size))
+            continue
+        size = _append(features, size, read(scratch.ids, word))
+        start, stop = read(scratch.starts, word), read(scratch.stops, word)
+        for position in range(start - 1, stop):
+            for i in range(ngrams_at(encoder.subwords, data, start, stop, position, row.states)):
+                size = _append(features, size, int64(read(row.states, i)))
+            size = _make_room(encoder, scratch, size)
+        word += 1
+    return size
+
+
+@inlined
+def _append(features: Array, size: int, feature: int) -> int:
+    write(features, size, feature)
+    return size + 1
+
+
+@inlined
+def _append_table(table: Array, length: int, features: Array, size: int) -> int:
+    for line in range(len(table)):
+        for position in range(length - 1):
+            write(features, size + position * len(table) + line, read(table, line * ROW + position))
+    return size + (length - 1) * len(table)
 
 
 @inlined
@@ -230,7 +286,7 @@ def _identify(encoder: Encoder, scratch: Scratch, data: Array, count: int) -> tu
             continue
         write(scratch.starts, left, start)
         write(scratch.stops, left, stop)
-        write(scratch.ids, left, word)
+        write(scratch.ids, left, choose(word < 0, encoder.words + encoder.subwords.buckets, word))
         left += 1
     return left, False
 

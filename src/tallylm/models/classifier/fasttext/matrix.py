@@ -12,7 +12,7 @@ import numpy as np
 from tallylm._base.arrays import Array, frozen
 from tallylm._kernels.jit import inlined, int64, kernel, subroutine
 from tallylm._kernels.lanes import WIDTH, load, store
-from tallylm._kernels.memory import keep_rolled, prefetch, read, write
+from tallylm._kernels.memory import keep_rolled, prefetch, read, trailing_zeros, write
 from tallylm.models.classifier.fasttext.header import NOT_PRUNED
 from tallylm.models.classifier.fasttext.intrinsics import Pinned, contents, count_ones
 from tallylm.models.classifier.fasttext.reader import CENTROIDS, Contents, Dense, Quantized
@@ -21,6 +21,7 @@ STEP = 2 * WIDTH  # floats added at once
 GROUP = 16  # rows added at once, while as many more are fetched
 LARGEST_DECODED = 1 << 26  # bytes; a larger quantised matrix is decoded a row at a time
 _LINE = 16  # floats in a cache line
+_ONE, _SIX, _LOW_SIX = np.uint64(1), np.uint64(6), np.uint64(63)
 
 
 class Codes(NamedTuple):
@@ -57,6 +58,7 @@ class InputMatrix(NamedTuple):
     kept: Array  # uint64: a bit for each feature that has a row; empty if all have
     ranks: Array  # uint32: how many bits are set before each word of `kept`
     dim: int
+    features: int  # how many there are; this number also stands for no feature
 
     @classmethod
     def of(cls, file: Contents) -> "InputMatrix":
@@ -87,6 +89,7 @@ class InputMatrix(NamedTuple):
             frozen(kept, np.uint64),
             frozen(ranks, np.uint32),
             dim,
+            header.words + header.buckets,
         )
 
 
@@ -96,6 +99,7 @@ class Sum(NamedTuple):
     total: Array  # float32[padded(dim)]; what lies beyond `dim` means nothing
     features: Array  # uint32[capacity + 2 * GROUP]
     decoded: Array  # float32[GROUP * padded(dim) + WIDTH]
+    added: Array  # int64[1]: how many rows are in the total
 
     @classmethod
     def allocate(cls, dim: int, capacity: int) -> "Sum":
@@ -103,6 +107,7 @@ class Sum(NamedTuple):
             aligned_zeros(padded(dim)),
             np.zeros(capacity + 2 * GROUP, np.uint32),
             aligned_zeros(GROUP * padded(dim) + WIDTH),
+            np.zeros(1, np.int64),
         )
 
 
@@ -117,32 +122,43 @@ def aligned_zeros(size: int) -> Array:
 
 
 @subroutine
-def add_features(pinned: Pinned[InputMatrix], pinned_sum: Pinned[Sum], count: int) -> int:
-    """Add the rows of the first `count` features. Return how many of them have one."""
-    matrix, (total, rows, decoded) = contents(pinned), contents(pinned_sum)
-    if len(matrix.kept):
-        count = _to_rows(matrix, rows, count)
+def add_features(pinned: Pinned[InputMatrix], pinned_sum: Pinned[Sum], count: int) -> None:
+    """Add the rows of the first `count` features, of those that have one."""
+    matrix, (total, rows, decoded, added) = contents(pinned), contents(pinned_sum)
+    count = _keep_unpruned(matrix, rows, count) if len(matrix.kept) else _keep(matrix, rows, count)
     if len(matrix.values):
         _add_dense(matrix.values, matrix.dim, rows, count, total)
     else:
         _add_quantized(matrix.codes, rows, count, decoded, total)
-    return count
+    added[0] += count
 
 
 @inlined
-def _to_rows(matrix: InputMatrix, features: Array, count: int) -> int:
-    """Drop the features that were pruned, and turn the others into rows."""
+def _keep(matrix: InputMatrix, features: Array, count: int) -> int:
     size = 0
     for i in range(count):
-        feature = int64(read(features, i))
+        feature = read(features, i)
         write(features, size, feature)
-        size += int64(read(matrix.kept, feature >> 6) >> np.uint64(feature & 63)) & 1
-    for i in range(size):
-        feature = int64(read(features, i))
-        below = read(matrix.kept, feature >> 6) & np.uint64((1 << (feature & 63)) - 1)
-        row = int64(read(matrix.ranks, feature >> 6)) + count_ones(below)
-        prefetch(matrix.values, row * matrix.dim)
-        write(features, i, row)
+        size += feature != matrix.features
+    return size
+
+
+@inlined
+def _keep_unpruned(matrix: InputMatrix, features: Array, count: int) -> int:
+    """Turn features into rows. Their bits are gathered first, so that those loads overlap."""
+    size = 0
+    for first in range(0, count, 64):
+        found = np.uint64(0)
+        for i in range(min(first + 64, count) - 1, first - 1, -1):
+            feature = np.uint64(read(features, i))
+            found += found + (read(matrix.kept, feature >> _SIX) >> (feature & _LOW_SIX) & _ONE)
+        while found:
+            feature = np.uint64(read(features, first + trailing_zeros(found)))
+            below = read(matrix.kept, feature >> _SIX) & (_ONE << (feature & _LOW_SIX)) - _ONE
+            row = int64(read(matrix.ranks, feature >> _SIX)) + count_ones(below)
+            prefetch(matrix.values, row * matrix.dim)
+            write(features, size, row)
+            size, found = size + 1, found & found - _ONE
     return size
 
 

@@ -1,7 +1,8 @@
 """A fastText classifier."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,7 +48,7 @@ _FLOATS_AT_ONCE = 1 << 16  # of the vectors of texts
 _SHORT_TEXT = 1 << 14  # bytes; too little work to release the GIL for
 
 
-class _Workspace(NamedTuple):
+class _Parts(NamedTuple):
     """All that one thread needs. The last two are for a single short text."""
 
     encoder: Pinned[Encoder]
@@ -56,6 +57,26 @@ class _Workspace(NamedTuple):
     ranking: Pinned[Ranking]
     hashes: Array
     vector: Array
+
+
+class _Workspace:
+    def __init__(self, encoder: Pinned[Encoder], layer: Pinned[OutputLayer]) -> None:
+        ranking = Ranking.allocate(layer.value.labels)
+        self.ids, self.best = ranking.ids.data, ranking.best
+        self.pinned = Pinned(
+            _Parts(
+                encoder,
+                layer,
+                Pinned(Scratch.allocate(encoder.value)),
+                Pinned(ranking),
+                hashes_for(encoder.value, _SHORT_TEXT),
+                np.zeros(padded(layer.value.dim), np.float32),
+            )
+        )
+
+    @cached_property
+    def rank_text(self) -> Callable[..., int]:
+        return specialised(_rank_text, self.pinned, b"", 1, 0.0, True)
 
 
 class FastTextModel(Labeller):
@@ -71,8 +92,7 @@ class FastTextModel(Labeller):
             for label in file.entries[file.header.words :]
         ]
         self._layer, self._encoder = Pinned(OutputLayer.of(file)), Pinned(Encoder.of(file))
-        self._idle: list[Pinned[_Workspace]] = []
-        self._rank_text: Any = None
+        self._idle: list[_Workspace] = []
 
     @classmethod
     def open(cls, path: Path) -> "FastTextModel":
@@ -106,25 +126,24 @@ class FastTextModel(Labeller):
         return out
 
     def top_labels(self, texts: Texts, k: int) -> TopLabels:
-        return self._best(texts, k, 0.0, 0.0)
+        return self._best(texts, k, 0.0, 0.0, True)
 
-    def predict(self, texts: Texts, k: int, threshold: float) -> TopLabels:
+    def predict(self, texts: Texts, k: int, threshold: float, closed: bool = True) -> TopLabels:
         """`top_labels` as fastText reports them: smoothed, and only if they reach the threshold."""
-        return self._best(texts, k, threshold, SMOOTHING)
+        return self._best(texts, k, threshold, SMOOTHING, closed)
 
-    def predict_one(self, text: bytes, k: int, threshold: float) -> tuple[list[int], Array]:
+    def predict_one(
+        self, text: bytes, k: int, threshold: float, closed: bool = True
+    ) -> tuple[list[int], Array]:
         """`predict` for one text, where the cost of the call counts. Probabilities are float64."""
         if len(text) > _SHORT_TEXT:
-            (ids,), (best,) = self.predict(Texts.of_bytes([text]), k, threshold)
+            (ids,), (best,) = self.predict(Texts.of_bytes([text]), k, threshold, closed)
             return ids[ids != NO_LABEL].tolist(), best[ids != NO_LABEL].astype(np.float64)
         space = self._take_workspace()
-        if self._rank_text is None:
-            self._rank_text = specialised(_rank_text, space, b"", 1, 0.0)
-        count = self._rank_text(space, text, k, threshold)
+        count = space.rank_text(space.pinned, text, k, threshold, closed)
         if count == NOT_FINITE:
             raise self._damaged()
-        ids, best, _, _ = space.value.ranking.value
-        found = ids[:count].tolist(), best[:count].copy()
+        found = space.ids[:count].tolist(), space.best[:count].copy()
         self._idle.append(space)
         return found
 
@@ -166,17 +185,19 @@ class FastTextModel(Labeller):
         weights[chosen] = attribution.word_shares(words[chosen], self.header.word_ngrams, score)
         return WordWeights(words.starts, words.stops, weights)
 
-    def _best(self, texts: Texts, k: int, threshold: float, smoothing: float) -> TopLabels:
+    def _best(
+        self, texts: Texts, k: int, threshold: float, smoothing: float, closed: bool
+    ) -> TopLabels:
         ids = np.full((len(texts), k), NO_LABEL, np.int32)
         best = np.zeros((len(texts), k), np.float32)
         with self._workspace() as space:
-            for part, vectors, _ in self._encoded(space, texts):
+            for part, vectors, _ in self._encoded(space, texts, closed):
                 settings = float(threshold), smoothing
                 fill_best(self._layer, space.ranking, vectors, *settings, ids[part], best[part])
         return TopLabels(ids, best)
 
     def _encoded(
-        self, space: _Workspace, texts: Texts, closed: bool = True
+        self, space: _Parts, texts: Texts, closed: bool = True
     ) -> Iterator[tuple[slice, Array, Array]]:
         """Each run of the texts, with its vectors and their numbers of rows."""
         data, starts, stops = texts.arrays
@@ -198,26 +219,16 @@ class FastTextModel(Labeller):
         return store.damaged(self.path, problem)
 
     @contextmanager
-    def _workspace(self) -> Iterator[_Workspace]:
+    def _workspace(self) -> Iterator[_Parts]:
         space = self._take_workspace()
-        yield space.value
+        yield space.pinned.value
         self._idle.append(space)
 
-    def _take_workspace(self) -> Pinned[_Workspace]:
+    def _take_workspace(self) -> _Workspace:
         try:
             return self._idle.pop()
         except IndexError:
-            encoder = self._encoder.value
-            return Pinned(
-                _Workspace(
-                    self._encoder,
-                    self._layer,
-                    Pinned(Scratch.allocate(encoder)),
-                    Pinned(Ranking.allocate(len(self.labels))),
-                    hashes_for(encoder, _SHORT_TEXT),
-                    np.zeros(padded(self.header.dim), np.float32),
-                )
-            )
+            return _Workspace(self._encoder, self._layer)
 
 
 def _reopen(path: Path, header: tuple[Any, ...]) -> FastTextModel:
@@ -228,9 +239,9 @@ def _reopen(path: Path, header: tuple[Any, ...]) -> FastTextModel:
 
 
 @exclusive_kernel
-def _rank_text(pinned: Pinned[_Workspace], text: bytes, k: int, threshold: float) -> int:
+def _rank_text(pinned: Pinned[_Parts], text: bytes, k: int, threshold: float, closed: bool) -> int:
     encoder, layer, scratch, ranking, hashes, vector = contents(pinned)
     data = as_bytes(text)
-    if encode(encoder, scratch, hashes, data, int64(0), len(data), True, vector) == NOT_FINITE:
+    if encode(encoder, scratch, hashes, data, int64(0), len(data), closed, vector) == NOT_FINITE:
         return NOT_FINITE
     return rank(layer, ranking, vector, k, threshold, SMOOTHING)

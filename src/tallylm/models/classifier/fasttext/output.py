@@ -215,13 +215,19 @@ def _stepped_sigmoid(score: np.float32) -> np.float32:
 
 
 @inlined
-def _branches(layer: OutputLayer, vector: Array, row: int) -> tuple[np.float32, np.float32]:
-    """The probabilities of a node's two children."""
+def _score_node(layer: OutputLayer, vector: Array, row: int) -> float:
     products = splat(0.0)
     for column in range(0, len(vector), WIDTH):
         products += load(layer.weights, row * len(vector) + column) * load(vector, column)
+    score: float = lane_sum(products)
+    return score
+
+
+@inlined
+def _branches(score: float) -> tuple[np.float32, np.float32]:
+    """The probabilities of a node's two children."""
     one, smoothing = np.float32(1), np.float32(SMOOTHING)
-    right = one / (one + np.float32(math.exp(-lane_sum(products))))
+    right = one / (one + np.float32(math.exp(-score)))
     return one - right + smoothing, right + smoothing
 
 
@@ -231,7 +237,7 @@ def _score_leaves(layer: OutputLayer, vector: Array, scores: Array) -> None:
     labels = layer.labels
     write(scores, 2 * labels - 2, 1.0)
     for row in range(labels - 2, -1, -1):
-        left, right = _branches(layer, vector, row)
+        left, right = _branches(_score_node(layer, vector, row))
         write(scores, read(layer.children, 2 * row), read(scores, labels + row) * left)
         write(scores, read(layer.children, 2 * row + 1), read(scores, labels + row) * right)
 
@@ -250,8 +256,9 @@ def _search_tree(
         node, probability = int64(read(stack, depth)), read(scores, depth)
         while node >= layer.labels and probability >= least:
             row = node - layer.labels
-            left, right = _branches(layer, vector, row)
-            side = int64(right > left)
+            score = _score_node(layer, vector, row)
+            left, right = _branches(score)
+            side = int64(score > 0)  # so the next node need not wait for the sigmoid
             write(stack, depth, read(layer.children, 2 * row + 1 - side))
             write(scores, depth, probability * min(left, right))
             depth += 1
