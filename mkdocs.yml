@@ -19,6 +19,7 @@ nav:
       - Overview: index.md
       - Tutorial: tutorial.md
       - Coming from KenLM: kenlm.md
+      - Coming from fastText: fasttext.md
   - Using a model:
       - Text and tokens: text.md
       - Evaluating: evaluating.md

@@ -1,6 +1,7 @@
 """Small fastText files with random weights, of every variant, and texts to try them on."""
 
 import struct
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from random import Random
@@ -89,6 +90,7 @@ def model_file(folder, variant="softmax", **changes):
     return path
 
 
+@cache
 def awkward_texts():
     """As bytes, with no newline. Some are not UTF-8, and some outgrow the kernels' buffers."""
     rng = Random(0)

@@ -7,6 +7,7 @@ import faulthandler
 import json
 import os
 import re
+import struct
 import sys
 from contextlib import suppress
 from functools import cache, partial
@@ -15,9 +16,12 @@ from random import Random
 
 import numpy as np
 import pytest
+from fasttext_files import VARIANTS, awkward_texts, model_bytes
 
 import tallylm
 from tallylm._io import store
+from tallylm.models.classifier.fasttext import FastTextModel, matrix
+from tallylm.text.documents import Texts
 
 from support import SMALL_ARPA, SMALL_HEADS, SMALL_WIRING, jsonl, sentences, write
 
@@ -190,15 +194,64 @@ def survives(sample, seed):
     return True
 
 
+def damaged_binary(data, rng):
+    """It is cut, or bits, numbers or bytes change. Most damage goes to the fields of its parts."""
+    data = bytearray(data)
+    dim = re.escape(data[8:12])  # it stands in the fields of each matrix and codebook
+    fields = [0, 20, 60, 80, *(match.start() for match in re.finditer(dim, data))]
+    for _ in range(rng.choice([1, 1, 2, 5])):
+        near = max(rng.choice(fields) + rng.choice([4, 4, 1]) * rng.randrange(-3, 7), 0)
+        position, draw = rng.choice([near, near, rng.randrange(len(data) + 1)]), rng.random()
+        if draw < 0.05:
+            del data[position:]
+        elif draw < 0.15:
+            data[position : position + rng.randrange(3)] = rng.randbytes(rng.randrange(3))
+        else:
+            flipped = bytes(byte ^ 1 << rng.randrange(8) for byte in data[position : position + 1])
+            whole = (rng.choice(NUMBERS) % 2**64).to_bytes(8, "little")[: rng.choice([4, 4, 8])]
+            real = struct.pack("<f", rng.choice([np.nan, np.inf, 3e38, -1e14, 1e-40]))
+            new = rng.choice([flipped, flipped, whole, whole, real])
+            data[position : position + len(new)] = new
+    return bytes(data)
+
+
+def fasttext_survives(variant, seed):
+    rng = Random(f"{variant} {seed}")
+    path = write("bad.bin", damaged_binary(model_bytes(**VARIANTS[variant]), rng))
+    texts = Texts.of_bytes(awkward_texts())
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(matrix, "LARGEST_DECODED", rng.choice([0, matrix.LARGEST_DECODED]))
+            model = FastTextModel.open(path)
+        found, best = model.probabilities(texts), model.top_labels(texts, len(model.labels))
+    except tallylm.ModelFileError:
+        return False
+    assert ((found >= 0) & (found <= 1)).all()
+    assert (np.take_along_axis(found, best.ids, axis=1) == best.probabilities).all()
+    assert model.predict_one(b"the cat", 1, 0.0)[1] <= 1
+    assert np.isfinite(model.word_weights(b"the cat", 0, -1).weights).all()
+    json.dumps(model.describe())
+    return True
+
+
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_a_damaged_file_works_or_is_refused(sample):
+    try_seeds(partial(survives, sample))
+
+
+@pytest.mark.parametrize("variant", ["hs", "ova", "uneven-parts", "wide-parts", "pruned"])
+def test_a_damaged_fasttext_file_works_or_is_refused(variant):
+    try_seeds(partial(fasttext_survives, variant))
+
+
+def try_seeds(attempt):
     outcomes = set()
     for seed in range(FIRST, FIRST + CASES):
         write("seed.txt", str(seed))  # outlives a crash
         # Unlike a signal's handler, this also ends a kernel that spins.
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True, file=sys.__stderr__)
         try:
-            outcomes.add(survives(sample, seed))
+            outcomes.add(attempt(seed))
         except BaseException as error:
             error.add_note(f"Repeat it with TALLYLM_FUZZ_SEED={seed} TALLYLM_FUZZ_CASES=1")
             raise

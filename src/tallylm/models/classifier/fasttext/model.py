@@ -11,6 +11,7 @@ import numpy as np
 from tallylm._base.arrays import Array, spans
 from tallylm._base.errors import ModelFileError
 from tallylm._io import store
+from tallylm._io.files import replacing
 from tallylm._kernels.jit import exclusive_kernel, int64, specialised
 from tallylm._kernels.memory import as_bytes
 from tallylm.models.classifier.base import NO_LABEL, Labeller, TopLabels, WordWeights
@@ -92,6 +93,7 @@ class FastTextModel(Labeller):
             for label in file.entries[file.header.words :]
         ]
         self._layer, self._encoder = Pinned(OutputLayer.of(file)), Pinned(Encoder.of(file))
+        self._file = file.data
         self._idle: list[_Workspace] = []
 
     @classmethod
@@ -105,6 +107,13 @@ class FastTextModel(Labeller):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.path, self.header)
+
+    def save(self, path: Path) -> None:
+        """Write the file as it was read."""
+        for watch in self.watches:
+            watch.check()
+        with replacing(path) as file:
+            file.write(self._file.data)
 
     def describe(self) -> Mapping[str, Any]:
         header, subwords = self.header, self._encoder.value.subwords
