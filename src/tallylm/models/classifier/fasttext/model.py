@@ -185,9 +185,9 @@ class FastTextModel(Labeller):
             scores: Array = means @ gradient * counts / max(rows, 1)
             return scores
 
-        spellings, ids = [*words, END_OF_LINE], self.ids_of(words)
+        spellings, ids, prefix = [*words, END_OF_LINE], self.ids_of(words), LABEL_PREFIX.encode()
         is_read = [
-            ids[i] < self.header.words and (ids[i] >= 0 or not word.startswith(b"__label__"))
+            ids[i] < self.header.words and (ids[i] >= 0 or not word.startswith(prefix))
             for i, word in enumerate(spellings[: spellings.index(END_OF_LINE)])
         ]
         chosen, weights = np.flatnonzero(is_read), np.zeros(len(words))
