@@ -2,6 +2,7 @@
 
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from fasttext_files import awkward_texts, language_model, model_file
 import tallylm
 import tallylm.fasttext as fasttext
 from tallylm._io import store
+from tallylm.models.classifier.base import Labeller
 
 from support import write
 
@@ -134,6 +136,29 @@ def test_a_mapped_file_that_is_cut_gives_an_error(monkeypatch):
     for text in ("the cat", ["the cat"]):
         with pytest.raises(tallylm.ModelFileError, match="overwritten"):
             model.predict(text)
+
+
+class ByLength(Labeller):
+    labels, multilabel = ("short", "long"), False
+    word_weights = describe = None
+
+    def probabilities(self, texts):
+        return np.where(texts.sizes[:, None] < 5, np.float32([0.75, 0.25]), np.float32([0.4, 0.6]))
+
+
+def test_a_classifier_that_is_not_fasttexts(monkeypatch):
+    monkeypatch.setattr(fasttext, "load", lambda _: SimpleNamespace(core=ByLength(), watches=()))
+    model, short, long = fasttext.load_model("any.tally"), "__label__short", "__label__long"
+    assert model.labels == [short, long]
+    assert_same(model.predict("a long one", -1), ((long, short), np.array([0.6, 0.4])))
+    assert_same(
+        model.predict(["a", "a long one"], 2, 0.7),
+        ([[short], []], [np.float32([0.75]), np.float32([])]),
+    )
+    write("test.txt", "__label__short a\n__label__short a long one\n")
+    assert model.test("test.txt") == (2, 0.5, 0.5)
+    with pytest.raises(ValueError, match="needs a model that fastText trained"):
+        model.get_words()
 
 
 def test_mistakes_are_value_errors_as_in_fasttext():
