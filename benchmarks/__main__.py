@@ -11,7 +11,7 @@ DEFAULT = ["quality", "speed", "against_kenlm", "filtering"]
 NEURAL = ["compute", "sizes", "gpt", "looped", "follow_ups", "pretrained", "mixing"]
 SEARCH = ["efforts", "neurons", "frontier", "searching", "population", "ram_transformer_text"]
 WEIGHTLESS = ["reasoning", "chomsky", "ramnet", "string_programs"]
-OTHERS = ["against_fasttext", "drift", "scale", "threads", "everything"]
+OTHERS = ["against_fasttext", "classifying", "drift", "scale", "threads", "everything"]
 SUITES = [*DEFAULT, *NEURAL, *WEIGHTLESS, *SEARCH, *OTHERS]
 
 
@@ -37,7 +37,8 @@ def main():
     )
     parser.add_argument("--seconds", type=float, default=60, help="for chomsky, of each fit")
     parser.add_argument(
-        "--only", help="for chomsky and string_programs, some of their tasks, as in parity,reverse"
+        "--only",
+        help="for chomsky, string_programs and classifying, some of their tasks, as in parity,reverse",
     )
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):

@@ -21,9 +21,12 @@ MODULES = [
 
 @pytest.fixture(scope="module")
 def names():
-    """What every example may use. `model` is the one in `Model`'s docstring."""
+    """What every example may use. The two models are those of their classes' docstrings."""
     model = tallylm.fit(["the cat sat", "the dog sat", "the cat ran"], "kn", order=2)
-    return {"tallylm": tallylm, "model": model, "Path": Path, "json": json, "np": np}
+    texts = ["the cat sat", "my cat purrs", "a dog barks", "shares fell", "the bank fell"]
+    classifier = tallylm.fit(texts, labels=["pets"] * 3 + ["money"] * 2)
+    modules = {"tallylm": tallylm, "Path": Path, "json": json, "np": np}
+    return modules | {"model": model, "classifier": classifier}
 
 
 @pytest.mark.parametrize("module", MODULES)
@@ -37,7 +40,8 @@ def test_examples_give_their_results(module, names, tmp_path_factory, monkeypatc
 
 
 def test_public_names_are_documented():
-    methods = [each for name, each in vars(tallylm.Model).items() if not name.startswith("_")]
+    members = [*vars(tallylm.Model).items(), *vars(tallylm.Classifier).items()]
+    methods = [each for name, each in members if not name.startswith("_")]
     functions = [getattr(tallylm, name) for name in tallylm.__all__] + methods
     for each in functions:
         is_error = isinstance(each, type) and issubclass(each, Exception)

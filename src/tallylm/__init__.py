@@ -1,6 +1,7 @@
 """Language models that fit on a CPU in seconds.
 
 `fit` makes a `Model` from text, `load` opens a saved one, and the `Model` scores and generates.
+Given labels, `fit` makes a `Classifier`.
 
 Examples:
     >>> import tallylm
@@ -24,35 +25,47 @@ from tallylm._base.errors import (
 )
 
 if TYPE_CHECKING:
+    from tallylm.analysis.attribution import Attribution
+    from tallylm.analysis.classifier_comparison import ClassifierComparison
     from tallylm.analysis.comparison_page import Comparison
     from tallylm.analysis.explanation import Explanation
+    from tallylm.api.classifier import Classifier
     from tallylm.api.comparison import compare
     from tallylm.api.corpus import filter_scored
     from tallylm.api.generation import regulated
     from tallylm.api.mixture import mix
     from tallylm.api.model import Model, load
+    from tallylm.api.selection import select
     from tallylm.api.trainer import demo, fit, update
     from tallylm.api.wiring_search import SearchResult, search_wiring
-    from tallylm.corpus.filter import FilterReport
+    from tallylm.corpus.report import FilterReport
     from tallylm.decoding.regulators.settings import Regulation, prompt_rules
     from tallylm.decoding.regulators.trace import read_trace, trace_lines
+    from tallylm.evaluation.labels import LabelEvaluation, Separation
     from tallylm.evaluation.metrics import Evaluation, Scores
+    from tallylm.evaluation.predictions import Predictions
     from tallylm.tasks import TaskResult, list_tasks, task
 
 __version__ = "0.3.0"
 __all__ = [
+    "Attribution",
+    "Classifier",
+    "ClassifierComparison",
     "ClusterError",
     "Comparison",
     "Evaluation",
     "Explanation",
     "FilterReport",
     "InputError",
+    "LabelEvaluation",
     "Model",
     "ModelFileError",
     "OptionError",
+    "Predictions",
     "Regulation",
     "Scores",
     "SearchResult",
+    "Separation",
     "SpaceError",
     "TallyError",
     "TallyWarning",
@@ -68,6 +81,7 @@ __all__ = [
     "read_trace",
     "regulated",
     "search_wiring",
+    "select",
     "task",
     "trace_lines",
     "update",
@@ -75,19 +89,25 @@ __all__ = [
 
 # Each is imported on first use, so that `tallylm --help` does not wait for Numba.
 _NAMES_BY_MODULE = {
+    "analysis.attribution": ["Attribution"],
+    "analysis.classifier_comparison": ["ClassifierComparison"],
     "analysis.comparison_page": ["Comparison"],
     "analysis.explanation": ["Explanation"],
+    "api.classifier": ["Classifier"],
     "api.comparison": ["compare"],
     "api.corpus": ["filter_scored"],
     "api.generation": ["regulated"],
     "api.mixture": ["mix"],
     "api.model": ["Model", "load"],
+    "api.selection": ["select"],
     "api.trainer": ["demo", "fit", "update"],
     "api.wiring_search": ["SearchResult", "search_wiring"],
-    "corpus.filter": ["FilterReport"],
+    "corpus.report": ["FilterReport"],
     "decoding.regulators.settings": ["Regulation", "prompt_rules"],
     "decoding.regulators.trace": ["read_trace", "trace_lines"],
+    "evaluation.labels": ["LabelEvaluation", "Separation"],
     "evaluation.metrics": ["Evaluation", "Scores"],
+    "evaluation.predictions": ["Predictions"],
     "tasks": ["TaskResult", "list_tasks", "task"],
 }
 

@@ -15,16 +15,18 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from tallylm._base import progress
 from tallylm._base.arrays import Array, offsets_of
-from tallylm._base.errors import InputError, ModelFileError, OptionError
+from tallylm._base.errors import InputError, ModelFileError, OptionError, require
 from tallylm.api.model import load
+from tallylm.api.trainer import fit
 from tallylm.models.classifier.base import NO_LABEL, Labeller, TopLabels
 from tallylm.models.classifier.fasttext.header import END_OF_LINE, LABEL_PREFIX, is_fasttext_file
 from tallylm.models.classifier.fasttext.model import FastTextModel
 from tallylm.models.classifier.fasttext.reader import counts_of
 from tallylm.text.documents import Texts, utf8
 
-__all__ = ["BOW", "EOS", "EOW", "FastText", "load_model"]
+__all__ = ["BOW", "EOS", "EOW", "FastText", "load_model", "train_supervised"]
 
 EOS, BOW, EOW = END_OF_LINE.decode(), "<", ">"
 FastText = sys.modules[__name__]  # fastText has a submodule of this name, with the same contents
@@ -39,8 +41,34 @@ def eprint(*arguments: Any, **keywords: Any) -> None:
 
 
 def load_model(path: _Path) -> "_FastText":
-    """Open a supervised fastText file, or a tallylm classifier."""
+    """Open a supervised fastText file, or a tallylm classifier.
+
+    Examples:
+        >>> from tallylm import fasttext
+        >>> classifier.save("topics.tally")
+        >>> fasttext.load_model("topics.tally").predict("my cat")[0]
+        ('__label__pets',)
+    """
     return _FastText(path)
+
+
+def train_supervised(input: _Path, **arguments: Any) -> "_FastText":
+    """Fit tallylm's classifier on `__label__` lines. It tunes itself, so few arguments count.
+
+    Examples:
+        >>> from tallylm import fasttext
+        >>> _ = Path("train.txt").write_text("__label__pets my cat\\n__label__money my bank\\n")
+        >>> fasttext.train_supervised("train.txt").labels
+        ['__label__money', '__label__pets']
+    """
+    prefixes = {arguments.pop(name, LABEL_PREFIX) for name in ("label", "label_prefix")}
+    require(prefixes == {LABEL_PREFIX}, f"labels must start with {LABEL_PREFIX}")
+    options = {"threads": arguments.pop("thread", None), "seed": arguments.pop("seed", None)}
+    if unused := sorted(arguments.keys() - {"verbose"}):
+        progress.warn(f"The classifier tunes itself, so these have no effect: {', '.join(unused)}.")
+    model = _FastText.__new__(_FastText)
+    model.__setstate__(fit(Path(os.fsdecode(input)), label=LABEL_PREFIX, **options))
+    return model
 
 
 class _FastText:

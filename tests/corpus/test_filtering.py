@@ -12,7 +12,7 @@ import pytest
 
 import tallylm
 from tallylm.corpus import filter as filtering
-from tallylm.corpus.filter import ENTRY, apply_cutoffs, find_cutoffs
+from tallylm.corpus.cutoffs import ENTRY, apply_cutoffs, find_cutoffs
 from tallylm.text.documents import Texts
 from tallylm.text.filler import degenerate
 

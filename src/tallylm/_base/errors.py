@@ -13,7 +13,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 
-_EXTRAS = {"neural": ("torch", "transformers"), "cluster": ("dask", "distributed")}
+_EXTRAS = {
+    "neural": ("torch", "transformers"),
+    "cluster": ("dask", "distributed"),
+    "sklearn": ("sklearn",),
+}
 
 _OUR_FRAMES = ("tallylm.", "contextlib")
 
@@ -93,8 +97,9 @@ def needing_extra(extra: str, what: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         if error.name not in _EXTRAS[extra]:
             raise
+        packages = " ".join(_EXTRAS[extra]).replace("sklearn", "scikit-learn")
         raise OptionError(
-            f"{what} needs {error.name}; run: pip install {' '.join(_EXTRAS[extra])} "
+            f"{what} needs {error.name}; run: pip install {packages} "
             f"(or in the project's folder: pip install '.[{extra}]')"
         ) from None
 

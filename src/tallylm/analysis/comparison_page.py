@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tallylm.analysis.comparison import Standing
-from tallylm.analysis.pages import render, visible
+from tallylm.analysis.pages import aligned, render, visible
 from tallylm.text.sketch import leak_warning
 
 _FEW_UNKNOWN = 0.001  # the share of unknown tokens that is not worth a column
@@ -46,13 +46,10 @@ class Comparison:
         object.__setattr__(self, "verdict", _verdict(self.models, self.protocol["blocks"]))
 
     def __str__(self) -> str:
-        rows = _table(self)
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-        return "\n".join([*lines, "", self.verdict, *_notes(self)])
+        return "\n".join([*aligned(_table(self)), "", self.verdict, *_notes(self)])
 
 
-def _size(size: float) -> str:
+def size_text(size: float) -> str:
     power = min(3, (len(str(int(size))) - 1) // 3)
     return f"{size / 1000**power:.3g} {('B', 'kB', 'MB', 'GB')[power]}".replace("1e+03", "1000")
 
@@ -101,12 +98,12 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "Tokens": ("tokenizer", str),
     "Perplexity": ("perplexity", lambda value: f"{value:.2f}" if value < 1e6 else f"{value:.3g}"),
     "Accuracy": ("accuracy", "{:.1%}".format),
-    "Size": ("model_bytes", _size),
-    "Scores": ("bytes_per_second", lambda speed: _size(speed) + "/s"),
+    "Size": ("model_bytes", size_text),
+    "Scores": ("bytes_per_second", lambda speed: size_text(speed) + "/s"),
     "Fit": ("fit_seconds", lambda seconds: f"{seconds:.{1 if seconds >= 1 else 2}f} s"),
     "Context": ("context", "{:,}".format),
     "Recency": ("recency", lambda on: "on" if on else "off"),
-    "Trained on": ("training_bytes", _size),
+    "Trained on": ("training_bytes", size_text),
 }
 
 

@@ -34,6 +34,13 @@ def visible_offsets(text: str, offsets: Array) -> Array:
     return np.append(np.int32(0), np.cumsum(widths, dtype=np.int32))[offsets]
 
 
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A table as lines of text."""
+    cells = [[visible(" ".join(cell.splitlines())) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
 def check_page_destination(path: Path, inputs: Sequence[Path]) -> None:
     """`check_output`, and a page must be named as one and lie outside the input folders."""
     named = path.suffix.lower() in (".html", ".htm")

@@ -17,25 +17,29 @@ from tallylm.analysis.comparison import ComparedText, Entry, standings, timed
 from tallylm.analysis.comparison_page import Comparison, comparison_page
 from tallylm.analysis.pages import check_page_destination, write_page
 from tallylm.api.model import Model, load_among
+from tallylm.api.opened import Opened
 from tallylm.api.options import CompareOptions, FitOptions, ReadOptions
 from tallylm.api.reading import paths_among, reading_with
-from tallylm.api.storage import pretrained_kind, size_of
+from tallylm.api.storage import CLASSIFIER, Labelling, pretrained_kind, size_of
 from tallylm.api.trainer import fit, plan_of
 from tallylm.interface import BUILT_IN_KINDS
 from tallylm.text.formats.readers import Inputs, read_inputs
 from tallylm.text.framing import check_window, in_form
 
+_KINDS = (*BUILT_IN_KINDS, CLASSIFIER)
 _START_UP_SECONDS, _IMPORT_SECONDS = 0.1, 0.002  # about what a first fit and a module cost
 
-Entrant = Model | str | os.PathLike[str] | type
+Entrant = Opened | str | os.PathLike[str] | type
 """A model, its file or `hf:` name, or with `train` a kind such as `kn,order=3`."""
 
 
 @takes(CompareOptions)
 def compare(
     models: Iterable[Entrant] | Mapping[str, Entrant], on: Inputs, **keywords: Any
-) -> Comparison:
+) -> Comparison | Any:
     """Score the same bytes with each model, whatever their tokenizers, and rank them.
+
+    Classifiers give a `ClassifierComparison`, on labelled text.
 
     Examples:
         >>> text = ["the cat sat", "the dog sat", "the cat ran"] * 5
@@ -45,7 +49,7 @@ def compare(
     """
     options = CompareOptions(models=models, on=on, **keywords)
     train, output, window, tokens = options.train, options.output, options.window, options.tokens
-    require(not isinstance(models, str | Model), "give a list of models")
+    require(not isinstance(models, str | Opened), "give a list of models")
     named = list(models.items()) if isinstance(models, Mapping) else [(None, m) for m in models]
     require(named, "give at least one model")
     check_window(window, None)
@@ -56,6 +60,13 @@ def compare(
         check_page_destination(Path(output), paths_among(on) + paths_among(train))
     # Whatever can be wrong is found before the first fit.
     plans = [_kind_of(each, train is not None) or _loaded(each, tokens) for _, each in named]
+    are_classifiers = {_is_classifier(plan) for plan in plans}
+    require(len(are_classifiers) == 1, "compare takes language models or classifiers, not both")
+    names = _distinct([name or _name_of(entrant) for name, entrant in named])
+    if True in are_classifiers:
+        return _compare_classifiers(dict(zip(names, plans, strict=True)), options, train)
+    is_labelled = options.label is not None or options.labels is not None
+    require(not is_labelled, "--label is for classifiers; `eval` takes it for a language model")
     with reading_with(options, "file", on) as reading:
         batches = list(read_inputs(on, reading))
         if not any(text.strip() for batch in batches for text in batch.texts):
@@ -66,9 +77,7 @@ def compare(
             deque(read_inputs(train, reading), 0)
         entries: list[Entry] = []
         chosen = {"recency": options.recency, "device": options.device}
-        for number, ((name, entrant), plan) in enumerate(zip(named, plans, strict=True), 1):
-            name = name or _name_of(entrant)
-            name += f" ({number})" * any(entry.name == name for entry in entries)
+        for name, plan in zip(names, plans, strict=True):
             model, seconds = (
                 (plan, None) if isinstance(plan, Model) else _fitted(name, plan, train, fitting)
             )
@@ -95,6 +104,37 @@ def compare(
     return comparison
 
 
+def _distinct(names: list[str]) -> list[str]:
+    return [name + f" ({n + 1})" * (name in names[:n]) for n, name in enumerate(names)]
+
+
+def _is_classifier(plan: Any) -> bool:
+    return plan[0] == CLASSIFIER if isinstance(plan, tuple) else not isinstance(plan, Model)
+
+
+def _compare_classifiers(plans: dict[str, Any], options: CompareOptions, train: Any) -> Any:
+    from tallylm.analysis.classifier_comparison import Entrant, compare_classifiers
+    from tallylm.text.labels import read_labelled
+
+    for name in ("window", "recency", "tokens", "device"):
+        require(getattr(options, name) is None, f"--{name} is not an option of classifiers")
+    loaded = [plan.origin for plan in plans.values() if not isinstance(plan, tuple)]
+    origin = next((each for each in loaded if each.kind == CLASSIFIER), Labelling(CLASSIFIER))
+    field, docs = options.label or origin.field, options.docs or origin.folder_docs
+    with reading_with(options, "line", options.on) as reading:
+        batches = list(read_labelled(options.on, reading, field, options.labels, docs))
+        fitting = options.values_of(ReadOptions, seed=options.seed, label=field, rejects=None)
+        entrants = []
+        for name, plan in plans.items():
+            is_kind = isinstance(plan, tuple)
+            model, seconds = _fitted(name, plan, train, fitting) if is_kind else (plan, None)
+            entrants.append(Entrant(name, model.core, model.size, seconds))
+        comparison = compare_classifiers(entrants, batches, options.positive)
+    if options.output is not None:
+        write_page(Path(options.output), comparison.page())
+    return comparison
+
+
 def _kind_of(entrant: Entrant, may_fit: bool) -> tuple[Any, dict[str, Any]] | None:
     """Its kind and settings, if it is to be fitted."""
     if isinstance(entrant, type):
@@ -104,24 +144,24 @@ def _kind_of(entrant: Entrant, may_fit: bool) -> tuple[Any, dict[str, Any]] | No
         return None
     kind, *settings = re.split(r",(?=[\w-]+=)", entrant)
     is_file = Path(entrant).is_file()
-    require(may_fit or is_file or kind not in BUILT_IN_KINDS, f"give --train to fit {kind}")
-    if not may_fit or (is_file and entrant not in BUILT_IN_KINDS):
+    require(may_fit or is_file or kind not in _KINDS, f"give --train to fit {kind}")
+    if not may_fit or (is_file and entrant not in _KINDS):
         return None
     require(":" in kind or not Path(kind).suffix, f"there is no file {entrant}")
     keywords = dict(map(setting_of, settings))
-    plan_of(FitOptions((), kind, **keywords))
+    if kind != CLASSIFIER:
+        plan_of(FitOptions((), kind, **keywords))
     return kind, keywords
 
 
 def _name_of(entrant: Entrant) -> str:
-    return (
-        entrant.name if isinstance(entrant, Model) else getattr(entrant, "__name__", str(entrant))
-    )
+    is_model = isinstance(entrant, Opened)
+    return str(getattr(entrant, "name" if is_model else "__name__", entrant))
 
 
 def _fitted(
     name: str, kind: tuple[Any, dict[str, Any]], train: Any, options: dict[str, Any]
-) -> tuple[Model, float]:
+) -> tuple[Any, float]:
     progress.notice(f"Fitting {name}.")
     work, modules = partial(fit, train, kind[0], **options | kind[1]), len(sys.modules)
     model, seconds = timed(work)
@@ -131,5 +171,5 @@ def _fitted(
     return model, seconds
 
 
-def _loaded(entrant: Any, tokens: str | None) -> Model:
-    return entrant if isinstance(entrant, Model) else load_among(entrant, tokens)
+def _loaded(entrant: Any, tokens: str | None) -> Any:
+    return entrant if isinstance(entrant, Opened) else load_among(entrant, tokens)

@@ -1,28 +1,44 @@
-"""Scoring and filtering files, by a model or by the scores that they already hold."""
+"""Adding fields to files and filtering them, by a model or by the scores that they already hold."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from tallylm import __version__
+from tallylm._base.errors import InputError, require
 from tallylm._base.options import takes
 from tallylm._io.files import Output, refuse_overwriting
 from tallylm._runtime.parallel import on_cluster
-from tallylm.api.options import FilterScoredOptions, ScoreFilesOptions
-from tallylm.api.reading import as_paths, reading_with
-from tallylm.corpus.score import clear_stale, plan_scoring, write_scores
-from tallylm.interface import BatchScorer
+from tallylm.api.corpus_options import (
+    AnnotateOptions,
+    BitsOptions,
+    FilterScoredOptions,
+    KeepOptions,
+)
+from tallylm.api.reading import as_paths, paths_among, reading_with
+from tallylm.corpus.score import Annotator, clear_stale, plan_scoring, write_scores
+from tallylm.evaluation.metrics import Scorer
 from tallylm.text.formats.folders import list_sources
-from tallylm.text.formats.outputs import Job
-from tallylm.text.formats.readers import Inputs
+from tallylm.text.formats.outputs import Job, Kind, check_output
+from tallylm.text.formats.readers import Inputs, column_values, is_table, read_inputs, rows_of
+from tallylm.text.formats.records import Batch, RecordError, find_field
+from tallylm.text.formats.sources import Source, format_of
+from tallylm.text.labels import name_of
 
 if TYPE_CHECKING:  # imported on first use, so that scoring starts sooner
-    from tallylm.corpus.filter import FilterReport
+    from tallylm.corpus.filter import Judge
+    from tallylm.corpus.ratings import Rating
+    from tallylm.corpus.report import FilterReport
 
 
 @takes(FilterScoredOptions)
-def filter_scored(files: Inputs, output: Output, **keywords: Any) -> "FilterReport":
-    """`Model.filter` on what `Model.score_files` wrote, with no model.
+def filter_scored(files: Inputs, output: Output | None = None, **keywords: Any) -> "FilterReport":
+    """`filter` on what `score_files` or, with `label`, `classify_files` wrote. It needs no model.
 
     Examples:
         >>> _ = Path("lines.txt").write_text("the cat sat\\nzebra quagga\\n")
@@ -30,44 +46,114 @@ def filter_scored(files: Inputs, output: Output, **keywords: Any) -> "FilterRepo
         >>> tallylm.filter_scored("scored.jsonl", "best.jsonl", keep=0.5).kept
         1
     """
+    from tallylm.corpus.ratings import ByProbability, stored_probabilities
+
     options = FilterScoredOptions(files=files, output=output, **keywords)
-    return filtered(options, None, None, reuse_scores=True)
+    rating, prefix, names = by_bits(options, None, True), options.prefix, []
+    if options.label is not None:
+        names = list(map(name_of, np.array(options.label, object).ravel()))
+        fields = [f"{prefix}label", f"{prefix}probability"]
+        stored = partial(stored_probabilities, names, prefix)
+        rating = ByProbability(stored, options.least_probability, fields)
+    return filtered(options, rating, lambda: names)
+
+
+def by_bits(options: BitsOptions, scorer: Scorer | None, reuse_scores: bool) -> "Rating":
+    from tallylm.corpus.ratings import ByBits
+
+    reused = options.prefix if reuse_scores else None
+    return ByBits(scorer, reused, *options.bounds, options.max_perplexity)
 
 
 def filtered(
-    options: FilterScoredOptions,
-    model: BatchScorer | None,
-    against: BatchScorer | None,
-    reuse_scores: bool,
+    options: KeepOptions,
+    rating: "Rating",
+    identity: Callable[[], object],
+    docs: str = "line",
+    sources: Sequence[Source] | None = None,
 ) -> "FilterReport":
-    """Copy the records that pass, and say how many went where."""
-    from tallylm.corpus.filter import Judge, filter_files, plan_filtering
+    """Keep the records that pass. `identity` tells this rating's models from others."""
+    from tallylm.corpus.filter import Judge, Outputs, filter_files, plan_filtering
 
-    reused = f"{options.prefix}bits_per_byte" if reuse_scores else None
-    judge = Judge(model, against, reused, options.by, options.keep_repetitive, *options.bounds)
+    judge = Judge(rating, options.by, options.keep_repetitive, options.min_length or 0)
+    if options.output is None:
+        return _filtered_in_memory(options, judge, docs)
     paths, output, dropped = as_paths(options.files), options.output, options.dropped
-    with reading_with(options, "line", paths) as reading, on_cluster(options.cluster):
-        jobs, rest = plan_filtering(list_sources(paths, reading), output, dropped, paths)
-        _refuse_rejects_among([*jobs, *(rest or ())], options.rejects)
-        reading = replace(reading, other_fields=[name for name in (options.by, reused) if name])
-        report = filter_files(judge, options.keep, jobs, rest, reading)
+    reasons = Path(options.reasons) if options.reasons else None
+    settings = {name: value for name, value in vars(options).items() if np.isscalar(value)}
+    with reading_with(options, docs, paths) as reading, on_cluster(options.cluster):
+        sources = sources or list_sources(paths, reading)
+        jobs, rest = plan_filtering(sources, output, dropped, paths)
+        _refuse_side_files_among([*jobs, *(rest or ())], options.rejects, reasons)
+        if reasons:
+            require(format_of(reasons) == "jsonl", "the name of --reasons must end in .jsonl")
+            check_output(reasons, Kind.JSON, [source.path for source in sources])
+        reading = replace(reading, other_fields=[*filter(None, [options.by]), *rating.fields])
+        folder = Path(output) if jobs[0].mirrors else None
+        outputs = Outputs(jobs, rest, reasons, options.prefix, folder)
+        report = filter_files(
+            judge, options.keep, outputs, reading, lambda: (__version__, identity(), settings)
+        )
     clear_stale(jobs, output, paths)
     clear_stale(rest or (), dropped, paths)
     return report
 
 
-def score_to_files(
-    options: ScoreFilesOptions, model: BatchScorer, identity: Callable[[], object]
+def rereadable_texts(texts: Any) -> Any:
+    """An iterator as a list, and one string as a list of one."""
+    is_single = isinstance(texts, str | os.PathLike)
+    if isinstance(texts, str) and os.path.isfile(texts):  # noqa: PTH113
+        raise InputError(f"{texts!r} names a file; give an output, or pass a Path")
+    return [texts] if is_single else list(texts) if isinstance(texts, Iterator) else texts
+
+
+def _filtered_in_memory(options: KeepOptions, judge: "Judge", docs: str) -> "FilterReport":
+    from tallylm.corpus.filter import filter_batches
+
+    texts, by, groups = rereadable_texts(options.files), options.by, None
+    are_files = bool(paths_among(texts))
+    require(are_files or not judge.rating.fields, "earlier scores are read from files alone")
+    if by and not are_files:
+        judge, groups = replace(judge, by=None), _groups_of(texts, by)
+    with reading_with(options, docs, texts) as reading, on_cluster(options.cluster):
+        batches: Any = read_inputs(texts, reading, "Filtering")
+        batches = list(batches) if are_files else batches
+        report = filter_batches(judge, options.keep, batches, groups)
+    if are_files:
+        texts = [row for batch in batches for row in _rows_in(batch)]
+    require(is_table(texts) or len(texts) == report.records, "filter takes one table at a time")
+    return replace(report, rows=rows_of(texts, report.mask))
+
+
+def _rows_in(batch: Batch) -> Sequence[Any]:
+    return batch.records() if batch.records else batch.texts.strings()
+
+
+def _groups_of(texts: Any, field: str) -> list[Any]:
+    if is_table(texts):
+        return list(column_values(texts, field, "by"))
+    require(all(isinstance(each, Mapping) for each in texts), "--by needs records or a table")
+    try:
+        return [find_field(record, field) for record in texts]
+    except RecordError as error:
+        raise InputError(f"a record has {error}") from None
+
+
+def annotate_files(
+    options: AnnotateOptions,
+    annotator: Annotator,
+    identity: Callable[[], object],
+    docs: str = "line",
 ) -> None:
-    """Write each record with its scores. `identity` tells this model's outputs from others'."""
+    """Write each record with new fields. `identity` tells this model's outputs from others'."""
     paths = as_paths(options.files)
-    with reading_with(options, "line", paths) as reading, on_cluster(options.cluster):
+    with reading_with(options, docs, paths) as reading, on_cluster(options.cluster):
         jobs = plan_scoring(list_sources(paths, reading), options.output, paths)
-        _refuse_rejects_among(jobs, options.rejects)
-        write_scores(model, identity, jobs, reading, options.prefix)
+        _refuse_side_files_among(jobs, options.rejects)
+        write_scores(annotator, identity, jobs, reading)
         clear_stale(jobs, options.output, paths)
 
 
-def _refuse_rejects_among(jobs: Sequence[Job], rejects: Output | None) -> None:
-    if rejects:
-        refuse_overwriting((), [*(job.path for job in jobs), Path(rejects)])
+def _refuse_side_files_among(jobs: Sequence[Job], *others: Output | None) -> None:
+    if any(others):
+        refuse_overwriting((), [*(job.path for job in jobs), *(Path(p) for p in others if p)])

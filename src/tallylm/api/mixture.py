@@ -13,7 +13,7 @@ from tallylm._base import progress
 from tallylm._base.errors import InputError, require
 from tallylm._base.options import takes
 from tallylm._io.files import Output, refuse_overwriting
-from tallylm.api.model import Model, load
+from tallylm.api.model import Model, language_model
 from tallylm.api.options import MixOptions
 from tallylm.api.reading import paths_among, reading_with
 from tallylm.api.storage import (
@@ -56,7 +56,7 @@ def mix(models: Sequence[Model | Output], tune: Inputs | None = None, **keywords
     if output is not None:
         check_model_destination(Path(output), paths_among(tune), options.rejects)
         require(not names_arpa(Path(output)), NO_ARPA)
-    loaded = [model if isinstance(model, Model) else load(model) for model in models]
+    loaded = [language_model(model, "mix") for model in models]
     outputs = [Path(path) for path in (output, options.rejects) if path]
     refuse_overwriting([model.path for model in loaded if model.path], outputs)
     sets_loops = any("loops" in dict(model.chosen) for model in loaded)

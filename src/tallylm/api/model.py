@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,18 +11,17 @@ from tallylm._base.arrays import Array
 from tallylm._base.errors import ModelFileError, OptionError, require
 from tallylm._base.options import given, method_takes, takes
 from tallylm._io.files import Output, refuse_overwriting
-from tallylm._io.store import FileWatch
 from tallylm._runtime.parallel import limit_threads, map_anywhere, on_cluster
-from tallylm.api.corpus import filtered, score_to_files
+from tallylm.api.corpus import annotate_files, by_bits, filtered
+from tallylm.api.corpus_options import FilterOptions, ScoreFilesOptions
+from tallylm.api.opened import Opened
 from tallylm.api.options import (
     EvaluateOptions,
     ExplainOptions,
-    FilterOptions,
     GenerateOptions,
     LoadOptions,
     NextTokenOptions,
     RunOptions,
-    ScoreFilesOptions,
     ScoreOptions,
     UpdateOptions,
 )
@@ -40,8 +38,10 @@ from tallylm.api.storage import (
     write_model,
     write_wiring,
 )
-from tallylm.evaluation.metrics import Evaluation, Scores, adaptation_of, evaluate, score_batch
+from tallylm.corpus.score import Annotator
+from tallylm.evaluation.metrics import Evaluation, Scorer, Scores, adaptation_of, evaluate
 from tallylm.interface import LanguageModel, State, Stored
+from tallylm.models.classifier.base import Labeller
 from tallylm.text.documents import Documents
 from tallylm.text.formats.outputs import Kind, kind_of_file
 from tallylm.text.formats.readers import Inputs, read_inputs
@@ -51,13 +51,13 @@ from tallylm.text.tokenizers import Tokenizer
 # Explaining, filtering and generating are imported on first use, so that scoring starts sooner.
 if TYPE_CHECKING:
     from tallylm.analysis.explanation import Explanation
-    from tallylm.corpus.filter import FilterReport
+    from tallylm.corpus.report import FilterReport
 
 _RECOVERABLE = "Training text can be recovered from this model. Share it as you would the text."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Model:
+class Model(Opened):
     """A fitted or loaded model. It never changes, and threads may share it.
 
     Get one from `fit`, `load` or `mix`. Wherever a method takes `texts`, a string is a document
@@ -71,10 +71,7 @@ class Model:
 
     core: LanguageModel
     origin: Origin
-    path: Path | None = None
-    checksum: str | None = None
     chosen: tuple[tuple[str, Any], ...] = ()  # from `with_options`
-    watches: Sequence[FileWatch] = ()  # of mapped files
     bases: dict[Path, str] = field(default_factory=dict)  # the file that it is an update of
     _scorers: dict[bool | None, "Model"] = field(default_factory=dict, init=False)
 
@@ -100,8 +97,10 @@ class Model:
         return self.tokenizer.vocabulary
 
     @method_takes(EvaluateOptions)
-    def evaluate(self, texts: Inputs, **keywords: Any) -> Evaluation:
+    def evaluate(self, texts: Inputs, **keywords: Any) -> Evaluation | Any:
         """Measure loss, perplexity, bits a byte and accuracy, as one result for all the text.
+
+        With labels it gives a `Separation` instead: how well `filter` would tell them apart.
 
         Examples:
             >>> result = model.evaluate(["the dog ran"])
@@ -109,6 +108,8 @@ class Model:
             (4, 5.3)
         """
         options = EvaluateOptions(texts=texts, **keywords)
+        if options.label is not None or options.labels is not None:
+            return self._separation(options)
         with self._unchanged(), reading_with(options, self.origin.docs, texts) as reading:
             core = self._core(options.recency, True)
             batches, sketch = read_inputs(texts, reading, "Evaluating"), self.origin.sketch
@@ -116,6 +117,16 @@ class Model:
             return evaluate(
                 core, batches, reading.docs, options.window, options.stride, sketch, learner
             )
+
+    def _separation(self, options: EvaluateOptions) -> Any:
+        from tallylm.evaluation.labels import separation_by_rate
+        from tallylm.text.labels import read_labelled
+
+        rates, texts = self._paired(options.against, options.recency).rates, options.texts
+        with reading_with(options, "line", texts) as reading:
+            field, docs = options.label or "label", options.docs
+            batches = read_labelled(texts, reading, field, options.labels, docs)
+            return separation_by_rate(rates, batches, options.positive)
 
     @method_takes(ScoreOptions)
     def score(self, texts: Inputs, **keywords: Any) -> Scores:
@@ -128,8 +139,9 @@ class Model:
         """
         options = ScoreOptions(texts=texts, **keywords)
         with reading_with(options, "line", texts) as reading, on_cluster(options.cluster):
-            score = partial(score_batch, self._scorer(options.recency))
-            return Scores.join(map_anywhere(score, read_inputs(texts, reading, "Scoring")))
+            scorer = self._paired(options.against, options.recency)
+            parts = list(map_anywhere(scorer, read_inputs(texts, reading, "Scoring")))
+        return Scores.join(parts) if parts else scorer.of_nothing()
 
     @method_takes(ExplainOptions)
     def explain(
@@ -162,12 +174,18 @@ class Model:
         """
         options = ScoreFilesOptions(files=files, output=output, **keywords)
         refuse_overwriting([self.path] if self.path else [], [Path(output) if output else None])
-        scorer = self._scorer(options.recency)
-        score_to_files(options, scorer, scorer._identity)
+        scorer, prefix = self._paired(options.against, options.recency), options.prefix
+        typical = scorer.of_nothing().columns(prefix)
+        annotator = Annotator(partial(scorer.columns, prefix), typical, "Scoring")
+        annotate_files(options, annotator, partial(_identity_of, scorer))
 
     @method_takes(FilterOptions)
-    def filter(self, files: Inputs, output: Output, **keywords: Any) -> "FilterReport":
+    def filter(
+        self, files: Inputs, output: Output | None = None, **keywords: Any
+    ) -> "FilterReport":
         r"""Copy the records with the fewest bits a byte, unchanged, and say how many went where.
+
+        With no `output`, it takes strings and tables too, and the report holds those that stay.
 
         Examples:
             >>> _ = Path("lines.txt").write_text("zebra quagga\nthe cat sat\n")
@@ -175,10 +193,9 @@ class Model:
             (1, 'the cat sat\n')
         """
         options = FilterOptions(files=files, output=output, **keywords)
-        against, recency = options.against, options.recency
-        require(isinstance(against, Model | None), "--against takes a Model, which `load` gives")
-        second = against._scorer(recency) if against else None
-        return filtered(options, self._scorer(recency), second, options.reuse_scores)
+        scorer = self._paired(options.against, options.recency)
+        rating = by_bits(options, scorer, options.reuse_scores)
+        return filtered(options, rating, partial(_identity_of, scorer))
 
     @method_takes(GenerateOptions)
     def generate(self, prompt: str = GenerateOptions.prompt, **keywords: Any) -> str:
@@ -369,25 +386,14 @@ class Model:
             self._scorers[recency] = replace(self, chosen=chosen)
         return self._scorers[recency]
 
+    def _paired(self, against: "Model | None", recency: bool | None) -> Scorer:
+        problem = "--against takes a language Model, which `load` gives"
+        require(isinstance(against, Model | None), problem)
+        return Scorer(self._scorer(recency), against._scorer(recency) if against else None)
+
     def _identity(self) -> object:
         settings = sorted(pair for pair in self.chosen if pair[0] != "device")
         return identity_of(self.core, self.origin, self.checksum), settings
-
-    def check_files(self) -> None:
-        """Raise `ModelFileError` if a file that the model maps has been overwritten in place.
-
-        Examples:
-            >>> model.check_files()  # every scoring call does this
-        """
-        for watch in self.watches:
-            watch.check()
-
-    @contextmanager
-    def _unchanged(self) -> Iterator[None]:
-        """Let no result out that was read from a file while it was being overwritten."""
-        self.check_files()
-        yield
-        self.check_files()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A loaded model pickles as its path, which each process opens for itself."""
@@ -400,9 +406,15 @@ class Model:
         return f"<tallylm.Model {self.kind}, {len(self.tokenizer):,} {self.tokenizer.spec} tokens>"
 
 
+def _identity_of(scorer: Any) -> object:
+    return [model._identity() for model in (scorer.model, scorer.against) if model]
+
+
 @takes(LoadOptions)
-def load(path: Output, **keywords: Any) -> Model:
-    """Open a model. A `.tally` file is checked whole and, if large, mapped into memory.
+def load(path: Output, **keywords: Any) -> Model | Any:
+    """Open a `Model`, or a `Classifier` if the file holds one.
+
+    A `.tally` file is checked whole and, if large, mapped into memory.
 
     Examples:
         >>> model.save("pets.arpa")
@@ -417,7 +429,21 @@ def load(path: Output, **keywords: Any) -> Model:
         return Model(kind.open(rest), Origin(prefix, "file"))
     with limit_threads(options.threads):
         core, origin, checksum, watches = read_model(Path(path), tokens)
-    return Model(core, origin, Path(path).absolute(), checksum, watches=watches)
+    file: dict[str, Any] = {"path": Path(path).absolute(), "checksum": checksum, "watches": watches}
+    if isinstance(core, Labeller):
+        from tallylm.api.classifier import Classifier
+
+        return Classifier(core, origin, **file)
+    return Model(core, origin, **file)
+
+
+def language_model(model: Any, doing: str) -> Model:
+    """A model, or that of a file, which must not be a classifier."""
+    loaded = load(model) if isinstance(model, str | os.PathLike) else model
+    if not isinstance(loaded, Model):
+        name = getattr(loaded, "name", "this")
+        raise OptionError(f"{doing} takes a language model, and {name} is not one")
+    return loaded
 
 
 def names_model(name: str) -> bool:
@@ -427,19 +453,19 @@ def names_model(name: str) -> bool:
     return bool(is_named) or kind_of_file(path) is Kind.MODEL
 
 
-def load_among(path: Output, tokens: str | None) -> Model:
+def load_among(path: Output, tokens: str | None) -> Any:
     """One of several models, where `tokens` is for those that hold no tokenizer."""
     return load(path, tokens=tokens if names_arpa(Path(path)) else None)
 
 
 def _reload(
-    path: Path, tokens: str | None, checksum: str, chosen: tuple[tuple[str, Any], ...], *kind: type
-) -> Model:
+    path: Path, tokens: str | None, checksum: str, chosen: tuple[Any, ...] = (), *kind: type
+) -> Any:
     """`kind` is there so that unpickling imports a plug-in's module."""
     model = load(path, tokens=tokens)
     if model.checksum != checksum:
         raise ModelFileError(f"{path} has changed since the model was pickled")
-    return replace(model, chosen=chosen)
+    return replace(model, chosen=chosen) if chosen else model
 
 
 def _unflatten(stored: Stored, kind: type, chosen: tuple[tuple[str, Any], ...]) -> Model:

@@ -5,14 +5,13 @@ do are named in quotes, and are checked where the value is used. The classes hav
 or `repr`, which would double the time of this import.
 """
 
-import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from tallylm._base.errors import require
-from tallylm._base.options import Options, Range, options_of
+from tallylm._base.options import Options, Range, Setting, options_of
 from tallylm.decoding import Sampling
 from tallylm.decoding.regulators.settings import Regulate
 from tallylm.decoding.regulators.settings import Regulation as Regulation  # for its flags
@@ -35,6 +34,8 @@ if TYPE_CHECKING:
 
 FileName = str | os.PathLike[str]
 Seed = Annotated[int, Range(0)]
+Label = str | int | float | bool
+Labels = Annotated[Any, Setting()]
 Threads = Annotated[int | None, Range(1)]
 
 
@@ -127,8 +128,11 @@ class FitOptions(
     """The options of `fit`.
 
     Attributes:
-        model: ram, kn, beam, ram-transformer, token-clusters, bit-clusters, gpt, looped, or a
-            plug-in's module:Class.
+        model: ram, kn, beam, ram-transformer, token-clusters, bit-clusters, gpt, looped,
+            classifier, or a plug-in's module:Class.
+        label: Fit a classifier, on this field of the records. For plain text, `folder` or `file`
+            takes each label from a name, and `__label__` reads fastText's lines.
+        labels: Fit a classifier, on one label or a list of them for each text.
         seconds: For gpt and looped, train for so long. For ram-transformer, the most time for
             finding a program.
         regulate: For gpt and looped, add the regulators' terms to the loss.
@@ -143,6 +147,8 @@ class FitOptions(
         TransformerOptions,
     )
 
+    label: str | None = None
+    labels: Labels = None
     regulate: Regulate = False
 
 
@@ -235,7 +241,7 @@ class LoadOptions(Options):
     """The options of `load`.
 
     Attributes:
-        path: A .tally file, an ARPA file, or hf:NAME for a Hugging Face model or folder.
+        path: A .tally, ARPA or fastText file, or hf:NAME for a Hugging Face model or folder.
         tokens: For an ARPA file, how to cut text. By default, into words.
         threads: How many threads to use. By default, one for each core.
     """
@@ -289,15 +295,41 @@ class NextTokenOptions(_WindowOptions):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class EvaluateOptions(_WindowOptions, ReadOptions):
+class LabelOptions(ReadOptions):
+    """What every call that tests on labelled text shares.
+
+    Attributes:
+        label: The field with the true labels, or `folder`, `file` or `__label__`. By default, as a
+            classifier was trained.
+        labels: The true label of each text, or a list of them.
+        positive: Measure the area under the curve and the best cut-off for this label.
+    """
+
+    label: str | None = None
+    labels: Labels = None
+    positive: Label | None = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class EvaluateOptions(_WindowOptions, LabelOptions):
     """The options of `eval`.
 
     Attributes:
         adapt: Let a copy of the model learn from each token once it has scored it.
+        against: With labels, rank by the difference from this second model's score.
     """
 
     texts: "Inputs" = field(kw_only=False)
     adapt: bool = False
+    against: "Model | None" = None
+
+    def check(self) -> None:
+        if self.label is None and self.labels is None:
+            require(self.against is None, "--against needs labelled records; give --label")
+            require(self.positive is None, "--positive needs labelled records; give --label")
+        else:
+            is_whole = not (self.adapt or self.window or self.stride)
+            require(is_whole, "with --label, records are scored whole, with no --window or --adapt")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -307,84 +339,13 @@ class ScoreOptions(ReadOptions):
     Attributes:
         recency: Let ram learn from the document as it reads. Off by default, since it makes
             repeated junk look fluent.
+        against: Also give the difference from this second model's bits a byte.
     """
 
     texts: "Inputs" = field(kw_only=False)
-    recency: bool | None = None
-    cluster: Any = None
-
-
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class ScoreFilesOptions(ReadOptions):
-    """The options of `score`.
-
-    Attributes:
-        output: A folder, or a file whose suffix names its format. By default, standard output.
-        prefix: What the names of the new fields start with.
-        recency: Let ram learn from the document as it reads. Off by default.
-    """
-
-    files: "Inputs" = field(kw_only=False)
-    output: FileName | None = field(default=None, kw_only=False)
-    prefix: str = "lm_"
-    recency: bool | None = None
-    cluster: Any = None
-
-
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class FilterScoredOptions(ReadOptions):
-    """The options of `filter_scored`.
-
-    Attributes:
-        output: A file, a folder, or - for standard output.
-        keep: Keep this share of the records that have text, the best first.
-        max_bits_per_byte: Drop what scores above this.
-        min_bits_per_byte: Drop what scores below this.
-        dropped: Save the rest here.
-        by: Cut the records with each value of this field separately.
-        prefix: What the names of the fields with earlier scores start with.
-        keep_repetitive: Do not drop degenerate repetition.
-    """
-
-    files: "Inputs" = field(kw_only=False)
-    output: FileName = field(kw_only=False)
-    keep: float | None = None
-    max_bits_per_byte: float | None = None
-    min_bits_per_byte: float | None = None
-    dropped: FileName | None = None
-    by: str | None = None
-    prefix: str = ScoreFilesOptions.prefix
-    keep_repetitive: bool = False
-    cluster: Any = None
-
-    def check(self) -> None:
-        limits = (self.keep, self.max_bits_per_byte, self.min_bits_per_byte)
-        require(limits != (None,) * 3, "give --keep, --max-bits-per-byte or --min-bits-per-byte")
-        require(None in limits[:2], "give --keep or --max-bits-per-byte, not both")
-        require(0 <= (self.keep or 0) <= 1, "--keep takes a fraction from 0 to 1")
-        lowest, highest = self.bounds
-        require(lowest <= highest, "--min-bits-per-byte must be a number below --max-bits-per-byte")
-
-    @property
-    def bounds(self) -> tuple[float, float]:
-        """The lowest and the highest score that may stay."""
-        least, most = self.min_bits_per_byte, self.max_bits_per_byte
-        return -math.inf if least is None else least, math.inf if most is None else most
-
-
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class FilterOptions(FilterScoredOptions):
-    """The options of `filter`.
-
-    Attributes:
-        against: Rank by the difference from this second model's score.
-        reuse_scores: Use the scores that the records already hold.
-        recency: Let ram learn from the document as it reads. Off by default.
-    """
-
     against: "Model | None" = None
-    reuse_scores: bool = False
     recency: bool | None = None
+    cluster: Any = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -431,12 +392,12 @@ class ExplainOptions(ReadOptions):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class CompareOptions(ReadOptions):
+class CompareOptions(LabelOptions):
     """The options of `compare`.
 
     Attributes:
         models: Models, their files, or kinds to fit such as `kn,order=3`. A dictionary names them.
-        on: The test text.
+        on: The test text, with labels if the models are classifiers.
         train: Fit kinds such as kn,order=3 on this text.
         output: Write a page to this .html file.
         window: Cut the text into blocks of so many bytes that start with no context.

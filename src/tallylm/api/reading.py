@@ -48,14 +48,20 @@ def as_paths(files: Inputs) -> list[Path]:
     names = [name for name in listed if isinstance(name, str | os.PathLike)]
     require(
         len(names) == len(listed),
-        "this call takes names of files; for a table or texts in memory, use `score`",
+        "with an output, this call takes names of files; for a table or texts in memory, use "
+        "`score`, `classify`, or `filter` with no output",
     )
     return list(map(Path, names))
 
 
 @contextmanager
-def reading_with(options: ReadOptions, default_docs: str, texts: Inputs) -> Iterator[Reading]:
-    """How to read `texts`, under the options' limit on threads and with their rejects file."""
+def reading_with(
+    options: ReadOptions, default_docs: str, texts: Inputs, sets_aside: bool = True
+) -> Iterator[Reading]:
+    """How to read `texts`, under the options' limit on threads and with their rejects file.
+
+    Without `sets_aside`, the bad records are passed over, for a later reading to list.
+    """
     reading = Reading(
         options.docs or default_docs,
         options.field,
@@ -68,6 +74,8 @@ def reading_with(options: ReadOptions, default_docs: str, texts: Inputs) -> Iter
     rejects = Path(options.rejects) if options.rejects else None
     if rejects:
         check_rejects(rejects, paths_among(texts))
+    if rejects and not sets_aside:
+        reading, rejects = replace(reading, on_bad_record=lambda bad: None), None
     with limit_threads(options.threads), setting_aside(reading, rejects) as reading:
         yield reading
 

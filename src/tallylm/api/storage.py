@@ -1,10 +1,11 @@
 """Model files: where one may be written, what it holds, and how it is read back."""
 
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, cast, get_args
 
 import numpy as np
 
@@ -15,14 +16,16 @@ from tallylm._io import store
 from tallylm._io.files import STANDARD_STREAM, Output, is_within, refuse_overwriting, replacing
 from tallylm._io.store import fingerprint
 from tallylm.interface import ASSEMBLED_KINDS, BUILT_IN_KINDS, LanguageModel, Stored, find_kind
+from tallylm.models.classifier.base import Labeller
 from tallylm.models.common import wiring_text
 from tallylm.text.formats.outputs import Kind, check_output, kind_of_file, open_output
 from tallylm.text.formats.records import DOCS
-from tallylm.text.formats.sources import head_of, without_compression
+from tallylm.text.formats.sources import FASTTEXT_MAGIC, head_of, without_compression
 from tallylm.text.framing import Normalization
 from tallylm.text.sketch import Sketch
 from tallylm.text.tokenizers import Unit, restore_tokenizer
 
+CLASSIFIER, FASTTEXT = "classifier", "fasttext"
 NO_ARPA = "only a kn model can be written as ARPA"
 
 
@@ -81,6 +84,43 @@ def flatten(model: LanguageModel, origin: Origin) -> Stored:
     arrays = {f"model.{name}": array for name, array in stored.arrays.items()}
     arrays |= {f"tokenizer.{name}": array for name, array in tokenizer.arrays().items()}
     return Stored(settings, arrays | ({"sketch": origin.sketch.hashes} if origin.sketch else {}))
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """How a classifier's training text was read."""
+
+    kind: str
+    docs: str = "line"
+    field: str = "label"
+    labels_are_text: bool = True  # or else numbers or booleans, spelled as in JSON
+    folder_docs: str | None = None  # what a document was in a label's folder, if that was chosen
+
+
+def flatten_classifier(model: Labeller, origin: Labelling) -> Stored:
+    require(origin.kind == CLASSIFIER, "a fastText model is used as it is; copy its file")
+    stored = cast(Any, model).stored()
+    return Stored({"written_by": __version__, **asdict(origin), **stored.settings}, stored.arrays)
+
+
+def rebuild_classifier(stored: Stored) -> tuple[Labeller, Labelling]:
+    from tallylm.models.classifier.model import TableClassifier
+
+    model = TableClassifier.restore(stored)
+    origin = Labelling(*(stored.settings[each.name] for each in fields(Labelling)))
+    if not (origin.docs in DOCS and origin.folder_docs in (None, *DOCS) and origin.field.strip()):
+        raise ValueError("it names an unknown kind of document")
+    values = [] if origin.labels_are_text else map(json.loads, model.labels)
+    if not all(isinstance(value, int | float) for value in values):
+        raise ValueError("its labels are not numbers")
+    return model, origin
+
+
+def write_classifier(path: Path, model: Labeller, origin: Labelling) -> None:
+    stored = flatten_classifier(model, origin)
+    check_model_destination(path)
+    require(not names_arpa(path), NO_ARPA)
+    store.write(path, stored.settings, stored.arrays)
 
 
 def identity_of(model: LanguageModel, origin: Origin, checksum: str | None) -> list[object]:
@@ -168,14 +208,14 @@ def pretrained_kind(name: str) -> Any:
 class Loaded(NamedTuple):
     """What reading a model file gives."""
 
-    model: LanguageModel
-    origin: Origin
+    model: Any  # a `LanguageModel` with its `Origin`, or a `Labeller` with its `Labelling`
+    origin: Any
     checksum: str  # or for an ARPA file, anything else that changes when the file does
     watches: Sequence[store.FileWatch] = ()
 
 
 def read_model(path: Path, tokens: str | None) -> Loaded:
-    """Read a `.tally` or an ARPA file, whichever its first bytes say it is."""
+    """Read a `.tally`, ARPA or fastText file, whichever its first bytes say it is."""
     if not path.is_file():
         raise ModelFileError(f"there is no model file {path}")
     head = head_of(path)
@@ -183,20 +223,31 @@ def read_model(path: Path, tokens: str | None) -> Loaded:
         raise ModelFileError(
             f"{path} is a KenLM binary file, which only KenLM reads; use the ARPA file behind it"
         )
-    if store.is_model_file(head):
+    status = path.stat()
+    stamp = f"{status.st_size} {status.st_mtime_ns}"
+    if store.is_model_file(head) or head.startswith(FASTTEXT_MAGIC):
         if path != without_compression(path):
             raise ModelFileError(f"{path} is compressed; unpack it, since a model is mapped")
-        loaded = _read_tally(path)
+        loaded = _read_tally(path) if store.is_model_file(head) else _read_fasttext(path, stamp)
+        if isinstance(loaded.model, Labeller):
+            require(tokens is None, f"{path} is a classifier, which takes no --tokens")
+            return loaded
         spec = loaded.model.tokenizer.spec
         require(tokens in (None, spec), f"{path} holds its own tokenizer, {spec}; drop --tokens")
         return loaded
     from tallylm.models.kneser_ney import KneserNeyModel
     from tallylm.models.kneser_ney.arpa_reader import read_arpa
 
-    status = path.stat()
     imported = KneserNeyModel(*read_arpa(path, tokens or "word"))
     origin = Origin(registered_name(KneserNeyModel), "line")
-    return Loaded(imported, origin, f"{status.st_size} {status.st_mtime_ns}")
+    return Loaded(imported, origin, stamp)
+
+
+def _read_fasttext(path: Path, stamp: str) -> Loaded:
+    from tallylm.models.classifier.fasttext.model import FastTextModel
+
+    model = FastTextModel.open(path)
+    return Loaded(model, Labelling(FASTTEXT), stamp, model.watches)
 
 
 def _read_tally(path: Path) -> Loaded:
@@ -205,9 +256,9 @@ def _read_tally(path: Path) -> Loaded:
         what = "opens with tallylm.ramnet.load" if "ramnet" in settings else "is a checkpoint"
         raise ModelFileError(f"{path} is no language model: it {what}")
     try:
-        return Loaded(
-            *rebuild(Stored(settings, arrays)), checksum, store.FileWatch.over(path, arrays)
-        )
+        restore = rebuild_classifier if settings["kind"] == CLASSIFIER else rebuild
+        model, origin = restore(Stored(settings, arrays))
+        return Loaded(model, origin, checksum, store.FileWatch.over(path, arrays))
     except (OptionError, MemoryError) as error:
         raise ModelFileError(f"cannot load {path}: {error}") from None
     except store.MALFORMED as error:

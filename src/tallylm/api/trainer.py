@@ -3,13 +3,14 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tallylm._base.errors import needing_extra, require
 from tallylm._base.options import options_of, refuse_unknown, refusing_unknown, takes
 from tallylm._io.files import Output, beside, refuse_overwriting
-from tallylm.api.model import Model, load
+from tallylm.api.model import Model, language_model, load
 from tallylm.api.options import (
     DemoOptions,
     FitOptions,
@@ -18,7 +19,7 @@ from tallylm.api.options import (
     UpdateFileOptions,
 )
 from tallylm.api.reading import encode_training_text, learning_with, memory_limit, paths_among
-from tallylm.api.storage import NO_ARPA, check_model_destination, names_arpa
+from tallylm.api.storage import CLASSIFIER, NO_ARPA, check_model_destination, names_arpa
 from tallylm.decoding.regulators.settings import Regulate, regulation_of
 from tallylm.evaluation.metrics import Evaluation
 from tallylm.interface import ASSEMBLED_KINDS, ModelKind, find_kind, with_defaults
@@ -30,8 +31,8 @@ _DEMO_KINDS, _DEMO_PROMPT = ("ram", "beam"), "The value of the "
 
 
 @takes(FitOptions)
-def fit(texts: Inputs, model: str | type = FitOptions.model, **keywords: Any) -> Model:
-    """Fit a language model on strings, files or a table.
+def fit(texts: Inputs, model: str | type = FitOptions.model, **keywords: Any) -> Model | Any:
+    """Fit a language `Model` on strings, files or a table, or with labels a `Classifier`.
 
     `model` is a kind's name or its class. An option of another kind is refused. A plug-in's
     options, and a network's such as `width`, may be keywords or entries of `settings`.
@@ -42,6 +43,12 @@ def fit(texts: Inputs, model: str | type = FitOptions.model, **keywords: Any) ->
         'cat'
     """
     options = FitOptions(texts=texts, model=model, **keywords)
+    if options.model == CLASSIFIER or options.label is not None or options.labels is not None:
+        from tallylm.api.classifier import fit_classifier
+
+        problem = "labels fit a classifier, and not --model " + str(model)
+        require(options.model in (CLASSIFIER, FitOptions.model), problem)
+        return fit_classifier(options)
     return fit_plan(options, plan_of(options, options.regulate))
 
 
@@ -125,7 +132,8 @@ def update(model: Output, texts: Inputs, output: Output, **keywords: Any) -> Mod
     within_limit = options.values_of(LearnOptions, memory=None, scratch=None)
     with memory_limit(options, output):
         # The old model is let go before saving, since Windows cannot replace a mapped file.
-        updated = load(model, tokens=options.tokens).update(texts, **within_limit)
+        loading = partial(load, model, tokens=options.tokens)
+        updated = language_model(loading(), "update").update(texts, **within_limit)
         updated.save(output)
     return updated
 

@@ -18,12 +18,14 @@ from tallylm.cli.options import (
     flags,
     gate_settings,
     load,
+    load_for,
     regulation,
     with_settings,
 )
 from tallylm.cli.terminal import (
     show,
     show_comparison,
+    show_evaluation,
     show_explanation,
     show_filter_report,
     show_task,
@@ -34,6 +36,9 @@ _ANY_FILES = Argument(["files"], metavar="FILE...", nargs=-1, type=PATH)
 _MODELS = Argument(["models"], metavar="MODEL...", nargs=-1, required=True)
 _MODEL = Argument(["model"]), flags("LoadOptions", "tokens")
 _UPDATING = flags("UpdateFileOptions", required="output", without="model")
+_EVALUATING = flags("EvaluateOptions"), flags("EvaluateLabelsOptions", "cluster")
+_BY_LABEL = flags("FilterByLabelOptions", "label", "min_probability")
+_EXPLAINING = flags("ExplainOptions"), flags("ExplainLabelOptions", "label")
 _RUNNING = flags("RunOptions", "loops", "device")
 _JSON = Option(["--json", "as_json"], is_flag=True, help="Print one JSON object.")
 _LIST = Option(["--list", "listing"], is_flag=True, help="Name the tasks.")
@@ -51,7 +56,7 @@ def app() -> None:
     """Language models that fit on a CPU in seconds.
 
     FILE is a file or a folder, compressed or not, or - for standard input.
-    MODEL is a .tally file, an ARPA file, or hf:NAME for a Hugging Face model.
+    MODEL is a .tally file, an ARPA file, a fastText file, or hf:NAME for a Hugging Face model.
     """
 
 
@@ -74,7 +79,7 @@ def demo(**options: Any) -> None:
 
 @app.command(params=[_FILES, flags("FitOptions", required="output"), *_GATES, _JSON])
 def fit(files: list[Path], as_json: bool, **options: Any) -> None:
-    """Fit a model on text."""
+    """Fit a language model on text, or with --label a classifier."""
     started = time.perf_counter()
     fitted = tallylm.fit(files, **with_settings(regulation(options)))
     _show_written(fitted, options["output"], started, as_json)
@@ -114,37 +119,50 @@ def mix(models: list[str], as_json: bool, **options: Any) -> None:
 @app.command(params=[*_MODEL, _EXPORTED])
 def export(model: str, output: str, **options: Any) -> None:
     """Convert between .tally and ARPA, or write a wiring as .toml."""
-    load(model, options).export(output)
+    load_for(model, options, "LoadOptions", None).export(output)
 
 
-@app.command("eval", params=[*_MODEL, _FILES, flags("EvaluateOptions"), _RUNNING, _JSON])
+@app.command("eval", params=[*_MODEL, _FILES, *_EVALUATING, _RUNNING, _JSON])
 def evaluate(model: str, files: list[Path], as_json: bool, **options: Any) -> None:
-    """Measure loss, perplexity, bits a byte and accuracy."""
-    show(asdict(load(model, options).evaluate(files, **given(options))), as_json)
+    """Measure a language model's loss, or how well a model finds labels."""
+    loaded = load_for(model, options, "EvaluateOptions", "EvaluateLabelsOptions")
+    show_evaluation(asdict(loaded.evaluate(files, **given(options))), as_json)
 
 
 @app.command(params=[*_MODEL, _FILES, flags("ScoreFilesOptions"), _RUNNING])
 def score(model: str, files: list[Path], **options: Any) -> None:
     """Add scores to each line or record."""
-    load(model, options).score_files(files, **given(options))
+    load_for(model, options, "ScoreFilesOptions", None).score_files(files, **given(options))
+
+
+@app.command(params=[Argument(["model"]), _FILES, flags("ClassifyFilesOptions")])
+def classify(model: str, files: list[Path], **options: Any) -> None:
+    """Add a classifier's label and its probability to each line or record."""
+    loaded = load_for(model, options | {"tokens": None}, None, "ClassifyFilesOptions")
+    loaded.classify_files(files, **given(options))
 
 
 @app.command(
     "filter",
-    params=[*_MODEL, _ANY_FILES, flags("FilterOptions", required="output"), _RUNNING, _JSON],
+    params=[
+        *_MODEL,
+        _ANY_FILES,
+        flags("FilterOptions", required="output"),
+        _BY_LABEL,
+        _RUNNING,
+        _JSON,
+    ],
 )
-def filter_(
-    model: str, files: list[Path], against: str | None, as_json: bool, **options: Any
-) -> None:
-    """Keep the records that a model finds most like its text.
+def filter_(model: str, files: list[Path], as_json: bool, **options: Any) -> None:
+    """Keep the records that a language model finds most like its text, or that have a label.
 
     With --reuse-scores, MODEL may be left out.
     """
-    from tallylm.api.model import load_among, names_model
+    from tallylm.api.model import names_model
 
     if options["reuse_scores"] and not names_model(model):
-        needing_model = {"against": against} | {
-            name: options.pop(name) for name in ("tokens", "loops", "device", "recency")
+        needing_model = {
+            n: options.pop(n) for n in ("against", "tokens", "loops", "device", "recency")
         }
         if extra := given(needing_model):
             raise click.UsageError(f"--{min(extra)} needs MODEL")
@@ -153,20 +171,29 @@ def filter_(
     elif not files:
         raise click.UsageError("name a MODEL and at least one FILE")
     else:
-        if against:  # it shares the device, and for an ARPA file the tokens
-            second = load_among(against, options["tokens"])
-            options["against"] = second.with_options(device=options["device"])
-        report = load(model, options).filter(files, **given(options))
+        loaded = load_for(model, options, "FilterOptions", "FilterByLabelOptions")
+        report = loaded.filter(files, **given(options))
+    _show_kept(report, options, as_json)
+
+
+@app.command(params=[_FILES, flags("SelectOptions", required="output like keep"), _JSON])
+def select(files: list[Path], as_json: bool, **options: Any) -> None:
+    """Keep the records that are most like some examples."""
+    _show_kept(tallylm.select(files, **given(options)), options, as_json)
+
+
+def _show_kept(report: "tallylm.FilterReport", options: dict[str, Any], as_json: bool) -> None:
     piped = "-" in (options["output"], options["dropped"])
     with redirect_stdout(sys.stderr if piped else sys.stdout):
-        show_filter_report(asdict(report), as_json)
+        show_filter_report(report.totals(), as_json)
 
 
 @app.command(params=[*_MODEL, flags("GenerateOptions"), *_GATES, _JUDGES, _RUNNING])
 def generate(model: str, **options: Any) -> None:
     """Continue a prompt."""
     options = regulation(options)
-    loaded, prompt = load(model, options), given(options).get("prompt", "")
+    loaded = load_for(model, options, "GenerateOptions", None)
+    prompt = given(options).get("prompt", "")
     pieces = loaded.stream(**given(options))
     watched = sys.stdout.isatty()
     sys.stdout.write(prompt if watched and loaded.core.answer(prompt) is None else "")
@@ -175,18 +202,19 @@ def generate(model: str, **options: Any) -> None:
     print()
 
 
-@app.command(params=[*_MODEL, _FILES, flags("ExplainOptions"), _COLOR, _RUNNING, _JSON])
+@app.command(params=[*_MODEL, _FILES, *_EXPLAINING, _COLOR, _RUNNING, _JSON])
 def explain(
     model: str, files: list[Path], color: bool | None, as_json: bool, **options: Any
 ) -> None:
-    """Colour a text, or a trace of `generate`, by surprise."""
-    explanation = load(model, options).explain(files, **given(options))
+    """Colour a text, or a trace of `generate`, by surprise, or by what decided its label."""
+    loaded = load_for(model, options, "ExplainOptions", "ExplainLabelOptions")
+    explanation = loaded.explain(files, **given(options))
     show_explanation(explanation, as_json, color, options["output"])
 
 
 @app.command(params=[_MODELS, flags("CompareOptions", required="on"), _JSON])
 def compare(as_json: bool, **options: Any) -> None:
-    """Set models side by side on the same bytes."""
+    """Set models side by side on the same text."""
     show_comparison(tallylm.compare(**given(options)), as_json)
 
 

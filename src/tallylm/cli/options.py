@@ -11,7 +11,15 @@ from typing import Any, Literal, get_args, get_origin
 import click
 
 import tallylm
-from tallylm._base.options import Option, alternatives, given, help_of, options_of, setting_of
+from tallylm._base.options import (
+    Option,
+    alternatives,
+    given,
+    help_of,
+    options_of,
+    refuse_unknown,
+    setting_of,
+)
 
 PATH = click.Path(path_type=Path, readable=False)
 
@@ -20,6 +28,7 @@ _SPELLINGS = {"output": "-o --output", "anchors": "--anchor", "settings": "--set
 _METAVARS = {
     **dict.fromkeys(["anchors", "prefix", "prompt", "system"], "TEXT"),
     **dict.fromkeys(["output", "dropped"], "PATH"),
+    "positive": "NAME",
     **dict.fromkeys(["data", "scratch"], "FOLDER"),
     "against": "MODEL",
     "gates": "A,B,...",
@@ -51,11 +60,16 @@ def flags(class_name: str, *only: str, required: str = "", without: str = "") ->
     return partial(_flags, class_name, only, required, without)
 
 
+def options_class(name: str) -> Any:
+    modules = map(import_module, ["tallylm.api.options", "tallylm.api.corpus_options"])
+    return next(getattr(module, name) for module in modules if hasattr(module, name))
+
+
 def _flags(class_name: str, only: Sequence[str], required: str, without: str) -> list[click.Option]:
-    cls = getattr(import_module("tallylm.api.options"), class_name)
+    cls = options_class(class_name)
     options, helps = options_of(cls), help_of(cls)
     names = only or [n for n in helps if n in options and n not in (*_ARGUMENTS, without)]
-    return [_flag(options[n], helps[n], n == required) for n in names if options[n].flag]
+    return [_flag(options[n], helps[n], n in required.split()) for n in names if options[n].flag]
 
 
 def _flag(option: Option, text: str, required: bool) -> click.Option:
@@ -111,10 +125,33 @@ def _numbers(number: type, text: str) -> list[Any]:
         raise click.BadParameter(f"{text!r} is not {example}") from None
 
 
-def load(model: str, options: dict[str, Any]) -> "tallylm.Model":
+def load(model: str, options: dict[str, Any]) -> Any:
     """The model that MODEL names. This takes the flags that it uses out of the rest."""
     loaded = tallylm.load(model, tokens=options.pop("tokens"), threads=options.get("threads"))
+    if not isinstance(loaded, tallylm.Model):
+        return loaded
     return loaded.with_options(**given({n: options.pop(n, None) for n in ("loops", "device")}))
+
+
+def load_for(model: str, options: dict[str, Any], *class_names: str | None) -> Any:
+    """`load`, with any second model, and a refusal of the flags that are for another kind of model.
+
+    The options' classes are for a language model and for a classifier, or None if one will not do.
+    """
+    from tallylm.api.model import language_model, load_among
+
+    tokens, device = options["tokens"], options.get("device")
+    loaded = load(model, options)
+    is_classifier = not isinstance(loaded, tallylm.Model)
+    kind = "a classifier" if is_classifier else "a language model"
+    if (class_name := class_names[is_classifier]) is None:
+        advice = "try `classify`" if is_classifier else "`fit --label` makes a classifier"
+        raise click.UsageError(f"{model} is {kind}, which this command does not take; {advice}")
+    refuse_unknown(given(options).keys() - options_of(options_class(class_name)).keys(), kind)
+    if options.get("against"):  # it shares the device, and for an ARPA file the tokens
+        second = language_model(load_among(options["against"], tokens), "--against")
+        options["against"] = second.with_options(device=device)
+    return loaded
 
 
 def with_settings(options: dict[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict
@@ -11,6 +12,7 @@ import click
 
 import tallylm
 
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a label could steer the terminal
 Step = TypeVar("Step")
 
 
@@ -60,8 +62,26 @@ def show(facts: Mapping[str, Any], as_json: bool = False) -> None:
     width = max(map(len, facts))
     for name, value in facts.items():
         is_prose = isinstance(value, list) and any(" " in v for v in value if isinstance(v, str))
-        text = f"\n{'':{width}}  ".join(value) if is_prose else _readable(value)
+        text = f"\n{'':{width}}  ".join(map(_readable, value)) if is_prose else _readable(value)
         print(f"{name.replace('_', ' '):{width}}  {text}")
+
+
+def show_evaluation(result: dict[str, Any], as_json: bool) -> None:
+    """Print the totals, and for a classifier a table of its labels."""
+    labels = None if as_json else result.pop("labels", None)
+    show({n: v for n, v in result.items() if v is not None} if labels else result, as_json)
+    if labels:
+        from tallylm.analysis.pages import aligned
+
+        rows = [
+            [
+                name,
+                f"{each['records']:,}",
+                *(f"{each[n]:.3f}" for n in ("precision", "recall", "f1")),
+            ]
+            for name, each in labels.items()
+        ]
+        print("", *aligned([["label", "records", "precision", "recall", "f1"], *rows]), sep="\n")
 
 
 def show_filter_report(report: dict[str, Any], as_json: bool) -> None:
@@ -73,13 +93,17 @@ def show_filter_report(report: dict[str, Any], as_json: bool) -> None:
         print(f"{json.dumps(name, ensure_ascii=False)}: {_readable(facts)}")
 
 
-def show_explanation(
-    explanation: "tallylm.Explanation", as_json: bool, color: bool | None, page: str | None
-) -> None:
+def show_explanation(explanation: Any, as_json: bool, color: bool | None, page: str | None) -> None:
     """Print JSON, a summary if a page was written, or else the text itself."""
     from tallylm.analysis.explanation_page import explanation_text
 
-    if as_json:
+    color = sys.stdout.isatty() and not os.environ.get("NO_COLOR") if color is None else color
+    if isinstance(explanation, tallylm.Attribution):
+        if as_json or page:
+            show(explanation.facts(by_word=as_json), as_json)
+        else:
+            click.echo("".join(explanation.lines(color)), nl=False, color=color)
+    elif as_json:
         # The tokens are printed as they come, since a long text's take gigabytes as objects.
         print(json.dumps(explanation.facts(records=False))[:-1], end=', "by_token": [')
         for number, record in enumerate(explanation.records()):
@@ -88,7 +112,6 @@ def show_explanation(
     elif page:
         show(explanation.facts(by_token=False))
     else:
-        color = sys.stdout.isatty() and not os.environ.get("NO_COLOR") if color is None else color
         click.echo("".join(explanation_text(explanation, color)), nl=False, color=color)
 
 
@@ -129,4 +152,4 @@ def _readable(value: Any) -> str:
         return f"{value:,}"
     if isinstance(value, float):
         return f"{value:.5g}"
-    return "none" if value is None else str(value)
+    return "none" if value is None else _UNPRINTABLE.sub(lambda m: ascii(m[0])[1:-1], str(value))

@@ -1,4 +1,4 @@
-"""Scoring files into files: every record, in order, with its fields and its scores.
+"""Scoring or classifying files into files: every record, in order, with new fields.
 
 A job into a folder can be restarted. Each finished output has a receipt beside it, a hidden file
 that says what it was made from.
@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 import xxhash
@@ -26,8 +26,6 @@ from tallylm._io.files import Output, beside, discard_partial, is_within, replac
 from tallylm._io.store import fingerprint
 from tallylm._runtime import budget
 from tallylm._runtime.parallel import cluster_size, map_anywhere
-from tallylm.evaluation.metrics import Scores, score_batch
-from tallylm.interface import BatchScorer
 from tallylm.text.formats.folders import listed
 from tallylm.text.formats.outputs import (
     Job,
@@ -61,6 +59,14 @@ from tallylm.text.formats.writers import (
 
 _TABULAR = ("csv", "tsv", *COLUMNAR)
 _FILES_AHEAD = 100  # so that one long file does not leave the other workers idle
+
+
+class Annotator(NamedTuple):
+    """What adds fields to records."""
+
+    columns: Callable[[Batch], Columns]
+    typical: Columns  # shows the name and type of each
+    activity: str
 
 
 def plan_scoring(
@@ -101,11 +107,10 @@ def _require_space(jobs: Sequence[Job]) -> None:
 
 
 def write_scores(
-    model: BatchScorer,
+    annotator: Annotator,
     identity: Callable[[], object],
     jobs: Sequence[Job],
     reading: Reading,
-    prefix: str,
 ) -> None:
     """A folder's finished files are skipped, if the model that made them had this `identity`.
 
@@ -113,13 +118,13 @@ def write_scores(
     """
     if not any(job.mirrors for job in jobs):
         for job in jobs:
-            _write(model, job, reading, prefix)
+            _write(annotator, job, reading)
         return
     for folder in {job.path.parent for job in jobs if job.path}:
         folder.mkdir(parents=True, exist_ok=True)
-    options = prefix, reading.docs, reading.field, reading.encoding
+    options = *annotator.typical, reading.docs, reading.field, reading.encoding
     run = fingerprint((__version__, identity(), *options))
-    mirror = partial(_mirror, model, reading.without_rejects(), prefix, run)
+    mirror = partial(_mirror, annotator, reading.without_rejects(), run)
     placed = (job._replace(path=job.path and job.path.absolute()) for job in jobs)
     spread = 0 < cluster_size() <= len(jobs) and all(job.sources[0].is_shared for job in jobs)
     done = map_anywhere(mirror, placed, _FILES_AHEAD) if spread else map(mirror, placed)
@@ -132,7 +137,7 @@ def write_scores(
         progress.notice(f"Skipped {skipped:,} of {len(jobs):,} files, which were finished.")
 
 
-def _mirror(model: BatchScorer, reading: Reading, prefix: str, run: str, job: Job) -> bool:
+def _mirror(annotator: Annotator, reading: Reading, run: str, job: Job) -> bool:
     """Score one input into its place in a folder, or return True if it was finished already."""
     (source,), path = job.sources, job.path
     assert path
@@ -143,28 +148,27 @@ def _mirror(model: BatchScorer, reading: Reading, prefix: str, run: str, job: Jo
         return True
     with _keeping_rejects(path) as keep:
         reading = replace(reading, on_bad_record=keep) if reading.sets_aside else reading
-        _write(model, job, reading, prefix)
+        _write(annotator, job, reading)
     if receipt:
         receipt.write()
     return False
 
 
-def _write(model: BatchScorer, job: Job, reading: Reading, prefix: str) -> None:
+def _write(annotator: Annotator, job: Job, reading: Reading) -> None:
     sources, path, _ = job
     with ExitStack() as stack:
         if path and format_of(path) in _TABULAR:
             sources = stack.enter_context(rereadable(sources))  # looking ahead spends a pipe
-            added = Scores.join([]).columns(prefix)
-            writer = _tabular_writer(path, sources, first_pass(reading), added)
+            writer = _tabular_writer(path, sources, first_pass(reading), annotator.typical)
         else:
             writer = JsonWriter(keeps_array=path is not None and suffix_of(path) == ".json")
-        render = partial(_render, model, writer, prefix)
-        rendered = map_anywhere(render, read_sources(sources, reading, "Scoring"))
+        render = partial(_render, annotator.columns, writer)
+        rendered = map_anywhere(render, read_sources(sources, reading, annotator.activity))
         writer.write(stack.enter_context(open_output(path)), rendered)
 
 
-def _render(model: BatchScorer, writer: Writer, prefix: str, batch: Batch) -> Any:
-    added = score_batch(model, batch).columns(prefix)
+def _render(columns: Callable[[Batch], Columns], writer: Writer, batch: Batch) -> Any:
+    added = columns(batch)
     refuse_clashes(batch, added)
     batch.check_copyable()
     return writer.render(batch, added)

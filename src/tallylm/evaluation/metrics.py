@@ -6,7 +6,8 @@ whole text, from the model as it is or from an adaptation that goes on learning 
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -52,15 +53,17 @@ class Scores:
     perplexity: Array
     bits_per_byte: Array
     """What `filter` ranks by. Padding and repetition do not lower it."""
+    difference: Array | None = None
+    """With `against`: bits a byte less that model's, which `filter` then ranks by."""
 
     @classmethod
     def join(cls, parts: Iterable["Scores"]) -> "Scores":
         none = cls(*np.zeros((2, 0), np.int64), *np.zeros((3, 0)))
-        columns = zip(*(part.columns().values() for part in (none, *parts)), strict=True)
+        columns = zip(*(part.columns().values() for part in [*parts] or [none]), strict=True)
         return cls(*map(np.concatenate, columns))
 
     def columns(self, prefix: str = "") -> dict[str, Array]:
-        return {prefix + field.name: getattr(self, field.name) for field in fields(self)}
+        return {prefix + name: value for name, value in vars(self).items() if value is not None}
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -99,6 +102,42 @@ def score_batch(
     blanks = blank(batch.texts)
     perplexity[blanks] = rates[blanks] = np.nan
     return Scores(tokens, oov, log_prob, perplexity, rates)
+
+
+@dataclass(frozen=True, eq=False)
+class Scorer:
+    """`score_batch`, with the difference from a second model if there is one."""
+
+    model: BatchScorer
+    against: BatchScorer | None = None
+
+    @cached_property
+    def vocabulary(self) -> SharedVocabulary | None:
+        return SharedVocabulary.of([each.tokenizer for each in (self.model, self.against) if each])
+
+    def __call__(self, batch: Batch) -> Scores:
+        scores = score_batch(self.model, batch)
+        if not self.against:
+            return scores
+        return replace(scores, difference=self.rates(batch, scores.bits_per_byte))
+
+    def columns(self, prefix: str, batch: Batch) -> dict[str, Array]:
+        return self(batch).columns(prefix)
+
+    def of_nothing(self) -> Scores:
+        return replace(Scores.join([]), difference=np.zeros(0) if self.against else None)
+
+    def rates(self, batch: Batch, known: Array | None = None) -> Array:
+        """What `filter` ranks by. `known` has the first model's own bits a byte."""
+        if known is None or self.vocabulary:  # its own charge unknown words by its vocabulary alone
+            known = score_batch(self.model, batch, self.vocabulary).bits_per_byte
+        if not self.against:
+            return known
+        # Filler that the second model finds dear must not count in a record's favour.
+        rates: Array = (
+            known - score_batch(self.against, batch, self.vocabulary, lenient=True).bits_per_byte
+        )
+        return rates
 
 
 class _Totals(NamedTuple):

@@ -10,6 +10,7 @@ from tallylm._base.arrays import Array, spans
 from tallylm.text.documents import Texts
 
 NO_LABEL = -1
+_LEAST_PROBABILITY = 1e-36  # so that a sum is never 0
 _PROBABILITIES_AT_ONCE = 1 << 20
 
 
@@ -17,7 +18,7 @@ class TopLabels(NamedTuple):
     """The likeliest labels of each text, best first. Both arrays are `[texts, k]`."""
 
     ids: Array  # int32, with `NO_LABEL` where there is none
-    probabilities: Array  # float32, with 0 there
+    probabilities: Array  # with 0 there
 
     @classmethod
     def of(cls, probabilities: Array, k: int) -> "TopLabels":
@@ -48,7 +49,7 @@ class Labeller(ABC):
 
     @abstractmethod
     def probabilities(self, texts: Texts) -> Array:
-        """`float32[texts, labels]`, each from 0 to 1."""
+        """`[texts, labels]`, each from 0 to 1."""
 
     @abstractmethod
     def word_weights(self, text: bytes, label: int, other: int) -> WordWeights:
@@ -63,6 +64,22 @@ class Labeller(ABC):
         """`k` is from 1 to the number of labels."""
         parts = [TopLabels.of(self.probabilities(part), k) for part in self.portions(texts)]
         return TopLabels(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def top_among(self, texts: Texts, k: int, among: Sequence[int]) -> TopLabels:
+        """`top_labels`, as if there were no labels but these."""
+        ids, parts = np.array(among, np.int32), []
+        for part in self.portions(texts):
+            chosen = self.probabilities(part)[:, ids] + np.float32(_LEAST_PROBABILITY)
+            total = 1 if self.multilabel else chosen.sum(axis=1, keepdims=True)
+            parts.append(TopLabels.of(chosen / total, k))
+        positions, probabilities = map(np.concatenate, zip(*parts, strict=True))
+        return TopLabels(ids[positions], probabilities)
+
+    def share_of(self, probabilities: Array, wanted: Sequence[int]) -> Array:
+        """Each text's probability of having any of these labels, as float64."""
+        chosen = probabilities[:, wanted].astype(np.float64)
+        share: Array = chosen.max(axis=1) if self.multilabel else chosen.sum(axis=1).clip(max=1)
+        return share
 
     def portions(self, texts: Texts) -> list[Texts]:
         """The texts in one or more runs, each with few enough probabilities to hold at once."""

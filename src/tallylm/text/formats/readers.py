@@ -8,12 +8,13 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from itertools import chain, groupby, islice
+from itertools import chain, compress, groupby, islice
 from typing import Any, Protocol, cast
 
 import numpy as np
 
 from tallylm._base import progress
+from tallylm._base.arrays import Array
 from tallylm._base.errors import InputError
 from tallylm.text.documents import Texts, normalised, whole_lines, without_line_ends
 from tallylm.text.formats.columnar import read_arrow, read_parquet
@@ -27,6 +28,7 @@ from tallylm.text.formats.records import (
     Reading,
     RecordError,
     encode_text,
+    find_field,
     is_null,
     outer_field,
     text_field,
@@ -147,13 +149,13 @@ def values_of(inputs: Any, field: str) -> Iterable[Any]:
             "texts must be strings, paths, records or a table, not a mapping; pass one of its "
             f"values ({', '.join(map(repr, list(inputs)[:5]))}), or put a record in a list"
         )
-    if (names := _column_names(inputs)) is not None:
-        return _texts_of(inputs, names, field)
+    if is_table(inputs):
+        return _texts_of(inputs, field)
     if isinstance(inputs, np.ndarray) and not inputs.ndim:
         return [inputs.item()]
     if not (isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")):
         raise _not_text(inputs)
-    return _items_of(inputs)
+    return items_of(inputs)
 
 
 def _as_text(item: Any, field: str) -> str:
@@ -198,17 +200,34 @@ def _column_names(table: Any) -> list[Any] | None:
     return list(names) if names else None
 
 
-def _texts_of(table: Any, names: list[Any], field: str) -> Iterator[str]:
+def _find_column(table: Any, field: str, option: str) -> tuple[str, bool, Iterable[Any]]:
+    """The name of a field's column, whether the field lies deeper, and the column's values."""
+    names = _column_names(table) or []
     labels = list(map(str, names))
     try:
         label, inner = outer_field(labels, str(field))
     except RecordError as error:
-        raise InputError(f"the table has {error}; choose one with field=") from None
+        raise InputError(f"the table has {error}; choose one with {option}=") from None
     if labels.count(label) > 1:
         raise InputError(f"the table has several columns named {label!r}")
-    for row, value in enumerate(_column(table, names[labels.index(label)])):
+    return label, inner is not None, _column(table, names[labels.index(label)])
+
+
+def column_values(table: Any, field: str, option: str = "label") -> Iterator[Any]:
+    """Each row's value of a field, or None where it has none."""
+    label, is_nested, values = _find_column(table, field, option)
+    for value in values:
         try:
-            if isinstance(value, str) and inner is None:
+            yield find_field({label: value}, field) if is_nested else value
+        except RecordError:
+            yield None
+
+
+def _texts_of(table: Any, field: str) -> Iterator[str]:
+    label, is_nested, values = _find_column(table, field, "field")
+    for row, value in enumerate(values):
+        try:
+            if isinstance(value, str) and not is_nested:
                 yield value
             else:
                 yield "" if is_null(value) else text_field({label: value}, str(field), True)
@@ -216,22 +235,34 @@ def _texts_of(table: Any, names: list[Any], field: str) -> Iterator[str]:
             raise InputError(f"row {row} of the table: {error}") from None
 
 
+def rows_of(items: Any, mask: Array) -> Any:
+    """The rows under a mask: as the same kind of table or array, or else as a list."""
+    kind = type(items)
+    if hasattr(kind, "iloc") or isinstance(items, np.ndarray):
+        return items[mask]
+    if hasattr(kind, "with_format"):  # `datasets`
+        return items.select(np.flatnonzero(mask))
+    if hasattr(kind, "collect_schema"):
+        return items.lazy().collect().filter(mask)
+    return items.filter(mask) if hasattr(kind, "filter") else list(compress(items, mask))
+
+
 def _column(table: Any, name: Any) -> Iterable[Any]:
     kind = type(table)
     if hasattr(kind, "collect_schema"):  # Polars, which may be lazy
-        return _items_of(table.lazy().select(name).collect()[name])
+        return items_of(table.lazy().select(name).collect()[name])
     if hasattr(kind, "with_format"):  # `datasets`, which would decode every column of a row
         parts = table.select_columns([name]).with_format("arrow").iter(_ROWS_AT_ONCE)
     elif hasattr(kind, "to_batches"):
         parts = table.to_batches()
     elif hasattr(kind, "__getitem__") and isinstance(column := table[name], Iterable):
-        return _items_of(column)
+        return items_of(column)
     else:
         raise InputError(f"cannot read a {kind.__name__}; convert it to a pandas or Arrow table")
-    return chain.from_iterable(_items_of(part[name]) for part in parts)
+    return chain.from_iterable(items_of(part[name]) for part in parts)
 
 
-def _items_of(values: Any) -> Iterable[Any]:
+def items_of(values: Any) -> Iterable[Any]:
     """Arrays become Python values a slice at a time, which is far faster than one by one."""
     method = next((name for name in _LISTING_METHODS if hasattr(type(values), name)), None)
     if method is None:

@@ -75,7 +75,7 @@ class ColumnarWriter:
 
         schema = storage.schema
         self._fields = retyped(schema, _without_empty_structs) if form == "parquet" else schema
-        new = [pa.field(name, pa.from_numpy_dtype(values.dtype)) for name, values in added.items()]
+        new = [pa.field(name, _arrow_column(values).type) for name, values in added.items()]
         # Spark would trust its own note of the columns, and hide the new ones.
         notes = {key: note for key, note in (schema.metadata or {}).items() if key != _SPARK_SCHEMA}
         self._storage = replace(storage, schema=pa.schema([*self._fields, *new], notes or None))
@@ -85,13 +85,22 @@ class ColumnarWriter:
         import pyarrow as pa
 
         table = _arrow_rows(batch, self._fields)
-        new = [pa.array(values, mask=np.isnan(values)) for values in added.values()]
+        types = self._storage.schema.types[len(self._fields) :]
+        new = list(map(_arrow_column, added.values(), types))
         return pa.RecordBatch.from_arrays([*table.columns, *new], schema=self._storage.schema)
 
     def write(self, file: BinaryIO, rendered: Iterable[Any]) -> None:
         with closing(_ColumnarSink(file, self._form, self._path, self._storage)) as sink:
             for table in rendered:
                 sink.add(table)
+
+
+def _arrow_column(values: Array, kind: Any = None) -> Any:
+    import pyarrow as pa
+
+    if values.dtype == object:
+        return pa.array(values.tolist(), kind)
+    return pa.array(values, mask=np.isnan(values))
 
 
 def common_storage(batches: Iterable[Batch]) -> Storage:

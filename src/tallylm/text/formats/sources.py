@@ -43,6 +43,7 @@ FORMATS = {
 }
 BUILT_IN_FORMATS = (*dict.fromkeys(FORMATS.values()), "rawtsv")
 COLUMNAR = ("parquet", "arrow")
+FASTTEXT_MAGIC = (793712314).to_bytes(4, "little")
 HEAD_BYTES = 1 << 13
 CHUNK_BYTES = 1 << 19
 MAX_RECORD_BYTES = 1 << 30
@@ -230,7 +231,7 @@ def head_of(path: Path) -> bytes:
 def is_model(head: bytes) -> bool:
     return (
         store.is_model_file(head)
-        or head.startswith(store.KENLM_MAGIC)
+        or head.startswith((store.KENLM_MAGIC, FASTTEXT_MAGIC))
         or bool(_ARPA_HEADER.search(head))
     )
 

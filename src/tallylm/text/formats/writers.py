@@ -53,6 +53,12 @@ def _number_column(values: Array, missing: bytes = b"null") -> Texts:
     return Texts(data, bounds[:-1] + 1, bounds[1:])
 
 
+def _json_column(values: Array) -> Texts:
+    if values.dtype != object:
+        return _number_column(values)
+    return Texts.of_bytes(list(map(orjson.dumps, values.tolist())))
+
+
 def _json_escaped(texts: Texts) -> Texts:
     """Each text as it stands between the quotation marks of a JSON string."""
     escaped = np.empty(6 * int(texts.sizes.sum()) + 8, np.uint8)
@@ -164,7 +170,7 @@ class JsonWriter:
             lines = map(on_one_line, lines) if batch.in_array else lines
             columns = [Texts.of_bytes([line.strip()[:-1] for line in lines])]
         for name, values in added.items():
-            columns += [b",%b:" % orjson.dumps(name), _number_column(values)]
+            columns += [b",%b:" % orjson.dumps(name), _json_column(values)]
         return join_rows([*columns, b"}\n"], len(batch.texts)).data, batch.in_array
 
     def write(self, file: BinaryIO, rendered: Iterable[tuple[bytes, bool]]) -> None:
@@ -204,11 +210,11 @@ class DelimitedWriter:
     def render(self, batch: Batch, added: Columns) -> tuple[bytes, int]:
         marked = 0
 
-        def cell(value: Any) -> str:
+        def cell(value: Any, was_cell: bool = bool(batch.header)) -> str:
             nonlocal marked
             if isinstance(value, dict | list | bool):
                 return json.dumps(value, ensure_ascii=False, default=_plain)
-            if isinstance(value, str) and not batch.header and _FORMULA.match(value):
+            if isinstance(value, str) and not was_cell and _FORMULA.match(value):
                 marked += 1
                 return "'" + value
             return "" if value is None else _plain(value)
@@ -224,7 +230,11 @@ class DelimitedWriter:
             )
         columns: list[Texts | bytes] = [cells]
         for values in added.values():
-            columns += [self._separator.encode(), _number_column(values, missing=b"")]
+            columns.append(self._separator.encode())
+            if values.dtype == object:
+                columns.append(self._lines([cell(value, False)] for value in values.tolist()))
+            else:
+                columns.append(_number_column(values, missing=b""))
         return join_rows([*columns, b"\n"], len(batch.texts)).data, marked
 
     def write(self, file: BinaryIO, rendered: Iterable[tuple[bytes, int]]) -> None:

@@ -1,9 +1,11 @@
-"""The fixed fields that open a fastText file. This module needs no Numba."""
+"""The fixed fields that open a fastText file."""
 
 import struct
 from typing import NamedTuple
 
-MAGIC = (793712314).to_bytes(4, "little")
+from tallylm.text.formats.sources import FASTTEXT_MAGIC
+
+MAGIC = FASTTEXT_MAGIC
 LAYOUT = struct.Struct("<4x13id3i2q")
 VERSIONS = (11, 12)
 HIERARCHICAL, NEGATIVE_SAMPLING, SOFTMAX, ONE_VS_ALL = range(1, 5)

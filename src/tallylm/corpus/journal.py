@@ -1,0 +1,80 @@
+"""The results of a long map so far, kept in a file so that a killed job need not repeat them."""
+
+import base64
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+import orjson
+
+from tallylm._base import progress
+from tallylm._base.arrays import Array
+from tallylm._runtime.parallel import map_anywhere
+from tallylm.text.formats.records import Batch
+
+
+class Judged(NamedTuple):
+    """A batch's scores, of which the lowest are the best, and what they decide."""
+
+    scores: Array  # float64
+    decisions: Array  # uint8
+    groups: list[str] | None
+
+
+class Journal:
+    """A line that names the run, and then one for each batch that has been judged."""
+
+    def __init__(self, judge: Callable[[Batch], Judged], file: BinaryIO | None = None) -> None:
+        self._judge, self._file = judge, file
+
+    def judged(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Judged]]:
+        """Each batch with its result, read back for as long as the file has one."""
+        remaining, waiting = iter(batches), deque[Batch]()
+        for batch in remaining:
+            if (earlier := self._read(len(batch.texts))) is None:
+                waiting.append(batch)
+                break
+            yield batch, earlier
+
+        def noted() -> Iterator[Batch]:
+            yield from list(waiting)
+            for batch in remaining:
+                waiting.append(batch)
+                yield batch
+
+        for judged in map_anywhere(self._judge, noted()) if waiting else ():
+            if self._file:
+                arrays = [base64.b64encode(array.tobytes()).decode() for array in judged[:2]]
+                self._file.write(orjson.dumps([*arrays, judged.groups]) + b"\n")
+                self._file.flush()
+            yield waiting.popleft(), judged
+
+    def _read(self, records: int) -> Judged | None:
+        if not self._file:
+            return None
+        start, line = self._file.tell(), self._file.readline()
+        with suppress(ValueError, TypeError):
+            scores, decisions, groups = orjson.loads(line)
+            if line.endswith(b"\n") and len(decisions := base64.b64decode(decisions)) == records:
+                scores = np.frombuffer(base64.b64decode(scores), np.float64)
+                return Judged(scores, np.frombuffer(decisions, np.uint8), groups)
+        self._file.truncate(self._file.seek(start))  # a line that was cut short
+        return None
+
+
+@contextmanager
+def journal_in(path: Path, run: str, judge: Callable[[Batch], Judged]) -> Iterator[Journal]:
+    """Only the same `run` resumes. The file is removed once the block has succeeded."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch()
+    with path.open("r+b") as file:
+        if file.readline() == (opening := run.encode() + b"\n"):
+            progress.notice("Resuming, with the scores that the last run had found.")
+        else:
+            file.truncate(file.seek(0))
+            file.write(opening)
+        yield Journal(judge, file)
+    path.unlink()

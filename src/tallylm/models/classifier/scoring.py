@@ -1,0 +1,251 @@
+"""Scoring texts with a fitted table.
+
+A common token has a record with the sum of its features' rows, so it costs one look-up. The other
+tokens' features, and the pairs, wait in a queue so that their look-ups overlap.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tallylm._base.arrays import Array
+from tallylm._kernels.hashing import GOLDEN
+from tallylm._kernels.jit import inlined, int64, kernel, subroutine
+from tallylm._kernels.lanes import WIDTH, splat, store
+from tallylm._kernels.memory import choose, prefetch, read, write
+from tallylm.models.classifier.features import (
+    ENDING_PAIR,
+    FACTS,
+    MOST_FEATURES,
+    SHAPE_PAIR,
+    WORD_PAIR,
+    Reader,
+    count_pairs,
+    count_tokens,
+    damped,
+    fill_facts,
+    fill_features,
+    find_tokens,
+    span_of,
+)
+from tallylm.models.classifier.rows import (
+    SPARE,
+    Listed,
+    Matrix,
+    add_rows,
+    list_row,
+    longest_sparse_row,
+    padded,
+)
+from tallylm.tables.perfect import slot_of
+
+# A cell is a check of its address, its row's first entry and size, and its feature's scale.
+CHECK_SHIFT, START_SHIFT, SIZE_SHIFT = 49, 23, 9
+DENSE = (1 << START_SHIFT - SIZE_SHIFT) - 1  # in place of a size
+SCALE_STEPS = 24
+# A record is a check of its token's address, its facts, its two masses and then its row.
+_FACTS, _MASSES, RECORD_HEAD = 1, 1 + FACTS, 3 + FACTS
+KNOWN, UNKNOWN, TOKENS = range(3)
+_QUEUE = 256
+
+
+class Table(NamedTuple):
+    """Both `cells` and `records` are placed by a perfect hash."""
+
+    matrix: Matrix
+    reads_style: bool
+    pilots: Array
+    cells: Array  # uint64[slots]
+    token_pilots: Array
+    records: Matrix  # its weights are float32[slots * (RECORD_HEAD + labels) + SPARE]
+    record_bits: Array  # uint32[slots, RECORD_HEAD + labels]: the same memory
+
+
+class Sums(NamedTuple):
+    """For each text and each view. The squared length of a text's vector is its mass."""
+
+    scores: Array  # float32[texts, views, padded(labels)]
+    masses: Array  # float32[texts, views, 3]: by `KNOWN`, `UNKNOWN` and `TOKENS`
+
+    @classmethod
+    def zeros(cls, texts: int, views: int, labels: int) -> "Sums":
+        scores = np.zeros((texts, views, padded(labels)), np.float32)
+        return cls(scores, np.zeros((texts, views, 3), np.float32))
+
+
+class Queue(NamedTuple):
+    addresses: Array  # uint64
+    slots: Array  # int64
+    values: Array  # float32
+    listed: Listed
+    records: Listed
+    missing: Array  # int32: the units that have no record
+
+    @classmethod
+    def empty(cls, labels: int) -> "Queue":
+        size = _QUEUE + MOST_FEATURES + SPARE
+        addresses, slots, values, missing = (np.empty(size, t) for t in ("u8", "i8", "f4", "i4"))
+        listed = Listed.empty(size, size * longest_sparse_row(labels))
+        return cls(addresses, slots, values, listed, Listed.empty(size, 0), missing)
+
+
+def cell_checks(addresses: Array) -> Array:
+    return addresses * GOLDEN >> np.uint64(CHECK_SHIFT)
+
+
+def record_checks(addresses: Array) -> Array:
+    """Ordinary floats, as facts are, and never 0."""
+    return addresses >> np.uint64(19) & np.uint64(2**29 - 1) | np.uint64(2**29)
+
+
+_cell_check, _record_check = inlined(cell_checks), inlined(record_checks)
+
+
+@subroutine
+def _flush(table: Table, queue: Queue, size: int, scores: Array, masses: Array) -> int:
+    """Add the queued features, and return the queue's new size."""
+    for index in range(size):
+        slot = slot_of(table.pilots, len(table.cells), read(queue.addresses, index))
+        prefetch(table.cells, slot)
+        write(queue.slots, index, slot)
+    rows, entries, labels = int64(0), int64(0), table.matrix.labels
+    known, unknown = np.float32(0), np.float32(0)
+    for index in range(size):
+        bits, value = read(table.cells, read(queue.slots, index)), read(queue.values, index)
+        is_found = bits >> np.uint64(CHECK_SHIFT) == _cell_check(read(queue.addresses, index))
+        cell = choose(is_found, int64(bits) & (1 << CHECK_SHIFT) - 1, 0)
+        start, length = cell >> START_SHIFT, cell >> SIZE_SHIFT & DENSE
+        prefetch(table.matrix.weights, start)
+        length = choose(length == DENSE, labels, length)
+        rows, entries = list_row(queue.listed, rows, entries, start, length, labels, value)
+        known += (value * np.float32(cell & (1 << SIZE_SHIFT) - 1)) ** 2
+        unknown += value * value * np.float32(cell == 0)
+    add_rows(table.matrix, queue.listed, rows, entries, scores)
+    masses[KNOWN] += known / SCALE_STEPS**2
+    masses[UNKNOWN] += unknown
+    return 0
+
+
+@subroutine
+def _add_pairs(
+    table: Table, reader: Reader, queue: Queue, first: int, last: int, scores: Array, masses: Array
+) -> None:
+    for start in range(first, last, _QUEUE):
+        size = min(_QUEUE, last - start)
+        for index in range(size):
+            write(queue.addresses, index, read(reader.addresses, start + index))
+            write(queue.values, index, damped(read(reader.counts, start + index)))
+        _flush(table, queue, size, scores, masses)
+
+
+@inlined
+def _add_records(
+    table: Table, reader: Reader, queue: Queue, first: int, last: int, scores: Array, masses: Array
+) -> int:
+    """List the units that have no record in `missing`, and return their number."""
+    (slots, width), floats = table.record_bits.shape, table.records.weights
+    for unit in range(first, last):
+        record = slot_of(table.token_pilots, slots, read(reader.addresses, unit)) * width
+        prefetch(floats, record)
+        prefetch(floats, record + min(width, 24) - 1)
+        write(queue.slots, unit - first, record)
+    rows, missing, known, unknown = int64(0), 0, np.float32(0), np.float32(0)
+    for unit in range(first, last):
+        record = read(queue.slots, unit - first)
+        is_found = read(table.record_bits, record) == _record_check(read(reader.addresses, unit))
+        for fact in range(FACTS):
+            write(
+                reader.facts, unit * FACTS + fact, read(table.record_bits, record + _FACTS + fact)
+            )
+        value = damped(read(reader.counts, unit)) * np.float32(is_found)
+        known += value * value * read(floats, record + _MASSES + KNOWN)
+        unknown += value * value * read(floats, record + _MASSES + UNKNOWN)
+        write(queue.records.starts, rows, record + RECORD_HEAD)
+        write(queue.records.values, rows, value)
+        write(queue.missing, missing, unit)
+        rows, missing = rows + is_found, missing + (not is_found)
+    add_rows(table.records, queue.records, rows, int64(0), scores)
+    masses[KNOWN] += known
+    masses[UNKNOWN] += unknown
+    return missing
+
+
+@subroutine
+def _add_tokens(
+    table: Table, reader: Reader, queue: Queue, first: int, last: int, scores: Array, masses: Array
+) -> None:
+    """Also fill in their facts."""
+    size = int64(0)
+    for run in range(first, last, _QUEUE):
+        missing = _add_records(table, reader, queue, run, min(run + _QUEUE, last), scores, masses)
+        for unit in queue.missing[:missing]:
+            start, stop = span_of(reader, unit)
+            fill_facts(reader, start, stop, unit)
+            filled = fill_features(reader, start, stop, queue.addresses, size)
+            for index in range(size, filled, WIDTH):
+                store(queue.values, index, splat(damped(read(reader.counts, unit))))
+            size = _flush(table, queue, filled, scores, masses) if filled >= _QUEUE else filled
+    _flush(table, queue, size, scores, masses)
+
+
+@kernel
+def add_texts(
+    table: Table, reader: Reader, queue: Queue, starts: Array, stops: Array, sums: Sums
+) -> None:
+    for text in range(len(starts)):
+        scores, masses = sums.scores[text], sums.masses[text]
+        tokens = find_tokens(reader, starts[text], stops[text])
+        masses[0, TOKENS], distinct = tokens, count_tokens(reader, tokens)
+        _add_tokens(table, reader, queue, int64(0), distinct, scores[0], masses[0])
+        for kind in range(WORD_PAIR, (ENDING_PAIR if table.reads_style else WORD_PAIR) + 1):
+            units, view = count_pairs(reader, tokens, kind, distinct), int64(kind >= SHAPE_PAIR)
+            _add_pairs(table, reader, queue, distinct, units, scores[view], masses[view])
+
+
+@kernel
+def fill_records(
+    table: Table,
+    reader: Reader,
+    queue: Queue,
+    starts: Array,
+    stops: Array,
+    sums: Sums,
+    facts: Array,
+) -> None:
+    """Each text is one token, which gets its sums with no pairs."""
+    for text in range(len(starts)):
+        count_tokens(reader, find_tokens(reader, starts[text], stops[text]))
+        scores, masses = sums.scores[text, 0], sums.masses[text, 0]
+        _add_tokens(table, reader, queue, int64(0), int64(1), scores, masses)
+        for fact in range(FACTS):
+            facts[text, fact] = reader.facts[0, fact]
+
+
+@kernel
+def share_out(
+    table: Table, reader: Reader, queue: Queue, size: int, sums: Sums, sides: Array, shares: Array
+) -> int:
+    """Split a text's sums among its tokens, each weighed by `sides[label]`. Return their number.
+
+    `sums` is room for one text, and `shares` is `[tokens + 2, views]`, with the ends at the ends.
+    """
+    tokens = find_tokens(reader, int64(0), size)
+    distinct, scores, masses = count_tokens(reader, tokens), sums.scores[0, 0], sums.masses[0, 0]
+    for kind in range(WORD_PAIR - 1, (ENDING_PAIR if table.reads_style else WORD_PAIR) + 1):
+        if kind >= WORD_PAIR:
+            count_pairs(reader, tokens, kind, distinct)
+        for position in range(tokens + (kind >= WORD_PAIR and tokens > 0)):
+            for label in range(len(scores)):
+                scores[label] = 0
+            if kind < WORD_PAIR:
+                unit = int64(reader.token_units[position])
+                _add_tokens(table, reader, queue, unit, unit + 1, scores, masses)
+            else:
+                unit = int64(reader.sequence[position])
+                _add_pairs(table, reader, queue, unit, unit + 1, scores, masses)
+            share = 0.0
+            for label in range(len(sides)):
+                share += scores[label] * sides[label] / reader.counts[unit] / 2
+            shares[position + (kind < WORD_PAIR), int64(kind >= SHAPE_PAIR)] += share
+            shares[position + 1, int64(kind >= SHAPE_PAIR)] += share
+    return tokens
