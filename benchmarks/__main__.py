@@ -38,7 +38,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=60, help="for chomsky, of each fit")
     parser.add_argument(
         "--only",
-        help="for chomsky, string_programs and classifying, some of their tasks, as in parity,reverse",
+        help="for chomsky, string_programs and classifying, some parts, as in parity,reverse",
     )
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):

@@ -20,7 +20,8 @@ from fasttext_files import VARIANTS, awkward_texts, model_bytes
 
 import tallylm
 from tallylm._io import store
-from tallylm.models.classifier.fasttext import FastTextModel, matrix
+from tallylm.models.classifier.fasttext import matrix
+from tallylm.models.classifier.fasttext.model import FastTextModel
 from tallylm.text.documents import Texts
 
 from support import SMALL_ARPA, SMALL_HEADS, SMALL_WIRING, jsonl, sentences, write

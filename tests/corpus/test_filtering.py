@@ -2,7 +2,6 @@ import io
 import json
 import sys
 import tempfile
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -207,7 +206,7 @@ def test_an_input_that_changes_between_the_passes_is_refused(kn, monkeypatch):
 def test_earlier_scores_can_be_reused(cli, kn, kn_file, suffix):
     path = write("a.txt", "\n".join([*LINES, "", "= a formula"] * 2))
     kn.score_files(path, f"scored.{suffix}", prefix="p_")
-    expected = asdict(kn.filter(path, "out.txt", keep=0.4))
+    expected = kn.filter(path, "out.txt", keep=0.4).totals()
     rest = f"scored.{suffix} -o out.{suffix} --keep 0.4 --reuse-scores --prefix p_ --json".split()
     assert json.loads(cli("filter", kn_file, *rest)) == json.loads(cli("filter", *rest)) == expected
     tallylm.fit(BAD, "kn", output="other.tally")

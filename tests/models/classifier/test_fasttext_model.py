@@ -14,7 +14,9 @@ from fasttext_files import VARIANTS, awkward_texts, language_model, model_bytes,
 from tallylm import ModelFileError
 from tallylm._io import store
 from tallylm.models.classifier.base import NO_LABEL
-from tallylm.models.classifier.fasttext import FastTextModel, is_fasttext_file, matrix
+from tallylm.models.classifier.fasttext import matrix
+from tallylm.models.classifier.fasttext.header import is_fasttext_file
+from tallylm.models.classifier.fasttext.model import FastTextModel
 from tallylm.text.documents import Texts
 
 from support import write

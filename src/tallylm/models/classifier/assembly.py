@@ -6,12 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tallylm._base.arrays import Array
+from tallylm._kernels.packed_lanes import to_bfloat16
 from tallylm._runtime import scratch
 from tallylm.models.classifier import scoring
 from tallylm.models.classifier.examples import Tokens
 from tallylm.models.classifier.features import (
     FACTS,
     KINDS,
+    SHAPE_PAIR,
+    WORD,
+    WORD_PAIR,
     Reader,
     kinds_of,
 )
@@ -25,7 +29,7 @@ from tallylm.tables import perfect
 class Blend(NamedTuple):
     """How the trained parts add up to logits."""
 
-    views: Sequence[float]  # the weight of each view's SVM
+    svms: Array  # float32[KINDS]: the weight of the SVMs' part from each kind of feature
     naive_bayes: Array  # float32[KINDS]: that of the counts of each kind of feature
     biases: Array  # [labels]
     slopes: Array  # [labels]
@@ -42,7 +46,9 @@ def assembled(
 ) -> TableClassifier:
     """`folds` has one for each view. By default, the logits are the first one's margins."""
     zeros = np.zeros(len(labels))
-    blend = blend or Blend([1.0], np.zeros(KINDS, np.float32), zeros, zeros, 1.0)
+    blend = blend or Blend(
+        np.ones(KINDS, np.float32), np.zeros(KINDS, np.float32), zeros, zeros, 1.0
+    )
     model = TableClassifier(labels, multilabel, _parameters(data, folds, blend), facts or {})
     return _with_common_tokens(model, data.tokens)
 
@@ -51,36 +57,36 @@ def _parameters(data: TrainingSet, folds: Sequence[Fold], blend: Blend) -> Param
     """As yet with no common tokens."""
     labels, biases = len(blend.biases), blend.biases.copy()
     by_feature, by_entry = [], []
-    for fold, weight in zip(folds, blend.views, strict=False):
+    reads_pairs = bool(blend.svms[WORD_PAIR] or blend.naive_bayes[WORD_PAIR])
+    for fold in folds:
         rows, sizes = fold.view.rows, np.diff(fold.view.rows.offsets)
-        weights = np.repeat(fold.scales * np.float32(weight), sizes)
+        kinds = kinds_of(rows.addresses)
+        weights = np.repeat(fold.scales * blend.svms[kinds], sizes)
         weights *= fold.svm.matrix.weights[:-SPARE]
-        if (shares := blend.naive_bayes[kinds_of(rows.addresses)]).any():
+        if (shares := blend.naive_bayes[kinds]).any():
             weights += np.repeat(shares, sizes) * fold.naive_bayes()[:-SPARE]
-        known = fold.scales > 0
+        known = (fold.scales > 0) & (reads_pairs | (kinds != WORD_PAIR))
         by_feature.append((rows.addresses[known], sizes[known], fold.scales[known]))
-        entries = slice(None) if known[1:].all() else np.repeat(known, sizes)
-        by_entry.append((weights[entries], rows.labels[:-SPARE][entries]))
-        biases += weight * fold.svm.biases[:labels]
+        entries = np.repeat(known, sizes)
+        by_entry.append((to_bfloat16(weights[entries]), rows.labels[:-SPARE][entries]))
+        main_kind = WORD if fold is folds[0] else SHAPE_PAIR
+        biases += blend.svms[main_kind] * fold.svm.biases[:labels]
     addresses, sizes, scales = map(np.concatenate, zip(*by_feature, strict=True))
     weights, columns = map(np.concatenate, zip(*by_entry, strict=True))
     is_dense = sizes == labels
     sparse = np.repeat(~is_dense, sizes)
     starts = np.cumsum(sizes * ~is_dense) - sizes
-    starts[is_dense] = np.count_nonzero(sparse) + labels * np.arange(np.count_nonzero(is_dense))
+    starts[is_dense] = labels * np.arange(np.count_nonzero(is_dense))
     steps = (scales * scoring.SCALE_STEPS).round().clip(1, 2**scoring.SIZE_SHIFT - 1).astype(int)
     sizes = np.where(is_dense, scoring.DENSE, sizes)
     contents = starts << scoring.START_SHIFT | sizes << scoring.SIZE_SHIFT | steps
     pilots, slots, size = perfect.place(addresses)
     cells, checks = np.zeros(size, np.uint64), scoring.cell_checks(addresses)
     cells[slots] = checks << np.uint64(scoring.CHECK_SHIFT) | contents.view(np.uint64)
-    table = pilots, cells, _halves(np.append(weights[sparse], weights[~sparse])), columns[sparse]
-    no_tokens = (
-        np.zeros(1, np.uint16),
-        np.zeros((1, 1 + FACTS), np.uint32),
-        np.zeros((1, 2), np.float32),
-        np.zeros((1, labels), np.float16),
-    )
+    dense = np.append(weights[~sparse], np.zeros(SPARE, np.uint16))
+    table = pilots, cells, dense, weights[sparse].astype(np.uint32) << 16 | columns[sparse]
+    no_records = np.zeros((1 + SPARE, scoring.record_words(labels)), np.uint32)
+    others = np.zeros(1, np.uint16), no_records, np.array([reads_pairs])
     settings = (
         [fold.unknown_mass for fold in folds],
         [fold.pivot for fold in folds],
@@ -89,32 +95,23 @@ def _parameters(data: TrainingSet, folds: Sequence[Fold], blend: Blend) -> Param
         np.quantile(scratch.every(data.lengths, 1 + len(data.lengths) // 10**5), [0.005, 0.995]),
         [blend.usual_known],
     )
-    return Parameters._make([*table, *no_tokens, *(np.array(each, "f4") for each in settings)])
-
-
-def _halves(weights: Array) -> Array:
-    halves: Array = weights.clip(-6e4, 6e4).astype(np.float16)
-    return halves
+    return Parameters._make([*table, *others, *(np.array(each, "f4") for each in settings)])
 
 
 def _with_common_tokens(model: TableClassifier, tokens: Tokens) -> TableClassifier:
     """The same classifier with a record for each of these tokens, which makes it faster."""
     texts, labels = tokens.spellings, len(model.labels)
-    sums, facts = scoring.Sums.zeros(len(texts), 1, labels), np.empty((len(texts), FACTS), "u4")
+    sums, facts = scoring.Sums.zeros(len(texts), 1, labels), np.zeros((len(texts), FACTS), "u4")
     queue = scoring.Queue.empty(labels)
     scoring.fill_records(model.table, Reader.of(texts), queue, *texts.arrays[1:], sums, facts)
     pilots, slots, size = perfect.place(tokens.addresses)
-
-    def placed(rows: Array) -> Array:
-        spread = np.zeros((size, rows.shape[1]), rows.dtype)
-        spread[slots] = rows
-        return spread
-
-    checks = scoring.record_checks(tokens.addresses).astype(np.uint32)
-    parameters = model.parameters._replace(
-        token_pilots=pilots,
-        token_bits=placed(np.column_stack([checks, facts])),
-        token_masses=placed(sums.masses[:, 0, :2]),
-        token_rows=placed(_halves(sums.scores[:, 0, :labels])),
+    records = np.zeros((size + SPARE, scoring.record_words(labels)), np.uint32)
+    records[slots, 0], records[slots, 1 : 1 + FACTS] = (
+        scoring.record_checks(tokens.addresses),
+        facts,
     )
+    halves = records.view(np.uint16)[:, 2 * scoring.RECORD_HEAD - 2 :]
+    halves[slots, :2] = to_bfloat16(sums.masses[:, 0, :2])
+    halves[slots, 2 : 2 + labels] = to_bfloat16(sums.scores[:, 0, :labels])
+    parameters = model.parameters._replace(token_pilots=pilots, records=records)
     return TableClassifier(model.labels, model.multilabel, parameters, model.facts)

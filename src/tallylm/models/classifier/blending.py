@@ -58,18 +58,16 @@ def solve(problem: Problem, start: Array | None = None) -> Solution:
     return Solution(weights, loss, np.sqrt(np.abs(np.diag(np.linalg.inv(hessian)))))
 
 
-def select(problem: Problem, optional: Array, start: Array | None = None) -> Solution:
-    """`solve`, with a weight of 0 for each optional input that does not clearly help."""
-    kept, blend = np.arange(len(optional)), solve(problem, start)
-    while (
-        sureness := np.where(optional[kept], blend.weights / blend.errors, np.inf)
-    ).min() < _SURE:
-        others = np.arange(len(kept)) != sureness.argmin()
-        kept = kept[others]
-        blend = solve(problem.only(kept), blend.weights[others])
-    weights = np.zeros(len(optional))
-    weights[kept] = blend.weights
-    return blend._replace(weights=weights)
+def select(problem: Problem, optional: Array, kept: Array, start: Array | None = None) -> Solution:
+    """`solve` on the `kept` inputs, less each optional one that does not clearly help."""
+    weights, kept = np.array(problem.defaults if start is None else start), kept.copy()
+    while True:
+        found = solve(problem.only(kept), weights[kept])
+        weights[kept], weights[~kept] = found.weights, 0
+        sureness = np.where(optional[kept], found.weights / found.errors, np.inf)
+        if sureness.min() >= _SURE:
+            return found._replace(weights=weights)
+        kept[np.flatnonzero(kept)[sureness.argmin()]] = False
 
 
 def _loss(problem: Problem, weights: Array) -> tuple[float, Array]:

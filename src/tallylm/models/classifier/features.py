@@ -4,7 +4,8 @@ A token is a run of bytes between white space, or one Chinese or Japanese charac
 the lower-case words and character n-grams in it. Two neighbouring tokens also give a pair of words,
 and for style a pair of shapes (`Aa,` then `0`) and a pair of last characters.
 
-Tokens and pairs are the units of a text. A unit seen `n` times counts as `1 + log n`.
+Tokens and pairs are the units of a text. A unit seen `n` times counts as `1 + log n`,
+up to an `n` of 255.
 Model files store these addresses, so they must never change.
 """
 
@@ -39,10 +40,9 @@ FACTS = 3  # of a token, for its pairs: hashes of its letters and its shape, and
 
 _PLANE = 0x10000
 _IN_WORD = 1 << 32
-_ORDINARY = np.uint64(1 << 29)  # facts lie among floats, and as denormal ones would be slow
 _SYMBOLS = np.uint64(0x2000)  # from here on, one character says enough to be a feature
 _SPACE = np.uint64(32)
-_DAMPED = frozen(1 + np.log(np.arange(256).clip(1)), np.float32)
+_DAMPED = frozen([0, *(1 + np.log(np.arange(1, 256)))], np.float32)
 
 
 class Reader(NamedTuple):
@@ -103,9 +103,7 @@ def _address(state: np.uint64, kind: int) -> np.uint64:
 @inlined
 def damped(count: int) -> np.float32:
     """What a unit that a text holds so many times counts as."""
-    if count < len(_DAMPED):
-        return np.float32(_DAMPED[count])
-    return np.float32(1 + np.log(count))
+    return np.float32(_DAMPED[min(count, len(_DAMPED) - 1)])
 
 
 @inlined
@@ -226,9 +224,9 @@ def fill_facts(reader: Reader, index: int, stop: int, unit: int) -> None:
         shapes = mix(shapes, shape) if shape != shape_before else shapes
         shape_before, index = shape, index + length
     letters = shapes if letters == GOLDEN else letters
-    write(reader.facts, unit * FACTS, finish(letters) >> np.uint64(35) | _ORDINARY)
-    write(reader.facts, unit * FACTS + 1, finish(shapes) >> np.uint64(35) | _ORDINARY)
-    write(reader.facts, unit * FACTS + 2, lower | _ORDINARY)
+    write(reader.facts, unit * FACTS, finish(letters) >> np.uint64(32))
+    write(reader.facts, unit * FACTS + 1, finish(shapes) >> np.uint64(32))
+    write(reader.facts, unit * FACTS + 2, lower)
 
 
 @inlined

@@ -34,6 +34,7 @@ class Part(NamedTuple):
 
     block: Block
     rows: Array  # int32[features]
+    counted: Array  # bool[features]: whether it adds to a length, as all but word pairs do
     labels: Ragged
     ranks: Array
 
@@ -108,7 +109,9 @@ class Fold:
         """Each text's squared length, from its known features and from its unknown ones."""
         units = np.empty((len(part.block.unit_offsets) - 1, 2), np.float32)
         masses = np.zeros((len(part.ranks), 2), np.float32)
-        _fill_masses(part.block, self.scales[part.rows], self.unknown_mass, units, masses)
+        _fill_masses(
+            part.block, part.counted, self.scales[part.rows], self.unknown_mass, units, masses
+        )
         return masses
 
     def train(self, seed: int) -> None:
@@ -135,6 +138,11 @@ class Fold:
 
     def held_out_margins(self) -> Array:
         return self._held_out_scores(self.svm, self.scales)
+
+    def held_out_pair_margins(self) -> Array:
+        """The part of the margins that comes from word pairs."""
+        scales = self.scales * (kinds_of(self.view.rows.addresses) == WORD_PAIR)
+        return self._held_out_scores(self._linear(self.svm.matrix.weights), scales)
 
     def held_out_likelihoods(self, kinds: Sequence[int]) -> Array:
         """Naive Bayes scores from each kind of feature."""
@@ -199,7 +207,7 @@ def _fill_scales(
 
 @kernel
 def _fill_masses(
-    block: Block, scales: Array, unknown: np.float32, units: Array, masses: Array
+    block: Block, counted: Array, scales: Array, unknown: np.float32, units: Array, masses: Array
 ) -> None:
     """Units are taken to share no feature, so that scoring can add up a length as it adds rows."""
     for unit in range(len(units)):
@@ -207,7 +215,8 @@ def _fill_masses(
         for index in range(block.unit_offsets[unit], block.unit_offsets[unit + 1]):
             scale = read(scales, read(block.features, index))
             known, missing = known + scale * scale, missing + (scale == 0)
-        units[unit, 0], units[unit, 1] = known, missing * unknown
+        is_counted = counted[block.features[block.unit_offsets[unit]]]
+        units[unit, 0], units[unit, 1] = known * is_counted, missing * unknown * is_counted
     for text in range(len(masses)):
         for index in range(block.text_offsets[text], block.text_offsets[text + 1]):
             unit, square = read(block.units, index), read(block.values, index) ** 2

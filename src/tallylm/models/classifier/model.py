@@ -13,12 +13,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from tallylm._base.arrays import Array, frozen
+from tallylm._kernels.packed_lanes import to_bfloat16
 from tallylm.interface import Stored
 from tallylm.models.classifier import scoring
 from tallylm.models.classifier.base import NO_LABEL, Labeller, WordWeights
 from tallylm.models.classifier.blending import probabilities_of
-from tallylm.models.classifier.features import FACTS, Reader
-from tallylm.models.classifier.rows import MAX_LABELS, SPARE, Matrix, longest_sparse_row
+from tallylm.models.classifier.features import Reader
+from tallylm.models.classifier.rows import MAX_LABELS, SPARE, longest_sparse_row
 from tallylm.models.classifier.scoring import KNOWN, TOKENS, UNKNOWN, Queue, Sums, Table
 from tallylm.text.documents import Texts
 from tallylm.text.framing import normalize
@@ -31,12 +32,11 @@ class Parameters(NamedTuple):
 
     pilots: Array  # uint16
     cells: Array  # uint64[slots]
-    weights: Array  # float16[entries]: the sparse rows first
-    columns: Array  # uint16: the label of each entry of those
+    weights: Array  # uint16
+    entries: Array  # uint32
     token_pilots: Array  # uint16
-    token_bits: Array  # uint32[slots, 1 + FACTS]: a common token's check and facts
-    token_masses: Array  # float32[slots, 2]
-    token_rows: Array  # float16[slots, labels]
+    records: Array  # uint32; these six are described in `scoring.Table`
+    reads_pairs: Array  # bool[1]
     unknown_masses: Array  # float32[views]: what an unknown feature adds to a squared length
     pivots: Array  # float32[views]: what every text adds to it
     biases: Array  # float32[labels]
@@ -45,7 +45,8 @@ class Parameters(NamedTuple):
     usual_known: Array  # float32[1]: few held-out texts had a lower share of known mass
 
 
-_TYPES = "u2 u8 f2 u2 u2 u4 f4 f2 f4 f4 f4 f4 f4 f4".split()  # noqa: SIM905
+_TYPES = "u2 u8 u2 u4 u2 u4 ? f4 f4 f4 f4 f4 f4".split()  # noqa: SIM905
+_LARGEST = np.float32(1e6)  # of any weight, so that no sum overflows
 
 
 class TableClassifier(Labeller):
@@ -119,7 +120,12 @@ class TableClassifier(Labeller):
         return 1 / np.sqrt(masses + parameters.pivots), trust
 
     def describe(self) -> Mapping[str, Any]:
-        return {"features": int(np.count_nonzero(self.parameters.cells)), **self.facts}
+        return {
+            "features": int(np.count_nonzero(self.table.cells)),
+            "reads_word_pairs": self.table.reads_pairs,
+            "reads_style": self.table.reads_style,
+            **self.facts,
+        }
 
     def stored(self) -> Stored:
         settings = {"labels": self.labels, "multilabel": self.multilabel, "facts": self.facts}
@@ -137,53 +143,30 @@ class TableClassifier(Labeller):
 
 
 def _check(p: Parameters, labels: int) -> None:
-    tokens, views = max(1, len(p.token_bits)), len(p.pivots)
-    shapes: list[Any] = [
-        max(1, len(p.pilots)),
-        max(1, len(p.cells)),
-        len(p.weights),
-        len(p.columns),
-    ]
-    shapes += [max(1, len(p.token_pilots)), (tokens, 1 + FACTS), (tokens, 2), (tokens, labels)]
-    shapes += [views, views, labels, labels, 2, 1]
+    views, words = len(p.pivots), scoring.record_words(labels)
+    shapes: list[Any] = [max(1, len(p.pilots)), max(1, len(p.cells)), max(SPARE, len(p.weights))]
+    shapes += [len(p.entries), max(1, len(p.token_pilots)), (max(1 + SPARE, len(p.records)), words)]
+    shapes += [1, views, views, labels, labels, 2, 1]
     for name, array, dtype, shape in zip(p._fields, p, _TYPES, shapes, strict=True):
         if array.dtype != dtype or list(array.shape) != np.ravel(shape).tolist():
             raise ValueError(f"its {name} have the wrong type or shape")
-        highest = np.float16(6e4) if array.itemsize == 2 else np.float32(1e9)
-        if array.dtype.kind == "f" and not (_magnitudes(array) <= _magnitudes(highest)).all():
+        if array.dtype.kind == "f" and not (np.abs(array) <= _LARGEST).all():
             raise ValueError(f"its {name} are out of range")
-    positive = (p.pivots > 1e-6).all() and (p.usual_known > 1e-6).all()
-    if not (positive and min(p.token_masses.min(initial=0), *p.unknown_masses) >= 0):
-        raise ValueError("its lengths are out of range")
+    masses_and_rows = p.records.view(np.uint16)[:, 2 * scoring.RECORD_HEAD - 2 :]
+    halves = p.weights, p.entries.view(np.uint16)[1::2], masses_and_rows
+    is_finite = max((each & 0x7FFF).max(initial=0) for each in halves) <= to_bfloat16(_LARGEST)
+    is_positive = min(*p.pivots, *p.usual_known) > 1e-6 and (p.unknown_masses >= 0).all()
+    if not (is_finite and is_positive and masses_and_rows[:, :2].max() < 0x8000):
+        raise ValueError("its weights are out of range")
     cells = p.cells.view(np.int64) & (1 << scoring.CHECK_SHIFT) - 1
     starts, sizes = cells >> scoring.START_SHIFT, cells >> scoring.SIZE_SHIFT & scoring.DENSE
-    is_dense = sizes == scoring.DENSE
-    fits = np.where(is_dense, starts + labels <= len(p.weights), starts + sizes <= len(p.columns))
-    fits &= is_dense | (sizes <= longest_sparse_row(labels))
-    is_sized = len(p.columns) <= len(p.weights) and p.token_rows.size < 2**28 and views in (1, 2)
-    if not (is_sized and fits.all() and p.columns.max(initial=0) < labels):
+    sparse_fits = (starts + sizes <= len(p.entries)) & (sizes <= longest_sparse_row(labels))
+    fits = np.where(sizes == scoring.DENSE, starts + labels + SPARE <= len(p.weights), sparse_fits)
+    is_sized = p.records.size < 2**29 and views in (1, 2)
+    if not (is_sized and fits.all() and (p.entries & 0xFFFF).max(initial=0) < labels):
         raise ValueError("its rows do not suit its labels")
 
 
-def _magnitudes(floats: Any) -> Any:
-    """Integers in the order of the absolute values, with NaN last. Half floats compare slowly."""
-    return floats.view(f"u{floats.itemsize}") & (1 << 8 * floats.itemsize - 1) - 1
-
-
 def _table_of(p: Parameters, labels: int) -> Table:
-    weights = np.zeros(len(p.weights) + SPARE, np.float32)
-    weights[:-SPARE] = p.weights
-    floats = np.zeros(len(p.token_rows) * (scoring.RECORD_HEAD + labels) + SPARE, np.float32)
-    records = floats[:-SPARE].reshape(len(p.token_rows), -1)
-    bits, masses, rows = np.split(records, [1 + FACTS, scoring.RECORD_HEAD], axis=1)
-    bits[:], masses[:], rows[:] = p.token_bits.view(np.float32), p.token_masses, p.token_rows
-    columns = np.array(p.columns)  # writable like the others, so that `add_rows` compiles once
-    return Table(
-        Matrix(labels, columns, weights),
-        len(p.pivots) > 1,
-        frozen(p.pilots, np.uint16),
-        frozen(p.cells, np.uint64),
-        frozen(p.token_pilots, np.uint16),
-        Matrix(labels, columns, floats),
-        records.view(np.uint32),
-    )
+    arrays = (frozen(array, array.dtype) for array in (*p[:6], p.records.view(np.uint16)))
+    return Table(labels, bool(p.reads_pairs[0]), len(p.pivots) > 1, *arrays)

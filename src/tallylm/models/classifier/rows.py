@@ -12,7 +12,7 @@ from tallylm._base.arrays import Array
 from tallylm._kernels.jit import inlined, int64, kernel, subroutine
 from tallylm._kernels.lanes import WIDTH, lane_sum, load, splat, store
 from tallylm._kernels.memory import choose, keep_rolled, prefetch, read, write
-from tallylm._kernels.ramp import store_ramp
+from tallylm._kernels.packed_lanes import load_floats, store_ramp
 from tallylm.models.classifier.features import KINDS, LABEL_BITS
 from tallylm.tables.counts import Counts
 
@@ -106,25 +106,30 @@ def list_row(
             return rows + (size == labels), entries + sparse
 
 
-@subroutine
-def add_rows(matrix: Matrix, listed: Listed, rows: int, entries: int, scores: Array) -> None:
+@inlined
+def add_dense_rows(weights: Array, labels: int, listed: Listed, rows: int, scores: Array) -> None:
     """Add the listed rows to the scores. What lies past the last label is spoilt."""
-    labels, columns, weights = matrix
     for lane in range(0, labels, _RUN):
         first, second, third = load(scores, lane), splat(0), splat(0)
         for row in range(rows):
             start, value = read(listed.starts, row) + lane, read(listed.values, row)
             prefetch(weights, read(listed.starts, row + SPARE) + lane)
-            first += load(weights, start) * value
+            first += load_floats(weights, start) * value
             if labels - lane > WIDTH:
                 prefetch(weights, read(listed.starts, row + SPARE) + lane + _RUN - 1)
-                second += load(weights, start + WIDTH) * value
-                third += load(weights, start + min(2 * WIDTH, labels - lane)) * value
+                second += load_floats(weights, start + WIDTH) * value
+                third += load_floats(weights, start + min(2 * WIDTH, labels - lane)) * value
         store(scores, lane, first)
         if labels - lane > WIDTH:
             store(scores, lane + WIDTH, load(scores, lane + WIDTH) + second)
         if labels - lane > 2 * WIDTH:
             store(scores, lane + 2 * WIDTH, load(scores, lane + 2 * WIDTH) + third)
+
+
+@subroutine
+def add_rows(matrix: Matrix, listed: Listed, rows: int, entries: int, scores: Array) -> None:
+    labels, columns, weights = matrix
+    add_dense_rows(weights, labels, listed, rows, scores)
     for index in range(entries):
         entry, ahead = read(listed.entries, index), read(listed.entries, index + 2 * SPARE)
         prefetch(weights, ahead)

@@ -13,6 +13,7 @@ from tallylm._kernels.hashing import GOLDEN
 from tallylm._kernels.jit import inlined, int64, kernel, subroutine
 from tallylm._kernels.lanes import WIDTH, splat, store
 from tallylm._kernels.memory import choose, prefetch, read, write
+from tallylm._kernels.packed_lanes import high_half
 from tallylm.models.classifier.features import (
     ENDING_PAIR,
     FACTS,
@@ -31,34 +32,40 @@ from tallylm.models.classifier.features import (
 from tallylm.models.classifier.rows import (
     SPARE,
     Listed,
-    Matrix,
-    add_rows,
+    add_dense_rows,
     list_row,
     longest_sparse_row,
     padded,
 )
 from tallylm.tables.perfect import slot_of
 
-# A cell is a check of its address, its row's first entry and size, and its feature's scale.
+# A cell is a check of its address, where its row starts, the row's size, and its feature's scale.
 CHECK_SHIFT, START_SHIFT, SIZE_SHIFT = 49, 23, 9
 DENSE = (1 << START_SHIFT - SIZE_SHIFT) - 1  # in place of a size
 SCALE_STEPS = 24
 # A record is a check of its token's address, its facts, its two masses and then its row.
-_FACTS, _MASSES, RECORD_HEAD = 1, 1 + FACTS, 3 + FACTS
+_FACTS, _MASSES, RECORD_HEAD = 1, 1 + FACTS, 2 + FACTS  # in words of 32 bits
 KNOWN, UNKNOWN, TOKENS = range(3)
 _QUEUE = 256
 
 
 class Table(NamedTuple):
-    """Both `cells` and `records` are placed by a perfect hash."""
+    """Weights are bfloat16, since look-ups wait on memory. Slots come from a perfect hash."""
 
-    matrix: Matrix
+    labels: int
+    reads_pairs: bool
     reads_style: bool
     pilots: Array
     cells: Array  # uint64[slots]
+    weights: Array  # uint16: the dense rows, and `SPARE` more
+    entries: Array  # uint32: those of the other rows, each a weight << 16 | its label
     token_pilots: Array
-    records: Matrix  # its weights are float32[slots * (RECORD_HEAD + labels) + SPARE]
-    record_bits: Array  # uint32[slots, RECORD_HEAD + labels]: the same memory
+    records: Array  # uint32[slots + SPARE, record_words(labels)]
+    record_halves: Array  # uint16: the same memory
+
+
+def record_words(labels: int) -> int:
+    return RECORD_HEAD + (labels + 1) // 2
 
 
 class Sums(NamedTuple):
@@ -78,15 +85,15 @@ class Queue(NamedTuple):
     slots: Array  # int64
     values: Array  # float32
     listed: Listed
-    records: Listed
     missing: Array  # int32: the units that have no record
+    no_masses: Array  # for word pairs, which add nothing to a length
 
     @classmethod
     def empty(cls, labels: int) -> "Queue":
         size = _QUEUE + MOST_FEATURES + SPARE
         addresses, slots, values, missing = (np.empty(size, t) for t in ("u8", "i8", "f4", "i4"))
         listed = Listed.empty(size, size * longest_sparse_row(labels))
-        return cls(addresses, slots, values, listed, Listed.empty(size, 0), missing)
+        return cls(addresses, slots, values, listed, missing, np.zeros(3, np.float32))
 
 
 def cell_checks(addresses: Array) -> Array:
@@ -94,8 +101,8 @@ def cell_checks(addresses: Array) -> Array:
 
 
 def record_checks(addresses: Array) -> Array:
-    """Ordinary floats, as facts are, and never 0."""
-    return addresses >> np.uint64(19) & np.uint64(2**29 - 1) | np.uint64(2**29)
+    """Never 0, as a free slot's is."""
+    return addresses >> np.uint64(19) & np.uint64(2**32 - 1) | np.uint64(1)
 
 
 _cell_check, _record_check = inlined(cell_checks), inlined(record_checks)
@@ -108,19 +115,27 @@ def _flush(table: Table, queue: Queue, size: int, scores: Array, masses: Array) 
         slot = slot_of(table.pilots, len(table.cells), read(queue.addresses, index))
         prefetch(table.cells, slot)
         write(queue.slots, index, slot)
-    rows, entries, labels = int64(0), int64(0), table.matrix.labels
+    rows, entries, labels = int64(0), int64(0), table.labels
     known, unknown = np.float32(0), np.float32(0)
     for index in range(size):
         bits, value = read(table.cells, read(queue.slots, index)), read(queue.values, index)
         is_found = bits >> np.uint64(CHECK_SHIFT) == _cell_check(read(queue.addresses, index))
         cell = choose(is_found, int64(bits) & (1 << CHECK_SHIFT) - 1, 0)
         start, length = cell >> START_SHIFT, cell >> SIZE_SHIFT & DENSE
-        prefetch(table.matrix.weights, start)
+        prefetch(table.weights, choose(length == DENSE, start, 0))
         length = choose(length == DENSE, labels, length)
         rows, entries = list_row(queue.listed, rows, entries, start, length, labels, value)
         known += (value * np.float32(cell & (1 << SIZE_SHIFT) - 1)) ** 2
         unknown += value * value * np.float32(cell == 0)
-    add_rows(table.matrix, queue.listed, rows, entries, scores)
+    listed = queue.listed
+    for index in range(min(entries, 2 * SPARE)):
+        prefetch(table.entries, read(listed.entries, index))
+    add_dense_rows(table.weights, labels, listed, rows, scores)
+    for index in range(entries):
+        prefetch(table.entries, read(listed.entries, index + 2 * SPARE))
+        entry = int64(read(table.entries, read(listed.entries, index)))
+        term = read(listed.entry_values, index) * high_half(entry)
+        write(scores, entry & 0xFFFF, read(scores, entry & 0xFFFF) + term)
     masses[KNOWN] += known / SCALE_STEPS**2
     masses[UNKNOWN] += unknown
     return 0
@@ -143,28 +158,28 @@ def _add_records(
     table: Table, reader: Reader, queue: Queue, first: int, last: int, scores: Array, masses: Array
 ) -> int:
     """List the units that have no record in `missing`, and return their number."""
-    (slots, width), floats = table.record_bits.shape, table.records.weights
+    records, listed = table.records, queue.listed
+    slots, width = len(records) - SPARE, records.shape[1]
     for unit in range(first, last):
         record = slot_of(table.token_pilots, slots, read(reader.addresses, unit)) * width
-        prefetch(floats, record)
-        prefetch(floats, record + min(width, 24) - 1)
+        prefetch(records, record)
+        prefetch(records, record + min(width, 17) - 1)
         write(queue.slots, unit - first, record)
     rows, missing, known, unknown = int64(0), 0, np.float32(0), np.float32(0)
     for unit in range(first, last):
         record = read(queue.slots, unit - first)
-        is_found = read(table.record_bits, record) == _record_check(read(reader.addresses, unit))
+        is_found = read(records, record) == _record_check(read(reader.addresses, unit))
         for fact in range(FACTS):
-            write(
-                reader.facts, unit * FACTS + fact, read(table.record_bits, record + _FACTS + fact)
-            )
-        value = damped(read(reader.counts, unit)) * np.float32(is_found)
-        known += value * value * read(floats, record + _MASSES + KNOWN)
-        unknown += value * value * read(floats, record + _MASSES + UNKNOWN)
-        write(queue.records.starts, rows, record + RECORD_HEAD)
-        write(queue.records.values, rows, value)
+            write(reader.facts, unit * FACTS + fact, read(records, record + _FACTS + fact))
+        value = damped(choose(is_found, read(reader.counts, unit), 0))
+        both = int64(read(records, record + _MASSES))
+        known += value * value * high_half(both << 16)
+        unknown += value * value * high_half(both)
+        write(listed.starts, rows, 2 * (record + RECORD_HEAD))
+        write(listed.values, rows, value)
         write(queue.missing, missing, unit)
         rows, missing = rows + is_found, missing + (not is_found)
-    add_rows(table.records, queue.records, rows, int64(0), scores)
+    add_dense_rows(table.record_halves, table.labels, listed, rows, scores)
     masses[KNOWN] += known
     masses[UNKNOWN] += unknown
     return missing
@@ -180,12 +195,19 @@ def _add_tokens(
         missing = _add_records(table, reader, queue, run, min(run + _QUEUE, last), scores, masses)
         for unit in queue.missing[:missing]:
             start, stop = span_of(reader, unit)
-            fill_facts(reader, start, stop, unit)
+            if table.reads_pairs | table.reads_style:
+                fill_facts(reader, start, stop, unit)
             filled = fill_features(reader, start, stop, queue.addresses, size)
             for index in range(size, filled, WIDTH):
                 store(queue.values, index, splat(damped(read(reader.counts, unit))))
             size = _flush(table, queue, filled, scores, masses) if filled >= _QUEUE else filled
     _flush(table, queue, size, scores, masses)
+
+
+@inlined
+def _pair_kinds(table: Table) -> tuple[int, int]:
+    last = ENDING_PAIR if table.reads_style else WORD_PAIR
+    return WORD_PAIR if table.reads_pairs else SHAPE_PAIR, last + 1
 
 
 @kernel
@@ -197,9 +219,10 @@ def add_texts(
         tokens = find_tokens(reader, starts[text], stops[text])
         masses[0, TOKENS], distinct = tokens, count_tokens(reader, tokens)
         _add_tokens(table, reader, queue, int64(0), distinct, scores[0], masses[0])
-        for kind in range(WORD_PAIR, (ENDING_PAIR if table.reads_style else WORD_PAIR) + 1):
+        for kind in range(*_pair_kinds(table)):
             units, view = count_pairs(reader, tokens, kind, distinct), int64(kind >= SHAPE_PAIR)
-            _add_pairs(table, reader, queue, distinct, units, scores[view], masses[view])
+            pair_masses = masses[view] if view else queue.no_masses
+            _add_pairs(table, reader, queue, distinct, units, scores[view], pair_masses)
 
 
 @kernel
@@ -217,6 +240,7 @@ def fill_records(
         count_tokens(reader, find_tokens(reader, starts[text], stops[text]))
         scores, masses = sums.scores[text, 0], sums.masses[text, 0]
         _add_tokens(table, reader, queue, int64(0), int64(1), scores, masses)
+        fill_facts(reader, starts[text], stops[text], 0)
         for fact in range(FACTS):
             facts[text, fact] = reader.facts[0, fact]
 
@@ -231,7 +255,9 @@ def share_out(
     """
     tokens = find_tokens(reader, int64(0), size)
     distinct, scores, masses = count_tokens(reader, tokens), sums.scores[0, 0], sums.masses[0, 0]
-    for kind in range(WORD_PAIR - 1, (ENDING_PAIR if table.reads_style else WORD_PAIR) + 1):
+    for kind in range(WORD_PAIR - 1, _pair_kinds(table)[1]):
+        if kind == WORD_PAIR and not table.reads_pairs:
+            continue
         if kind >= WORD_PAIR:
             count_pairs(reader, tokens, kind, distinct)
         for position in range(tokens + (kind >= WORD_PAIR and tokens > 0)):

@@ -16,6 +16,7 @@ from tallylm.models.classifier.features import (
     KINDS,
     WORD,
     WORD_PAIR,
+    kinds_of,
 )
 from tallylm.models.classifier.folds import Part, View
 from tallylm.models.classifier.rows import Rows
@@ -25,7 +26,7 @@ from tallylm.text.documents import Texts
 SMALL_BYTES = 1 << 20  # a set this small has time and room for more
 _MOST_ENTRIES, _BYTES_FOR_AN_ENTRY = 1 << 24, 16
 _SPARE_SLOTS = 15
-_SAMPLED_BLOCKS, _MOST_RECORD_FLOATS = 32, 1 << 22
+_SAMPLED_BLOCKS, _MOST_RECORD_WORDS = 32, 3 << 20
 
 
 class TrainingSet(NamedTuple):
@@ -48,7 +49,8 @@ class TrainingSet(NamedTuple):
                 targets = Ragged(*map(scratch.keep, block.labels))
                 for view, (arrays, addresses, _) in enumerate(block.views):
                     kept = Block(*map(scratch.keep, arrays))
-                    parts[view].append(Part(kept, scratch.keep(addresses), targets, block.ranks))
+                    by_feature = map(scratch.keep, (addresses, kinds_of(addresses) != WORD_PAIR))
+                    parts[view].append(Part._make([kept, *by_feature, targets, block.ranks]))
                 lengths.append(scratch.keep(np.log1p(block.lengths, dtype=np.float32)))
                 style_counts[:] = [merge([*style_counts, block.views[1].counts])]
                 if len(samples) < _SAMPLED_BLOCKS:
@@ -61,7 +63,7 @@ class TrainingSet(NamedTuple):
         slots = min(labels, most_labels + _SPARE_SLOTS)
         views = [_view_of(each, counts.pop(0), labels, slots, size) for each in parts]
         seen = sum(np.bincount(part.labels.values, minlength=labels) for part in parts[0])
-        tokens = _commonest(samples, _MOST_RECORD_FLOATS // (labels + scoring.RECORD_HEAD))
+        tokens = _commonest(samples, _MOST_RECORD_WORDS // scoring.record_words(labels))
         return cls(views, scratch.concatenate(lengths, np.float32), np.asarray(seen), tokens, size)
 
 
@@ -84,6 +86,6 @@ def _commonest(samples: Sequence[Tokens], most: int) -> Tokens:
     addresses = np.concatenate([sample.addresses for sample in samples])
     distinct, firsts, ids = np.unique(addresses, return_index=True, return_inverse=True)
     counts = np.bincount(ids, np.concatenate([sample.counts for sample in samples]))
-    chosen = np.argsort(-counts, kind="stable")[: min(most, np.count_nonzero(counts > 1))]
+    chosen = np.argsort(-counts, kind="stable")[:most]
     spellings = sum((sample.spellings for sample in samples), Texts.of([]))
     return Tokens(distinct[chosen], counts[chosen], spellings[firsts[chosen]])
