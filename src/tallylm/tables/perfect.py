@@ -8,7 +8,7 @@ gets some slot too, so a slot must hold a check of its key. Model files store pi
 import numpy as np
 
 from tallylm._base.arrays import Array, frozen, offsets_of
-from tallylm._kernels.hashing import GOLDEN, scramble
+from tallylm._kernels.hashing import GOLDEN
 from tallylm._kernels.jit import inlined, int64, kernel
 from tallylm._kernels.memory import read
 
@@ -38,7 +38,7 @@ def _scaled(word: np.uint64, size: int) -> int:
 
 @inlined
 def _slot(key: np.uint64, pilot: int, size: int) -> int:
-    return _scaled(scramble(key ^ np.uint64(pilot) * GOLDEN), size)
+    return _scaled((key ^ np.uint64(pilot) * GOLDEN) * GOLDEN, size)
 
 
 @inlined

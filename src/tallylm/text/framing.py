@@ -15,7 +15,7 @@ import numpy as np
 from tallylm._base.arrays import Array, offsets_of, ranges, spans
 from tallylm._base.errors import require
 from tallylm._kernels.jit import kernel
-from tallylm._kernels.memory import HIGH_BITS, load_word, read
+from tallylm._kernels.memory import EACH_BYTE, HIGH_BITS, load_word, read, trailing_zeros
 from tallylm.text.documents import Documents, Texts, normalised, split_lines, without_line_ends
 from tallylm.text.formats.records import Batch
 from tallylm.text.tokenizers import Framed, Tokenizer, Unit
@@ -65,8 +65,15 @@ def _find_unstable(data: Array, starts: Array, stops: Array, stability: Array, f
     for text in range(len(starts)):
         index, stop = starts[text], stops[text]
         while index < stop:
-            if index + 8 <= len(data) and load_word(data, index) & HIGH_BITS == 0:
-                index += 8
+            if index + 8 <= len(data):  # nothing below U+0300, which opens with 0xCC, can change
+                word = load_word(data, index)
+                leads = ((word & ~HIGH_BITS) + EACH_BYTE * np.uint64(0x34)) & word & HIGH_BITS
+                if leads == 0:
+                    index += 8
+                    continue
+                index += trailing_zeros(leads) >> 3
+            if index >= stop or read(data, index) < 0xCC:
+                index += 1
                 continue
             point, length = character_at(data, index)
             if read(stability, point) == _UNSEEN:

@@ -62,8 +62,12 @@ def find_label(names: Sequence[str], label: Label) -> int:
 
 def without_marks(batch: Batch) -> Batch:
     """Lines of plain text less fastText's labels, which would give the answer away."""
-    if batch.records or MARK.encode() not in batch.texts.data:
+    if batch.records or batch.source is None or MARK.encode() not in batch.texts.data:
         return batch
+    return _unmarked(batch)
+
+
+def _unmarked(batch: Batch) -> Batch:
     return replace(batch, texts=Texts.of_bytes([_MARKED.sub(b"", text) for text in batch.texts]))
 
 
@@ -195,7 +199,7 @@ def _marked(batch: Batch, reading: Reading) -> Labelled:
     batch = _without_blanks(batch)
     missing = RecordError(f"it has no {MARK}")
     values = [[mark.decode() for mark in _MARKED.findall(text)] or missing for text in batch.texts]
-    return _checked(without_marks(batch), reading, values)
+    return _checked(_unmarked(batch), reading, values)
 
 
 def _from_records(batch: Batch, reading: Reading, field: str, otherwise: str | None) -> Labelled:

@@ -20,7 +20,7 @@ from tallylm.models.classifier.features import (
     kinds_of,
 )
 from tallylm.models.classifier.folds import Fold
-from tallylm.models.classifier.model import Parameters, TableClassifier
+from tallylm.models.classifier.model import Parameters, TableClassifier, is_binary
 from tallylm.models.classifier.rows import SPARE
 from tallylm.models.classifier.training_set import TrainingSet
 from tallylm.tables import perfect
@@ -33,7 +33,7 @@ class Blend(NamedTuple):
     naive_bayes: Array  # float32[KINDS]: that of the counts of each kind of feature
     biases: Array  # [labels]
     slopes: Array  # [labels]
-    usual_known: float
+    usual_known: float  # or 0, for full trust in every text
 
 
 def assembled(
@@ -47,13 +47,17 @@ def assembled(
     """`folds` has one for each view. By default, the logits are the first one's margins."""
     zeros = np.zeros(len(labels))
     blend = blend or Blend(
-        np.ones(KINDS, np.float32), np.zeros(KINDS, np.float32), zeros, zeros, 1.0
+        np.ones(KINDS, np.float32), np.zeros(KINDS, np.float32), zeros, zeros, 0.0
     )
-    model = TableClassifier(labels, multilabel, _parameters(data, folds, blend), facts or {})
+    model = TableClassifier(
+        labels, multilabel, _parameters(data, folds, blend, multilabel), facts or {}
+    )
     return _with_common_tokens(model, data.tokens)
 
 
-def _parameters(data: TrainingSet, folds: Sequence[Fold], blend: Blend) -> Parameters:
+def _parameters(
+    data: TrainingSet, folds: Sequence[Fold], blend: Blend, multilabel: bool
+) -> Parameters:
     """As yet with no common tokens."""
     labels, biases = len(blend.biases), blend.biases.copy()
     by_feature, by_entry = [], []
@@ -68,7 +72,7 @@ def _parameters(data: TrainingSet, folds: Sequence[Fold], blend: Blend) -> Param
         known = (fold.scales > 0) & (reads_pairs | (kinds != WORD_PAIR))
         by_feature.append((rows.addresses[known], sizes[known], fold.scales[known]))
         entries = np.repeat(known, sizes)
-        by_entry.append((to_bfloat16(weights[entries]), rows.labels[:-SPARE][entries]))
+        by_entry.append((weights[entries], rows.labels[:-SPARE][entries]))
         main_kind = WORD if fold is folds[0] else SHAPE_PAIR
         biases += blend.svms[main_kind] * fold.svm.biases[:labels]
     addresses, sizes, scales = map(np.concatenate, zip(*by_feature, strict=True))
@@ -77,6 +81,10 @@ def _parameters(data: TrainingSet, folds: Sequence[Fold], blend: Blend) -> Param
     sparse = np.repeat(~is_dense, sizes)
     starts = np.cumsum(sizes * ~is_dense) - sizes
     starts[is_dense] = labels * np.arange(np.count_nonzero(is_dense))
+    if is_binary(labels, multilabel):
+        starts = to_bfloat16(weights[1::2] - weights[::2]).astype(np.int64)
+        weights, columns, sparse = weights[:0], columns[:0], sparse[:0]
+    weights = to_bfloat16(weights)
     steps = (scales * scoring.SCALE_STEPS).round().clip(1, 2**scoring.SIZE_SHIFT - 1).astype(int)
     sizes = np.where(is_dense, scoring.DENSE, sizes)
     contents = starts << scoring.START_SHIFT | sizes << scoring.SIZE_SHIFT | steps
@@ -101,9 +109,9 @@ def _parameters(data: TrainingSet, folds: Sequence[Fold], blend: Blend) -> Param
 def _with_common_tokens(model: TableClassifier, tokens: Tokens) -> TableClassifier:
     """The same classifier with a record for each of these tokens, which makes it faster."""
     texts, labels = tokens.spellings, len(model.labels)
-    sums, facts = scoring.Sums.zeros(len(texts), 1, labels), np.zeros((len(texts), FACTS), "u4")
-    queue = scoring.Queue.empty(labels)
-    scoring.fill_records(model.table, Reader.of(texts), queue, *texts.arrays[1:], sums, facts)
+    facts, rows = np.empty((len(texts), FACTS), "u4"), np.zeros((len(texts), 2 + labels), "f4")
+    room = Reader.of(texts), scoring.Queue.empty(labels), scoring.Sums.empty(labels)
+    scoring.fill_records(model.table, *room, *texts.arrays[1:], facts, rows)
     pilots, slots, size = perfect.place(tokens.addresses)
     records = np.zeros((size + SPARE, scoring.record_words(labels)), np.uint32)
     records[slots, 0], records[slots, 1 : 1 + FACTS] = (
@@ -111,7 +119,6 @@ def _with_common_tokens(model: TableClassifier, tokens: Tokens) -> TableClassifi
         facts,
     )
     halves = records.view(np.uint16)[:, 2 * scoring.RECORD_HEAD - 2 :]
-    halves[slots, :2] = to_bfloat16(sums.masses[:, 0, :2])
-    halves[slots, 2 : 2 + labels] = to_bfloat16(sums.scores[:, 0, :labels])
+    halves[slots, : 2 + labels] = to_bfloat16(rows)
     parameters = model.parameters._replace(token_pilots=pilots, records=records)
     return TableClassifier(model.labels, model.multilabel, parameters, model.facts)

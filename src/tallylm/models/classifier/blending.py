@@ -35,6 +35,8 @@ class Problem(NamedTuple):
 
 
 def probabilities_of(logits: Array, multilabel: bool) -> Array:
+    if logits.shape[1] == 2 and not multilabel:  # NumPy is slow along so short an axis
+        return probabilities_of(logits - logits[:, ::-1], multilabel=True)
     shifted = logits if multilabel else logits - logits.max(axis=1, keepdims=True)
     odds: Array = np.exp(shifted.clip(-60, 60))
     odds /= 1 + odds if multilabel else odds.sum(axis=1, keepdims=True)

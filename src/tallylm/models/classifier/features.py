@@ -17,7 +17,7 @@ import numpy as np
 
 from tallylm._base.arrays import Array, frozen
 from tallylm._kernels.hashing import GOLDEN, finish, mix, scramble
-from tallylm._kernels.jit import inlined, int64, subroutine
+from tallylm._kernels.jit import inlined, int64
 from tallylm._kernels.memory import (
     EACH_BYTE,
     HIGH_BITS,
@@ -115,7 +115,7 @@ def _breaks(word: np.uint64) -> np.uint64:
     return (spaces | ideographs) & HIGH_BITS
 
 
-@subroutine
+@inlined
 def find_tokens(reader: Reader, index: int, stop: int) -> int:
     """Fill `sequence` and `spans` from one text, and return the number of tokens."""
     data, tokens = reader.data, 0
@@ -145,7 +145,7 @@ def find_tokens(reader: Reader, index: int, stop: int) -> int:
     return tokens
 
 
-@subroutine
+@inlined
 def count_units(reader: Reader, length: int, units: int) -> int:
     """Add the distinct addresses of `sequence[:length]` after so many units; return the new total.
 
@@ -185,7 +185,7 @@ def count_tokens(reader: Reader, tokens: int) -> int:
     return units
 
 
-@subroutine
+@inlined
 def count_pairs(reader: Reader, tokens: int, kind: int, units: int) -> int:
     """Add the pairs of one kind, once `facts` is filled. A text's ends count as neighbours."""
     before, fact = np.uint64(0), kind - WORD_PAIR

@@ -152,6 +152,8 @@ class _HeldOut:
         return blending.Problem(stacked, self._targets, self._multilabel, defaults, spreads)
 
     def usual_known(self) -> float:
+        if self._multilabel:  # where logits of 0 would not mean doubt, but every label
+            return 0
         known = np.concatenate([fold.known for fold in self.views[0]])
         return max(float(np.quantile(known, _UNUSUAL)) if len(known) else 0, 0.01)
 
@@ -179,7 +181,11 @@ def _blended(problem: blending.Problem) -> Array:
         if best.weights[costly].any():
             others = ((best.weights != 0) | ~is_optional) & ~np.isin(inputs, costly)
             cheaper = blending.select(problem, is_optional, others, best.weights)
-            best = cheaper if cheaper.loss < best.loss * (1 + gain) + _CHANCE * (costly == [_STYLE]) else best
+            best = (
+                cheaper
+                if cheaper.loss < best.loss * (1 + gain) + _CHANCE * (costly == [_STYLE])
+                else best
+            )
     return best.weights.round(3)
 
 

@@ -20,11 +20,9 @@ from tallylm.models.classifier.base import NO_LABEL, Labeller, WordWeights
 from tallylm.models.classifier.blending import probabilities_of
 from tallylm.models.classifier.features import Reader
 from tallylm.models.classifier.rows import MAX_LABELS, SPARE, longest_sparse_row
-from tallylm.models.classifier.scoring import KNOWN, TOKENS, UNKNOWN, Queue, Sums, Table
+from tallylm.models.classifier.scoring import Output, Queue, Sums, Table
 from tallylm.text.documents import Texts
 from tallylm.text.framing import normalize
-
-_LEAST_TRUST = 1e-3  # above 0, so that the labels keep their order
 
 
 class Parameters(NamedTuple):
@@ -37,12 +35,12 @@ class Parameters(NamedTuple):
     token_pilots: Array  # uint16
     records: Array  # uint32; these six are described in `scoring.Table`
     reads_pairs: Array  # bool[1]
-    unknown_masses: Array  # float32[views]: what an unknown feature adds to a squared length
-    pivots: Array  # float32[views]: what every text adds to it
-    biases: Array  # float32[labels]
-    slopes: Array  # float32[labels]
-    lengths: Array  # float32[2]: the range of log(1 + tokens) that the slopes hold for
-    usual_known: Array  # float32[1]: few held-out texts had a lower share of known mass
+    unknown_masses: Array  # the rest are those of `scoring.Output`
+    pivots: Array
+    biases: Array
+    slopes: Array
+    lengths: Array
+    usual_known: Array
 
 
 _TYPES = "u2 u8 u2 u4 u2 u4 ? f4 f4 f4 f4 f4 f4".split()  # noqa: SIM905
@@ -59,21 +57,20 @@ class TableClassifier(Labeller):
     ) -> None:
         self.labels, self.multilabel = labels, multilabel
         self.parameters, self.facts = parameters, facts
-        self.table = _table_of(parameters, len(labels))
+        self.table = _table_of(parameters, len(labels), multilabel)
+        self._output = Output(*(frozen(array, np.float32) for array in parameters[-6:]))
 
     def probabilities(self, texts: Texts) -> Array:
         return probabilities_of(self.logits(normalize(texts, "nfc")), self.multilabel)
 
     def logits(self, texts: Texts) -> Array:
         """Of texts in NFC."""
-        sums, parameters = self._sums(texts), self.parameters
-        factors, trust = self._factors(sums)
-        logits: Array = np.einsum("tvl,tv->tl", sums.scores[:, :, : len(self.labels)], factors)
-        if parameters.slopes.any():
-            lengths = np.log1p(sums.masses[:, 0, TOKENS]).clip(*parameters.lengths)
-            logits += lengths[:, None] * parameters.slopes
-        logits += parameters.biases
-        logits *= trust[:, None]
+        return self._logits(texts, Sums.empty(len(self.labels)))
+
+    def _logits(self, texts: Texts, sums: Sums) -> Array:
+        logits = np.empty((len(texts), len(self.labels)), np.float32)
+        room = Reader.of(texts), Queue.empty(len(self.labels)), sums
+        scoring.fill_logits(self.table, self._output, *room, *texts.arrays[1:], logits)
         return logits
 
     def share_of(self, probabilities: Array, wanted: Sequence[int]) -> Array:
@@ -91,33 +88,15 @@ class TableClassifier(Labeller):
         sides[label] = 1
         if other != NO_LABEL:
             sides[other] = -1
-        factors, trust = self._factors(self._sums(typed))
-        reader, room = Reader.of(typed), Sums.zeros(1, 1, count)
-        shares = np.zeros((len(reader.spans) + 2, len(factors[0])))
-        tokens = scoring.share_out(
-            self.table, reader, Queue.empty(len(self.labels)), len(text), room, sides, shares
-        )
+        reader, sums = Reader.of(typed), Sums.empty(count)
+        self._logits(typed, sums)
+        shares = np.zeros((len(reader.spans) + 2, 2))
+        queue = Queue.empty(count)
+        tokens = scoring.share_out(self.table, reader, queue, len(text), sums, sides, shares)
         shares[1] += shares[0]
         shares[tokens] += shares[tokens + 1]
         starts, stops = reader.spans[:tokens].T
-        return WordWeights(starts, stops, shares[1 : tokens + 1] @ (factors[0] * trust[0]))
-
-    def _sums(self, texts: Texts) -> Sums:
-        sums = Sums.zeros(len(texts), len(self.parameters.pivots), len(self.labels))
-        scoring.add_texts(
-            self.table, Reader.of(texts), Queue.empty(len(self.labels)), *texts.arrays[1:], sums
-        )
-        return sums
-
-    def _factors(self, sums: Sums) -> tuple[Array, Array]:
-        """One over each view's length, and the trust in each text."""
-        parameters, known = self.parameters, sums.masses[..., KNOWN]
-        masses = known + sums.masses[..., UNKNOWN] * parameters.unknown_masses
-        trust = np.ones(len(known), np.float32)
-        if not self.multilabel:  # where logits of 0 would not mean doubt, but every label
-            share = known[:, 0] / (masses[:, 0] + np.float32(1e-9))
-            trust = ((share / parameters.usual_known) ** 4).clip(_LEAST_TRUST, 1)
-        return 1 / np.sqrt(masses + parameters.pivots), trust
+        return WordWeights(starts, stops, shares[1 : tokens + 1] @ sums.factors)
 
     def describe(self) -> Mapping[str, Any]:
         return {
@@ -138,11 +117,15 @@ class TableClassifier(Labeller):
         if not (2 <= len(labels) <= MAX_LABELS and set(map(type, labels)) == {str}):
             raise ValueError("its labels are not a list of names")
         parameters = Parameters(*(stored.arrays[name] for name in Parameters._fields))
-        _check(parameters, len(labels))
+        _check(parameters, len(labels), bool(settings["multilabel"]))
         return cls(labels, bool(settings["multilabel"]), parameters, {**settings["facts"]})
 
 
-def _check(p: Parameters, labels: int) -> None:
+def is_binary(labels: int, multilabel: bool) -> bool:
+    return labels == 2 and not multilabel
+
+
+def _check(p: Parameters, labels: int, multilabel: bool) -> None:
     views, words = len(p.pivots), scoring.record_words(labels)
     shapes: list[Any] = [max(1, len(p.pilots)), max(1, len(p.cells)), max(SPARE, len(p.weights))]
     shapes += [len(p.entries), max(1, len(p.token_pilots)), (max(1 + SPARE, len(p.records)), words)]
@@ -155,18 +138,22 @@ def _check(p: Parameters, labels: int) -> None:
     masses_and_rows = p.records.view(np.uint16)[:, 2 * scoring.RECORD_HEAD - 2 :]
     halves = p.weights, p.entries.view(np.uint16)[1::2], masses_and_rows
     is_finite = max((each & 0x7FFF).max(initial=0) for each in halves) <= to_bfloat16(_LARGEST)
-    is_positive = min(*p.pivots, *p.usual_known) > 1e-6 and (p.unknown_masses >= 0).all()
+    is_positive = p.pivots.min(initial=1) > 1e-6 and (p.unknown_masses >= 0).all()
     if not (is_finite and is_positive and masses_and_rows[:, :2].max() < 0x8000):
         raise ValueError("its weights are out of range")
     cells = p.cells.view(np.int64) & (1 << scoring.CHECK_SHIFT) - 1
     starts, sizes = cells >> scoring.START_SHIFT, cells >> scoring.SIZE_SHIFT & scoring.DENSE
     sparse_fits = (starts + sizes <= len(p.entries)) & (sizes <= longest_sparse_row(labels))
     fits = np.where(sizes == scoring.DENSE, starts + labels + SPARE <= len(p.weights), sparse_fits)
+    if is_binary(labels, multilabel):
+        fits = starts & 0x7FFF <= to_bfloat16(_LARGEST)
     is_sized = p.records.size < 2**29 and views in (1, 2)
     if not (is_sized and fits.all() and (p.entries & 0xFFFF).max(initial=0) < labels):
         raise ValueError("its rows do not suit its labels")
 
 
-def _table_of(p: Parameters, labels: int) -> Table:
+def _table_of(p: Parameters, labels: int, multilabel: bool) -> Table:
     arrays = (frozen(array, array.dtype) for array in (*p[:6], p.records.view(np.uint16)))
-    return Table(labels, bool(p.reads_pairs[0]), len(p.pivots) > 1, *arrays)
+    return Table(
+        labels, is_binary(labels, multilabel), bool(p.reads_pairs[0]), len(p.pivots) > 1, *arrays
+    )

@@ -9,10 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tallylm._base.arrays import Array
-from tallylm._kernels.hashing import GOLDEN
-from tallylm._kernels.jit import inlined, int64, kernel, subroutine
+from tallylm._kernels.jit import inlined, int64, kernel
 from tallylm._kernels.lanes import WIDTH, splat, store
-from tallylm._kernels.memory import choose, prefetch, read, write
+from tallylm._kernels.memory import choose, keep_rolled, prefetch, read, write
 from tallylm._kernels.packed_lanes import high_half
 from tallylm.models.classifier.features import (
     ENDING_PAIR,
@@ -45,7 +44,8 @@ DENSE = (1 << START_SHIFT - SIZE_SHIFT) - 1  # in place of a size
 SCALE_STEPS = 24
 # A record is a check of its token's address, its facts, its two masses and then its row.
 _FACTS, _MASSES, RECORD_HEAD = 1, 1 + FACTS, 2 + FACTS  # in words of 32 bits
-KNOWN, UNKNOWN, TOKENS = range(3)
+KNOWN, UNKNOWN = range(2)
+_LEAST_TRUST = 1e-3  # above 0, so that the labels keep their order
 _QUEUE = 256
 
 
@@ -53,6 +53,7 @@ class Table(NamedTuple):
     """Weights are bfloat16, since look-ups wait on memory. Slots come from a perfect hash."""
 
     labels: int
+    is_binary: bool  # a cell then holds the second label's lead, in place of a row's start
     reads_pairs: bool
     reads_style: bool
     pilots: Array
@@ -68,16 +69,27 @@ def record_words(labels: int) -> int:
     return RECORD_HEAD + (labels + 1) // 2
 
 
-class Sums(NamedTuple):
-    """For each text and each view. The squared length of a text's vector is its mass."""
+class Output(NamedTuple):
+    """What turns a text's sums into logits. The squared length of a vector is its mass."""
 
-    scores: Array  # float32[texts, views, padded(labels)]
-    masses: Array  # float32[texts, views, 3]: by `KNOWN`, `UNKNOWN` and `TOKENS`
+    unknown_masses: Array  # float32[views]: what an unknown feature adds to a mass
+    pivots: Array  # float32[views]: what every text adds to it
+    biases: Array  # float32[labels]
+    slopes: Array  # float32[labels]
+    lengths: Array  # float32[2]: the range of log(1 + tokens) that the slopes hold for
+    usual_known: Array  # float32[1]: few held-out texts had a lower share of known mass
+
+
+class Sums(NamedTuple):
+    """Of one text, for content and for style."""
+
+    scores: Array  # float32[2, padded(labels)]
+    masses: Array  # float32[3, 2]: known and unknown; word pairs add theirs to a spare third row
+    factors: Array  # float32[2]: what the scores are multiplied by
 
     @classmethod
-    def zeros(cls, texts: int, views: int, labels: int) -> "Sums":
-        scores = np.zeros((texts, views, padded(labels)), np.float32)
-        return cls(scores, np.zeros((texts, views, 3), np.float32))
+    def empty(cls, labels: int) -> "Sums":
+        return cls(*(np.zeros(shape, np.float32) for shape in ((2, padded(labels)), (3, 2), 2)))
 
 
 class Queue(NamedTuple):
@@ -86,18 +98,17 @@ class Queue(NamedTuple):
     values: Array  # float32
     listed: Listed
     missing: Array  # int32: the units that have no record
-    no_masses: Array  # for word pairs, which add nothing to a length
 
     @classmethod
     def empty(cls, labels: int) -> "Queue":
         size = _QUEUE + MOST_FEATURES + SPARE
         addresses, slots, values, missing = (np.empty(size, t) for t in ("u8", "i8", "f4", "i4"))
         listed = Listed.empty(size, size * longest_sparse_row(labels))
-        return cls(addresses, slots, values, listed, missing, np.zeros(3, np.float32))
+        return cls(addresses, slots, values, listed, missing)
 
 
 def cell_checks(addresses: Array) -> Array:
-    return addresses * GOLDEN >> np.uint64(CHECK_SHIFT)
+    return addresses >> np.uint64(19) & np.uint64(2 ** (64 - CHECK_SHIFT) - 1)
 
 
 def record_checks(addresses: Array) -> Array:
@@ -108,7 +119,7 @@ def record_checks(addresses: Array) -> Array:
 _cell_check, _record_check = inlined(cell_checks), inlined(record_checks)
 
 
-@subroutine
+@inlined
 def _flush(table: Table, queue: Queue, size: int, scores: Array, masses: Array) -> int:
     """Add the queued features, and return the queue's new size."""
     for index in range(size):
@@ -116,17 +127,21 @@ def _flush(table: Table, queue: Queue, size: int, scores: Array, masses: Array) 
         prefetch(table.cells, slot)
         write(queue.slots, index, slot)
     rows, entries, labels = int64(0), int64(0), table.labels
-    known, unknown = np.float32(0), np.float32(0)
+    known = unknown = second = np.float32(0)
     for index in range(size):
         bits, value = read(table.cells, read(queue.slots, index)), read(queue.values, index)
         is_found = bits >> np.uint64(CHECK_SHIFT) == _cell_check(read(queue.addresses, index))
         cell = choose(is_found, int64(bits) & (1 << CHECK_SHIFT) - 1, 0)
+        known += (value * np.float32(cell & (1 << SIZE_SHIFT) - 1)) ** 2
+        unknown += value * value * np.float32(cell == 0)
+        if table.is_binary:
+            second += value * high_half(cell >> START_SHIFT - 16)
+            continue
         start, length = cell >> START_SHIFT, cell >> SIZE_SHIFT & DENSE
         prefetch(table.weights, choose(length == DENSE, start, 0))
         length = choose(length == DENSE, labels, length)
         rows, entries = list_row(queue.listed, rows, entries, start, length, labels, value)
-        known += (value * np.float32(cell & (1 << SIZE_SHIFT) - 1)) ** 2
-        unknown += value * value * np.float32(cell == 0)
+    scores[1] += second
     listed = queue.listed
     for index in range(min(entries, 2 * SPARE)):
         prefetch(table.entries, read(listed.entries, index))
@@ -141,7 +156,7 @@ def _flush(table: Table, queue: Queue, size: int, scores: Array, masses: Array) 
     return 0
 
 
-@subroutine
+@inlined
 def _add_pairs(
     table: Table, reader: Reader, queue: Queue, first: int, last: int, scores: Array, masses: Array
 ) -> None:
@@ -185,7 +200,7 @@ def _add_records(
     return missing
 
 
-@subroutine
+@inlined
 def _add_tokens(
     table: Table, reader: Reader, queue: Queue, first: int, last: int, scores: Array, masses: Array
 ) -> None:
@@ -200,8 +215,9 @@ def _add_tokens(
             filled = fill_features(reader, start, stop, queue.addresses, size)
             for index in range(size, filled, WIDTH):
                 store(queue.values, index, splat(damped(read(reader.counts, unit))))
-            size = _flush(table, queue, filled, scores, masses) if filled >= _QUEUE else filled
-    _flush(table, queue, size, scores, masses)
+            size = filled
+            if size >= _QUEUE or unit == queue.missing[missing - 1]:
+                size = _flush(table, queue, size, scores, masses)
 
 
 @inlined
@@ -210,19 +226,54 @@ def _pair_kinds(table: Table) -> tuple[int, int]:
     return WORD_PAIR if table.reads_pairs else SHAPE_PAIR, last + 1
 
 
+@inlined
+def _clear(sums: Sums) -> None:
+    for lane in range(0, sums.scores.size, WIDTH):
+        keep_rolled()
+        store(sums.scores, lane, splat(0))
+    for index in range(4):
+        write(sums.masses, index, 0)
+
+
+@inlined
+def _write_logits(output: Output, sums: Sums, tokens: int, logits: Array) -> None:
+    trust = np.float32(1)
+    for view in range(len(output.pivots)):
+        known = sums.masses[view, KNOWN]
+        mass = known + sums.masses[view, UNKNOWN] * output.unknown_masses[view]
+        if view == 0 and output.usual_known[0] > 0:
+            share = known / (mass * output.usual_known[0] + np.float32(1e-9))
+            trust = np.float32(max(min(share, np.float32(1)) ** 4, _LEAST_TRUST))
+        sums.factors[view] = trust / np.sqrt(mass + output.pivots[view])
+    length = min(max(np.log(np.float32(1 + tokens)), output.lengths[0]), output.lengths[1])
+    content, style, width = sums.factors[0], sums.factors[1], sums.scores.shape[1]
+    for label in range(len(logits)):
+        prior = read(output.biases, label) + read(output.slopes, label) * length
+        evidence = read(sums.scores, label) * content + read(sums.scores, width + label) * style
+        write(logits, label, evidence + prior * trust)
+
+
 @kernel
-def add_texts(
-    table: Table, reader: Reader, queue: Queue, starts: Array, stops: Array, sums: Sums
+def fill_logits(
+    table: Table,
+    output: Output,
+    reader: Reader,
+    queue: Queue,
+    sums: Sums,
+    starts: Array,
+    stops: Array,
+    logits: Array,
 ) -> None:
+    scores, masses = sums.scores, sums.masses
     for text in range(len(starts)):
-        scores, masses = sums.scores[text], sums.masses[text]
+        _clear(sums)
         tokens = find_tokens(reader, starts[text], stops[text])
-        masses[0, TOKENS], distinct = tokens, count_tokens(reader, tokens)
+        distinct = count_tokens(reader, tokens)
         _add_tokens(table, reader, queue, int64(0), distinct, scores[0], masses[0])
         for kind in range(*_pair_kinds(table)):
             units, view = count_pairs(reader, tokens, kind, distinct), int64(kind >= SHAPE_PAIR)
-            pair_masses = masses[view] if view else queue.no_masses
-            _add_pairs(table, reader, queue, distinct, units, scores[view], pair_masses)
+            _add_pairs(table, reader, queue, distinct, units, scores[view], masses[2 - view])
+        _write_logits(output, sums, tokens, logits[text])
 
 
 @kernel
@@ -230,19 +281,24 @@ def fill_records(
     table: Table,
     reader: Reader,
     queue: Queue,
+    sums: Sums,
     starts: Array,
     stops: Array,
-    sums: Sums,
     facts: Array,
+    rows: Array,
 ) -> None:
-    """Each text is one token, which gets its sums with no pairs."""
-    for text in range(len(starts)):
-        count_tokens(reader, find_tokens(reader, starts[text], stops[text]))
-        scores, masses = sums.scores[text, 0], sums.masses[text, 0]
-        _add_tokens(table, reader, queue, int64(0), int64(1), scores, masses)
-        fill_facts(reader, starts[text], stops[text], 0)
+    """Each text is one token. Its row gets its two masses, and then its scores."""
+    for token in range(len(starts)):
+        _clear(sums)
+        fill_facts(reader, starts[token], stops[token], 0)
+        size = fill_features(reader, starts[token], stops[token], queue.addresses, int64(0))
+        for index in range(size):
+            write(queue.values, index, 1)
+        _flush(table, queue, size, sums.scores[0], rows[token])
+        for label in range(table.labels):
+            rows[token, 2 + label] = sums.scores[0, label]
         for fact in range(FACTS):
-            facts[text, fact] = reader.facts[0, fact]
+            facts[token, fact] = reader.facts[0, fact]
 
 
 @kernel
@@ -251,10 +307,10 @@ def share_out(
 ) -> int:
     """Split a text's sums among its tokens, each weighed by `sides[label]`. Return their number.
 
-    `sums` is room for one text, and `shares` is `[tokens + 2, views]`, with the ends at the ends.
+    `shares` is `[tokens + 2, 2]`, by view, with the ends at the ends.
     """
     tokens = find_tokens(reader, int64(0), size)
-    distinct, scores, masses = count_tokens(reader, tokens), sums.scores[0, 0], sums.masses[0, 0]
+    distinct, scores, masses = count_tokens(reader, tokens), sums.scores[0], sums.masses[0]
     for kind in range(WORD_PAIR - 1, _pair_kinds(table)[1]):
         if kind == WORD_PAIR and not table.reads_pairs:
             continue
