@@ -7,13 +7,13 @@ import pytest
 
 import tallylm
 from tallylm.models.common import later_copies
-from tallylm.models.ram import gate as gates
+from tallylm.models.ram import mixer as gates
 from tallylm.models.ram import model as ram_module
-from tallylm.models.ram.bench import Bench
+from tallylm.models.ram.workspace import Workspace
 from tallylm.models.ram.fields import Field
 from tallylm.models.ram.folds import split_text
 from tallylm.models.ram.paths import Walk, walk_paths
-from tallylm.models.ram.tape import read_tape
+from tallylm.models.ram.features import read_features
 from tallylm.models.ram.wiring import parse_taps
 
 from support import encode, prose
@@ -24,17 +24,17 @@ def network_of(core):
 
 
 def tape_of(core, docs):
-    return read_tape(docs, core.wiring, core.members[0].traits, network_of(core).tree, True)
+    return read_features(docs, core.wiring, core.members[0].traits, network_of(core).tree, True)
 
 
-def contexts(tape, neuron):
+def contexts(features, neuron):
     """What a neuron reads before each token, as a plain tuple."""
-    taps, fields = parse_taps(neuron), tape.fields.tolist()
+    taps, fields = parse_taps(neuron), features.fields.tolist()
     return [
         tuple(fields[tap.field][i - tap.distance] >> tap.dropped for tap in taps)
         if all(tap.distance <= i for tap in taps)
         else None
-        for i in range(len(tape.tokens))
+        for i in range(len(features.tokens))
     ]
 
 
@@ -44,7 +44,7 @@ def log(x):
     return (exponent - 1 + f + f * (1 - f) * (0.4228 - 0.1565 * f)) * np.log(2)
 
 
-def reference_logit(gate, successors, node, position):
+def reference_logit(mixer, successors, node, position):
     """`successors` has a list of (leaf, tally, tally of the second kind) for each neuron."""
     low, middle, high, depth = node
     left, right = (
@@ -56,19 +56,19 @@ def reference_logit(gate, successors, node, position):
         return prior
     odds = log((right + 0.3) / (left + 0.3))
     flip = -1 if odds[:, 0].sum() < 0 else 1
-    signed = np.zeros(gate.signed)
+    signed = np.zeros(mixer.signed)
     signed[: odds.size + 2] = [*(flip * odds.ravel()), flip * prior, 1]
     sides = flip * (np.sign(right[:, 0]) - np.sign(left[:, 0]))
     plain = np.column_stack([0.4 * log(1 + left[:, 0] + right[:, 0]), sides]).ravel()
     values = [*signed, *plain, 0.15 * depth, 0.2 * log(high - low), 1, 0.2 * log(position + 1)]
-    for matrix in gate.matrices():
+    for matrix in mixer.matrices():
         output = values @ matrix[: len(values)].astype(float) + matrix[-1]
         values = np.where(output < 0, 0.05 * output, output)
     return np.clip(flip * output @ signed, -16, 16)
 
 
 def reference_log_probs(core, train, test):
-    tree, tables, tape = network_of(core).tree, tape_of(core, train), tape_of(core, test)
+    tree, tables, features = network_of(core).tree, tape_of(core, train), tape_of(core, test)
     counted = ~later_copies(train.tokens, core.tokenizer.pieces.sizes, core.tokenizer.end)
     folds = split_text(np.flatnonzero(counted)).folds
     fold = {i: n for n, blocks in enumerate(folds) for block in blocks for i in block.tolist()}
@@ -81,19 +81,19 @@ def reference_log_probs(core, train, test):
             if counted[i] and pair[0] is not None and not again:
                 seen.setdefault(pair[0], Counter())[pair[1]] += 1
             last[pair] = i
-        for row, context in zip(successors, contexts(tape, neuron), strict=True):
+        for row, context in zip(successors, contexts(features, neuron), strict=True):
             row.append([(leaf, n, 1) for leaf, n in seen.get(context, {}).items()])
     for neuron, recall, slow, fast in core.wiring.recent:
-        read = contexts(tape, neuron)
+        read = contexts(features, neuron)
         for i, row in enumerate(successors):
             ago = [i - j for j in range(i) if read[j] == read[i] is not None][-recall:]
             row.append(
-                [(tape.leaves[i - d], slow / (slow + d), 2 * fast / (fast + d)) for d in ago]
+                [(features.leaves[i - d], slow / (slow + d), 2 * fast / (fast + d)) for d in ago]
             )
-    for i, leaf in enumerate(tape.leaves):
+    for i, leaf in enumerate(features.leaves):
         path = tree.nodes[(tree.nodes[:, 0] <= leaf) & (leaf < tree.nodes[:, 2])].tolist()
         logits = np.array(
-            [reference_logit(network_of(core).gate, successors[i], n, i) for n in path]
+            [reference_logit(network_of(core).mixer, successors[i], n, i) for n in path]
         )
         turns = np.array([1 if leaf >= node[1] else -1 for node in path])
         yield -np.log1p(np.exp(-turns * logits)).sum()
@@ -110,9 +110,9 @@ def test_scores_match_the_reference(tokens, size):
 
 def test_the_gradient_matches_finite_differences():
     core = tallylm.fit(prose()[:8000], tokens="word").core
-    tape = tape_of(core, encode(core, prose()[9000:11_000]))
+    features = tape_of(core, encode(core, prose()[9000:11_000]))
     nodes = network_of(core).tree.nodes
-    depths = [((nodes[:, 0] <= leaf) & (leaf < nodes[:, 2])).sum() for leaf in tape.leaves]
+    depths = [((nodes[:, 0] <= leaf) & (leaf < nodes[:, 2])).sum() for leaf in features.leaves]
     ends = np.cumsum([0, *depths])
     # Only full tiles are learned from, so take tokens whose paths fill some exactly.
     start, stop = next(
@@ -122,28 +122,28 @@ def test_the_gradient_matches_finite_differences():
         if (ends[b] - ends[a]) % gates.COLUMNS == 0
     )
 
-    def loss(learner, rate):
-        probs, bench = np.ones(len(tape.tokens)), Bench.for_network(network_of(core))
+    def loss(adam, rate):
+        probs, work = np.ones(len(features.tokens)), Workspace.for_network(network_of(core))
         walk_paths(
             network_of(core),
-            tape,
+            features,
             np.array([[start, stop, 1]]),
-            bench,
+            work,
             probs,
-            Walk.learning(learner, rate, 10**9),
+            Walk.learning(adam, rate, 10**9),
         )
         return -np.log(probs).sum()
 
-    learner, weights = gates.Learner.for_gate(network_of(core).gate), network_of(core).gate.weights
-    loss(learner, 1.0)
-    for offset in network_of(core).gate.layers[:, 4]:
-        layer = np.abs(learner.gradient[offset : offset + 2000])
+    adam, weights = gates.AdamState.for_mixer(network_of(core).mixer), network_of(core).mixer.weights
+    loss(adam, 1.0)
+    for offset in network_of(core).mixer.layers[:, 4]:
+        layer = np.abs(adam.gradient[offset : offset + 2000])
         ratios = []
         for index in offset + np.argsort(layer)[-11:]:
             weights[index] += 2e-4
-            above = loss(learner, 0.0)
+            above = loss(adam, 0.0)
             weights[index] -= 4e-4
-            ratios.append((above - loss(learner, 0.0)) / 4e-4 / learner.gradient[index])
+            ratios.append((above - loss(adam, 0.0)) / 4e-4 / adam.gradient[index])
             weights[index] += 2e-4
         # A step may cross a unit's kink, so a few ratios can be off.
         assert np.quantile(ratios, [0.3, 0.7]) == pytest.approx([1, 1], abs=0.03)
@@ -152,8 +152,8 @@ def test_the_gradient_matches_finite_differences():
 def test_the_gate_without_recency_neurons_gives_the_same_scores(ram):
     docs, network = encode(ram, prose()[70_000:71_000]), network_of(ram.core)
     probs, runs = np.ones(len(docs.tokens)), np.array([[0, len(docs.tokens), 0]])
-    bench = Bench.for_network(network)
-    walk_paths(network, tape_of(ram.core, docs), runs, bench, probs, Walk.plain())
+    work = Workspace.for_network(network)
+    walk_paths(network, tape_of(ram.core, docs), runs, work, probs, Walk.plain())
     assert ram.with_options(recency=False).log_probs(docs) == pytest.approx(np.log(probs), abs=1e-5)
 
 
@@ -206,5 +206,5 @@ def test_wide_rows_read_the_same_whether_spread_or_searched(monkeypatch):
         return model.log_probs(encode(model, text[50_000:]))
 
     spread = scores()
-    monkeypatch.setattr("tallylm.models.ram.bench._FEW_LEAVES", 0)
+    monkeypatch.setattr("tallylm.models.ram.workspace._FEW_LEAVES", 0)
     assert (scores() == spread).all()

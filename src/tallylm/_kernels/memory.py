@@ -184,3 +184,13 @@ def trailing_zeros(typing: Any, word: Any) -> Any:
         return call_llvm(builder, "llvm.cttz.i64", _I64, [args[0], cgutils.false_bit])
 
     return types.int64(types.uint64), generate
+
+
+@intrinsic
+def leading_zeros(typing: Any, word: Any) -> Any:
+    """The number of clear bits above the highest set one, or 64 if there is none."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return call_llvm(builder, "llvm.ctlz.i64", _I64, [args[0], cgutils.false_bit])
+
+    return types.int64(types.uint64), generate

@@ -99,8 +99,10 @@ class Tables(NamedTuple):
         return counts
 
 
-def pack(counts: Counts, shape: KeyShape) -> Tables:
-    """The counts as a single table."""
+def pack(counts: Counts, shape: KeyShape, least: int = 1) -> Tables:
+    """The counts as a single table. With `least`, rarer rows are dropped, from `counts` too."""
+    if least > 1:
+        counts = counts.head(_keep_rows(counts, np.uint64(shape.symbol_bits), least))
     rows, highest = _measure_rows(counts, np.uint64(shape.symbol_bits))
     size = len(counts.keys)
     if max(highest, size) > MAX_TALLY:
@@ -136,10 +138,7 @@ def prune_to(tables: list[Tables], size: int) -> list[int]:
 
 def pruned(table: Tables, least: int) -> Tables:
     """A single table without the rows that counted fewer than `least` tokens."""
-    if least <= 1:
-        return table
-    counts, shape = table.unpack(0), table.shape(0)
-    return pack(counts.head(_keep_rows(counts, np.uint64(shape.symbol_bits), least)), shape)
+    return pack(table.unpack(0), table.shape(0), least) if least > 1 else table
 
 
 def _entry_bytes(bits: int) -> int:
@@ -249,11 +248,16 @@ def find_rows(tables: Tables, table: int, addresses: Array, rows: Array, open_ro
 def _tally_rows(tables: Tables, table: int, rows: Array, symbols: Array, found: Array) -> None:
     cursor = cursor_of(tables, table)
     for i in range(len(rows)):
-        for entry in range(rows[i, 0], rows[i, 1]):
-            total = total_at(tables.entries, cursor, entry)
-            if symbol_at(tables.entries, cursor, entry) == symbols[i]:
-                found[0, i] = total - found[1, i]
-            found[1, i] = total
+        start, stop = rows[i, 0], rows[i, 1]
+        entry, size = start, stop - start
+        while size:
+            below = symbol_at(tables.entries, cursor, entry + (size >> 1)) < symbols[i]
+            entry, size = entry + below * ((size + 1) >> 1), size >> 1
+        if entry < stop and symbol_at(tables.entries, cursor, entry) == symbols[i]:
+            before = total_at(tables.entries, cursor, entry - 1) if entry > start else 0
+            found[0, i] = total_at(tables.entries, cursor, entry) - before
+        if stop > start:
+            found[1, i] = total_at(tables.entries, cursor, stop - 1)
 
 
 @kernel

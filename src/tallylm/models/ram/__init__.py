@@ -1,4 +1,4 @@
-"""`ram`: RAM neurons and recency neurons, whose tallies a small gate turns into a prediction."""
+"""`ram`: RAM neurons and recency neurons, whose tallies a small mixer turns into a prediction."""
 
 from tallylm.models.ram.model import RamModel
 

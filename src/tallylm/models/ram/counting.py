@@ -8,11 +8,10 @@ import numpy as np
 
 from tallylm._base import progress
 from tallylm._base.arrays import Array, spans
-from tallylm._kernels.hashing import GOLDEN, new_map
 from tallylm._runtime import scratch
 from tallylm._runtime.parallel import Local, map_anywhere
 from tallylm.models.common import original_positions
-from tallylm.models.ram.tape import NO_LINK, link_addresses, read_tape
+from tallylm.models.ram.features import NO_LINK, link_pairs, read_features
 from tallylm.models.ram.tree import Tree
 from tallylm.models.ram.wiring import Wiring
 from tallylm.tables.counts import (
@@ -90,7 +89,9 @@ class TableCounter:
         for number, positions in enumerate(parts, 1):
             for chunk in scratch.chunks(positions):
                 self._owners[chunk] = number
-        self._tape = Local(partial(read_tape, text.docs, Wiring((), (), ()), traits, tree, False))
+        self._features = Local(
+            partial(read_features, text.docs, Wiring((), (), ()), traits, tree, False)
+        )
         also = np.where(text.stand_ins, tree.leaves[text.tokenizer.unknown], NO_TOKEN)
         leaves = tree.leaves, also.astype(np.int32)
         self._shards = Local(partial(_shards, text.docs.tokens, self._owners, len(parts), *leaves))
@@ -100,15 +101,15 @@ class TableCounter:
         tables = range(len(wiring.counted))
         packed: Iterable[list[Tables]] = map_anywhere(partial(self.count, wiring, earlier), tables)
         kept = (
-            list(map(Tables.kept, own)) for own in progress.track(packed, "Counting", len(tables))
+            list(map(Tables.kept, each)) for each in progress.track(packed, "Counting", len(tables))
         )
         return list(map(list, zip(*kept, strict=True)))
 
     def count(self, wiring: Wiring, earlier: Earlier | None, table: int) -> list[Tables]:
-        tape, shape = self._tape(), self._shape
-        addresses = addresses_of(wiring.taps, table, tape.fields, tape.history)
+        features, shape = self._features(), self._shape
+        addresses = addresses_of(wiring.taps, table, features.fields, features.history)
         if distance := wiring.once_within(table):
-            _drop_repeats(addresses, tape.tokens, distance, self._owners)
+            _drop_repeats(addresses, features.tokens, distance, self._owners)
         counts = [
             merge(count_successors(addresses, *shard, shape) for shard in part)
             for part in self._shards()
@@ -116,7 +117,9 @@ class TableCounter:
         del addresses
         total, folds = merge([earlier(table), *counts] if earlier else counts), counts[:-1]
         del counts
-        return [*(pack(leave_out(total, fold, shape), shape) for fold in folds), pack(total, shape)]
+        least = wiring.min_count(table)
+        without = [pack(leave_out(total, fold, shape), shape, least) for fold in folds]
+        return [*without, pack(total, shape, least)]
 
 
 def _drop_repeats(addresses: Array, tokens: Array, distance: int, owners: Array) -> None:
@@ -126,9 +129,7 @@ def _drop_repeats(addresses: Array, tokens: Array, distance: int, owners: Array)
     """
     for start, stop in reversed(list(spans(len(tokens), max(_REPEATS_AT_ONCE, distance)))):
         part = slice(max(0, start - distance), stop)
-        pairs = (addresses[part] + 2 * tokens[part].astype(np.uint64)) * GOLDEN
-        links = np.empty(len(pairs), np.int32)
-        link_addresses(pairs, 0, new_map(len(pairs)), links)
+        links = link_pairs(addresses[part], tokens[part])
         near = (links != NO_LINK) & (np.arange(len(links), dtype=np.int32) - links < distance)
         repeats = near & (owners[part][links] == owners[part])
         addresses[start:stop][repeats[start - part.start :]] = NO_ADDRESS
@@ -140,9 +141,9 @@ def _shards(
     """For each part: positions, each with the leaf that is counted there."""
     shards: list[list[tuple[Array, Array]]] = [[] for _ in range(parts)]
     for start, stop in shard_spans(len(tokens)):
-        for number, own in enumerate(shards, 1):
+        for number, part in enumerate(shards, 1):
             if len(once := start + np.flatnonzero(owners[start:stop] == number)):
                 twice = once[second_leaves[tokens[once]] != NO_TOKEN]
                 counted = np.append(leaves[tokens[once]], second_leaves[tokens[twice]])
-                own.append((scratch.keep(np.append(once, twice)), scratch.keep(counted)))
+                part.append((scratch.keep(np.append(once, twice)), scratch.keep(counted)))
     return shards

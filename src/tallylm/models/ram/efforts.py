@@ -8,7 +8,7 @@ import numpy as np
 from tallylm.models.common import read_wiring
 from tallylm.models.options import WiringSource
 from tallylm.models.ram.counting import Text
-from tallylm.models.ram.likeness import Likeness
+from tallylm.models.ram.similarity import Similarity
 from tallylm.models.ram.wiring import Wiring
 
 EFFORTS = ("fast", "default", "max")
@@ -16,7 +16,7 @@ EFFORTS = ("fast", "default", "max")
 
 class Plan(NamedTuple):
     wiring: Wiring
-    trees: tuple[Likeness, ...] = (Likeness(),)
+    trees: tuple[Similarity, ...] = (Similarity(),)
 
 
 _FAR = 65536
@@ -107,15 +107,15 @@ _MAX_LETTERS = _at_most(
 _MAX_SYLLABLES = _at_most(SYLLABLES, ("once", "once:256", "1 once", "shapes:16"), 128, 700_000)
 _MAX_WORDS = _at_most(WORDS, ("once:256", "1 once"), 128, 700_000)
 
-_LETTER_TREES = tuple(map(Likeness, [(1, -1), (-1,), (1, -1, 2, -2), (1,)]))
-_WORD_TREE = Likeness((1, -1, 2, -2), spelling=0.7)
+_LETTER_TREES = tuple(map(Similarity, [(1, -1), (-1,), (1, -1, 2, -2), (1,)]))
+_WORD_TREE = Similarity((1, -1, 2, -2), spelling=0.7)
 _WORD_TREES = (
-    Likeness((1, -1, 2, -2), 0.5, 0.7),
-    Likeness((-1, -2), 0.5, 0.7),
-    Likeness((1, -1), 1.5, 0.5),
-    Likeness((1, -1), 0.0, 0.7),
-    Likeness((-1, -2, 1), 1.0, 0.7),
-    Likeness((1, -1, 2, -2), 2.0, 0.3),
+    Similarity((1, -1, 2, -2), 0.5, 0.7),
+    Similarity((-1, -2), 0.5, 0.7),
+    Similarity((1, -1), 1.5, 0.5),
+    Similarity((1, -1), 0.0, 0.7),
+    Similarity((-1, -2, 1), 1.0, 0.7),
+    Similarity((1, -1, 2, -2), 2.0, 0.3),
 )
 _PLANS = {
     "letters": (Plan(_FAST_LETTERS), Plan(LETTERS), Plan(_MAX_LETTERS, _LETTER_TREES)),

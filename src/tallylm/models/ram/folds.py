@@ -1,4 +1,4 @@
-"""Held-out text for the gate: folds of long blocks, read in every way that the model will be."""
+"""Held-out text for the mixer: folds of long blocks, read in every way that the model will be."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ _BLOCKS = 12
 MOST_HELD_OUT = 600_000
 _TEST_SHARE = 0.04
 _SHORTEST_PIECE, _LONGEST_PIECE = 16, 512
-_WITHOUT_RECENCY, _IN_PIECES = 0.2, 0.45
+_IN_PIECES = 0.45
 _RUN = 8  # neighbouring tokens are drawn together, which spares the cache
 
 
@@ -25,8 +25,8 @@ class FoldSplit(NamedTuple):
     rest: Array
 
 
-class Lessons(NamedTuple):
-    """A fold's text, and runs of it as (start, stop, whether recency is on)."""
+class FoldSample(NamedTuple):
+    """A fold's text, and runs of it as (start, stop)."""
 
     docs: Documents
     training: Array
@@ -47,9 +47,9 @@ def split_text(counted: Array, most: int = MOST_HELD_OUT, shift: float = 0.0) ->
     return FoldSplit(folds, np.concatenate(rest, out=scratch.empty(sum(map(len, rest)), np.int64)))
 
 
-def plan_lessons(
+def draw_sample(
     docs: Documents, blocks: list[Array], newline: int, tokens: int, rng: np.random.Generator
-) -> Lessons:
+) -> FoldSample:
     """Draw about `tokens` tokens of the blocks, and keep the end of each block for a test.
 
     The text stands twice: whole, and cut into pieces as windows and single lines cut it.
@@ -61,9 +61,9 @@ def plan_lessons(
             start, stop = int(block[part[0]]), int(block[part[-1]]) + 1
             sections.append(docs.section(start, stop, 1))
             size += len(sections[-1].tokens)
-            places, tested = block[part] + size - stop, part >= (1 - _TEST_SHARE) * len(block)
-            training.append(places[~tested])
-            test.append(places[tested])
+            positions, tested = block[part] + size - stop, part >= (1 - _TEST_SHARE) * len(block)
+            training.append(positions[~tested])
+            test.append(positions[tested])
     whole = Documents.join(sections)
 
     runs = _runs_of(np.concatenate(training), _RUN if size > 5_000 else 1)
@@ -71,20 +71,18 @@ def plan_lessons(
     order = np.concatenate([rng.permutation(len(runs)) for _ in range(int(passes) + 1)])
     runs = runs[order[: max(1, round(passes * len(runs)))]]
     runs += size * (rng.random((len(runs), 1)) < _IN_PIECES)
-    test_runs = _runs_of(np.concatenate(test), size)
-    return Lessons(
-        Documents.join([whole, _in_pieces(whole, newline, rng)]),
-        np.column_stack([runs, rng.random(len(runs)) >= _WITHOUT_RECENCY]),
-        np.column_stack([test_runs, np.ones(len(test_runs), np.int64)]),
-    )
+    both = Documents.join([whole, _in_pieces(whole, newline, rng)])
+    return FoldSample(both, runs, _runs_of(np.concatenate(test), size))
 
 
-def _runs_of(places: Array, longest: int) -> Array:
-    """Rising places as (start, stop) runs."""
-    if not len(places):
+def _runs_of(positions: Array, longest: int) -> Array:
+    """Rising positions as (start, stop) runs."""
+    if not len(positions):
         return np.zeros((0, 2), np.int64)
-    first = np.flatnonzero((np.diff(places, prepend=-2) > 1) | (places % longest == 0))
-    return np.column_stack([places[first], np.append(places[first[1:] - 1], places[-1]) + 1])
+    first = np.flatnonzero((np.diff(positions, prepend=-2) > 1) | (positions % longest == 0))
+    return np.column_stack(
+        [positions[first], np.append(positions[first[1:] - 1], positions[-1]) + 1]
+    )
 
 
 def _in_pieces(docs: Documents, newline: int, rng: np.random.Generator) -> Documents:

@@ -34,19 +34,19 @@ class ForestState:
     def next_log_probs(self) -> Array:
         return floored_log(np.mean([np.exp(each.next_log_probs()) for each in self._states], 0))
 
-    def outcomes(self, group: int, floor: float) -> tuple[Array, Array]:
+    def outcomes(self, group: int, min_prob: float) -> tuple[Array, Array]:
         if group != ALL_TOKENS:
-            return self._inside(group, floor)
-        if not (self._opened and self._opened[0] == floor):
-            self._opened = floor, *self._split(floor)
+            return self._inside(group, min_prob)
+        if not (self._opened and self._opened[0] == min_prob):
+            self._opened = min_prob, *self._split(min_prob)
         return self._opened[1].copy(), self._opened[2].copy()
 
-    def _split(self, floor: float) -> tuple[Array, Array]:
-        if floor == 0:
+    def _split(self, min_prob: float) -> tuple[Array, Array]:
+        if min_prob == 0:
             probs = np.exp(self.next_log_probs())
             return np.arange(len(probs)), probs
-        own = [state.outcomes(ALL_TOKENS, floor) for state in self._states]
-        least = floor**0.5 / 8  # each listed token costs a walk in every tree
+        own = [state.outcomes(ALL_TOKENS, min_prob) for state in self._states]
+        least = min_prob**0.5 / 8  # each listed token costs a walk in every tree
         listed = np.unique(np.concatenate([ids[(ids >= 0) & (p >= least)] for ids, p in own]))
         parts = [(listed, self._ask(listed).mean(axis=0))]
         for member, (ids, probs) in enumerate(own):
@@ -55,10 +55,10 @@ class ForestState:
         ids, probs = map(np.concatenate, zip(*parts, strict=True))
         return ids, probs
 
-    def _inside(self, group: int, floor: float) -> tuple[Array, Array]:
+    def _inside(self, group: int, min_prob: float) -> tuple[Array, Array]:
         part, member = divmod(~group, len(self._states))
         if part < self._tokens:
-            ids, probs = self._states[member].outcomes(~part, floor)
+            ids, probs = self._states[member].outcomes(~part, min_prob)
             return self._as_groups(member, ids), probs
         token = np.array([part - self._tokens])
         each = self._ask(token)[:, 0]

@@ -1,100 +1,145 @@
-"""Spreading probability over the tree: next-token distributions, and the likeliest tokens."""
+"""Spreading probability down the tree: next-token distributions, and the likeliest tokens."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from tallylm._base.arrays import Array
-from tallylm._kernels.jit import int64, kernel, subroutine
-from tallylm._kernels.memory import read
-from tallylm.models.ram.bench import NO_COLUMN, NODE, Bench, Network
-from tallylm.models.ram.fields import fill_fields
-from tallylm.models.ram.gate import BLOCK, COLUMNS, forward, logit_row
-from tallylm.models.ram.neurons import gather, look_up, place_node, tally
-from tallylm.models.ram.tape import Tape, link_addresses
-from tallylm.tables.counts import fill_addresses
+from tallylm._kernels.jit import inlined, int64, kernel, subroutine
+from tallylm._kernels.lanes import WIDTH
+from tallylm._kernels.memory import choose, read, write
+from tallylm.models.ram.features import ContextFeatures, extend_features
+from tallylm.models.ram.mixer import COLUMNS, forward, logit_row
+from tallylm.models.ram.network import Network
+from tallylm.models.ram.neurons.tally import look_up, tally_neurons
+from tallylm.models.ram.text_index import follow_matches
+from tallylm.models.ram.workspace import DONE, NODE, RUN, Workspace, add_node, start_group
+from tallylm.text.tokenizers import NO_TOKEN
+
+_NO_COLUMN = -1
+# The columns of `Frontier.candidates`.
+_NODE, _BRANCH, _LOW_LANE, _HIGH_LANE = range(4)
 
 
 class Frontier(NamedTuple):
     """Outcomes grow from the start of `ids` and `probs`, and nodes yet to open from their end.
 
-    A token's id is itself, and that of the group under node `n` is `~n`.
+    A token's id is itself, and that of all the tokens under node `n` is `~n`.
     """
 
-    ids: Array
-    probs: Array
-    masses: Array  # the probability of reaching each column's node
-    children: Array  # the column of each column's two children
+    ids: Array  # int64[vocabulary]
+    probs: Array  # float64[vocabulary]
+    masses: Array  # float64[COLUMNS]: the probability of reaching each column's node
+    children: Array  # int64[2 * COLUMNS + 1]: the column under each branch; the last is a spare
+    candidates: Array  # int64[WIDTH + 1, 4]: the nodes that may join a group
 
     @classmethod
     def for_network(cls, network: Network) -> "Frontier":
         size = len(network.tree.tokens)
-        children = np.zeros((COLUMNS, 2), np.int64)
-        return cls(np.zeros(size, np.int64), np.zeros(size), np.zeros(COLUMNS), children)
+        return cls(
+            np.empty(size, np.int64),
+            np.empty(size),
+            np.zeros(COLUMNS),
+            np.zeros(2 * COLUMNS + 1, np.int64),
+            np.zeros((WIDTH + 1, 4), np.int64),
+        )
+
+
+@inlined
+def _child(nodes: Array, node: int, side: int) -> tuple[int, bool]:
+    """The node under a branch, unless the second value says that a leaf is there."""
+    low, middle = int64(read(nodes, 4 * node)), int64(read(nodes, 4 * node + 1))
+    is_leaf = read(nodes, 4 * node + side + 1) - read(nodes, 4 * node + side) == 1
+    return node + (middle - low if side else 1), is_leaf
+
+
+@inlined
+def _propose(candidates: Array, number: int, *values: int) -> None:
+    for i in range(4):
+        write(candidates, 4 * number + i, values[i])
+
+
+@inlined
+def _add_subtree(
+    network: Network, work: Workspace, frontier: Frontier, group: int, slot: int, root: int, at: int
+) -> int:
+    """Make a group of `root` and its commonest descendants, from column `at`. Return its end."""
+    nodes, masses, candidates = network.tree.nodes, network.tree.masses, frontier.candidates
+    low_lane, high_lane, capacity = start_group(work, group, slot, at, nodes, root)
+    _propose(candidates, 0, root, int64(2 * COLUMNS), low_lane, high_lane)
+    size, full = 1, min(at + capacity, COLUMNS)
+    while size and at < full:
+        best, most = int64(0), np.float32(-1)
+        for i in range(size):
+            mass = read(masses, read(candidates, 4 * i + _NODE))
+            best, most = choose(mass > most, 4 * i, best), max(mass, most)
+        node, branch = read(candidates, best + _NODE), read(candidates, best + _BRANCH)
+        low_lane = read(candidates, best + _LOW_LANE)
+        high_lane = read(candidates, best + _HIGH_LANE)
+        size -= 1
+        for i in range(4):
+            write(candidates, best + i, read(candidates, 4 * size + i))
+        lane = add_node(work, network.mixer, group, at, nodes, node, low_lane, high_lane)
+        write(frontier.children, branch, at)
+        for side in range(2):
+            child, is_leaf = _child(nodes, node, side)
+            write(frontier.children, 2 * at + side, _NO_COLUMN)
+            low, high = (lane, high_lane) if side else (low_lane, lane)
+            _propose(candidates, size, child, 2 * at + side, low, high)
+            size += not is_leaf
+        at += 1
+    return at
 
 
 @subroutine
 def _spread(
     network: Network,
-    tape: Tape,
-    bench: Bench,
+    features: ContextFeatures,
+    work: Workspace,
     frontier: Frontier,
-    lookup: int,
+    slot: int,
     root: int,
-    floor: float,
-    champion: int,
+    min_prob: float,
+    token: int,
 ) -> int:
-    """Open `root`, and below it each node that reaches `floor`. Return the number of outcomes.
+    """Open `root`, and below it each node that reaches `min_prob`. Return the number of outcomes.
 
-    Given a `champion` token, give up as soon as another token passes `floor`.
+    Given a `token`, go depth first, and stop as soon as another token passes `min_prob`.
     """
     nodes, ids, probs = network.tree.nodes, frontier.ids, frontier.probs
     size, waiting = 0, len(ids) - 1
     ids[waiting], probs[waiting] = root, 1.0
     while waiting < len(ids):
-        used = int64(0)
-        while waiting < len(ids) and used < COLUMNS:
-            place_node(network, bench, used, ids[waiting], int64(NO_COLUMN))
+        used = groups = int64(0)
+        while waiting < len(ids) and used <= (COLUMNS - WIDTH if token == NO_TOKEN else 0):
             frontier.masses[used] = probs[waiting]
-            waiting += 1
-            used += 1
-        # The gate costs the same for a few columns as for a block, so descendants fill it.
-        room = BLOCK if used <= BLOCK // 2 and floor > 0 else COLUMNS
-        for column in range(COLUMNS):
-            frontier.children[column, 0] = frontier.children[column, 1] = NO_COLUMN
-        heavy = np.float64(network.tree.masses[bench.columns[NODE, 0]]) / BLOCK
-        for least in (heavy, heavy / 3, 0.0):  # the commonest descendants first
-            column = int64(0)
-            while column < used < room:
-                node = bench.columns[NODE, column]
-                for side in range(2):
-                    child = node + (nodes[node, 1] - nodes[node, 0] if side else 1)
-                    inner = nodes[node, side + 1] - nodes[node, side] > 1
-                    unplaced = used < room and frontier.children[column, side] == NO_COLUMN
-                    if inner and unplaced and network.tree.masses[child] >= least:
-                        place_node(network, bench, used, child, column)
-                        frontier.children[column, side] = used
-                        used += 1
-                column += 1
-        tally(network, tape, bench, lookup, int64(0), used)
-        forward(network.gate, bench.tile, used)
-
+            used = _add_subtree(network, work, frontier, groups, slot, ids[waiting], used)
+            waiting, groups = waiting + 1, groups + 1
+        tally_neurons(network, features, work, groups, used)
+        forward(network.mixer, work.tile, used)
+        older = waiting
         for column in range(used):
-            node = bench.columns[NODE, column]
-            odds = np.float64(np.exp(read(bench.tile, logit_row(bench.tile) + column)))
+            node = read(work.columns, NODE * COLUMNS + column)
+            odds = np.float64(np.exp(read(work.tile, logit_row(work.tile) + column)))
+            left_mass = read(frontier.masses, column) / (1.0 + odds)
             for side in range(2):
-                mass = frontier.masses[column] * (odds if side else 1.0) / (1.0 + odds)
-                child = node + (nodes[node, 1] - nodes[node, 0] if side else 1)
-                if nodes[node, side + 1] - nodes[node, side] == 1:
+                mass = left_mass * odds if side else left_mass
+                child, is_leaf = _child(nodes, node, side)
+                below = read(frontier.children, 2 * column + side)
+                if is_leaf:
                     ids[size], probs[size] = network.tree.tokens[nodes[node, side]], mass
                     size += 1
-                    if champion >= 0 and mass > floor and ids[size - 1] != champion:
+                    if token != NO_TOKEN and mass > min_prob and ids[size - 1] != token:
                         return size
-                elif frontier.children[column, side] != NO_COLUMN:
-                    frontier.masses[frontier.children[column, side]] = mass
-                elif mass >= floor:
+                elif below != _NO_COLUMN:
+                    write(frontier.masses, below, mass)
+                elif mass >= min_prob:
                     waiting -= 1
-                    ids[waiting], probs[waiting] = child, mass
+                    at = waiting  # the heaviest of this round stays on top
+                    if waiting + 1 < older and probs[waiting + 1] > mass:
+                        ids[waiting], probs[waiting] = ids[waiting + 1], probs[waiting + 1]
+                        at += 1
+                    ids[at], probs[at] = child, mass
                 else:
                     ids[size], probs[size] = ~child, mass
                     size += 1
@@ -102,55 +147,31 @@ def _spread(
 
 
 @kernel
-def find_rivals(
+def list_likely(
     network: Network,
-    tape: Tape,
+    features: ContextFeatures,
     runs: Array,
-    bench: Bench,
+    work: Workspace,
     frontier: Frontier,
-    probs: Array,
-    past_own: bool,
-) -> None:
-    """Raise each of `probs` to the probability of a likelier token, if there is one.
-
-    With `past_own` they are the tokens' own, and any likelier token will do. Else it is the best.
-    """
-    bench.cursor[0] = bench.cursor[1] = 0
-    while bench.cursor[0] < len(runs):
-        for lookup in range(look_up(network, tape, runs, bench)):
-            position = bench.places[lookup, 0]
-            if probs[position] <= 0.5:
-                gather(network, tape, bench, lookup)
-                token, root = int64(tape.tokens[position] if past_own else -1), int64(0)
-                size = _spread(network, tape, bench, frontier, lookup, root, probs[position], token)
-                for outcome in range(size):
-                    if frontier.ids[outcome] >= 0 and frontier.ids[outcome] != token:
-                        probs[position] = max(probs[position], frontier.probs[outcome])
-
-
-@kernel
-def list_leaders(
-    network: Network,
-    tape: Tape,
-    runs: Array,
-    bench: Bench,
-    frontier: Frontier,
-    floors: Array,
+    min_probs: Array,
+    any_other: bool,
     found: Array,
     probs: Array,
 ) -> int:
-    """List the tokens that pass each place's floor as `place << 32 | token`, and count them."""
-    bench.cursor[0] = bench.cursor[1] = count = done = 0
-    while bench.cursor[0] < len(runs):
-        for lookup in range(look_up(network, tape, runs, bench)):
-            gather(network, tape, bench, lookup)
-            floor = floors[done]
-            for i in range(
-                _spread(network, tape, bench, frontier, lookup, int64(0), floor, int64(-1))
-            ):
-                if frontier.ids[i] >= 0 and frontier.probs[i] > floor:
-                    found[count] = bench.places[lookup, 0] << 32 | frontier.ids[i]
-                    probs[count] = frontier.probs[i]
+    """List the tokens that pass each position's `min_probs` as `position << 32 | token`.
+
+    With `any_other`, list at most one a position, and never the text's. Return their number.
+    """
+    work.cursor[RUN] = work.cursor[DONE] = count = done = 0
+    while work.cursor[RUN] < len(runs):
+        for slot in range(look_up(network, features, runs, work)):
+            position, min_prob = work.positions[slot], min_probs[done]
+            token = int64(features.tokens[position] if any_other else NO_TOKEN)
+            size = _spread(network, features, work, frontier, slot, int64(0), min_prob, token)
+            for i in range(size):
+                other = frontier.ids[i] >= 0 and frontier.ids[i] != token
+                if other and frontier.probs[i] > min_prob and count < len(found):
+                    found[count], probs[count] = position << 32 | frontier.ids[i], frontier.probs[i]
                     count += 1
             done += 1
     return count
@@ -160,26 +181,23 @@ def list_leaders(
 def next_outcomes(
     network: Network,
     traits: Array,
-    tape: Tape,
+    features: ContextFeatures,
     last_seen: Array,
     run: Array,
-    bench: Bench,
+    work: Workspace,
     frontier: Frontier,
     prepared: int,
+    position: int,
     root: int,
-    floor: float,
+    min_prob: float,
 ) -> int:
-    """`_spread` at the one place in `run`. The tape is `prepared` for so many places before."""
-    position, lookup = run[0, 0], int64(0)
+    """`_spread` at `position`. The features of so many positions are `prepared` already."""
     if prepared <= position:
-        fill_fields(traits, tape.tokens, tape.history, max(prepared - 1, 0), position, tape.fields)
-        address = bench.addresses[0][:1]
-        for neuron in range(len(tape.links)):
-            table = network.gate.neurons - len(network.recall) + neuron
-            for place in range(prepared, position + 1):
-                fill_addresses(network.taps, table, tape.fields, tape.history, place, address)
-                link_addresses(address, place, last_seen[neuron], tape.links[neuron])
-        bench.cursor[0] = bench.cursor[1] = 0
-        look_up(network, tape, run, bench)
-        gather(network, tape, bench, lookup)
-    return _spread(network, tape, bench, frontier, lookup, root, floor, int64(-1))
+        tokens, _, history, _, coded, matches, _, _, _ = features
+        address = work.addresses[:1]
+        extend_features(features, traits, network.taps, last_seen, address, prepared, position)
+        follow_matches(network.text_index, tokens, history, prepared, position + 1, coded, matches)
+        run[0, 0], run[0, 1] = position, position + 1
+        work.cursor[RUN] = work.cursor[DONE] = 0
+        look_up(network, features, run, work)
+    return _spread(network, features, work, frontier, int64(0), root, min_prob, int64(NO_TOKEN))

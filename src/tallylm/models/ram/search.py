@@ -1,7 +1,7 @@
 """Scoring `ram` wirings.
 
 Each neuron is counted once, and its tallies along the paths of some held-out tokens are kept. A
-genome then costs one pass of a small gate over its neurons' tallies. That gate starts from the
+genome then costs one pass of a small mixer over its neurons' tallies. That mixer starts from the
 one that the first wiring trained, and scores each token before it learns from it.
 """
 
@@ -18,21 +18,23 @@ from tallylm._kernels.jit import int64, kernel
 from tallylm._kernels.lanes import WIDTH, load, store
 from tallylm._kernels.memory import array_at, prefetch, read
 from tallylm._runtime.parallel import map_shards
-from tallylm.models.ram.bench import OWNER, TURN, Bench, Network
+from tallylm.models.ram.batch import Reader
 from tallylm.models.ram.counting import TableCounter, Text
 from tallylm.models.ram.efforts import Plan
+from tallylm.models.ram.features import read_features
 from tallylm.models.ram.fields import Field
-from tallylm.models.ram.fitting import lessons_of, plant
+from tallylm.models.ram.fitting import fold_sample, initialise
 from tallylm.models.ram.folds import FoldSplit, split_text
-from tallylm.models.ram.gate import COLUMNS, FACTS, STRIDE, Gate, Learner, logit_row
-from tallylm.models.ram.paths import Walk, floored_log, settle, walk_paths
-from tallylm.models.ram.tape import Tape, read_tape
+from tallylm.models.ram.mixer import COLUMNS, FACTS, STRIDE, AdamState, Mixer, logit_row
+from tallylm.models.ram.network import Network
+from tallylm.models.ram.paths import Walk, floored_log, score_tile
+from tallylm.models.ram.text_index import NO_INDEX, TextIndex
 from tallylm.models.ram.wiring import MAX_NEURONS, Wiring, parse_taps
+from tallylm.models.ram.workspace import OWNER, TURN
 from tallylm.search.engine import TOO_LITTLE_TEXT
 from tallylm.search.genomes import Genome, Neuron, Score, Space, genome_of
 from tallylm.tables.counts import Counts
 from tallylm.tables.packed import Tables, pack
-from tallylm.text.documents import Documents
 
 # A wiring is a genome in which each cluster is a slot for one neuron, and a wire is a tap.
 _SPARE_COUNTED, _SPARE_RECENT = 18, 12
@@ -75,9 +77,9 @@ class Genes:
         own = {tap: 0.2 for taps in (*wiring.counted, *recent) for tap in taps.split()}
         odds = own | _taps()
         self._taps = list(odds)
-        room = MAX_NEURONS - 1 - wiring.neurons
-        self.counted = len(wiring.counted) + min(_SPARE_COUNTED, room // 2)
-        slots = self.counted + len(recent) + min(_SPARE_RECENT, room // 2)
+        spare = MAX_NEURONS - 1 - wiring.neurons
+        self.counted = len(wiring.counted) + min(_SPARE_COUNTED, spare // 2)
+        slots = self.counted + len(recent) + min(_SPARE_RECENT, spare // 2)
         sizes = [(1, 1)] + [(0, 1)] * (slots - 1)
         self.space = Space(sizes, (0, 6), (1, 3), np.array(list(odds.values())))
         filled = dict(enumerate(wiring.counted)) | dict(enumerate(recent, self.counted))
@@ -105,7 +107,7 @@ class Genes:
             return " ".join(sorted(taps))
         if slot - self.counted < len(known) and (wires,) == self.genome[slot]:
             return known[slot - self.counted]
-        taps = sorted(tap for tap in taps if not tap.startswith("once"))
+        taps = sorted(tap for tap in taps if not tap.startswith(("once", "min")))
         return " ".join(taps), _RECALLS[min(len(taps), 2)], _FAR, _NEAR
 
 
@@ -116,7 +118,7 @@ _TILES = 3_500
 _HIDDEN = (32,)
 _FIRST_RATE, _RATE = 0.0015, 0.0007
 _FIRST_PASSES = 3
-_LESSONS = 1_500_000  # for the last fit: more neurons need a longer-trained gate
+_LESSONS = 1_500_000  # for the last fit: more neurons need a longer-trained mixer
 _WARM_UP = 0.15
 _FINAL_FIT_COST = {"fast": 2, "default": 4, "max": 30}  # on a text that is not sampled
 _KEPT_NEURONS = 128
@@ -145,15 +147,17 @@ class RamProblem:
         )
         blocks = sorted((block for fold in folds for block in fold), key=lambda block: block[0])
         plain = plan._replace(wiring=replace(plan.wiring, vectors=0))
-        self._sapling = plant(text, plain, plan.trees[0], FoldSplit([blocks], rest), rng)
+        self._initial = initialise(text, plain, plan.trees[0], FoldSplit([blocks], rest), rng)
         self._held = np.concatenate(blocks)
-        _, traits, tree, _, _, shape, _ = self._sapling
+        traits, tree, shape = self._initial.traits, self._initial.tree, self._initial.shape
         self._counter = TableCounter(text, traits, tree, [rest], shape)
-        self._docs, runs, _ = lessons_of(text, blocks, len(self._held), rng)
-        self._runs, first_lessons = self._divided(runs)
+        self._matches = plan.wiring.matches  # a search leaves them as they are
+        self._index = TextIndex.build(text.docs.tokens[rest], self._matches, len(traits))
+        self._docs, runs, _ = fold_sample(text, blocks, len(self._held), rng)
+        self._runs, first_runs = self._divided(runs)
         self._tallies = lru_cache(_KEPT_NEURONS + 2 * len(self.start))(self._trace)
         self._lay_out_paths()
-        self._first, self._first_slots = self._first_gate(first_lessons, rng)
+        self._first, self._first_slots = self._first_mixer(first_runs, rng)
 
     def settings_of(self, genome: Genome) -> Mapping[str, Any]:
         wiring = self._genes.wiring(genome)
@@ -164,24 +168,23 @@ class RamProblem:
 
     def _score(self, genome: Genome) -> Score:
         slots = self._genes.slots(genome)
-        gate = self._first.rewired([self._first_slots.get(slot) for slot in slots])
-        tallies = [self._facts, *map_shards(self._tallies, slots.values())]
-        rows = [gate.fact_rows(), *map(gate.rows_of, range(len(slots)))]
+        fixed = range(self._first_tables, self._first_tables + len(self._matches))
+        mixer = self._first.rewired([*map(self._first_slots.get, slots), *fixed])
+        tallies = [self._facts, *map_shards(self._tallies, slots.values()), *self._match_tallies]
+        rows = [mixer.fact_rows(), *map(mixer.rows_of, range(mixer.neurons))]
         # Each source row goes to one row of the tile.
         sources = [own.ctypes.data + i * own.strides[0] for own in tallies for i in range(len(own))]
         probs, hits = np.ones((2, self._owners + 1))
-        walk = Walk.learning(Learner.for_gate(gate), _RATE, 4)
+        walk = Walk.learning(AdamState.for_mixer(mixer), _RATE, 4)
         feed = np.array([sources, np.concatenate(rows)], np.int64)
-        _learn(gate, gate.new_tile(), feed, self._columns, walk, probs, hits)
+        _learn(mixer, mixer.new_tile(), feed, self._columns, walk, probs, hits)
         logs, hits = floored_log(probs[:-1]), hits[:-1]
         parts = self._scored & self._selects, self._scored & ~self._selects
         return Score(*(float(own[part].mean()) for part in parts for own in (-logs, hits)))
 
-    def _read(self, docs: Documents, wiring: Wiring) -> Tape:
-        return read_tape(docs, wiring, self._sapling.traits, self._sapling.tree, True)
-
-    def _network(self, wiring: Wiring, gate: Gate) -> Network:
-        _, _, tree, vectors, _, shape, _ = self._sapling
+    def _reader(self, wiring: Wiring, mixer: Mixer) -> Reader:
+        _, traits, tree, vectors, _, _, shape, _ = self._initial
+        index = self._index if wiring.matches else NO_INDEX
 
         def count(table: int) -> Tables:
             if wiring.counted == (_UNCOUNTED,):
@@ -189,30 +192,32 @@ class RamProblem:
             return self._counter.count(wiring, None, table)[0]
 
         tables = Tables.join(list(map_shards(count, range(len(wiring.counted)))))
-        return Network(wiring.taps, wiring.recall, tables, tree, gate, vectors)
+        network = Network(wiring.taps, tables, vectors, index, wiring.recall, tree, mixer)
+        return Reader(network, read_features(self._docs, wiring, traits, tree, True, index=index))
 
     def _divided(self, runs: Array) -> tuple[Array, Array]:
         """The runs that genomes are scored on, and the others."""
-        tree = self._sapling.tree
+        tree = self._initial.tree
         steps = np.append(0, np.cumsum(tree.depths()[self._docs.tokens]))
         enough = int((np.cumsum(steps[runs[:, 1]] - steps[runs[:, 0]]) < _TILES * COLUMNS).sum())
         scored, others = np.split(runs, [min(enough, len(runs) * 2 // 3)])
         return scored, others
 
     def _lay_out_paths(self) -> None:
-        """Which token each column belongs to, which way it turns, and what else the gate reads."""
-        places = ranges(self._runs[:, 0], self._runs[:, 1] - self._runs[:, 0])
-        owners, _, turns = self._sapling.tree.paths(self._docs.tokens[places])
+        """Which token each column belongs to, which way it turns, and what else the mixer reads."""
+        positions = ranges(self._runs[:, 0], self._runs[:, 1] - self._runs[:, 0])
+        owners, _, turns = self._initial.tree.paths(self._docs.tokens[positions])
         tiles = len(owners) // COLUMNS
         self._owners = int(owners[tiles * COLUMNS - 1])  # the last token may be cut short
         self._columns = np.zeros((tiles, TURN + 1, COLUMNS), np.int64)
         self._columns[:, OWNER] = owners[: tiles * COLUMNS].reshape(tiles, COLUMNS)
         self._columns[:, TURN] = turns[: tiles * COLUMNS].reshape(tiles, COLUMNS)
         self._scored = np.arange(self._owners) >= _WARM_UP * self._owners
-        within = places[: self._owners] % (len(self._docs.tokens) // 2)  # the text stands twice
+        within = positions[: self._owners] % (len(self._docs.tokens) // 2)  # the text stands twice
         self._selects = within // max(1, min(_STRETCH, self._owners // 64)) % 3 > 0
-        gate, record = self._record(Wiring((_UNCOUNTED,), (), ()))
-        self._facts = _rows_of(record, gate.fact_rows())
+        mixer, record = self._record(Wiring((_UNCOUNTED,), (), (), matches=self._matches))
+        self._match_tallies = [_rows_of(record, mixer.rows_of(n)) for n in range(1, mixer.neurons)]
+        self._facts = _rows_of(record, mixer.fact_rows())
 
     def _trace(self, neuron: str | tuple[str, int, float, float]) -> Array:
         wiring = (
@@ -220,32 +225,34 @@ class RamProblem:
             if isinstance(neuron, str)
             else Wiring((_UNCOUNTED,), (neuron,), ())
         )
-        gate, record = self._record(wiring)
-        return _rows_of(record, gate.rows_of(gate.neurons - 1))
+        mixer, record = self._record(wiring)
+        return _rows_of(record, mixer.rows_of(mixer.neurons - 1))
 
-    def _record(self, wiring: Wiring) -> tuple[Gate, Array]:
-        gate = Gate.shaped(wiring.neurons, ())
-        network, rows = self._network(wiring, gate), gate.signed + 2 * gate.neurons + FACTS
+    def _record(self, wiring: Wiring) -> tuple[Mixer, Array]:
+        mixer = Mixer.shaped(wiring.neurons, ())
+        rows = mixer.signed + 2 * mixer.neurons + FACTS
         record = np.empty((len(self._columns), 1, rows, COLUMNS), np.float32)
-        tape, probs = self._read(self._docs, wiring), np.ones(len(self._docs.tokens))
-        bench = Bench.for_network(network)
-        walk_paths(network, tape, self._runs, bench, probs, Walk.plain(record=record))
-        return gate, record
+        probs = np.ones(len(self._docs.tokens))
+        self._reader(wiring, mixer).walk(self._runs, probs, Walk.plain(record=record))
+        return mixer, record
 
-    def _first_gate(self, runs: Array, rng: np.random.Generator) -> tuple[Gate, dict[int, int]]:
-        """The gate of the first wiring, and which of its neurons stands in each slot."""
+    def _first_mixer(self, runs: Array, rng: np.random.Generator) -> tuple[Mixer, dict[int, int]]:
+        """The mixer of the first wiring, and which of its neurons stands in each slot."""
         slots = self._genes.slots(self.start)
         counted = tuple(own for own in slots.values() if isinstance(own, str))
-        wiring = Wiring(
-            counted, tuple(own for own in slots.values() if not isinstance(own, str)), ()
+        recent = tuple(own for own in slots.values() if not isinstance(own, str))
+        wiring, self._first_tables = (
+            Wiring(counted, recent, (), matches=self._matches),
+            len(counted),
         )
-        gate = Gate.shaped(wiring.neurons, _HIDDEN).initialised(rng)
-        network, tape = self._network(wiring, gate), self._read(self._docs, wiring)
-        bench, learner = Bench.for_network(network), Learner.for_gate(gate)
+        mixer = Mixer.shaped(wiring.neurons, _HIDDEN).initialised(rng)
+        reader, adam = self._reader(wiring, mixer), AdamState.for_mixer(mixer)
         for number, part in enumerate(np.array_split(np.tile(runs, (_FIRST_PASSES, 1)), 8)):
-            walk = Walk.learning(learner, _FIRST_RATE * (1 - number / 10))
-            walk_paths(network, tape, part, bench, np.ones(len(tape.tokens)), walk)
-        return gate, {slot: neuron for neuron, slot in enumerate(slots)}
+            walk = Walk.learning(adam, _FIRST_RATE * (1 - number / 10))
+            reader.walk(part, np.ones(len(self._docs.tokens)), walk)
+        return mixer, dict(
+            zip(slots, [*range(len(counted)), *range(wiring.lasting, wiring.neurons)], strict=True)
+        )
 
 
 def _rows_of(record: Array, rows: list[int]) -> Array:
@@ -254,7 +261,7 @@ def _rows_of(record: Array, rows: list[int]) -> Array:
 
 @kernel
 def _learn(
-    gate: Gate, tile: Array, feed: Array, columns: Array, walk: Walk, probs: Array, hits: Array
+    mixer: Mixer, tile: Array, feed: Array, columns: Array, walk: Walk, probs: Array, hits: Array
 ) -> None:
     """`feed` has the address of each row of tallies, and the row of the tile that it fills.
 
@@ -266,6 +273,6 @@ def _learn(
             for column in range(0, COLUMNS, WIDTH):
                 store(tile, feed[1, i] * STRIDE + column, load(source, number * COLUMNS + column))
                 prefetch(source, (number + 1) * COLUMNS + column)
-        settle(gate, tile, columns[number], int64(COLUMNS), probs, walk, number)
+        score_tile(mixer, tile, columns[number], int64(COLUMNS), probs, walk, number)
         for column in range(COLUMNS):
             hits[columns[number, OWNER, column]] *= abs(read(tile, logit_row(tile) + column)) < 0.5

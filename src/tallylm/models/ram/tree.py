@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tallylm._base.arrays import Array, frozen, offsets_of, ranges
-from tallylm.models.ram.likeness import sparse_product
+from tallylm.models.ram.similarity import sparse_product
 
 CODE_BITS = 32
 _HOSTS = 2048
@@ -89,7 +89,7 @@ class Tree(NamedTuple):
         return codes
 
 
-def grow_tree(vectors: Array, counts: Array, rng: np.random.Generator) -> Tree:
+def build_tree(vectors: Array, counts: Array, rng: np.random.Generator) -> Tree:
     """Cluster tokens by their vectors, balancing `counts`.
 
     Every cluster of one depth is split at once, so the work is a few array passes a level.
@@ -98,10 +98,10 @@ def grow_tree(vectors: Array, counts: Array, rng: np.random.Generator) -> Tree:
     tokens = np.arange(len(counts))
 
     def split(low: Array, high: Array) -> Array:
-        places = ranges(low, high - low)
-        members = tokens[places]
+        positions = ranges(low, high - low)
+        members = tokens[positions]
         order, left_sizes = _bisect(vectors[members], mass[members], high - low, rng)
-        tokens[places] = members[order]
+        tokens[positions] = members[order]
         return left_sizes
 
     nodes = _split_down(len(counts), split)
@@ -118,7 +118,7 @@ def find_hosts(vectors: Array, counts: Array, known: int) -> Array:
     )
 
 
-def graft(tree: Tree, hosts: Array) -> tuple[Tree, Array]:
+def add_leaves(tree: Tree, hosts: Array) -> tuple[Tree, Array]:
     """The tree with new tokens, each in a small subtree where its host's leaf was.
 
     With it comes what each node was in the old tree, or -1.
@@ -139,8 +139,8 @@ def graft(tree: Tree, hosts: Array) -> tuple[Tree, Array]:
     def split(low: Array, high: Array) -> Array:
         node, is_old = old_nodes(low, high)
         # A host, as the commonest token of its subtree, goes to one side alone.
-        grafted = np.where(tokens[low] < len(tree.tokens), 1, (high - low) // 2)
-        return np.where(is_old, first[tree.nodes[node, 1]] - low, grafted)
+        extended = np.where(tokens[low] < len(tree.tokens), 1, (high - low) // 2)
+        return np.where(is_old, first[tree.nodes[node, 1]] - low, extended)
 
     nodes = _split_down(len(tokens), split)
     node, is_old = old_nodes(nodes[:, 0], nodes[:, 2])

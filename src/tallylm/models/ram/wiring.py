@@ -3,6 +3,7 @@
 A neuron is written as its taps. `2` is the token two back, `1-3` the last three, `1-3:4` the
 first four code bits of each of them, `word` a derived field and `shapes:12` its first 12 bits.
 With `once`, a table does not count what it has just seen: `once:256` within 256 tokens.
+With `min:2`, it forgets the contexts that it has seen fewer than 2 times.
 """
 
 import re
@@ -15,8 +16,9 @@ import numpy as np
 
 from tallylm._base.arrays import Array, frozen
 from tallylm.models.ram.fields import Field
+from tallylm.models.ram.neurons.vectors import MAX_WIDTH
+from tallylm.models.ram.text_index import MAX_LENGTH
 from tallylm.models.ram.tree import CODE_BITS
-from tallylm.models.ram.vectors import MAX_WIDTH
 from tallylm.tables.counts import Tap, Taps
 
 MAX_NEURONS = 1024
@@ -34,31 +36,38 @@ class Wiring:
 
     counted: tuple[str, ...]
     recent: tuple[tuple[str, int, float, float], ...]
-    hidden: tuple[int, ...]  # the gate's layers
+    hidden: tuple[int, ...]  # the mixer's layers
     vectors: int = 0  # the width of the vector neuron, if there is one
-    lessons: int = 450_000  # the tokens that the gate learns from
+    lessons: int = 450_000  # the tokens that each mixer learns from
+    matches: tuple[tuple[int, int], ...] = ()  # each match model's order, and its index's stride
+    plain_hidden: tuple[int, ...] = ()  # the layers of the mixer without recency, if they differ
 
     @classmethod
     def restore(cls, stored: Mapping[str, Any]) -> "Wiring":
         """Take a wiring from a file. `ValueError` says what is wrong with it."""
-        match {"recent": [], "vectors": 0, "lessons": cls.lessons, **stored}:
+        defaults = {"recent": [], "vectors": 0, "matches": [], "plain_hidden": []}
+        match {**defaults, "lessons": cls.lessons, **stored}:
             case {
                 "counted": [*counted],
                 "recent": [*recent],
                 "hidden": [*hidden],
                 "vectors": int(vectors),
                 "lessons": int(lessons),
+                "matches": [*matches],
+                "plain_hidden": [*plain_hidden],
                 **rest,
             } if not rest:
                 pass
             case _:
                 raise ValueError(
-                    "it takes the lists counted, recent and hidden, vectors and lessons"
+                    "it takes the lists counted, recent, matches, hidden and plain_hidden, "
+                    "vectors and lessons"
                 )
-        if not (counted and len(counted) + len(recent) < MAX_NEURONS):
+        if not (counted and len(counted) + len(recent) + len(matches) < MAX_NEURONS):
             raise ValueError(f"it needs a counted neuron, and fewer than {MAX_NEURONS} in all")
-        if len(hidden) > 8 or not all(size in range(4, 1025, 4) for size in hidden):
-            raise ValueError("hidden takes up to 8 multiples of 4, each up to 1024")
+        for layers in (hidden, plain_hidden):
+            if len(layers) > 8 or not all(size in range(4, 1025, 4) for size in layers):
+                raise ValueError("hidden takes up to 8 multiples of 4, each up to 1024")
         if vectors not in range(0, MAX_WIDTH + 1, 16):
             raise ValueError(f"vectors takes a multiple of 16, up to {MAX_WIDTH}")
         if not 1000 <= lessons <= 10**8:
@@ -66,13 +75,19 @@ class Wiring:
         for neuron in counted:
             parse_taps(neuron)
         return cls(
-            tuple(counted), tuple(map(_recent, recent)), tuple(map(int, hidden)), vectors, lessons
+            tuple(counted),
+            tuple(map(_recent, recent)),
+            tuple(map(int, hidden)),
+            vectors,
+            lessons,
+            tuple(map(_match, matches)),
+            tuple(map(int, plain_hidden)),
         )
 
     @property
     def lasting(self) -> int:
-        """The neurons that speak without recency: the tables, then the vector neuron."""
-        return len(self.counted) + bool(self.vectors)
+        """The neurons that speak without recency: the tables, the vectors, then the matches."""
+        return len(self.counted) + bool(self.vectors) + len(self.matches)
 
     @property
     def neurons(self) -> int:
@@ -85,7 +100,8 @@ class Wiring:
 
     @cached_property
     def taps(self) -> Taps:
-        neurons = [*self.counted, *[""] * bool(self.vectors), *(taps for taps, *_ in self.recent)]
+        untapped = [""] * (self.lasting - len(self.counted))
+        neurons = [*self.counted, *untapped, *(taps for taps, *_ in self.recent)]
         return Taps.of([parse_taps(neuron) for neuron in neurons])
 
     @cached_property
@@ -94,8 +110,25 @@ class Wiring:
 
     def once_within(self, table: int) -> int:
         """The distance within which a table does not count the same thing again."""
+        return self._setting(table, "once", _ONCE_WITHIN)
+
+    def min_count(self, table: int) -> int:
+        """How often a table must have seen a context to keep it."""
+        return self._setting(table, "min", 2)
+
+    def _setting(self, table: int, word: str, default: int) -> int:
         parts = (part.partition(":") for part in self.counted[table].lower().split())
-        return max((int(n or _ONCE_WITHIN) for name, _, n in parts if name == "once"), default=0)
+        return max((int(n or default) for name, _, n in parts if name == word), default=0)
+
+
+def _match(neuron: object) -> tuple[int, int]:
+    match neuron:
+        case [int(order), int(stride)] if 1 <= order <= MAX_LENGTH and 1 <= stride <= MAX_DISTANCE:
+            return int(order), int(stride)
+    raise ValueError(
+        f"{neuron!r:.60} is not a match model: it takes an order from 1 to {MAX_LENGTH}, and a "
+        f"stride from 1 to {MAX_DISTANCE}"
+    )
 
 
 def _recent(neuron: object) -> tuple[str, int, float, float]:
@@ -118,7 +151,7 @@ def parse_taps(neuron: str) -> list[Tap]:
     for part in neuron.split():
         match = _PART.fullmatch(part.lower())
         name, first, last, bits = match.groups() if match else ("?", None, None, None)
-        if name == "once":
+        if name in ("once", "min"):
             continue
         field = Field.__members__.get(name.upper()) if name else Field.CODE if bits else Field.TOKEN
         distances = range(int(first or 1), int(last or first or 1) + 1)

@@ -11,11 +11,11 @@ from tallylm._runtime import scratch
 from tallylm._runtime.parallel import map_shards
 from tallylm.models.ram.counting import TableCounter, Text
 from tallylm.models.ram.efforts import Plan, token_kind
-from tallylm.models.ram.fitting import lessons_of, plant
+from tallylm.models.ram.features import read_features
+from tallylm.models.ram.fitting import fold_sample, initialise
 from tallylm.models.ram.folds import FoldSplit, split_text
-from tallylm.models.ram.likeness import Likeness
-from tallylm.models.ram.room import within_budget
-from tallylm.models.ram.tape import read_tape
+from tallylm.models.ram.memory import within_budget
+from tallylm.models.ram.similarity import Similarity
 from tallylm.models.ram.tree import Tree
 from tallylm.models.ram_transformer.blend import CELLS, Paths, correct, first_beliefs, learn_table
 from tallylm.models.ram_transformer.forward import Layers, Reader
@@ -24,7 +24,7 @@ from tallylm.tables.counts import Counts
 from tallylm.tables.packed import Tables, pack
 from tallylm.text.documents import Documents
 
-_ALIKE_WORDS = Likeness(neighbours=(1, -1, 2, -2), passages=0.5, spelling=0.7)
+_ALIKE_WORDS = Similarity(neighbours=(1, -1, 2, -2), passages=0.5, spelling=0.7)
 
 
 class Fitted(NamedTuple):
@@ -52,15 +52,15 @@ class Folds:
     """Held-out parts of a text, each to be read with tables that have not counted it."""
 
     def __init__(self, text: Text, split: FoldSplit, rng: np.random.Generator) -> None:
-        likeness = Likeness() if token_kind(text) == "letters" else _ALIKE_WORDS
-        sapling = plant(text, Plan(Wiring((), ()).as_ram), likeness, split, rng)
-        self._traits, self._tree, shape = sapling.traits, sapling.tree, sapling.shape
+        similarity = Similarity() if token_kind(text) == "letters" else _ALIKE_WORDS
+        initial = initialise(text, Plan(Wiring((), ()).as_ram), similarity, split, rng)
+        self._traits, self._tree, shape = initial.traits, initial.tree, initial.shape
         folds = list(map(np.concatenate, split.folds))
         self.counter = TableCounter(text, self._traits, self._tree, [*folds, split.rest], shape)
         self._empty = Tables.join([pack(Counts.allocate(0), shape)])
         self.parts: list[tuple[Documents, Array]] = []
         for blocks, fold in zip(split.folds, folds, strict=True):
-            docs, runs, last_runs = lessons_of(text, blocks, len(fold), rng)
+            docs, runs, last_runs = fold_sample(text, blocks, len(fold), rng)
             runs = np.concatenate([runs, last_runs])
             self.parts.append((docs, np.unique(ranges(runs[:, 0], runs[:, 1] - runs[:, 0]))))
 
@@ -70,8 +70,10 @@ class Folds:
 
     def reader(self, fold: int, wiring: Wiring, tables: Tables) -> Reader:
         docs, positions = self.parts[fold]
-        tape = read_tape(docs, wiring.as_ram, self._traits, self._tree, True)
-        return Reader(self.fitted(tables).layers(wiring), tape, positions, docs.tokens[positions])
+        features = read_features(docs, wiring.as_ram, self._traits, self._tree, True)
+        return Reader(
+            self.fitted(tables).layers(wiring), features, positions, docs.tokens[positions]
+        )
 
     def paths(self) -> list[Paths]:
         return [self.reader(n, Wiring((), ()), self._empty).paths for n in range(len(self.parts))]

@@ -17,9 +17,8 @@ from tallylm._base.arrays import Array, frozen, offsets_of
 from tallylm._kernels.jit import inlined, int64, kernel, subroutine
 from tallylm._kernels.memory import read, write
 from tallylm.interface import ALL_TOKENS
-from tallylm.models.ram.fields import fill_fields
-from tallylm.models.ram.state import TapeState
-from tallylm.models.ram.tape import HORIZON, Tape, link_addresses
+from tallylm.models.ram.features import HORIZON, ContextFeatures, extend_features
+from tallylm.models.ram.state import FeatureState
 from tallylm.models.ram.tree import Tree
 from tallylm.models.ram_transformer.blend import (
     SILENT,
@@ -87,11 +86,13 @@ class Workspace(NamedTuple):
 
 
 @subroutine
-def _look_up(layers: Layers, tape: Tape, table: int, positions: Array, work: Workspace) -> None:
+def _look_up(
+    layers: Layers, features: ContextFeatures, table: int, positions: Array, work: Workspace
+) -> None:
     """Leave the row of each position in `work.rows[0]`."""
     for i in range(len(positions)):
         address = work.addresses[i : i + 1]
-        fill_addresses(layers.taps, table, tape.fields, tape.history, positions[i], address)
+        fill_addresses(layers.taps, table, features.fields, features.history, positions[i], address)
     find_rows(layers.tables, table, work.addresses[: len(positions)], work.rows[0], work.rows[1])
 
 
@@ -102,16 +103,16 @@ def _row_weight(tables: Tables, table: int, start: int, stop: int) -> int:
 
 @inlined
 def _point(
-    layers: Layers, tape: Tape, head: int, position: int, pointed: Array, start: int
+    layers: Layers, features: ContextFeatures, head: int, position: int, pointed: Array, start: int
 ) -> tuple[int, int]:
     """List what followed a head's positions, nearest first. Return the list's end and weight."""
     stop, total, half = start, 0, layers.heads[head, 1]
-    oldest = position - min(int64(read(tape.history, position)), HORIZON)
-    links, last = tape.links[head], start + layers.heads[head, 0]
+    oldest = position - min(int64(read(features.history, position)), HORIZON)
+    links, last = features.links[head], start + layers.heads[head, 0]
     earlier = int64(read(links, position))
     while earlier >= oldest and stop < last:
         weight = 1 + int64(np.float32((UNIT - 1) * half) / np.float32(half + position - earlier))
-        write(pointed, 2 * stop, read(tape.leaves, earlier))
+        write(pointed, 2 * stop, read(features.leaves, earlier))
         write(pointed, 2 * stop + 1, weight)
         stop, total, earlier = stop + 1, total + weight, int64(read(links, earlier))
     return stop, total
@@ -159,7 +160,7 @@ def _fill_turns(nodes: Array, leaves: Array, paths: Paths, middles: Array) -> No
 @kernel
 def _follow(
     layers: Layers,
-    tape: Tape,
+    features: ContextFeatures,
     neuron: int,
     positions: Array,
     paths: Paths,
@@ -173,11 +174,13 @@ def _follow(
     for token in range(len(positions)):
         start = before = int64(0)
         if head >= 0:
-            stop, total = _point(layers, tape, head, positions[token], work.pointed, int64(0))
+            stop, total = _point(layers, features, head, positions[token], work.pointed, int64(0))
         else:
             lookup = token % _LOOKED_UP_AT_ONCE
             if lookup == 0:
-                _look_up(layers, tape, neuron, positions[token : token + _LOOKED_UP_AT_ONCE], work)
+                _look_up(
+                    layers, features, neuron, positions[token : token + _LOOKED_UP_AT_ONCE], work
+                )
             start, stop = work.rows[0, lookup, 0], work.rows[0, lookup, 1]
             total = _row_weight(tables, neuron, start, stop)
         weight = total
@@ -197,10 +200,16 @@ def _follow(
 
 
 class Reader:
-    """Follows a token down the tree at each of some positions of a tape."""
+    """Follows a token down the tree at each of some positions of a features."""
 
-    def __init__(self, layers: Layers, tape: Tape, positions: Array, tokens: Array) -> None:
-        self._layers, self._tape, self._positions = layers, tape, frozen(positions, np.int64)
+    def __init__(
+        self, layers: Layers, features: ContextFeatures, positions: Array, tokens: Array
+    ) -> None:
+        self._layers, self._features, self._positions = (
+            layers,
+            features,
+            frozen(positions, np.int64),
+        )
         self._work, offsets = Workspace.for_layers(layers), offsets_of(layers.depths[tokens])
         self.paths = Paths(offsets, np.empty(offsets[-1], np.bool_))
         self._middles = np.empty(offsets[-1], np.int32)
@@ -211,7 +220,7 @@ class Reader:
         readings = np.full(len(self._middles), SILENT, np.uint16)
         counts = np.empty((2, len(self._positions)), np.float32)
         where = self._positions, self.paths, self._middles
-        _follow(self._layers, self._tape, neuron, *where, self._work, readings, counts)
+        _follow(self._layers, self._features, neuron, *where, self._work, readings, counts)
         return readings, counts
 
     def beliefs(self, readings: Sequence[Array]) -> Iterator[tuple[int, Array]]:
@@ -230,7 +239,7 @@ class Reader:
     def evidence(self) -> Array:
         """`[tokens, 4, neurons]`: nats gained, the two counts of `read`, and how far back the
         nearest position of a head is. The first neuron's gain is on a uniform guess."""
-        layers, tape, positions = self._layers, self._tape, self._positions
+        layers, features, positions = self._layers, self._features, self._positions
         readings, counts = zip(*map(self.read, range(layers.neurons)), strict=True)
         columns = np.zeros((len(positions), 4, layers.neurons), np.float32)
         columns[:, 1:3], before = np.transpose(counts), np.array(-math.log(len(layers.depths)))
@@ -239,22 +248,26 @@ class Reader:
             columns[:, 0, neuron] += after - before
             before = after
         heads = slice(len(layers.tables.layout), None)
-        columns[:, 3, heads] = (positions - tape.links[:, positions]).T * (columns[:, 2, heads] > 0)
+        columns[:, 3, heads] = (positions - features.links[:, positions]).T * (
+            columns[:, 2, heads] > 0
+        )
         return columns
 
 
 @subroutine
-def _open_root(layers: Layers, tape: Tape, position: Array, work: Workspace) -> None:
+def _open_root(layers: Layers, features: ContextFeatures, position: Array, work: Workspace) -> None:
     """Put the root on the stack, for the one position given."""
     tables, used = len(layers.tables.layout), int64(0)
     for neuron in range(len(work.totals)):
         if neuron < tables:
-            _look_up(layers, tape, neuron, position, work)
+            _look_up(layers, features, neuron, position, work)
             start, stop = work.rows[0, 0, 0], work.rows[0, 0, 1]
             total = _row_weight(layers.tables, neuron, start, stop)
         else:
             start = used
-            used, total = _point(layers, tape, neuron - tables, position[0], work.pointed, start)
+            used, total = _point(
+                layers, features, neuron - tables, position[0], work.pointed, start
+            )
             stop = used
         root = work.lists[0, neuron]
         root[_START], root[_STOP], root[_BEFORE], root[_WEIGHT] = start, stop, 0, total
@@ -358,7 +371,7 @@ def _explore(
 @kernel
 def _find_likeliest(
     layers: Layers,
-    tape: Tape,
+    features: ContextFeatures,
     positions: Array,
     floors: Array,
     k: int,
@@ -367,18 +380,18 @@ def _find_likeliest(
     probs: Array,
 ) -> None:
     for i in range(len(positions)):
-        _open_root(layers, tape, positions[i : i + 1], work)
+        _open_root(layers, features, positions[i : i + 1], work)
         _explore(layers, work, int64(0), floors[i], k, tokens[i], probs[i])
 
 
 def likeliest(
-    layers: Layers, tape: Tape, positions: Array, floors: Array, k: int
+    layers: Layers, features: ContextFeatures, positions: Array, floors: Array, k: int
 ) -> tuple[Array, Array]:
     """The `[positions, k]` best tokens and their probabilities; -1 and 0 for any below a floor."""
     tokens, probs = np.full((len(positions), abs(k)), -1), np.zeros((len(positions), abs(k)))
     if k:
         positions, work = frozen(positions, np.int64), Workspace.for_layers(layers)
-        _find_likeliest(layers, tape, positions, floors, k, work, tokens, probs)
+        _find_likeliest(layers, features, positions, floors, k, work, tokens, probs)
     return tokens, probs
 
 
@@ -386,7 +399,7 @@ def likeliest(
 def _next_outcomes(
     layers: Layers,
     traits: Array,
-    tape: Tape,
+    features: ContextFeatures,
     last_seen: Array,
     prepared: int,
     position: Array,
@@ -396,27 +409,23 @@ def _next_outcomes(
     ids: Array,
     probs: Array,
 ) -> int:
-    """The tape's fields and links are `prepared` for so many positions, and catch up first."""
-    fill_fields(traits, tape.tokens, tape.history, max(prepared - 1, 0), position[0], tape.fields)
-    for head in range(len(layers.heads)):
-        neuron, address = len(layers.tables.layout) + head, work.addresses[:1]
-        for earlier in range(prepared, position[0] + 1):
-            fill_addresses(layers.taps, neuron, tape.fields, tape.history, earlier, address)
-            link_addresses(address, earlier, last_seen[head], tape.links[head])
-    _open_root(layers, tape, position, work)
+    """The features's fields and links are `prepared` for so many positions, and catch up first."""
+    address = work.addresses[:1]
+    extend_features(features, traits, layers.taps, last_seen, address, prepared, position[0])
+    _open_root(layers, features, position, work)
     return _explore(layers, work, group, floor, int64(0), ids, probs)
 
 
-class TextState(TapeState):
+class TextState(FeatureState):
     """The step path."""
 
     def __init__(self, layers: Layers, traits: Array) -> None:
-        super().__init__(layers.taps, len(layers.tables.layout), len(layers.heads), layers.tree)
+        super().__init__(layers.taps, len(layers.heads), 0, layers.tree)
         self._layers, self._traits, self._work = layers, traits, Workspace.for_layers(layers)
         self._ids, self._probs = np.empty(len(traits), np.int64), np.empty(len(traits))
 
     def outcomes(self, group: int, min_prob: float) -> tuple[Array, Array]:
-        text = self._traits, self._tape, self._last_seen, self._prepared
+        text = self._traits, self._features, self._last_seen, self._prepared
         asked = frozen([self._length], np.int64), int(~group), float(min_prob)
         size = _next_outcomes(self._layers, *text, *asked, self._work, self._ids, self._probs)
         self._prepared = self._length + 1

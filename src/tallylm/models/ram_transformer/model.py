@@ -13,11 +13,11 @@ from tallylm._base.errors import require
 from tallylm._runtime.parallel import map_shards
 from tallylm.interface import Evidence, ModelKind, State, Stored, TokenScores, TopK
 from tallylm.models.options import RamTransformerOptions
+from tallylm.models.ram.attribution import evidence_of
 from tallylm.models.ram.counting import Text
-from tallylm.models.ram.explaining import evidence_of
+from tallylm.models.ram.features import HORIZON, ContextFeatures, read_features
 from tallylm.models.ram.fields import TRAITS
-from tallylm.models.ram.room import BYTES_FOR_A_WORD, require_room
-from tallylm.models.ram.tape import HORIZON, Tape, read_tape
+from tallylm.models.ram.memory import BYTES_FOR_A_WORD, require_resources
 from tallylm.models.ram.tree import Tree
 from tallylm.models.ram_transformer.blend import CELLS
 from tallylm.models.ram_transformer.fitting import Fitted, fit_text
@@ -30,11 +30,11 @@ from tallylm.tables.packed import Tables
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
 
-_SECTION, _SHARD = 1 << 19, 1 << 12  # tokens on one tape, and for one thread
+_SECTION, _SHARD = 1 << 19, 1 << 12  # tokens on one features, and for one thread
 _TIE = 1 + 1e-9
 
-_Work = Callable[[Tape, Array, Array], tuple[Array, ...]]
-"""Takes a tape of some of the text, positions on it, and the same positions in the whole."""
+_Work = Callable[[ContextFeatures, Array, Array], tuple[Array, ...]]
+"""Takes a features of some of the text, positions on it, and the same positions in the whole."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,17 +144,17 @@ class RamTransformerModel(ModelKind):
     def score_tokens(self, docs: Documents, top_k: TopK | None = None) -> TokenScores:
         layers, proposals = self._layers, self._proposals(docs)
 
-        def score(tape: Tape, at: Array, positions: Array) -> tuple[Array, ...]:
+        def score(features: ContextFeatures, at: Array, positions: Array) -> tuple[Array, ...]:
             tokens, proposed = docs.tokens[positions], proposals.at(positions)
-            logs = proposed.blended(Reader(layers, tape, at, tokens).log_probs(), tokens)
+            logs = proposed.blended(Reader(layers, features, at, tokens).log_probs(), tokens)
             if top_k:
                 floors = np.full(len(at), top_k.min_prob)
-                best = _likeliest(layers, tape, at, proposed, floors, top_k.k)
+                best = _likeliest(layers, features, at, proposed, floors, top_k.k)
                 return best._replace(log_probs=logs)
             hits = logs > math.log(0.5)
             doubtful = np.flatnonzero(~hits)
             floors = np.exp(logs[doubtful]) * _TIE
-            better = _likeliest(layers, tape, at[doubtful], proposed.at(doubtful), floors, ANY)
+            better = _likeliest(layers, features, at[doubtful], proposed.at(doubtful), floors, ANY)
             hits[doubtful] = better.top_tokens[:, 0] == NO_TOKEN
             return logs, hits
 
@@ -162,8 +162,8 @@ class RamTransformerModel(ModelKind):
         return TokenScores(*self._map(docs, positions, score))
 
     def evidence(self, docs: Documents, top_k: TopK) -> Evidence:
-        def read(tape: Tape, at: Array, _: Array) -> tuple[Array]:
-            return (Reader(self._layers, tape, at, tape.tokens[at]).evidence(),)
+        def read(features: ContextFeatures, at: Array, _: Array) -> tuple[Array]:
+            return (Reader(self._layers, features, at, features.tokens[at]).evidence(),)
 
         positions = top_k.positions_in(docs)
         nats, counts, totals, pointers = self._map(docs, positions, read)[0].swapaxes(0, 1)
@@ -186,40 +186,45 @@ class RamTransformerModel(ModelKind):
         wiring, (traits, tree, _, _) = self.wiring.as_ram, self.fitted
         context, opening = HORIZON + wiring.reach, None
         if not len(positions):
-            return list(work(Tape.allocate(0, 0), *[np.zeros(0, np.int64)] * 2))
+            return list(work(ContextFeatures.allocate(0, 0), *[np.zeros(0, np.int64)] * 2))
         parts: list[tuple[Array, ...]] = []
         for start, stop in spans(int(positions[-1]) + 1, _SECTION):
             section = docs.section(start, stop, context)
-            tape = read_tape(section, wiring, traits, tree, self.recency, opening)
+            features = read_features(section, wiring, traits, tree, self.recency, opening)
             here = positions[slice(*np.searchsorted(positions, [start, stop]))].astype(np.int64)
             shards = (here[slice(*span)] for span in spans(len(here), _SHARD))
             origin = stop - len(section.tokens)
-            parts += map_shards(lambda job: work(*job), ((tape, s - origin, s) for s in shards))
+            parts += map_shards(lambda job: work(*job), ((features, s - origin, s) for s in shards))
             # Columns such as the open brackets reach further back than any context.
             carried = section.lengths[-1] > context and stop not in docs.offsets
-            opening = tape.fields[:, -context].copy() if carried else None
+            opening = features.fields[:, -context].copy() if carried else None
         return list(map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _planned(
     docs: Documents, tokenizer: Tokenizer, options: RamTransformerOptions
 ) -> tuple[Text, Wiring]:
-    require_room(docs, tokenizer, False)
+    require_resources(docs, tokenizer, False)
     text = Text.of(docs, tokenizer)
     return text, choose_wiring(options.wiring, text)
 
 
 def _likeliest(
-    layers: Layers, tape: Tape, at: Array, proposals: Proposals, floors: Array, k: int
+    layers: Layers,
+    features: ContextFeatures,
+    at: Array,
+    proposals: Proposals,
+    floors: Array,
+    k: int,
 ) -> TokenScores:
     """The best `k` tokens that reach their floors: the text model's, and any proposal."""
     rest = 1 - proposals.confidence
-    tokens, probs = likeliest(layers, tape, at, floors / rest, k)
+    tokens, probs = likeliest(layers, features, at, floors / rest, k)
     rows, ranks = np.nonzero((tokens != NO_TOKEN) & (tokens != proposals.tokens[:, None]))
     candidates = rows, tokens[rows, ranks], probs[rows, ranks] * rest[rows]
     if k and len(rows := np.flatnonzero(proposals.tokens != NO_TOKEN)):
         tokens = proposals.tokens[rows]
-        logs = Reader(layers, tape, at[rows], tokens).log_probs()
+        logs = Reader(layers, features, at[rows], tokens).log_probs()
         probs = np.exp(proposals.at(rows).blended(logs, tokens))
         more = (column[probs >= floors[rows]] for column in (rows, tokens, probs))
         candidates = tuple(map(np.append, candidates, more))  # type: ignore[assignment]

@@ -15,8 +15,8 @@ from tallylm.models.options import WiringSource
 from tallylm.models.ram import wiring as ram
 from tallylm.models.ram.counting import Text
 from tallylm.models.ram.efforts import token_kind
+from tallylm.models.ram.features import HORIZON
 from tallylm.models.ram.fields import Field
-from tallylm.models.ram.tape import HORIZON
 from tallylm.models.ram.tree import CODE_BITS
 
 KIND = "ram-transformer"

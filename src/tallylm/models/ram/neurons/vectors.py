@@ -13,7 +13,9 @@ from tallylm._base.arrays import Array, frozen
 from tallylm._kernels.jit import inlined, int64, kernel, subroutine
 from tallylm._kernels.lanes import WIDTH, lane_sum, load, splat, store, where_less
 from tallylm._kernels.memory import prefetch, read, write
+from tallylm.models.ram.mixer import Mixer, tally_rows
 from tallylm.models.ram.tree import Tree
+from tallylm.models.ram.workspace import NODE, Workspace
 
 MAX_WIDTH = 512
 SILENT = -1  # the row of a node that has too little text under it
@@ -24,6 +26,7 @@ _MOST_ROWS = 1 << 16
 _RARE = 2
 _TOKEN_RATE, _DECAY, _DROPOUT = 4.0, 1e-3, 0.15
 _NOISE = 1 << 16
+_SURE, _HEDGED = 1000.0, 3.0  # it speaks as if it had counted so many tokens
 
 
 class Vectors(NamedTuple):
@@ -59,22 +62,25 @@ class Vectors(NamedTuple):
 
     @classmethod
     def start(
-        cls, width: int, tree: Tree, likeness: Array, counts: Array, rng: np.random.Generator
+        cls, width: int, tree: Tree, similarity: Array, counts: Array, rng: np.random.Generator
     ) -> "Vectors":
-        """Tokens start as alike as they are in `likeness`, and nodes at the odds of `counts`."""
+        """Tokens start as alike as they are in `similarity`, and nodes at the odds of `counts`."""
         owns = _commonest(counts[tree.tokens])
         # A rare token shares the vectors of a commoner neighbour in the tree.
         token_rows = np.maximum(np.cumsum(owns) - 1, 0)[tree.leaves]
-        turn = 0.15 * rng.standard_normal((likeness.shape[1], _RUN * width), np.float32)
-        contexts = (likeness[tree.tokens[owns]] @ turn).reshape(-1, _RUN, width)
+        turn = 0.15 * rng.standard_normal((similarity.shape[1], _RUN * width), np.float32)
+        contexts = (similarity[tree.tokens[owns]] @ turn).reshape(-1, _RUN, width)
         low, middle, high = np.append(0, np.cumsum(counts[tree.tokens]))[tree.nodes[:, :3].T]
         speaks = _commonest(high - low)
         nodes = np.zeros((speaks.sum(), width), np.float32)
         nodes[:, -1] = np.log((high - middle + 0.5) / (middle - low + 0.5))[speaks]
         return cls.of(contexts, nodes, token_rows, np.where(speaks, np.cumsum(speaks) - 1, SILENT))
 
-    def grafted(self, hosts: Array, old_nodes: Array) -> "Vectors":
-        """For the tree that `graft` made."""
+    def arrays(self) -> dict[str, Array]:
+        return self._asdict() if len(self.nodes) else {}
+
+    def extended(self, hosts: Array, old_nodes: Array) -> "Vectors":
+        """For the tree that `add_leaves` made."""
         if not len(self.nodes):
             return self
         token_rows = np.append(self.token_rows, self.token_rows[hosts])
@@ -85,19 +91,19 @@ class Vectors(NamedTuple):
         self,
         tree: Tree,
         text: tuple[Array, Array],
-        places: Array,
+        positions: Array,
         tokens: int,
         rate: float,
         rng: np.random.Generator,
     ) -> "Vectors":
-        """Learn from about `tokens` of these places of a text, which is its tokens and history."""
-        if not (len(self.nodes) and len(places)):
+        """Learn from about `tokens` of these positions of a text, which is its tokens and history."""
+        if not (len(self.nodes) and len(positions)):
             return self
-        learner = self._replace(contexts=self.contexts.copy(), nodes=self.nodes.copy())
+        copy = self._replace(contexts=self.contexts.copy(), nodes=self.nodes.copy())
         wanted = np.zeros(len(text[0]), np.bool_)
-        wanted[places] = True
-        runs = np.unique(places - text[1][places] % _RUN)
-        size = max(1, len(runs) * tokens // len(places))
+        wanted[positions] = True
+        runs = np.unique(positions - text[1][positions] % _RUN)
+        size = max(1, len(runs) * tokens // len(positions))
         order = np.concatenate([rng.permutation(runs) for _ in range(-(-size // len(runs)))])
         noise = ((rng.random(_NOISE + MAX_WIDTH) > _DROPOUT) / (1 - _DROPOUT)).astype(np.float32)
         scratch = np.zeros((5, self.nodes.shape[1]), np.float32)
@@ -105,8 +111,8 @@ class Vectors(NamedTuple):
         for start in range(0, size, 1 << 15):
             part = order[start : min(size, start + (1 << 15))]
             rates = rate * (1 - (start + np.arange(len(part))) / size)
-            _learn(learner, tree, *text, wanted, part, rates, noise, scratch)
-        return self.of(*learner)
+            _learn(copy, tree, *text, wanted, part, rates, noise, scratch)
+        return self.of(*copy)
 
 
 def _commonest(counts: Array) -> Array:
@@ -157,7 +163,7 @@ def _squash_with_near(
 
 
 @subroutine
-def read_context(vectors: Vectors, tokens: Array, position: int, history: int, out: Array) -> None:
+def embed_context(vectors: Vectors, tokens: Array, position: int, history: int, out: Array) -> None:
     """Work out the context's vector for the token at `position`."""
     since = history % _RUN
     _sum_passage(vectors, tokens, position - since, history - since, out)
@@ -165,11 +171,29 @@ def read_context(vectors: Vectors, tokens: Array, position: int, history: int, o
 
 
 @inlined
-def share_right(vectors: Vectors, row: int, context: Array) -> float:
+def _share_right(vectors: Vectors, row: int, context: Array) -> float:
     total = splat(0.0)
     for i in range(0, len(context), WIDTH):
         total += load(vectors.nodes, row * len(context) + i) * load(context, i)
     return 1.0 / (1.0 + np.exp(-lane_sum(total)))  # type: ignore[no-any-return]
+
+
+@inlined
+def tally_vectors(
+    vectors: Vectors, neuron: int, mixer: Mixer, work: Workspace, first: int, last: int
+) -> None:
+    """Fill the columns `first:last`, from the embedding of their position."""
+    rows = tally_rows(mixer, neuron)
+    for column in range(first, last):
+        row = int64(vectors.node_rows[work.columns[NODE, column]])
+        left = right = 0.0
+        if row != SILENT:
+            right = _share_right(vectors, row, work.embedding)
+            left = 1 - right
+        write(work.tile, rows[0] + column, _SURE * left)
+        write(work.tile, rows[1] + column, _SURE * right)
+        write(work.tile, rows[2] + column, _HEDGED * left)
+        write(work.tile, rows[3] + column, _HEDGED * right)
 
 
 @kernel
@@ -209,13 +233,17 @@ def _learn(
             while vectors.node_rows[node] != SILENT:
                 low, middle, high = tree.nodes[node, 0], tree.nodes[node, 1], tree.nodes[node, 2]
                 row, right = int64(vectors.node_rows[node]), leaf >= middle
-                error = splat(rate * (right - share_right(vectors, row, dropped)))
+                error = splat(rate * (right - _share_right(vectors, row, dropped)))
                 # Nodes near the root see every token, and need the least from each.
-                own_error = error * min(1.0, 2.0 / np.sqrt(np.sqrt(high - low)))
+                node_error = error * min(1.0, 2.0 / np.sqrt(np.sqrt(high - low)))
                 for i in range(0, width, WIDTH):
-                    own = load(vectors.nodes, row * width + i)
-                    store(pull, i, load(pull, i) + own * error)
-                    store(vectors.nodes, row * width + i, own * kept + load(dropped, i) * own_error)
+                    weights = load(vectors.nodes, row * width + i)
+                    store(pull, i, load(pull, i) + weights * error)
+                    store(
+                        vectors.nodes,
+                        row * width + i,
+                        weights * kept + load(dropped, i) * node_error,
+                    )
                 if (high - middle if right else middle - low) == 1:
                     break
                 node += middle - low if right else 1

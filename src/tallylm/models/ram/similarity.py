@@ -18,46 +18,46 @@ _PASSAGE, _MOST_PASSAGES = 400, 1 << 13
 _ENDINGS = (1, 2, 3)
 
 
-class Likeness(NamedTuple):
+class Similarity(NamedTuple):
     """How much each kind of resemblance counts. Trees that differ here make different mistakes."""
 
-    neighbours: tuple[int, ...] = (1, -1)  # their places, from the token's own
+    neighbours: tuple[int, ...] = (1, -1)  # their positions, from the token's own
     passages: float = 0.0
     spelling: float = 0.0
 
 
 def token_vectors(
-    likeness: Likeness,
+    similarity: Similarity,
     tokens: Array,
-    places: Array,
+    positions: Array,
     counts: Array,
     pieces: Texts,
     rng: np.random.Generator,
 ) -> Array:
-    """A vector for each token, from the text at `places`."""
-    size, sides = len(counts), len(likeness.neighbours)
+    """A vector for each token, from the text at `positions`."""
+    size, sides = len(counts), len(similarity.neighbours)
     rank = np.argsort(np.argsort(-counts, kind="stable"))
 
     def neighbours() -> Iterator[tuple[Array, Array]]:
-        for chunk in scratch.chunks(places):
-            for side, offset in enumerate(likeness.neighbours):
+        for chunk in scratch.chunks(positions):
+            for side, offset in enumerate(similarity.neighbours):
                 ranks = rank[tokens.take(chunk + offset, mode="clip")]
                 common = ranks < _NEIGHBOURS
                 yield tokens[chunk[common]], sides * ranks[common] + side
 
     parts = [_embed(neighbours(), size, rng)]
-    if likeness.passages:
+    if similarity.passages:
         length = max(_PASSAGE, len(tokens) // _MOST_PASSAGES)
-        passages = ((tokens[chunk], chunk // length) for chunk in scratch.chunks(places))
+        passages = ((tokens[chunk], chunk // length) for chunk in scratch.chunks(positions))
         # Tokens that stand everywhere would all look alike, and tell nothing of a subject.
         rarity = np.clip(np.log1p(rank) / np.log(_NEIGHBOURS), 0, 1)[:, None] ** 2
-        parts.append(likeness.passages * rarity * _embed(passages, size, rng, 0.0))
-    if likeness.spelling:
+        parts.append(similarity.passages * rarity * _embed(passages, size, rng, 0.0))
+    if similarity.spelling:
         marks = [(piece[-n:], piece.lstrip()[:1].isupper()) for piece in pieces for n in _ENDINGS]
         numbers: dict[tuple[bytes, bool], int] = {}
         columns = np.array([numbers.setdefault(mark, len(numbers)) for mark in marks])
         spelled = _embed([(np.repeat(np.arange(size), len(_ENDINGS)), columns)], size, rng)
-        parts.append(likeness.spelling * spelled * (4 / (4 + counts[:, None])) ** 0.5)
+        parts.append(similarity.spelling * spelled * (4 / (4 + counts[:, None])) ** 0.5)
     return np.column_stack(parts).astype(np.float32)
 
 

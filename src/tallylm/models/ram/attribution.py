@@ -9,10 +9,10 @@ import numpy as np
 from tallylm._base.arrays import Array, offsets_of
 from tallylm.interface import Evidence
 from tallylm.models.common import context_name, count_sentence
+from tallylm.models.ram.batch import Reader, runs_at
 from tallylm.models.ram.fields import Field
-from tallylm.models.ram.gate import COLUMNS
-from tallylm.models.ram.paths import Walk, walk_paths
-from tallylm.models.ram.reading import Reader
+from tallylm.models.ram.mixer import COLUMNS
+from tallylm.models.ram.paths import Walk
 from tallylm.models.ram.wiring import Wiring, parse_taps
 
 # In the order in which they read best. The page fills in the words.
@@ -27,6 +27,7 @@ _FIELD_PHRASES = {
     Field.LAST_LINE: "below a line that is indented and ends like the one above",
     Field.BRACKETS: "with the same brackets open",
 }
+_MATCH = "What came next in a passage of the training text that ends like this one"
 
 
 def evidence_of(wiring: Wiring, recency: bool, columns: Array) -> Evidence:
@@ -34,9 +35,11 @@ def evidence_of(wiring: Wiring, recency: bool, columns: Array) -> Evidence:
     recent = [taps for taps, *_ in wiring.recent] * recency
     vectors = bool(wiring.vectors)
     names = [*map(_name, wiring.counted), *["vectors"] * vectors]
+    names += [f"match from {order} tokens" for order, _ in wiring.matches]
     names += [f"recent: {_name(taps)}" for taps in recent]
     sentences = [*map(_counted, wiring.counted)]
     sentences += ["What it has learned of contexts with a similar meaning"] * vectors
+    sentences += [_MATCH] * len(wiring.matches)
     for taps in recent:
         where = ", ".join(["Earlier in this text", *_phrases(taps)])
         sentences.append(where + ", {token} came about {times} in {total}")
@@ -45,7 +48,7 @@ def evidence_of(wiring: Wiring, recency: bool, columns: Array) -> Evidence:
 
 
 def _name(taps: str) -> str:
-    plain = re.fullmatch(r"(1|1-(\d+))?", taps)
+    plain = re.fullmatch(r"(1|1-(\d+))?( min:\d+)?", taps)
     return context_name(int(plain[2] or plain[1] or 0)) if plain else taps
 
 
@@ -82,25 +85,25 @@ def _attribution(reader: Reader, positions: Array) -> Array:
     A turn's log odds are a sum over the neurons. What the turn gains on a coin toss is shared
     among them in the same proportions.
     """
-    network, tokens = reader.network, reader.tape.tokens[positions]
-    gate, turns = network.gate, network.tree.paths(tokens)[2]
-    rows = len(reader.bench.tile)
+    network, tokens = reader.network, reader.features.tokens[positions]
+    mixer, turns = network.mixer, network.tree.paths(tokens)[2]
+    rows = len(reader.work.tile)
     record = np.empty((len(turns) // COLUMNS + 1, 2, rows, COLUMNS), np.float32)
-    runs, probs = reader.runs_at(positions), np.ones(len(tokens))
+    runs, probs = runs_at(positions), np.ones(len(tokens))
     walk = Walk.plain(network.tree.leaves[tokens], record)
-    walk_paths(network, reader.tape, runs, reader.bench, probs, walk)
+    reader.walk(runs, probs, walk)
 
     def read(stage: int, chosen: Array) -> Array:
         return record[:, stage, chosen].swapaxes(1, 2).reshape(-1, len(chosen))[: len(turns)]
 
-    left, right, second, _ = np.array([gate.rows_of(n) for n in range(gate.neurons)]).T
-    signs, weights = 2.0 * turns[:, None] - 1, gate.weight_row
+    left, right, second, _ = np.array([mixer.rows_of(n) for n in range(mixer.neurons)]).T
+    signs, weights = 2.0 * turns[:, None] - 1, mixer.weight_row
     flips, logits = np.hsplit(read(1, np.array([rows - 2, rows - 1])) * signs, 2)
-    terms = flips * sum(read(1, own) * read(1, weights + own) for own in (left, second))
+    terms = flips * sum(read(1, row) * read(1, weights + row) for row in (left, second))
     logits[np.abs(logits) < 1e-4] = 1e-4
     gains = (1 - np.logaddexp(0, -logits) / np.log(2)) / logits
     offsets = offsets_of(network.tree.depths()[tokens])
     lefts, rights, last = read(0, left), read(0, right), offsets[1:] - 1
-    own = np.where(turns[last, None], rights[last], lefts[last])
+    taken = np.where(turns[last, None], rights[last], lefts[last])
     bits = np.add.reduceat(terms * gains, offsets[:-1])
-    return np.array([bits, own, (lefts + rights)[offsets[:-1]]], np.float32)
+    return np.array([bits, taken, (lefts + rights)[offsets[:-1]]], np.float32)
