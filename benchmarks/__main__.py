@@ -11,7 +11,8 @@ DEFAULT = ["quality", "speed", "against_kenlm", "filtering"]
 NEURAL = ["compute", "sizes", "gpt", "looped", "follow_ups", "pretrained", "mixing"]
 SEARCH = ["efforts", "neurons", "frontier", "searching", "population", "ram_transformer_text"]
 WEIGHTLESS = ["reasoning", "chomsky", "ramnet", "string_programs"]
-SUITES = [*DEFAULT, *NEURAL, *WEIGHTLESS, *SEARCH, "drift", "scale", "threads", "everything"]
+RAM = ["ram_stages"]
+SUITES = [*DEFAULT, *RAM, *NEURAL, *WEIGHTLESS, *SEARCH, "drift", "scale", "threads", "everything"]
 
 
 def main():

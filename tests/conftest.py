@@ -27,7 +27,6 @@ SLOW = (
     "tests/models/test_any_memory.py",
     "tests/models/test_mixture.py::test_accuracy_is_exact_on_a_large_vocabulary",
     "tests/models/test_ram_efforts.py",
-    "tests/models/test_ram_kernels.py::test_wide_rows",
     "tests/models/test_ram_quality.py",
     "tests/models/test_ram_transformer.py",
     "tests/ramnet/test_assembly.py",

@@ -17,6 +17,7 @@ TINY = {"width": 16, "heads": 2, "hidden": 24, "context": 12, "steps": 12, "batc
 SMALL_WIRING = {
     "counted": ["", "1", "1 once:64", "1-2"],
     "recent": [["", 32, 256, 8]],
+    "matches": [[3, 2]],
     "hidden": [8],
     "vectors": 16,
 }

@@ -15,7 +15,8 @@ import tallylm
 from benchmarks.tools import TALLYLM, peak_bytes
 from tallylm._runtime import budget, scratch
 from tallylm._runtime.parallel import limit_threads
-from tallylm.models.ram import RamModel, room
+from tallylm.models.ram import RamModel
+from tallylm.models.ram import memory as ram_memory
 from tallylm.tables.ngrams import estimate_ngrams
 from tallylm.text.documents import Texts
 from tallylm.text.formats import sources
@@ -76,12 +77,12 @@ def test_a_long_file_beside_records_stays_one_document(here, squeeze):
 
 
 def test_ram_on_disk_is_as_good_and_prunes_to_its_share(cli, squeeze, monkeypatch):
-    text, wiring = write("a.txt", prose()[:30_000]), SMALL_WIRING | {"vectors": 0}
+    text, wiring = write("a.txt", prose()[:30_000]), SMALL_WIRING | {"vectors": 0, "matches": []}
     wiring |= {"counted": ["1", "1-2 once:64", "1-4", "1-12"], "lessons": 30_000}
     free = tallylm.fit(text, wiring=wiring, output="free.tally")
     squeeze(0.02)
     spilled = tallylm.fit(text, wiring=wiring, memory="256M")
-    monkeypatch.setattr(room, "_TABLES_SHARE", 60_000 / 2**28)
+    monkeypatch.setattr(ram_memory, "_TABLES_SHARE", 60_000 / 2**28)
     cli("fit", text, "--wiring", "free.tally", "--memory", "256M", "-o", "pruned.tally")
     assert "Pruned the tables" in cli.err
     pruned = tallylm.load("pruned.tally")
@@ -92,6 +93,16 @@ def test_ram_on_disk_is_as_good_and_prunes_to_its_share(cli, squeeze, monkeypatc
     losses = [model.evaluate(held_out_prose()).cross_entropy for model in (free, spilled, pruned)]
     assert losses[1] == pytest.approx(losses[0], rel=0.02)
     assert losses[0] < losses[2] < 1.15 * losses[0]
+
+
+def test_matches_are_sought_in_the_end_of_a_text_that_is_over_their_share(cli, monkeypatch):
+    text, wiring = prose()[:20_000], {"counted": ["1"], "matches": [[6, 2]], "hidden": [8]}
+    tallylm.fit("a b", wiring=wiring, output="wired.tally")
+    monkeypatch.setattr(ram_memory, "_INDEX_SHARE", 32_000 / 2**28)
+    cli("fit", write("a.txt", text), "--wiring", "wired.tally", "--memory", "256M", "-o", "m.tally")
+    assert "only the last 8,000 of" in cli.err
+    early, late = tallylm.load("m.tally").score([text[2000:2300], text[-900:-600]]).bits_per_byte
+    assert late < early / 2
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems count mapped pages otherwise")
@@ -110,7 +121,7 @@ def test_resident_memory_stays_inside(here):
 def test_a_job_that_cannot_fit_names_a_size_that_does(cli, monkeypatch):
     write("a.txt", prose()[:20_000])
     assert "needs --memory 256M" in cli.refuses("fit", "a.txt", "-o", "m.tally", "--memory", "1M")
-    monkeypatch.setattr(room, "_FOR_A_TOKEN", 10_000)
+    monkeypatch.setattr(ram_memory, "_FOR_A_TOKEN", 10_000)
     fit = "fit", "a.txt", "-o", "m.tally", "--effort", "fast", "--memory"
     needed = cli.refuses(*fit, "300M").split("--memory ")[1].partition(",")[0]
     assert not Path("m.tally").exists()

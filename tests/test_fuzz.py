@@ -105,18 +105,17 @@ def with_damaged_header(data, rng):
 
 
 @cache
-def unreleased(name):
-    """The file of a kind that has none in `RELEASED` yet."""
-    lines = [f"{line}={line[::-1]}" for line in sentences(30, words=6)]
-    options = {"separator": "="} if name.endswith("program") else {}
-    tallylm.fit(lines, "ram-transformer", wiring=SMALL_HEADS, output="good.tally", **options)
+def unreleased():
+    """A file with the parts that none in `RELEASED` has yet."""
+    lines = sentences(30, words=6)
+    tallylm.fit(lines, wiring=SMALL_WIRING | {"plain_hidden": [4]}, output="good.tally")
     return Path("good.tally").read_bytes()
 
 
 def model_case(name, rng):
     source, path, draw = RELEASED / f"{name}.tally", Path("bad.tally"), rng.random()
     if not source.exists():
-        source = write("source.tally", unreleased(name))
+        source = write("source.tally", unreleased())
     settings, arrays, _ = store.read(source)
     path.unlink(missing_ok=True)  # an earlier case may still have it mapped
     if draw < 0.1:
@@ -161,7 +160,16 @@ def wiring_case(kind, rng):
 
 
 WIRED = ("ram", "ram-transformer", "token-clusters", "bit-clusters")
-MODELS = (*WIRED, "ram-words", "ram-trees", "kn", "beam-bpe", "mix", "ram-transformer-program")
+MODELS = (
+    *WIRED,
+    "ram-words",
+    "ram-trees",
+    "ram-matches",
+    "kn",
+    "beam-bpe",
+    "mix",
+    "ram-transformer-program",
+)
 SAMPLES = {
     **{f"{name}.tally": partial(model_case, name) for name in MODELS},
     **{f"{tokens}.arpa": partial(arpa_case, tokens) for tokens in ("word", "char+byte")},

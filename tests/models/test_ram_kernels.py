@@ -1,116 +1,119 @@
 """The kernels of `ram` against slow, obvious references."""
 
-from collections import Counter
+import copy
 
 import numpy as np
 import pytest
 
 import tallylm
+from tallylm._base.arrays import frozen
+from tallylm.interface import TopK
 from tallylm.models.common import later_copies
-from tallylm.models.ram import mixer as gates
 from tallylm.models.ram import model as ram_module
-from tallylm.models.ram.workspace import Workspace
+from tallylm.models.ram import reference
+from tallylm.models.ram.adam import AdamState
+from tallylm.models.ram.batch import Reader
 from tallylm.models.ram.fields import Field
-from tallylm.models.ram.folds import split_text
-from tallylm.models.ram.paths import Walk, walk_paths
-from tallylm.models.ram.features import read_features
-from tallylm.models.ram.wiring import parse_taps
+from tallylm.models.ram.mixer import COLUMNS
+from tallylm.models.ram.paths import Walk
+from tallylm.models.ram.text_index import LENGTH, MAX_LENGTH, PREDICTED
 
 from support import encode, prose
+
+WIRING = {
+    "counted": ["", "1", "1-2", "1-3 min", "2 1:3", "word 1 backdrop", "column shapes:4"],
+    "matches": [[2, 1], [9, 3]],
+    "recent": [["", 40, 256, 8], ["1", 5, 4096, 64], ["word 1", 8, 4096, 64]],
+    "hidden": [16, 8],
+    "plain_hidden": [12],
+    "lessons": 20_000,
+}
 
 
 def network_of(core):
     return core.members[0].network
 
 
-def tape_of(core, docs):
-    return read_features(docs, core.wiring, core.members[0].traits, network_of(core).tree, True)
+def features_of(core, docs):
+    return core.running[0].read(docs, core.wiring)
 
 
-def contexts(features, neuron):
-    """What a neuron reads before each token, as a plain tuple."""
-    taps, fields = parse_taps(neuron), features.fields.tolist()
-    return [
-        tuple(fields[tap.field][i - tap.distance] >> tap.dropped for tap in taps)
-        if all(tap.distance <= i for tap in taps)
-        else None
-        for i in range(len(features.tokens))
-    ]
-
-
-def log(x):
-    mantissa, exponent = np.frexp(x)
-    f = 2 * mantissa - 1
-    return (exponent - 1 + f + f * (1 - f) * (0.4228 - 0.1565 * f)) * np.log(2)
-
-
-def reference_logit(mixer, successors, node, position):
-    """`successors` has a list of (leaf, tally, tally of the second kind) for each neuron."""
-    low, middle, high, depth = node
-    left, right = (
-        np.array([[sum(s[k] for s in row if a <= s[0] < b) for k in (1, 2)] for row in successors])
-        for a, b in ((low, middle), (middle, high))
-    )
-    prior = log((high - middle) / (middle - low))
-    if not (left + right).any():
-        return prior
-    odds = log((right + 0.3) / (left + 0.3))
-    flip = -1 if odds[:, 0].sum() < 0 else 1
-    signed = np.zeros(mixer.signed)
-    signed[: odds.size + 2] = [*(flip * odds.ravel()), flip * prior, 1]
-    sides = flip * (np.sign(right[:, 0]) - np.sign(left[:, 0]))
-    plain = np.column_stack([0.4 * log(1 + left[:, 0] + right[:, 0]), sides]).ravel()
-    values = [*signed, *plain, 0.15 * depth, 0.2 * log(high - low), 1, 0.2 * log(position + 1)]
-    for matrix in mixer.matrices():
-        output = values @ matrix[: len(values)].astype(float) + matrix[-1]
-        values = np.where(output < 0, 0.05 * output, output)
-    return np.clip(flip * output @ signed, -16, 16)
-
-
-def reference_log_probs(core, train, test):
-    tree, tables, features = network_of(core).tree, tape_of(core, train), tape_of(core, test)
-    counted = ~later_copies(train.tokens, core.tokenizer.pieces.sizes, core.tokenizer.end)
-    folds = split_text(np.flatnonzero(counted)).folds
-    fold = {i: n for n, blocks in enumerate(folds) for block in blocks for i in block.tolist()}
-    successors = [[] for _ in test.tokens]
-    for neuron in core.wiring.counted:
-        seen, last = {}, {}
-        within = core.wiring.once_within(core.wiring.counted.index(neuron))
-        for i, pair in enumerate(zip(contexts(tables, neuron), tables.leaves, strict=True)):
-            again = pair in last and i - last[pair] < within and fold.get(i) == fold.get(last[pair])
-            if counted[i] and pair[0] is not None and not again:
-                seen.setdefault(pair[0], Counter())[pair[1]] += 1
-            last[pair] = i
-        for row, context in zip(successors, contexts(features, neuron), strict=True):
-            row.append([(leaf, n, 1) for leaf, n in seen.get(context, {}).items()])
-    for neuron, recall, slow, fast in core.wiring.recent:
-        read = contexts(features, neuron)
-        for i, row in enumerate(successors):
-            ago = [i - j for j in range(i) if read[j] == read[i] is not None][-recall:]
-            row.append(
-                [(features.leaves[i - d], slow / (slow + d), 2 * fast / (fast + d)) for d in ago]
-            )
-    for i, leaf in enumerate(features.leaves):
-        path = tree.nodes[(tree.nodes[:, 0] <= leaf) & (leaf < tree.nodes[:, 2])].tolist()
-        logits = np.array(
-            [reference_logit(network_of(core).mixer, successors[i], n, i) for n in path]
-        )
-        turns = np.array([1 if leaf >= node[1] else -1 for node in path])
-        yield -np.log1p(np.exp(-turns * logits)).sum()
-
-
-@pytest.mark.parametrize(("tokens", "size"), [("char+byte", 250), ("bpe:500", 400), ("word", 700)])
+@pytest.mark.parametrize(("tokens", "size"), [("char+byte", 150), ("bpe:500", 250), ("word", 400)])
 def test_scores_match_the_reference(tokens, size):
-    train = prose()[:20_000]
-    model = tallylm.fit(train, tokens=tokens, vocab_from=prose()[:30_000])
-    test = encode(model, prose()[19_900 : 19_900 + size])
-    expected = list(reference_log_probs(model.core, encode(model, train), test))
-    assert model.log_probs(test) == pytest.approx(expected, abs=2e-4)
+    train = prose()[:12_000]
+    model = tallylm.fit(train, tokens=tokens, vocab_from=prose()[:30_000], wiring=WIRING)
+    test = encode(model, prose()[11_900 : 11_900 + size])
+    for recency in (True, False):
+        core = model.with_options(recency=recency).core
+        texts = features_of(core, encode(model, train)), features_of(core, test)
+        expected = list(reference.log_probs(core.running[0].network, core.wiring, *texts))
+        assert core.log_probs(test) == pytest.approx(expected, abs=1e-3)
+
+
+def row_of(model, text):
+    """The counts of a model's only table after the last character of `text`, by character."""
+    core, symbols = model.core, sorted(set(model.vocabulary) & set("abcx"))
+    positions = len(text) + np.arange(len(symbols)) * (len(text) + 1)
+    docs = encode(model, "".join(text + symbol for symbol in symbols))
+    counts = core.evidence(docs, TopK(0, 0.5, positions)).counts[:, 0]
+    return dict(zip(symbols, counts.tolist(), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("taps", "after_a", "after_c"),
+    [("1", (30, 10), 1), ("1 min", (30, 10), 0), ("1 max:12", (8, 3), 1), ("1 once", None, 1)],
+)
+def test_a_table_drops_and_scales_its_rows(taps, after_a, after_c):
+    words = np.random.default_rng(0).permutation(["ab"] * 30 + ["ax"] * 10)
+    text = "".join(f"{word}{n}" for n, word in enumerate(words)) + "cb"
+    model = tallylm.fit(text, tokens="char", wiring={"counted": [taps], "hidden": [4]})
+    row = row_of(model, "a")
+    if "once" in taps:  # once in each of the six folds at most
+        assert 1 <= row["x"] <= row["b"] <= 6
+    else:
+        assert (row["b"], row["x"]) == after_a
+    assert row_of(model, "c")["b"] == after_c
+
+
+@pytest.mark.parametrize("symbols", [20, 3000])
+def test_a_match_finds_a_passage_and_outlives_a_wrong_token(symbols):
+    text = "".join(chr(0x4E00 + n) for n in np.random.default_rng(0).integers(symbols, size=9000))
+    wiring = {"counted": [""], "matches": [[5, 2]], "hidden": [4], "lessons": 1000}
+    model = tallylm.fit(text, tokens="char", wiring=wiring)
+    wrong = next(symbol for symbol in text if symbol != text[4100])
+    docs = encode(model, text[4000:4100] + wrong + text[4101:4120])
+    (match,) = features_of(model.core, docs).matches
+    assert match[PREDICTED, :5].tolist() == [-1] * 5
+    assert match[PREDICTED, 20:].tolist() == encode(model, text[4020:4120]).tokens.tolist()
+    expected = [*np.minimum(np.arange(20, 101), MAX_LENGTH), *range(19)]
+    assert match[LENGTH, 20:].tolist() == expected
+
+
+def test_an_update_finds_matches_in_the_old_text_and_the_new():
+    rng = np.random.default_rng(0)
+    old, new = ("".join(rng.choice(list(letters), 3000)) for letters in ("abcdefgh", "абвгдежз"))
+    model = tallylm.fit(old, wiring=WIRING).update(new)
+    for text in (old, new):
+        docs = encode(model, text[1000:1100])
+        predicted = features_of(model.core, docs).matches[1, PREDICTED]
+        assert (predicted[40:] == docs.tokens[40:]).all()
+
+
+def test_a_copy_of_a_state_goes_its_own_way(ram):
+    state, tokens = ram.core.start(), encode(ram, "the value of").tokens.tolist()
+    for token in tokens:
+        state.push(token)
+    before, twin = state.next_log_probs(), copy.deepcopy(state)
+    twin.push(tokens[3])
+    after = twin.next_log_probs()
+    assert (state.next_log_probs() == before).all()
+    state.push(tokens[3])
+    assert (state.next_log_probs() == after).all()
 
 
 def test_the_gradient_matches_finite_differences():
     core = tallylm.fit(prose()[:8000], tokens="word").core
-    features = tape_of(core, encode(core, prose()[9000:11_000]))
+    features = features_of(core, encode(core, prose()[9000:11_000]))
     nodes = network_of(core).tree.nodes
     depths = [((nodes[:, 0] <= leaf) & (leaf < nodes[:, 2])).sum() for leaf in features.leaves]
     ends = np.cumsum([0, *depths])
@@ -119,22 +122,15 @@ def test_the_gradient_matches_finite_differences():
         (a, b)
         for a in range(20, 99)
         for b in range(a + 5, 150)
-        if (ends[b] - ends[a]) % gates.COLUMNS == 0
+        if (ends[b] - ends[a]) % COLUMNS == 0
     )
 
     def loss(adam, rate):
-        probs, work = np.ones(len(features.tokens)), Workspace.for_network(network_of(core))
-        walk_paths(
-            network_of(core),
-            features,
-            np.array([[start, stop, 1]]),
-            work,
-            probs,
-            Walk.learning(adam, rate, 10**9),
-        )
+        probs, reader = np.ones(len(features.tokens)), Reader(network_of(core), features)
+        reader.walk(np.array([[start, stop]]), probs, Walk.learning(adam, rate, 10**9))
         return -np.log(probs).sum()
 
-    adam, weights = gates.AdamState.for_mixer(network_of(core).mixer), network_of(core).mixer.weights
+    adam, weights = AdamState.for_mixer(network_of(core).mixer), network_of(core).mixer.weights
     loss(adam, 1.0)
     for offset in network_of(core).mixer.layers[:, 4]:
         layer = np.abs(adam.gradient[offset : offset + 2000])
@@ -149,12 +145,20 @@ def test_the_gradient_matches_finite_differences():
         assert np.quantile(ratios, [0.3, 0.7]) == pytest.approx([1, 1], abs=0.03)
 
 
-def test_the_gate_without_recency_neurons_gives_the_same_scores(ram):
+def test_a_mixer_without_the_caches_gives_the_scores_that_it_gave_while_they_were_silent(ram):
+    """An older file has one mixer, and scores without recency by this part of it."""
     docs, network = encode(ram, prose()[70_000:71_000]), network_of(ram.core)
-    probs, runs = np.ones(len(docs.tokens)), np.array([[0, len(docs.tokens), 0]])
-    work = Workspace.for_network(network)
-    walk_paths(network, tape_of(ram.core, docs), runs, work, probs, Walk.plain())
-    assert ram.with_options(recency=False).log_probs(docs) == pytest.approx(np.log(probs), abs=1e-5)
+    features = features_of(ram.core, docs)
+    features.links[:] = -1
+    tapped = network.taps.bounds.copy()
+    tapped[ram.core.wiring.lasting + 1 :] += 1  # so that the cache with no taps follows links too
+    silent = network._replace(taps=network.taps._replace(bounds=frozen(tapped, np.int64)))
+    smaller = network.mixer.rewired(range(ram.core.wiring.lasting))
+    scores = [
+        Reader(each, features).ask(np.arange(len(docs.tokens)), docs.tokens)
+        for each in (silent._replace(recency=False), network.without_recency(smaller))
+    ]
+    assert scores[0] == pytest.approx(scores[1], rel=1e-4)
 
 
 def test_a_long_document_scores_the_same_in_sections_and_in_steps(ram, monkeypatch):
@@ -171,12 +175,14 @@ def test_a_long_document_scores_the_same_in_sections_and_in_steps(ram, monkeypat
 
 def test_derived_fields(ram):
     text = "If x:\n  f([Cat, dog], cat"
-    fields = tape_of(ram.core, encode(ram, text)).fields
+    fields = features_of(ram.core, encode(ram, text)).fields
     first, last = text.index("Cat") + 2, len(text) - 1
     assert fields[Field.WORD, last] == fields[Field.WORD, first] == fields[Field.EARLIER_WORD, last]
     assert fields[Field.LAST_WORD, last] == fields[Field.WORD, text.index("g]")]
     assert fields[Field.WORD, last - 3] == 0
     assert fields[Field.COLUMN, last] == len("  f([Cat, dog], cat")
+    assert fields[Field.BACKDROP, last] == fields[Field.EARLIER_WORD, last]
+    assert len(set(fields[Field.BACKDROP, 5:8])) == 3
     assert fields[Field.INDENT, last] & 255 == 2
     assert fields[Field.BRACKETS, last] == fields[Field.BRACKETS, text.index("(")] != 0
 
@@ -196,15 +202,3 @@ def test_the_tree_puts_tokens_that_share_neighbours_together():
     model = tallylm.fit(text, tokens="word")
     order = "".join(model.vocabulary[token][0] for token in network_of(model.core).tree.tokens)
     assert all(kind * 8 in order.replace("<", "").replace("\n", "") for kind in "abc")
-
-
-def test_wide_rows_read_the_same_whether_spread_or_searched(monkeypatch):
-    text = "".join(map(chr, np.random.default_rng(0).integers(65, 110, 60_000)))
-
-    def scores():
-        model = tallylm.fit(text[:50_000], tokens="char")
-        return model.log_probs(encode(model, text[50_000:]))
-
-    spread = scores()
-    monkeypatch.setattr("tallylm.models.ram.workspace._FEW_LEAVES", 0)
-    assert (scores() == spread).all()

@@ -4,6 +4,7 @@ Operators act on each lane, and a plain number on either side stands for itself 
 `a < b` is signed and gives a mask: -1 where it holds, and else 0. `>>` shifts in zeros.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
+from tallylm._kernels.jit import inlined
 from tallylm._kernels.lanes import _FLOATS, _INTEGERS, _LANES, WIDTH
 from tallylm._kernels.memory import element_pointer
 
@@ -111,6 +113,20 @@ def to_floats(typing: Any, vector: Any) -> Any:
 def to_integers(typing: Any, vector: Any) -> Any:
     """Rounds towards zero."""
     return _lanewise(lambda builder, x: builder.fptosi(x, _INTEGERS), vector)
+
+
+@intrinsic
+def _bits_of(typing: Any, vector: Any) -> Any:
+    return _lanewise(lambda builder, x: builder.bitcast(x, _INTEGERS), vector)
+
+
+@inlined
+def coarse_log_ratio(above: Any, below: Any) -> Any:
+    """`ln(above / below)` of positive floats to within 0.06, in three instructions.
+
+    Read as an integer, a float is its logarithm, with straight lines between the powers of two.
+    """
+    return to_floats(_bits_of(above) - _bits_of(below)) * (math.log(2) / 2**23)
 
 
 @intrinsic

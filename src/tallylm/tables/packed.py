@@ -20,7 +20,8 @@ from tallylm.tables.counts import MAX_TALLY, NO_ADDRESS, Counts, KeyShape
 # The columns of `Tables.layout`.
 _BUCKET0, _BYTE0, _BUCKET_BITS, _CHECK_BITS, _SYMBOL_BITS, _TOTAL_BITS, _ROWS, _SIZE = range(8)
 _MARGIN = 8  # entries are read as whole words, so each table has spare bytes at both ends
-_ENTRIES_PER_BUCKET = 6
+_ENTRIES_PER_BUCKET = 10  # at most, on average
+_STEPS_A_TURN = 4  # of a binary search; they settle all but the largest buckets
 _ONE = np.uint64(1)
 
 
@@ -99,17 +100,15 @@ class Tables(NamedTuple):
         return counts
 
 
-def pack(counts: Counts, shape: KeyShape, least: int = 1) -> Tables:
-    """The counts as a single table. With `least`, rarer rows are dropped, from `counts` too."""
-    if least > 1:
-        counts = counts.head(_keep_rows(counts, np.uint64(shape.symbol_bits), least))
+def pack(counts: Counts, shape: KeyShape) -> Tables:
+    """The counts as a single table."""
     rows, highest = _measure_rows(counts, np.uint64(shape.symbol_bits))
     size = len(counts.keys)
     if max(highest, size) > MAX_TALLY:
         raise InputError(f"the text is too long: a table holds up to {MAX_TALLY:,} tokens")
-    bucket_bits = min(max(1, (size // _ENTRIES_PER_BUCKET).bit_length()), shape.address_bits)
-    check_bits = shape.address_bits - bucket_bits
     total_bits = max(1, highest.bit_length())
+    bucket_bits = _smallest_layout(size, shape, total_bits)
+    check_bits = shape.address_bits - bucket_bits
     layout = [0, _MARGIN, bucket_bits, check_bits, shape.symbol_bits, total_bits, rows, size]
     width = _entry_bytes(check_bits + shape.symbol_bits + total_bits)
     table = Tables(
@@ -119,6 +118,23 @@ def pack(counts: Counts, shape: KeyShape, least: int = 1) -> Tables:
     )
     _fill(counts, table)
     return table
+
+
+def _smallest_layout(size: int, shape: KeyShape, total_bits: int) -> int:
+    """The bits that choose a bucket. One more doubles the directory, but may shorten each entry."""
+
+    def nbytes(bits: int) -> int:
+        return 4 * 2**bits + size * _entry_bytes(sum(shape) + total_bits - bits)
+
+    fewest = min(max(1, (size // _ENTRIES_PER_BUCKET).bit_length()), shape.address_bits)
+    return min(range(fewest, min(shape.address_bits, 32) + 1), key=nbytes)
+
+
+def trimmed(counts: Counts, shape: KeyShape, least: int, most: int = 0) -> Counts:
+    """Drop the rows with a total under `least`, and scale down those over `most`, in place."""
+    if least <= 1 and not most:
+        return counts
+    return counts.head(_trim_rows(counts, np.uint64(shape.symbol_bits), least, most or 2**62))
 
 
 def prune_to(tables: list[Tables], size: int) -> list[int]:
@@ -138,7 +154,11 @@ def prune_to(tables: list[Tables], size: int) -> list[int]:
 
 def pruned(table: Tables, least: int) -> Tables:
     """A single table without the rows that counted fewer than `least` tokens."""
-    return pack(table.unpack(0), table.shape(0), least) if least > 1 else table
+    return (
+        pack(trimmed(table.unpack(0), table.shape(0), least), table.shape(0))
+        if least > 1
+        else table
+    )
 
 
 def _entry_bytes(bits: int) -> int:
@@ -232,16 +252,18 @@ def find_rows(tables: Tables, table: int, addresses: Array, rows: Array, open_ro
             low = (read(addresses, i) >> check_shift << cursor.symbol_bits) & cursor.key_mask
             high = low + (_ONE << cursor.symbol_bits)
             first, last = read(rows, 2 * i), read(rows, 2 * i + 1)
-            probe, stride = size >> 1, (size + 1) >> 1
-            first = choose(_key_at(entries, cursor, first + probe) < low, first + stride, first)
-            last = choose(_key_at(entries, cursor, last + probe) < high, last + stride, last)
-            prefetch_entry(entries, cursor, first + (probe >> 1))
-            prefetch_entry(entries, cursor, last + (probe >> 1))
+            for _ in range(_STEPS_A_TURN):
+                probe, stride = size >> 1, (size + 1) >> 1
+                first = choose(_key_at(entries, cursor, first + probe) < low, first + stride, first)
+                last = choose(_key_at(entries, cursor, last + probe) < high, last + stride, last)
+                size = probe
+            prefetch_entry(entries, cursor, first + (size >> 1))
+            prefetch_entry(entries, cursor, last + (size >> 1))
             write(rows, 2 * i, first)
             write(rows, 2 * i + 1, last)
             write(open_rows, 2 * searching, i)
-            write(open_rows, 2 * searching + 1, probe)
-            searching += probe > 0
+            write(open_rows, 2 * searching + 1, size)
+            searching += size > 0
 
 
 @kernel
@@ -316,7 +338,7 @@ def _unpack(tables: Tables, table: int, counts: Counts) -> None:
 
 
 @kernel
-def _keep_rows(counts: Counts, symbol_bits: np.uint64, least: int) -> int:
+def _trim_rows(counts: Counts, symbol_bits: np.uint64, least: int, most: int) -> int:
     keys, tallies = counts
     size = row_start = total = 0
     for i in range(len(keys)):
@@ -325,6 +347,10 @@ def _keep_rows(counts: Counts, symbol_bits: np.uint64, least: int) -> int:
         total += int64(tallies[size])
         size += 1
         if ends:
+            if total > most:  # every symbol keeps a count of 1, and the rest is shared out
+                share = max(most - (size - row_start), 1) / total
+                for entry in range(row_start, size):
+                    tallies[entry] = 1 + int64((tallies[entry] - 1) * share)
             size = row_start = size if total >= least else row_start
             total = 0
     return size

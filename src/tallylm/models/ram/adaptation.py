@@ -9,10 +9,10 @@ from tallylm._base.arrays import Array, spans
 from tallylm._kernels.hashing import new_map
 from tallylm._runtime.parallel import map_shards
 from tallylm.interface import TokenScores
+from tallylm.models.ram.adam import AdamState
 from tallylm.models.ram.batch import Reader, runs_in, score_sections, score_span
 from tallylm.models.ram.features import NO_LINK, link_addresses, link_pairs
 from tallylm.models.ram.member import Member
-from tallylm.models.ram.mixer import AdamState
 from tallylm.models.ram.paths import Walk, floored_log
 from tallylm.models.ram.wiring import Wiring
 from tallylm.tables.counts import NO_ADDRESS, addresses_of

@@ -26,6 +26,7 @@ _FIELD_PHRASES = {
     Field.INDENT: "on a line that starts like this one",
     Field.LAST_LINE: "below a line that is indented and ends like the one above",
     Field.BRACKETS: "with the same brackets open",
+    Field.BACKDROP: "with the same word two back, or in an indentation the same line above",
 }
 _MATCH = "What came next in a passage of the training text that ends like this one"
 
@@ -48,7 +49,7 @@ def evidence_of(wiring: Wiring, recency: bool, columns: Array) -> Evidence:
 
 
 def _name(taps: str) -> str:
-    plain = re.fullmatch(r"(1|1-(\d+))?( min:\d+)?", taps)
+    plain = re.fullmatch(r"(1|1-(\d+))?( (min|max)(:\d+)?)*", taps)
     return context_name(int(plain[2] or plain[1] or 0)) if plain else taps
 
 

@@ -24,7 +24,7 @@ from tallylm.tables.counts import (
     merge,
     shard_spans,
 )
-from tallylm.tables.packed import Tables, pack
+from tallylm.tables.packed import Tables, pack, trimmed
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
 
@@ -117,9 +117,11 @@ class TableCounter:
         del addresses
         total, folds = merge([earlier(table), *counts] if earlier else counts), counts[:-1]
         del counts
-        least = wiring.min_count(table)
-        without = [pack(leave_out(total, fold, shape), shape, least) for fold in folds]
-        return [*without, pack(total, shape, least)]
+
+        def packed(counts: Counts) -> Tables:
+            return pack(trimmed(counts, shape, *wiring.count_limits(table)), shape)
+
+        return [*(packed(leave_out(total, fold, shape)) for fold in folds), packed(total)]
 
 
 def _drop_repeats(addresses: Array, tokens: Array, distance: int, owners: Array) -> None:

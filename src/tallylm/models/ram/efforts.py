@@ -23,55 +23,61 @@ _FAR = 65536
 
 LETTERS = Wiring(
     counted=(
-        *("", "1", "1-2", "1-3", "1-4", "1-6", "1-8", "1-12", "1-28"),
-        *("word 1", "word 1 last_word", "word 1 earlier_word"),
-        *("shapes:24 1 brackets:4", "column shapes:4", "1 indent last_line"),
-        *("1-5 shapes:12", "shapes:16"),
+        *("1", "1-2", "1-3 shapes:12", "1-4", "1-6 min max", "1-10 min:3 max"),
+        *("word 1", "word 1 last_word min max", "word 1 backdrop min max"),
+        *("shapes:24 1 brackets:4", "column shapes:4"),
     ),
+    matches=((10, 4),),
     recent=(
-        ("", 128, _FAR, 32),
-        ("1", 24, _FAR, 32),
-        ("1-2", 24, _FAR, 64),
-        ("1-3", 16, _FAR, 128),
-        ("1-4", 16, _FAR, 128),
-        ("1-6", 12, _FAR, 128),
-        ("1-10", 8, _FAR, 128),
-        ("1-20", 4, _FAR, 128),
-        ("word 1", 24, _FAR, 128),
-        ("word 1 last_word", 8, _FAR, 128),
-        ("column 1", 8, 4096, 64),
+        ("", 96, _FAR, 32),
+        ("1", 20, _FAR, 32),
+        ("1-2", 20, _FAR, 64),
+        ("1-3", 12, _FAR, 128),
+        ("1-4", 12, _FAR, 128),
+        ("1-6", 8, _FAR, 128),
+        ("1-10", 6, _FAR, 128),
+        ("1-20", 3, _FAR, 128),
+        ("word 1", 20, _FAR, 128),
+        ("word 1 last_word", 6, _FAR, 128),
+        ("column 1", 6, 4096, 64),
     ),
     hidden=(32,),
+    plain_hidden=(12,),
+    lessons=400_000,
 )
 
 SYLLABLES = Wiring(
     counted=(
-        *("", "1", "1-2", "1-3", "1-4", "1-6", "1-10", "1-22"),
-        *("2", "1 3", "2-3", "1:7", "1-2:6", "1 2:5"),
-        *("word 1", "shapes:24 1 brackets:4", "column shapes:4", "1 indent last_line"),
+        *("", "1", "1-2", "1-3 min max", "1-4 min max", "1-7 min:3 max"),
+        *("1:7", "1-2:6", "1 2:5 min", "word 1 min"),
+        *("shapes:24 1 brackets:4 min max", "column shapes:4"),
     ),
+    matches=((5, 3),),
     recent=(
-        ("", 2048, 2048, 32),
-        ("1", 64, _FAR, 64),
-        ("1-2", 32, _FAR, 64),
-        ("1-3", 16, _FAR, 128),
-        ("1-4", 16, _FAR, 128),
-        ("1-6", 12, _FAR, 128),
-        ("1-12", 8, _FAR, 128),
-        ("2", 32, 4096, 128),
-        ("1:6", 128, 4096, 128),
-        ("word 1", 16, _FAR, 128),
-        ("column 1", 8, 4096, 64),
+        ("", 1024, 2048, 32),
+        ("1", 48, _FAR, 64),
+        ("1-2", 24, _FAR, 64),
+        ("1-3", 12, _FAR, 128),
+        ("1-4", 12, _FAR, 128),
+        ("1-6", 8, _FAR, 128),
+        ("1-12", 6, _FAR, 128),
+        ("2", 24, 4096, 128),
+        ("1:6", 64, 4096, 128),
+        ("word 1", 12, _FAR, 128),
+        ("column 1", 6, 4096, 64),
     ),
-    hidden=(64,),
+    hidden=(48,),
+    plain_hidden=(20,),
+    lessons=350_000,
 )
 
 WORDS = Wiring(
     counted=(
-        *("", "1", "1-2", "1-3", "1-4", "1-8", "2", "3", "1 3", "2-3"),
-        *("1:4", "1:9", "1-2:10", "1 2:6", "1:6 2", "1-2:5 3:4"),
-        *("rare", "shapes:16 brackets:4", "once"),
+        *("", "1", "1-2", "1-3 min max", "2", "1 3 min", "2-3 min"),
+        *("1:4", "1:9", "1 2:6", "1:6 2 min", "1-2:5 3:4"),
+        *("rare min", "shapes:16 brackets:4", "once"),
     ),
+    matches=((3, 1),),
     recent=(
         ("", 3072, 2048, 32),
         ("1", 64, 8192, 128),
@@ -83,9 +89,10 @@ WORDS = Wiring(
         ("1:4", 256, 4096, 128),
         ("rare", 16, 4096, 128),
     ),
-    hidden=(96, 48),
+    hidden=(64, 32),
+    plain_hidden=(32,),
+    lessons=400_000,
 )
-
 
 _NEAR_LETTERS = (("1-3", 8, _FAR, 128), ("1-6", 4, _FAR, 128))
 _NEAR_WORDS = (("", 192, 2048, 32), ("1", 8, _FAR, 128))
@@ -98,7 +105,8 @@ _FEW_FOR_VECTORS = 150_000
 
 
 def _at_most(wiring: Wiring, more: tuple[str, ...], vectors: int, lessons: int) -> Wiring:
-    return Wiring((*wiring.counted, *more), wiring.recent, (64, 32), vectors, lessons)
+    counted = (*wiring.counted, *more)
+    return Wiring(counted, wiring.recent, (64, 32), vectors, lessons, wiring.matches, (32,))
 
 
 _MAX_LETTERS = _at_most(

@@ -9,7 +9,7 @@ import numpy as np
 from tallylm._base.arrays import Array, frozen
 from tallylm._kernels.hashing import mix
 from tallylm._kernels.jit import inlined, int64, kernel
-from tallylm._kernels.memory import read, write
+from tallylm._kernels.memory import choose, read, write
 from tallylm.text.tokenizers import Tokenizer
 
 
@@ -25,6 +25,7 @@ class Field(IntEnum):
     INDENT = 8  # the indentation so far; after it, a line's indentation and first token
     LAST_LINE = 9  # how the last line with text on it was indented, and how it ended
     BRACKETS = 10  # four bits for each open bracket or quotation mark, innermost first
+    BACKDROP = 11  # `INDENT` and `LAST_LINE` before a line's first token, then `EARLIER_WORD`
 
 
 # The columns of the table of traits, which has a row for each token.
@@ -148,3 +149,5 @@ def fill_fields(
         write(fields, Field.INDENT.value * size + i, indent)
         write(fields, Field.LAST_LINE.value * size + i, last_line)
         write(fields, Field.BRACKETS.value * size + i, brackets)
+        backdrop = choose(indent <= _MAX_COLUMN, _hash(last_line, indent), earlier_word)
+        write(fields, Field.BACKDROP.value * size + i, backdrop)

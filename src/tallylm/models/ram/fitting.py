@@ -21,7 +21,7 @@ from tallylm.models.ram.network import Network
 from tallylm.models.ram.neurons.vectors import Vectors
 from tallylm.models.ram.similarity import Similarity, token_vectors
 from tallylm.models.ram.text_index import TextIndex
-from tallylm.models.ram.training import FoldData, held_out_nats, train_mixer
+from tallylm.models.ram.training import FoldData, held_out_nats, train_mixers
 from tallylm.models.ram.tree import Tree, add_leaves, build_tree, find_hosts
 from tallylm.models.ram.wiring import Wiring
 from tallylm.tables.counts import Counts, KeyShape, rekeyed
@@ -30,7 +30,7 @@ from tallylm.text.tokenizers import Tokenizer
 
 _MOST_PASSES = 3
 _GROWTH = 0.25
-_FEWEST_TREE_PLACES, _MOST_TREE_PLACES = 2_000, 1 << 22
+_FEWEST_TREE_POSITIONS, _MOST_TREE_POSITIONS = 2_000, 1 << 22
 _HELD_FROM_VECTORS = 0.3
 _VECTOR_PASSES, _MOST_VECTOR_TOKENS = 2, 30_000_000
 _VECTOR_RATE, _LAST_VECTOR_RATE = 0.06, 0.03
@@ -88,8 +88,8 @@ def initialise(
         vectors = vectors.trained(tree, read, split.rest, amount, _VECTOR_RATE, rng)
     mixer = Mixer.shaped(wiring.neurons, wiring.hidden).initialised(rng)
     plain = Mixer.shaped(wiring.lasting, wiring.plain_hidden or wiring.hidden).initialised(rng)
-    # Eleven spare bits make a false match rare, and leave most entries four bytes long.
-    shape = KeyShape.for_symbols(len(tokenizer), max(32, len(text.counted).bit_length() + 11))
+    # Eight spare bits make a false match rare, and leave most entries four bytes long.
+    shape = KeyShape.for_symbols(len(tokenizer), max(29, len(text.counted).bit_length() + 8))
     traits = token_traits(tokenizer, tree.codes(), text.counts)
     return InitialParameters(split, traits, tree, vectors, mixer, plain, shape)
 
@@ -102,13 +102,15 @@ def update_members(
     text, hosts = Text.of(docs, tokenizer, known), np.zeros(0, np.int64)
     if len(tokenizer) > known:
         tokens, rng = text.docs.tokens, np.random.default_rng(seed)
-        positions = scratch.keep(np.arange(0, len(tokens), 1 + len(tokens) // _MOST_TREE_PLACES))
+        positions = scratch.keep(np.arange(0, len(tokens), 1 + len(tokens) // _MOST_TREE_POSITIONS))
         alike = token_vectors(Similarity(), tokens, positions, text.counts, tokenizer.pieces, rng)
         hosts = find_hosts(alike, text.counts, known)
     # A mixer misjudges tables much fuller than those it learned on, so it then goes on learning.
     index, tables = members[0].network.text_index, members[0].network.tables
     numbers = range(len(wiring.counted))
-    whole = next((n for n in numbers if not (wiring.once_within(n) or wiring.min_count(n))), 0)
+    whole = next(
+        (n for n in numbers if not (wiring.once_within(n) or any(wiring.count_limits(n)))), 0
+    )
     before = tables.unpack(whole).tallies.sum()
     outgrown = len(text.counted) > _GROWTH * before
     split = split_text(text.counted) if outgrown else FoldSplit([], text.counted)
@@ -143,9 +145,9 @@ def _text_for_tree(split: FoldSplit, tokens: int) -> Array:
     if len(positions) < tokens // 2:
         halves = (block[: len(block) // 2] for fold in split.folds for block in fold)
         positions = np.concatenate([positions, *halves])
-    step = 1 + len(positions) // _MOST_TREE_PLACES
+    step = 1 + len(positions) // _MOST_TREE_POSITIONS
     positions = scratch.keep(scratch.every(scratch.select(positions, positions > 0), step))
-    return positions if len(positions) >= _FEWEST_TREE_PLACES else positions[:0]
+    return positions if len(positions) >= _FEWEST_TREE_POSITIONS else positions[:0]
 
 
 def fold_sample(
@@ -178,7 +180,7 @@ def _learn(
         network, amount = member.network, min(len(text.counted), _MOST_VECTOR_TOKENS)
         read, rate = (text.docs.tokens, text.docs.history()), _LAST_VECTOR_RATE
         vectors = network.vectors.trained(network.tree, read, text.counted, amount, rate, rng)
-        return member.changed(vectors=vectors)
+        return member.changed(vectors=vectors.rounded())
 
     members = [member for member, *_ in results]
     if wiring.vectors:
@@ -205,7 +207,7 @@ def _fit_member(
     member = Member(traits, network, plain)
 
     def prepare(fold: int) -> FoldData:
-        budget = min(wiring.lessons, _MOST_PASSES * sum(map(len, folds))) // len(folds)
+        budget = min(2 * wiring.lessons, _MOST_PASSES * sum(map(len, folds))) // len(folds)
         rng, blocks = np.random.default_rng([*seed, fold]), split.folds[fold]
         docs, training, test = fold_sample(text, blocks, budget, rng)
         # The indexed text ends with the counted tokens.
@@ -216,6 +218,5 @@ def _fit_member(
         return FoldData(fold_tables[fold], features, training, test)
 
     if data := list(map_shards(prepare, range(len(folds)))):
-        train_mixer(network, data)
-        train_mixer(member.without_recency().network, data)
+        train_mixers(network, member.without_recency().network, data, wiring.lessons)
     return member, pruned, *held_out_nats(network, data)

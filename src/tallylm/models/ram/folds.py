@@ -14,7 +14,7 @@ _BLOCKS = 12
 MOST_HELD_OUT = 600_000
 _TEST_SHARE = 0.04
 _SHORTEST_PIECE, _LONGEST_PIECE = 16, 512
-_IN_PIECES = 0.45
+_IN_PIECES, _LINES_CUT = 0.55, 0.5
 _RUN = 8  # neighbouring tokens are drawn together, which spares the cache
 
 
@@ -90,6 +90,6 @@ def _in_pieces(docs: Documents, newline: int, rng: np.random.Generator) -> Docum
     bounds = np.log(_SHORTEST_PIECE), np.log(_LONGEST_PIECE)
     cuts = np.cumsum(np.exp(rng.uniform(*bounds, size // _SHORTEST_PIECE + 1)).astype(np.int64))
     newlines = np.flatnonzero(docs.tokens == newline)
-    line_starts = newlines[rng.random(len(newlines)) < 0.15]
+    line_starts = newlines[rng.random(len(newlines)) < _LINES_CUT]
     offsets = np.union1d(docs.offsets, np.append(cuts[cuts < size], line_starts))
     return Documents(docs.tokens, offsets, np.zeros(len(offsets) - 1))

@@ -45,11 +45,11 @@ class ForestState:
         if min_prob == 0:
             probs = np.exp(self.next_log_probs())
             return np.arange(len(probs)), probs
-        own = [state.outcomes(ALL_TOKENS, min_prob) for state in self._states]
+        opened = [state.outcomes(ALL_TOKENS, min_prob) for state in self._states]
         least = min_prob**0.5 / 8  # each listed token costs a walk in every tree
-        listed = np.unique(np.concatenate([ids[(ids >= 0) & (p >= least)] for ids, p in own]))
+        listed = np.unique(np.concatenate([ids[(ids >= 0) & (p >= least)] for ids, p in opened]))
         parts = [(listed, self._ask(listed).mean(axis=0))]
-        for member, (ids, probs) in enumerate(own):
+        for member, (ids, probs) in enumerate(opened):
             rest = ~np.isin(ids, listed)
             parts.append((self._as_groups(member, ids[rest]), probs[rest]))
         ids, probs = map(np.concatenate, zip(*parts, strict=True))

@@ -1,10 +1,11 @@
 """Spreading probability down the tree: next-token distributions, and the likeliest tokens."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tallylm._base.arrays import Array
+from tallylm._kernels.bundles import unbundle
 from tallylm._kernels.jit import inlined, int64, kernel, subroutine
 from tallylm._kernels.lanes import WIDTH
 from tallylm._kernels.memory import choose, read, write
@@ -179,19 +180,10 @@ def list_likely(
 
 @kernel
 def next_outcomes(
-    network: Network,
-    traits: Array,
-    features: ContextFeatures,
-    last_seen: Array,
-    run: Array,
-    work: Workspace,
-    frontier: Frontier,
-    prepared: int,
-    position: int,
-    root: int,
-    min_prob: float,
+    words: Array, kind: Any, prepared: int, position: int, root: int, min_prob: float
 ) -> int:
     """`_spread` at `position`. The features of so many positions are `prepared` already."""
+    network, traits, features, last_seen, run, work, frontier = unbundle(words, 0, kind)
     if prepared <= position:
         tokens, _, history, _, coded, matches, _, _, _ = features
         address = work.addresses[:1]

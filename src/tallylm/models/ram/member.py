@@ -27,11 +27,12 @@ class Member(NamedTuple):
     def restore(
         cls, arrays: Mapping[str, Array], wiring: Wiring, tokens: int, index: TextIndex
     ) -> "Member":
-        mixer = Mixer.shaped(wiring.neurons, wiring.hidden)
+        coarse = "coarse_logs" in arrays
+        mixer = Mixer.shaped(wiring.neurons, wiring.hidden, coarse)
         mixer.weights[:] = arrays["gate"].reshape(mixer.weights.shape)
         plain = mixer.rewired(range(wiring.lasting))  # an older file has one mixer for both uses
         if "plain_gate" in arrays:
-            plain = Mixer.shaped(wiring.lasting, wiring.plain_hidden or wiring.hidden)
+            plain = Mixer.shaped(wiring.lasting, wiring.plain_hidden or wiring.hidden, coarse)
             plain.weights[:] = arrays["plain_gate"].reshape(plain.weights.shape)
         tables, tree = Tables.restore(arrays, len(wiring.counted)), Tree.restore(arrays, tokens)
         tables.check_symbols(tokens, tables.shape(0).address_bits)
@@ -48,6 +49,8 @@ class Member(NamedTuple):
         arrays |= {f"vectors.{name}": array for name, array in network.vectors.arrays().items()}
         if not np.array_equal(plain.weights, mixer.rewired(range(plain.neurons)).weights):
             arrays["plain_gate"] = plain.weights
+        if mixer.coarse:
+            arrays["coarse_logs"] = np.ones(1, np.bool_)
         return {**network.tables._asdict(), **arrays, "gate": mixer.weights, "traits": self.traits}
 
     def changed(self, **parts: object) -> "Member":

@@ -63,8 +63,8 @@ def within_budget(
 ) -> tuple[list[Tables], dict[str, int]]:
     """Join each column of tables. The last is the model's each, and the folds' lose what it loses.
 
-    Also give the least count of an address that each pruned neuron still knows. `taken` is the size
-    of the text index.
+    Also give the least count of an address that each pruned neuron still knows. `taken` is the
+    size of the text index.
     """
     limits = budget.active()
     size = int((limits.total * _TABLES_SHARE - taken) / members) if limits else 1 << 62
@@ -74,10 +74,11 @@ def within_budget(
         column[:] = map(pruned, column, least)
     cut = {name: count for name, count in zip(wiring.counted, least, strict=True) if count > 1}
     if cut:
+        needed = (before * members + taken) / _TABLES_SHARE
         progress.warn(
             f"Pruned the tables from {budget.size_text(before)} to {budget.size_text(size)}: "
             f"{len(cut)} of {len(least)} neurons dropped their rarest addresses. "
-            f"--memory {budget.size_text((before * members + taken) / _TABLES_SHARE)} keeps them all."
+            f"--memory {budget.size_text(needed)} keeps them all."
         )
     return list(map(Tables.join, columns)), cut
 

@@ -17,9 +17,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tallylm._base.arrays import Array, frozen
-from tallylm._kernels.jit import inlined, subroutine
-from tallylm._kernels.lanes import WIDTH, load, rough_log, splat, sqrt, store, where_less
-from tallylm._kernels.memory import keep_rolled, read, write
+from tallylm._kernels.integer_lanes import coarse_log_ratio
+from tallylm._kernels.jit import inlined, int64, subroutine
+from tallylm._kernels.lanes import WIDTH, load, rough_log, splat, store, where_less
+from tallylm._kernels.matrices import leaky, multiply, splat_four, whole_blocks
+from tallylm._kernels.memory import keep_rolled
 
 COLUMNS = 64
 STRIDE = COLUMNS + 16  # a vector may be stored from the last column
@@ -30,10 +32,9 @@ DEPTH, BREADTH, RECENCY, POSITION = range(FACTS)
 _PITCH_MULTIPLE = 32  # model files hold the weights so padded
 _SMOOTHING = 0.3
 _EVIDENCE_SCALE = 0.4
-_LEAK = 0.05
-_MOMENTUM, _VARIANCE_MEMORY = 0.9, 0.998
+LEAK = 0.05
 # The columns of `Mixer.layers`.
-_IN_ROW, _INPUTS, _OUT_ROW, _OUTPUTS, _OFFSET, _PITCH = range(6)
+IN_ROW, INPUTS, OUT_ROW, OUTPUTS, OFFSET, PITCH, USED = range(7)
 
 
 def _round_up(number: int, multiple: int) -> int:
@@ -47,9 +48,10 @@ class Mixer(NamedTuple):
     signed: int
     layers: Array
     weights: Array
+    coarse: bool  # whether it takes `coarse_log_ratio`; older files have mixers that do not
 
     @classmethod
-    def shaped(cls, neurons: int, hidden: tuple[int, ...]) -> "Mixer":
+    def shaped(cls, neurons: int, hidden: tuple[int, ...], coarse: bool = True) -> "Mixer":
         """A mixer whose weights are all zero."""
         if not all(0 < size <= 1024 and size % 4 == 0 for size in hidden):
             raise ValueError("a mixer layer has an impossible size")
@@ -57,17 +59,18 @@ class Mixer(NamedTuple):
         layers = []
         row, inputs, offset = 0, signed + 2 * neurons + FACTS, 0
         for outputs in (*hidden, signed):
-            inputs = _round_up(inputs + 1, 4)  # the last input of a layer is always 1
+            # The last input of a layer is always 1, and any others past those `used` are 0.
+            used, inputs = inputs, _round_up(inputs + 1, 4)
             pitch = _round_up(outputs, _PITCH_MULTIPLE)
-            layers.append((row, inputs, row + inputs, outputs, offset, pitch))
+            layers.append((row, inputs, row + inputs, outputs, offset, pitch, used))
             row, inputs, offset = row + inputs, outputs, offset + inputs * pitch
-        return cls(neurons, signed, frozen(layers, np.int64), aligned_zeros(offset))
+        return cls(neurons, signed, frozen(layers, np.int64), aligned_zeros(offset), coarse)
 
     def matrices(self) -> list[Array]:
         """Views of each layer's weights, as inputs by outputs."""
         return [
             self.weights[offset : offset + inputs * pitch].reshape(inputs, pitch)[:, :outputs]
-            for _, inputs, _, outputs, offset, pitch in self.layers.tolist()
+            for _, inputs, _, outputs, offset, pitch, _ in self.layers.tolist()
         ]
 
     def copy(self) -> "Mixer":
@@ -90,12 +93,12 @@ class Mixer(NamedTuple):
 
         It gives the same answers while the neurons that it lacks are silent.
         """
-        mixer = Mixer.shaped(len(sources), tuple(self.layers[:-1, _OUTPUTS].tolist()))
+        mixer = Mixer.shaped(len(sources), tuple(self.layers[:-1, OUTPUTS].tolist()), self.coarse)
         kept = [(old, new) for new, old in enumerate(sources) if old is not None]
 
         def rows(owner: Mixer, side: int) -> Array:
             its_rows = [row for pair in kept for row in owner.rows_of(pair[side])]
-            one = owner.layers[0, _INPUTS] - 1
+            one = owner.layers[0, INPUTS] - 1
             return np.array([*its_rows, *owner.fact_rows(), 2 * owner.neurons + 1, one])
 
         before, after, last = rows(self, 0), rows(mixer, 1), len(self.layers) - 1
@@ -120,37 +123,13 @@ class Mixer(NamedTuple):
     @property
     def weight_row(self) -> int:
         """Where `forward` leaves the weight of the first signed number."""
-        return int(self.layers[-1, _OUT_ROW])
+        return int(self.layers[-1, OUT_ROW])
 
     def new_tile(self) -> Array:
-        tile = aligned_zeros((self.layers[-1, _OUT_ROW] + self.signed + 2) * STRIDE)
+        tile = aligned_zeros((self.layers[-1, OUT_ROW] + self.signed + 2) * STRIDE)
         rows = tile.reshape(-1, STRIDE)
-        rows[self.layers[:, _OUT_ROW] - 1] = 1
+        rows[self.layers[:, OUT_ROW] - 1] = 1
         return rows
-
-
-class AdamState(NamedTuple):
-    """What Adam needs beside the weights."""
-
-    gradient: Array
-    momentum: Array
-    variance: Array
-    errors: Array  # the loss's derivative by each number of the tile
-    transposed: Array
-    steps: Array  # updates made, and tiles since the last one
-
-    @classmethod
-    def for_mixer(cls, mixer: Mixer) -> "AdamState":
-        gradient, momentum, variance = (aligned_zeros(len(mixer.weights)) for _ in range(3))
-        errors = mixer.new_tile()
-        errors[:] = 0
-        transposed = aligned_zeros(COLUMNS * mixer.layers[:, _PITCH].max())
-        return cls(gradient, momentum, variance, errors, transposed, np.zeros(2, np.int64))
-
-    @classmethod
-    def idle(cls) -> "AdamState":
-        """For a walk that only scores."""
-        return cls.for_mixer(Mixer.shaped(0, ()))
 
 
 def aligned_zeros(size: int) -> Array:
@@ -185,222 +164,116 @@ def logit_row(tile: Array) -> int:
 
 
 @inlined
-def _flip_row(tile: Array) -> int:
+def flip_row(tile: Array) -> int:
     return (len(tile) - 2) * STRIDE
-
-
-@subroutine
-def _multiply(
-    out: Array,
-    out_at: tuple[int, int],
-    left: Array,
-    left_at: tuple[int, int, int],
-    right: Array,
-    right_at: tuple[int, int],
-    shape: tuple[int, int, int],
-    add: bool,
-    slope: float,
-) -> None:
-    """`out = left @ right [+ out]`, negatives times `slope`. An `_at` is an origin and strides."""
-    rows, inner, columns = shape
-    for row in range(0, rows, 4):
-        for column in range(0, columns, 2 * WIDTH):
-            a0 = a1 = b0 = b1 = c0 = c1 = d0 = d1 = splat(0.0)
-            factor, vector, step = left_at[0] + row * left_at[1], right_at[0] + column, left_at[1]
-            for _ in range(inner):
-                x0, x1 = load(right, vector), load(right, vector + WIDTH)
-                a, b = splat(read(left, factor)), splat(read(left, factor + step))
-                c, d = splat(read(left, factor + 2 * step)), splat(read(left, factor + 3 * step))
-                a0, a1, b0, b1 = a0 + a * x0, a1 + a * x1, b0 + b * x0, b1 + b * x1
-                c0, c1, d0, d1 = c0 + c * x0, c1 + c * x1, d0 + d * x0, d1 + d * x1
-                factor += left_at[2]
-                vector += right_at[1]
-            cell = out_at[0] + row * out_at[1] + column
-            _put(out, cell, a0, a1, add, slope)
-            _put(out, cell + out_at[1], b0, b1, add, slope)
-            _put(out, cell + 2 * out_at[1], c0, c1, add, slope)
-            _put(out, cell + 3 * out_at[1], d0, d1, add, slope)
-
-
-@inlined
-def _put(out: Array, cell: int, first: Array, second: Array, add: bool, slope: float) -> None:
-    if add:
-        first, second = first + load(out, cell), second + load(out, cell + WIDTH)
-    store(out, cell, _leaky(first, slope))
-    store(out, cell + WIDTH, _leaky(second, slope))
-
-
-@inlined
-def _leaky(values: Any, slope: float) -> Any:
-    return where_less(values, 0.0, values * slope, values)
-
-
-@inlined
-def _whole_blocks(size: int) -> int:
-    """`_multiply` takes two vectors at a time."""
-    return (size + 2 * WIDTH - 1) // (2 * WIDTH) * (2 * WIDTH)
 
 
 @inlined
 def _layer_on_one_vector(weights: Array, layer: Array, tile: Array, slope: float) -> None:
-    """As `_multiply` in `forward`, but eight outputs at a time, which keeps the CPU as busy."""
-    for first in range(0, layer[_OUTPUTS], 8):
-        second = min(first + 4, layer[_OUTPUTS] - 4)
-        a0 = a1 = b0 = b1 = c0 = c1 = d0 = d1 = splat(0.0)
-        for row in range(layer[_INPUTS]):
-            x = load(tile, (layer[_IN_ROW] + row) * STRIDE)
-            i = layer[_OFFSET] + row * layer[_PITCH] + first
-            j = i + second - first
-            a0, b0 = a0 + x * read(weights, i), b0 + x * read(weights, i + 1)
-            c0, d0 = c0 + x * read(weights, i + 2), d0 + x * read(weights, i + 3)
-            a1, b1 = a1 + x * read(weights, j), b1 + x * read(weights, j + 1)
-            c1, d1 = c1 + x * read(weights, j + 2), d1 + x * read(weights, j + 3)
-        _put_rows(tile, layer[_OUT_ROW] + first, (a0, b0, c0, d0), slope)
-        _put_rows(tile, layer[_OUT_ROW] + second, (a1, b1, c1, d1), slope)
+    """As `multiply` in `forward`, but eight outputs at a time, which keeps the CPU as busy."""
+    for first in range(0, layer[OUTPUTS], 8):
+        second = min(first + 4, layer[OUTPUTS] - 4)
+        bias, one = layer[OFFSET] + (layer[INPUTS] - 1) * layer[PITCH], int64(1)
+        a0, b0, c0, d0 = splat_four(weights, bias + first, one)
+        a1, b1, c1, d1 = splat_four(weights, bias + second, one)
+        for row in range(layer[USED]):
+            x = load(tile, (layer[IN_ROW] + row) * STRIDE)
+            a, b, c, d = splat_four(weights, layer[OFFSET] + row * layer[PITCH] + first, one)
+            a0, b0, c0, d0 = a0 + a * x, b0 + b * x, c0 + c * x, d0 + d * x
+            a, b, c, d = splat_four(weights, layer[OFFSET] + row * layer[PITCH] + second, one)
+            a1, b1, c1, d1 = a1 + a * x, b1 + b * x, c1 + c * x, d1 + d * x
+        _put_rows(tile, layer[OUT_ROW] + first, (a0, b0, c0, d0), slope)
+        _put_rows(tile, layer[OUT_ROW] + second, (a1, b1, c1, d1), slope)
 
 
 @inlined
 def _put_rows(tile: Array, row: int, rows: tuple[Any, ...], slope: float) -> None:
     for i in range(4):
-        store(tile, (row + i) * STRIDE, _leaky(rows[i], slope))
+        store(tile, (row + i) * STRIDE, leaky(rows[i], slope))
 
 
-@subroutine
-def _describe(mixer: Mixer, tile: Array, column: int) -> None:
+@inlined
+def _log_ratio(above: Any, below: Any, coarse: bool) -> Any:
+    return coarse_log_ratio(above, below) if coarse else rough_log(above / below)
+
+
+@inlined
+def _make_inputs(mixer: Mixer, tile: Array, column: int, coarse: bool) -> None:
     """Turn one vector of tallies into the mixer's inputs, in place."""
     consensus = seen = splat(0.0)
+    one = splat(1.0)
     for neuron in range(mixer.neurons):
         first, evidence, second, one_sided = tally_rows(mixer, neuron)
         left, right = load(tile, first + column), load(tile, evidence + column)
         other_left, other_right = load(tile, second + column), load(tile, one_sided + column)
-        odds = rough_log((right + _SMOOTHING) / (left + _SMOOTHING))
-        other_odds = rough_log((other_right + _SMOOTHING) / (other_left + _SMOOTHING))
+        odds = _log_ratio(right + _SMOOTHING, left + _SMOOTHING, coarse)
+        other_odds = _log_ratio(other_right + _SMOOTHING, other_left + _SMOOTHING, coarse)
+        total = left + right
         store(tile, first + column, odds)
         store(tile, second + column, other_odds)
-        store(tile, evidence + column, rough_log(left + right + 1.0) * _EVIDENCE_SCALE)
+        store(tile, evidence + column, _log_ratio(total + one, one, coarse) * _EVIDENCE_SCALE)
         sides = where_less(0.0, right, 1.0, 0.0) - where_less(0.0, left, 1.0, 0.0)
         store(tile, one_sided + column, sides)
         consensus += odds
-        seen += left + right
+        seen += total
     prior, breadth = prior_row(mixer) + column, fact_row(mixer, BREADTH) + column
-    store(tile, prior, rough_log(load(tile, prior)))
-    store(tile, prior + STRIDE, splat(1.0))
-    store(tile, breadth, rough_log(load(tile, breadth)) * 0.2)
     position, depth = fact_row(mixer, POSITION) + column, fact_row(mixer, DEPTH) + column
-    store(tile, position, rough_log(load(tile, position)) * 0.2)
+    prior_odds = rough_log(load(tile, prior))
+    store(tile, breadth, _log_ratio(load(tile, breadth), one, coarse) * 0.2)
+    store(tile, position, _log_ratio(load(tile, position), one, coarse) * 0.2)
     store(tile, depth, load(tile, depth) * 0.15)
 
     # With the consensus made positive, the network need not learn left and right apart.
     flip = where_less(consensus, 0.0, -1.0, 1.0)
-    for row in range(2 * mixer.neurons + 1):
-        store(tile, row * STRIDE + column, load(tile, row * STRIDE + column) * flip)
     for neuron in range(mixer.neurons):
-        sides_at = tally_rows(mixer, neuron)[3] + column
-        store(tile, sides_at, load(tile, sides_at) * flip)
-    store(tile, _flip_row(tile) + column, where_less(0.0, seen, flip, 0.0))
+        keep_rolled()
+        first, _, second, one_sided = tally_rows(mixer, neuron)
+        store(tile, first + column, load(tile, first + column) * flip)
+        store(tile, second + column, load(tile, second + column) * flip)
+        store(tile, one_sided + column, load(tile, one_sided + column) * flip)
+    store(tile, prior, prior_odds * flip)
+    store(tile, prior + STRIDE, one)
+    store(tile, flip_row(tile) + column, where_less(0.0, seen, flip, 0.0))
     # Where no neuron has seen either side, every leaf is as likely as the next.
-    store(tile, logit_row(tile) + column, where_less(0.0, seen, 0.0, load(tile, prior) * flip))
+    store(tile, logit_row(tile) + column, where_less(0.0, seen, 0.0, prior_odds))
 
 
 @subroutine
 def forward(mixer: Mixer, tile: Array, used: int) -> None:
     """Fill the logit row for the first `used` columns."""
-    columns = WIDTH if used <= WIDTH else _whole_blocks(used)
+    columns = WIDTH if used <= WIDTH else whole_blocks(used)
     for column in range(used, columns, WIDTH):
-        for row in range(mixer.layers[0, _INPUTS] - 1):
+        for row in range(mixer.layers[0, INPUTS] - 1):
             store(tile, row * STRIDE + column, splat(0.0))
     for column in range(0, columns, WIDTH):
-        _describe(mixer, tile, column)
+        if mixer.coarse:  # the test stands here so that it is compiled out of the inner loop
+            _make_inputs(mixer, tile, column, True)
+        else:
+            _make_inputs(mixer, tile, column, False)
     last = len(mixer.layers) - 1
     for layer in range(last + 1):
         at = mixer.layers[layer]
-        slope = _LEAK if layer < last else 1.0
+        slope = LEAK if layer < last else 1.0
         if columns == WIDTH:
             _layer_on_one_vector(mixer.weights, at, tile, slope)
             continue
-        _multiply(
+        multiply(
             tile,
-            (at[_OUT_ROW] * STRIDE, STRIDE),
+            (at[OUT_ROW] * STRIDE, STRIDE),
             mixer.weights,
-            (at[_OFFSET], 1, at[_PITCH]),
+            (at[OFFSET], 1, at[PITCH]),
             tile,
-            (at[_IN_ROW] * STRIDE, STRIDE),
-            (at[_OUTPUTS], at[_INPUTS], columns),
+            (at[IN_ROW] * STRIDE, STRIDE),
+            (at[OUTPUTS], at[USED], columns),
             layer < 0,
             slope,
+            (at[INPUTS] - 1) * at[PITCH],
         )
-    weights = mixer.layers[last, _OUT_ROW] * STRIDE
+    weights = mixer.layers[last, OUT_ROW] * STRIDE
     for column in range(0, columns, WIDTH):
         logit = splat(0.0)
         for cell in range(column, mixer.signed * STRIDE, STRIDE):
             logit += load(tile, weights + cell) * load(tile, cell)
-        logit = logit * load(tile, _flip_row(tile) + column) + load(tile, logit_row(tile) + column)
+        logit = logit * load(tile, flip_row(tile) + column) + load(tile, logit_row(tile) + column)
         logit = where_less(logit, -MAX_LOGIT, -MAX_LOGIT, logit)
         store(tile, logit_row(tile) + column, where_less(logit, MAX_LOGIT, logit, MAX_LOGIT))
-
-
-@subroutine
-def backward(mixer: Mixer, tile: Array, adam: AdamState) -> None:
-    """Add a full tile's gradient, given the loss's derivatives in the logit row."""
-    errors = adam.errors
-    last = len(mixer.layers) - 1
-    weights = mixer.layers[last, _OUT_ROW] * STRIDE
-    for column in range(0, COLUMNS, WIDTH):
-        error = load(tile, logit_row(tile) + column) * load(tile, _flip_row(tile) + column)
-        for cell in range(column, mixer.signed * STRIDE, STRIDE):
-            store(errors, weights + cell, error * load(tile, cell))
-    for layer in range(last, -1, -1):
-        at = mixer.layers[layer]
-        inputs, outputs, pitch = at[_IN_ROW] * STRIDE, at[_OUT_ROW] * STRIDE, at[_PITCH]
-        padded = _whole_blocks(at[_OUTPUTS])
-        for column in range(COLUMNS):
-            for output in range(at[_OUTPUTS]):
-                error_of_one = read(errors, outputs + output * STRIDE + column)
-                write(adam.transposed, column * pitch + output, error_of_one)
-            for padding in range(at[_OUTPUTS], padded):
-                keep_rolled()
-                write(adam.transposed, column * pitch + padding, 0.0)
-        _multiply(
-            adam.gradient,
-            (at[_OFFSET], pitch),
-            tile,
-            (inputs, STRIDE, 1),
-            adam.transposed,
-            (0, pitch),
-            (at[_INPUTS], COLUMNS, padded),
-            layer >= 0,
-            1.0,
-        )
-        if layer > 0:
-            units = mixer.layers[layer - 1, _OUTPUTS]
-            _multiply(
-                errors,
-                (inputs, STRIDE),
-                mixer.weights,
-                (at[_OFFSET], pitch, 1),
-                errors,
-                (outputs, STRIDE),
-                (units, at[_OUTPUTS], COLUMNS),
-                layer < 0,
-                1.0,
-            )
-            for cell in range(inputs, inputs + units * STRIDE, WIDTH):
-                slope = where_less(0.0, load(tile, cell), 1.0, _LEAK)
-                store(errors, cell, load(errors, cell) * slope)
-
-
-@subroutine
-def step(mixer: Mixer, adam: AdamState, rate: float) -> None:
-    """One Adam update from the gradient so far."""
-    adam.steps[0] += 1
-    updates = float(adam.steps[0])
-    rate *= np.sqrt(1 - _VARIANCE_MEMORY**updates) / (1 - _MOMENTUM**updates)
-    for i in range(0, len(mixer.weights), WIDTH):
-        gradient = load(adam.gradient, i) + 1e-12  # keeps dead units clear of slow subnormals
-        momentum = load(adam.momentum, i) * _MOMENTUM + gradient * (1 - _MOMENTUM)
-        variance = load(adam.variance, i) * _VARIANCE_MEMORY
-        variance += gradient * gradient * (1 - _VARIANCE_MEMORY)
-        store(adam.gradient, i, splat(0.0))
-        store(adam.momentum, i, momentum)
-        store(adam.variance, i, variance)
-        store(mixer.weights, i, load(mixer.weights, i) - momentum * rate / (sqrt(variance) + 1e-4))

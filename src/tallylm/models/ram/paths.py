@@ -9,8 +9,9 @@ from tallylm._base.arrays import Array, frozen
 from tallylm._kernels.jit import inlined, int64, kernel, subroutine
 from tallylm._kernels.lanes import WIDTH, exp, load, store
 from tallylm._kernels.memory import choose, read, write
+from tallylm.models.ram.adam import AdamState, backward, step
 from tallylm.models.ram.features import ContextFeatures
-from tallylm.models.ram.mixer import COLUMNS, AdamState, Mixer, backward, forward, logit_row, step
+from tallylm.models.ram.mixer import COLUMNS, Mixer, forward, logit_row
 from tallylm.models.ram.network import Network
 from tallylm.models.ram.neurons.tally import look_up, tally_neurons
 from tallylm.models.ram.workspace import DONE, OWNER, RUN, TURN, Workspace, add_node, start_group

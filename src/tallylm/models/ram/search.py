@@ -18,6 +18,7 @@ from tallylm._kernels.jit import int64, kernel
 from tallylm._kernels.lanes import WIDTH, load, store
 from tallylm._kernels.memory import array_at, prefetch, read
 from tallylm._runtime.parallel import map_shards
+from tallylm.models.ram.adam import AdamState
 from tallylm.models.ram.batch import Reader
 from tallylm.models.ram.counting import TableCounter, Text
 from tallylm.models.ram.efforts import Plan
@@ -25,11 +26,11 @@ from tallylm.models.ram.features import read_features
 from tallylm.models.ram.fields import Field
 from tallylm.models.ram.fitting import fold_sample, initialise
 from tallylm.models.ram.folds import FoldSplit, split_text
-from tallylm.models.ram.mixer import COLUMNS, FACTS, STRIDE, AdamState, Mixer, logit_row
+from tallylm.models.ram.mixer import COLUMNS, FACTS, STRIDE, Mixer, logit_row
 from tallylm.models.ram.network import Network
 from tallylm.models.ram.paths import Walk, floored_log, score_tile
 from tallylm.models.ram.text_index import NO_INDEX, TextIndex
-from tallylm.models.ram.wiring import MAX_NEURONS, Wiring, parse_taps
+from tallylm.models.ram.wiring import MAX_NEURONS, SETTINGS, Wiring, parse_taps
 from tallylm.models.ram.workspace import OWNER, TURN
 from tallylm.search.engine import TOO_LITTLE_TEXT
 from tallylm.search.genomes import Genome, Neuron, Score, Space, genome_of
@@ -56,8 +57,8 @@ def _taps() -> dict[str, float]:
 
 def _implied(tap: str, others: str) -> bool:
     """Whether the other taps already read all that this one does."""
-    own, known = parse_taps(tap), parse_taps(others)
-    return bool(own) and all(
+    wires, known = parse_taps(tap), parse_taps(others)
+    return bool(wires) and all(
         any(
             other.distance == each.distance
             and (
@@ -66,7 +67,7 @@ def _implied(tap: str, others: str) -> bool:
             )
             for other in known
         )
-        for each in own
+        for each in wires
     )
 
 
@@ -74,8 +75,8 @@ class Genes:
     def __init__(self, wiring: Wiring) -> None:
         self._wiring = wiring
         recent = [taps for taps, *_ in wiring.recent]
-        own = {tap: 0.2 for taps in (*wiring.counted, *recent) for tap in taps.split()}
-        odds = own | _taps()
+        present = {tap: 0.2 for taps in (*wiring.counted, *recent) for tap in taps.split()}
+        odds = present | _taps()
         self._taps = list(odds)
         spare = MAX_NEURONS - 1 - wiring.neurons
         self.counted = len(wiring.counted) + min(_SPARE_COUNTED, spare // 2)
@@ -90,12 +91,14 @@ class Genes:
 
     def slots(self, genome: Genome) -> dict[int, str | tuple[str, int, float, float]]:
         """The neuron in each filled slot, as a wiring spells it."""
-        return {slot: self._neuron(slot, own[0]) for slot, own in enumerate(genome) if own}
+        return {
+            slot: self._neuron(slot, cluster[0]) for slot, cluster in enumerate(genome) if cluster
+        }
 
     def wiring(self, genome: Genome) -> Wiring:
         neurons = dict.fromkeys(self.slots(genome).values())
-        counted = tuple(own for own in neurons if isinstance(own, str))
-        recent = tuple(own for own in neurons if not isinstance(own, str))
+        counted = tuple(each for each in neurons if isinstance(each, str))
+        recent = tuple(each for each in neurons if not isinstance(each, str))
         return replace(self._wiring, counted=counted, recent=recent)
 
     def _neuron(self, slot: int, wires: Neuron) -> str | tuple[str, int, float, float]:
@@ -107,7 +110,7 @@ class Genes:
             return " ".join(sorted(taps))
         if slot - self.counted < len(known) and (wires,) == self.genome[slot]:
             return known[slot - self.counted]
-        taps = sorted(tap for tap in taps if not tap.startswith(("once", "min")))
+        taps = sorted(tap for tap in taps if not tap.startswith(SETTINGS))
         return " ".join(taps), _RECALLS[min(len(taps), 2)], _FAR, _NEAR
 
 
@@ -173,14 +176,14 @@ class RamProblem:
         tallies = [self._facts, *map_shards(self._tallies, slots.values()), *self._match_tallies]
         rows = [mixer.fact_rows(), *map(mixer.rows_of, range(mixer.neurons))]
         # Each source row goes to one row of the tile.
-        sources = [own.ctypes.data + i * own.strides[0] for own in tallies for i in range(len(own))]
+        sources = [row.ctypes.data for each in tallies for row in each]
         probs, hits = np.ones((2, self._owners + 1))
         walk = Walk.learning(AdamState.for_mixer(mixer), _RATE, 4)
         feed = np.array([sources, np.concatenate(rows)], np.int64)
         _learn(mixer, mixer.new_tile(), feed, self._columns, walk, probs, hits)
         logs, hits = floored_log(probs[:-1]), hits[:-1]
         parts = self._scored & self._selects, self._scored & ~self._selects
-        return Score(*(float(own[part].mean()) for part in parts for own in (-logs, hits)))
+        return Score(*(float(each[part].mean()) for part in parts for each in (-logs, hits)))
 
     def _reader(self, wiring: Wiring, mixer: Mixer) -> Reader:
         _, traits, tree, vectors, _, _, shape, _ = self._initial
@@ -239,8 +242,8 @@ class RamProblem:
     def _first_mixer(self, runs: Array, rng: np.random.Generator) -> tuple[Mixer, dict[int, int]]:
         """The mixer of the first wiring, and which of its neurons stands in each slot."""
         slots = self._genes.slots(self.start)
-        counted = tuple(own for own in slots.values() if isinstance(own, str))
-        recent = tuple(own for own in slots.values() if not isinstance(own, str))
+        counted = tuple(each for each in slots.values() if isinstance(each, str))
+        recent = tuple(each for each in slots.values() if not isinstance(each, str))
         wiring, self._first_tables = (
             Wiring(counted, recent, (), matches=self._matches),
             len(counted),

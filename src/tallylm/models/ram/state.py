@@ -1,8 +1,12 @@
 """The step path of `ram`."""
 
+from functools import partial
+from typing import Any
+
 import numpy as np
 
 from tallylm._base.arrays import Array
+from tallylm._kernels.bundles import Bundle
 from tallylm._kernels.hashing import slots_for
 from tallylm._kernels.jit import specialised
 from tallylm.interface import ALL_TOKENS
@@ -15,7 +19,7 @@ from tallylm.models.ram.tree import Tree
 from tallylm.tables.counts import Taps, fill_addresses
 
 _FIRST_CAPACITY = 1024
-_MANY_CALLS = 50
+_ALWAYS_OPENED = 0.25  # opening a group this likely costs less than being asked for it later
 
 
 class FeatureState:
@@ -60,22 +64,34 @@ class FeatureState:
 
 class RamState(FeatureState):
     def __init__(self, network: Network, traits: Array) -> None:
-        matches = len(network.text_index.layout)
-        super().__init__(network.taps, len(network.recall), matches, network.tree)
         self._network, self._traits = network, traits
         self._work, self._frontier = network.workspace(), Frontier.for_network(network)
         self._run = np.zeros((1, 2), np.int64)
-        self._calls, self._kernel = 0, next_outcomes
+        matches = len(network.text_index.layout)
+        super().__init__(network.taps, len(network.recall), matches, network.tree)
+
+    def _allocate(self, capacity: int) -> None:
+        super()._allocate(capacity)
+        self._bind()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A bundle holds the addresses of this state's arrays, so a copy needs a new one."""
+        return {**vars(self), "_bundle": None, "_kernel": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._bind()
+
+    def _bind(self) -> None:
+        text = self._traits, self._features, self._last_seen, self._run
+        self._bundle = Bundle(self._network, *text, self._work, self._frontier)
+        arguments = self._bundle.arguments
+        self._kernel = partial(specialised(next_outcomes, *arguments, 0, 0, 0, 0.0), *arguments)
 
     def outcomes(self, group: int, min_prob: float) -> tuple[Array, Array]:
-        text, frontier = (self._traits, self._features, self._last_seen, self._run), self._frontier
-        arguments = self._network, *text, self._work, frontier, self._prepared, self._length
-        self._calls += 1
-        if self._calls == _MANY_CALLS:
-            self._kernel = specialised(next_outcomes, *arguments, 0, 0.0)
-        size = self._kernel(*arguments, ~group, min_prob)
+        size = self._kernel(self._prepared, self._length, ~group, min(min_prob, _ALWAYS_OPENED))
         self._prepared = self._length + 1
-        return frontier.ids[:size], frontier.probs[:size]
+        return self._frontier.ids[:size], self._frontier.probs[:size]
 
     def probabilities(self, tokens: Array) -> Array:
         """Of these tokens, at the position that `outcomes` was last asked about."""

@@ -59,15 +59,15 @@ class TextIndex(NamedTuple):
         slots: Array | None = None,
     ) -> "TextIndex":
         """Raises `ValueError` for arrays that could send a look-up out of bounds."""
-        width = {1: 1, 1 << 8: 1, 1 << 16: 2}[len(alphabet)]
+        width = 1 if len(alphabet) <= 256 else 2
+        alphabet = np.append(alphabet, np.full(256**width - len(alphabet), NO_TOKEN))
         size = (len(text) - 2 * MARGIN) // width
         counts = [size // stride + 1 for _, stride in matches]
         starts, slot_width = offsets_of(counts), max(1, (size.bit_length() + 7) // 8)
         slot_bytes = int(starts[-1]) * slot_width + MARGIN
         slots = scratch.zeros(slot_bytes, np.uint8) if slots is None else slots
         known = NO_TOKEN <= alphabet.min() <= alphabet.max() < vocabulary
-        whole = len(slots) == slot_bytes and (len(alphabet) > 1 or not matches)
-        if not (known and whole and 0 <= size <= MAX_TOKENS):
+        if not (known and len(slots) == slot_bytes and 0 <= size <= MAX_TOKENS):
             raise ValueError("the text does not match its index")
         codes, used = np.zeros(vocabulary, np.int32), np.flatnonzero(alphabet != NO_TOKEN)
         codes[alphabet[used]] = used
@@ -105,14 +105,15 @@ class TextIndex(NamedTuple):
         counts = counts[1:]
         common = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
         width = 1 if counts[common[:255]].sum() >= _ONE_BYTE_COVERS * counts.sum() else 2
-        alphabet, common = np.full(256**width, NO_TOKEN), common[: 256**width - 1]
-        alphabet[1 : 1 + len(common)] = common
+        common = common[: 256**width - 1]
         codes = np.zeros(vocabulary + 1, f"<u{width}")  # the last is that of `NO_TOKEN`
         codes[common] = 1 + np.arange(len(common))
         text = scratch.zeros(len(tokens) * width + 2 * MARGIN, np.uint8)
         for part in scratch.slices(len(tokens)):
             text[MARGIN:-MARGIN].view(codes.dtype)[part] = codes[tokens[part]]
-        return cls.of(text, alphabet, matches, vocabulary).without(np.zeros((0, 2)))
+        return cls.of(text, np.append(NO_TOKEN, common), matches, vocabulary).without(
+            np.zeros((0, 2))
+        )
 
     def without(self, spans: Array) -> "TextIndex":
         """The same text, indexed but for some rising (start, stop) spans."""
@@ -130,7 +131,8 @@ class TextIndex(NamedTuple):
         return tokens
 
     def arrays(self) -> dict[str, Array]:
-        stored = {"text": self.text, "alphabet": self.alphabet, "slots": self.slots}
+        used = max(np.flatnonzero(self.alphabet != NO_TOKEN), default=0) + 1
+        stored = {"text": self.text, "alphabet": self.alphabet[:used], "slots": self.slots}
         return stored if len(self.layout) else {}
 
     @property

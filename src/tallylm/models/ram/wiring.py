@@ -3,7 +3,8 @@
 A neuron is written as its taps. `2` is the token two back, `1-3` the last three, `1-3:4` the
 first four code bits of each of them, `word` a derived field and `shapes:12` its first 12 bits.
 With `once`, a table does not count what it has just seen: `once:256` within 256 tokens.
-With `min:2`, it forgets the contexts that it has seen fewer than 2 times.
+With `min:2`, it forgets the contexts that it has seen fewer than 2 times. With `max:511`, it
+scales a context's counts down to that total, which keeps its entries short.
 """
 
 import re
@@ -25,7 +26,8 @@ MAX_NEURONS = 1024
 MAX_TAPS = 1024
 MAX_DISTANCE = 1024
 MAX_RECALL = 1 << 16
-_ONCE_WITHIN = 4096
+SETTINGS = ("once", "min", "max")  # written like taps, but they read nothing
+_ONCE_WITHIN, _MOST_COUNTED = 4096, 511
 _PART = re.compile(r"(?:([a-z_]+)|(\d{1,9})(?:-(\d{1,9}))?)(?::(\d{1,9}))?", re.ASCII)
 
 
@@ -38,7 +40,7 @@ class Wiring:
     recent: tuple[tuple[str, int, float, float], ...]
     hidden: tuple[int, ...]  # the mixer's layers
     vectors: int = 0  # the width of the vector neuron, if there is one
-    lessons: int = 450_000  # the tokens that each mixer learns from
+    lessons: int = 450_000  # the tokens that the mixer learns from; twice as many without recency
     matches: tuple[tuple[int, int], ...] = ()  # each match model's order, and its index's stride
     plain_hidden: tuple[int, ...] = ()  # the layers of the mixer without recency, if they differ
 
@@ -112,9 +114,9 @@ class Wiring:
         """The distance within which a table does not count the same thing again."""
         return self._setting(table, "once", _ONCE_WITHIN)
 
-    def min_count(self, table: int) -> int:
-        """How often a table must have seen a context to keep it."""
-        return self._setting(table, "min", 2)
+    def count_limits(self, table: int) -> tuple[int, int]:
+        """The least total of a row that a table keeps, and the most; 0 for no limit."""
+        return self._setting(table, "min", 2), self._setting(table, "max", _MOST_COUNTED)
 
     def _setting(self, table: int, word: str, default: int) -> int:
         parts = (part.partition(":") for part in self.counted[table].lower().split())
@@ -151,7 +153,7 @@ def parse_taps(neuron: str) -> list[Tap]:
     for part in neuron.split():
         match = _PART.fullmatch(part.lower())
         name, first, last, bits = match.groups() if match else ("?", None, None, None)
-        if name in ("once", "min"):
+        if name in SETTINGS:
             continue
         field = Field.__members__.get(name.upper()) if name else Field.CODE if bits else Field.TOKEN
         distances = range(int(first or 1), int(last or first or 1) + 1)

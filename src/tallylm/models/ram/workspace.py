@@ -28,7 +28,7 @@ NO_LANE = NO_POSITION = -1
 # The entries of `Workspace.cursor`.
 RUN, DONE, LISTED = range(3)
 # The rows of `Workspace.columns`.
-NODE, OWNER, TURN = range(3)
+OWNER, TURN, NODE = range(3)
 # The columns of `Workspace.lists`.
 START, STOP, LIMIT, LINK = range(4)
 # The vectors of a group in `Workspace.lanes`.

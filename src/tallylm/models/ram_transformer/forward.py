@@ -200,7 +200,7 @@ def _follow(
 
 
 class Reader:
-    """Follows a token down the tree at each of some positions of a features."""
+    """Follows a token down the tree at each of some positions of a text."""
 
     def __init__(
         self, layers: Layers, features: ContextFeatures, positions: Array, tokens: Array
@@ -409,7 +409,7 @@ def _next_outcomes(
     ids: Array,
     probs: Array,
 ) -> int:
-    """The features's fields and links are `prepared` for so many positions, and catch up first."""
+    """The fields and links are `prepared` for so many positions, and catch up first."""
     address = work.addresses[:1]
     extend_features(features, traits, layers.taps, last_seen, address, prepared, position[0])
     _open_root(layers, features, position, work)

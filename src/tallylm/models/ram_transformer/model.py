@@ -30,11 +30,11 @@ from tallylm.tables.packed import Tables
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
 
-_SECTION, _SHARD = 1 << 19, 1 << 12  # tokens on one features, and for one thread
+_SECTION, _SHARD = 1 << 19, 1 << 12  # tokens in a section, and for one thread
 _TIE = 1 + 1e-9
 
 _Work = Callable[[ContextFeatures, Array, Array], tuple[Array, ...]]
-"""Takes a features of some of the text, positions on it, and the same positions in the whole."""
+"""Takes the features of a section, positions in it, and the same positions in the whole."""
 
 
 @dataclass(frozen=True, eq=False)

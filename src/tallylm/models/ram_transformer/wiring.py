@@ -32,6 +32,7 @@ _COLUMN_NAMES = {
     Field.INDENT: "the start of the line",
     Field.LAST_LINE: "the shape of the line above",
     Field.BRACKETS: "the open brackets",
+    Field.BACKDROP: "the word before last, or in an indentation the line above",
 }
 
 

@@ -18,7 +18,7 @@ from tallylm._kernels.integer_lanes import (
 from tallylm._kernels.jit import inlined, int64
 from tallylm._kernels.lanes import WIDTH, load, splat, store
 from tallylm._kernels.memory import keep_rolled, read, write
-from tallylm.models.ram.features import HORIZON, NO_LINK, ContextFeatures
+from tallylm.models.ram.features import HORIZON, ContextFeatures
 from tallylm.models.ram.mixer import Mixer, tally_rows
 from tallylm.models.ram.workspace import (
     LIMIT,
@@ -32,7 +32,7 @@ from tallylm.models.ram.workspace import (
 )
 from tallylm.tables.counts import Taps
 
-LEARNED = 96  # the latest occurrences that an adapting table adds to its row
+LEARNED = 48  # the latest occurrences that an adapting table adds to its row
 _FULL_LIST = 2.0**29  # the fixed-point sum of a full list with weights of 1
 
 
@@ -41,37 +41,21 @@ def list_recent(
     taps: Taps, recall: Array, features: ContextFeatures, work: Workspace, position: int
 ) -> None:
     """List each cache's successors. One that stood `d` tokens back has weights `h / (h + d)`."""
-    successors, lists, chasing = work.successors, work.lists, work.chasing
-    capacity, length = successors.shape[1], features.links.shape[1]
+    successors, lists, capacity = work.successors, work.lists, work.successors.shape[1]
     first = len(taps.bounds) - 1 - len(recall)
     oldest = position - min(read(features.history, position), HORIZON)
-    active = 0
+    chains = int64(0)
     for cache in range(len(recall)):
-        start, count = read(lists, 4 * cache + START), int64(0)
-        if read(taps.bounds, first + cache) == read(taps.bounds, first + cache + 1):
-            # With no taps every link leads one step back, so there is nothing to chase.
+        if read(taps.bounds, first + cache) < read(taps.bounds, first + cache + 1):
+            chains += _start_chain(features.links, cache, work, cache, chains, position, oldest)
+        else:  # with no taps every link leads one step back, so there is nothing to chase
+            start = read(lists, 4 * cache + START)
             count = min(read(lists, 4 * cache + LIMIT) - start, position - oldest)
             for i in range(count):
                 write(successors, start + i, read(features.leaves, position - count + i))
                 write(successors, capacity + start + i, count - i)
-        else:
-            earlier = read(features.links, cache * length + position)
-            write(lists, 4 * cache + LINK, earlier)
-            write(chasing, active, cache)
-            active += earlier >= oldest
-        write(lists, 4 * cache + STOP, start + count)
-    while active:  # the chains take turns, so that their cache misses overlap
-        count, active = active, 0
-        for turn in range(count):
-            cache = read(chasing, turn)
-            earlier, size = read(lists, 4 * cache + LINK), read(lists, 4 * cache + STOP)
-            write(successors, size, read(features.leaves, earlier))
-            write(successors, capacity + size, position - earlier)
-            earlier = int64(read(features.links, cache * length + earlier))
-            write(lists, 4 * cache + LINK, earlier)
-            write(lists, 4 * cache + STOP, size + 1)
-            write(chasing, active, cache)
-            active += (earlier >= oldest) & (size + 1 < read(lists, 4 * cache + LIMIT))
+            write(lists, 4 * cache + STOP, start + count)
+    _chase(features.links, features.leaves, work, int64(0), chains, position, oldest)
     for cache in range(len(recall)):
         one = _FULL_LIST / read(recall, 3 * cache)
         slow, fast = splat(read(recall, 3 * cache + 1)), splat(read(recall, 3 * cache + 2))
@@ -100,16 +84,19 @@ def list_learned(features: ContextFeatures, work: Workspace, position: int) -> N
     """List what followed each count table's address in all the text that it has adapted to."""
     successors, lists = work.successors, work.lists
     capacity, length, tables = successors.shape[1], len(features.tokens), len(features.learned)
+    first, chains, oldest = len(lists) - tables, int64(0), int64(0)
     for table in range(tables):
-        at = 4 * (len(lists) - tables + table)
-        size, earlier = read(lists, at + START), read(features.learned, table * length + position)
-        while earlier != NO_LINK and size < read(lists, at + LIMIT):
-            write(successors, size, read(features.leaves, earlier))
-            write(successors, capacity + size, 1)
-            write(successors, 2 * capacity + size, read(features.novel, table * length + earlier))
-            earlier = read(features.learned, table * length + earlier)
-            size += 1
-        write(lists, at + STOP, size)
+        chains += _start_chain(
+            features.learned, table, work, first + table, chains, position, oldest
+        )
+    _chase(features.learned, features.leaves, work, first, chains, position, oldest)
+    for table in range(tables):
+        at = 4 * (first + table)
+        for i in range(capacity + read(lists, at + START), capacity + read(lists, at + STOP)):
+            keep_rolled()
+            earlier = position - read(successors, i)
+            write(successors, i, 1)
+            write(successors, capacity + i, read(features.novel, table * length + earlier))
 
 
 @inlined
@@ -123,6 +110,47 @@ def add_learned(tables: int, mixer: Mixer, work: Workspace, group: int, columns:
             next_group = load(work.tile, at + columns)
             store(work.tile, at, load(work.tile, at) + tallies[kind])
             store(work.tile, at + columns, next_group)
+
+
+@inlined
+def _start_chain(
+    links: Array, row: int, work: Workspace, number: int, chains: int, position: int, oldest: int
+) -> bool:
+    """Empty a list, and say whether it has a link to follow."""
+    earlier = int64(read(links, row * links.shape[1] + position))
+    write(work.lists, 4 * number + STOP, read(work.lists, 4 * number + START))
+    write(work.lists, 4 * number + LINK, earlier)
+    write(work.chasing, chains, number)
+    return earlier >= oldest
+
+
+@inlined
+def _chase(
+    links: Array,
+    leaves: Array,
+    work: Workspace,
+    first: int,
+    chains: int,
+    position: int,
+    oldest: int,
+) -> None:
+    """Fill the lists with leaves and distances. `links` has a row for each, from list `first` on.
+
+    The chains take turns, so that their cache misses overlap.
+    """
+    successors, lists, chasing = work.successors, work.lists, work.chasing
+    while chains:
+        count, chains = chains, int64(0)
+        for turn in range(count):
+            number = read(chasing, turn)
+            earlier, size = read(lists, 4 * number + LINK), read(lists, 4 * number + STOP)
+            write(successors, size, read(leaves, earlier))
+            write(successors, successors.shape[1] + size, position - earlier)
+            earlier = int64(read(links, (number - first) * links.shape[1] + earlier))
+            write(lists, 4 * number + LINK, earlier)
+            write(lists, 4 * number + STOP, size + 1)
+            write(chasing, chains, number)
+            chains += (earlier >= oldest) & (size + 1 < read(lists, 4 * number + LIMIT))
 
 
 @inlined

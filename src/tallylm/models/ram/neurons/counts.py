@@ -26,7 +26,6 @@ from tallylm.models.ram.workspace import (
 from tallylm.tables.packed import Cursor, Tables, cursor_of, total_at
 
 _WIDEST_SCANNED = 64  # a wider row is searched
-_UNROLLED = 4  # most rows end within so many entries, so the loop's exit is easy to predict
 
 
 @subroutine
@@ -63,23 +62,17 @@ def _symbol_mask(cursor: Cursor) -> int:
 
 @inlined
 def _scan(entries: Array, cursor: Cursor, start: int, stop: int, bounds: Any) -> tuple[Any, Any]:
-    """Compare each entry with all bounds at once. Past the row's end, its last entry repeats."""
+    """Compare each entry with all bounds at once."""
     width, mask = cursor.width, splat_integer(_symbol_mask(cursor))
-    at, last = cursor.origin + start * width, cursor.origin + max(stop - 1, start) * width
     totals = ranks = splat_integer(0)
-    while True:
+    at, end = cursor.origin + start * width, cursor.origin + stop * width
+    while at < end:
         keep_rolled()
-        for step in range(_UNROLLED):
-            entry = min(at + step * width, last)
-            below = (splat_bytes(entries, entry) & mask) < bounds
-            totals = select(below, splat_bytes(entries, entry + width - 4), totals)
-            ranks -= below
-        at += _UNROLLED * width
-        if at > last:
-            break
-    size = splat_integer(stop - start)
-    ranks = select(size < ranks, size, ranks)
-    return (totals >> (int64(cursor.total_shift) - 32)) & (splat_integer(0) < ranks), ranks
+        below = (splat_bytes(entries, at) & mask) < bounds
+        at += width
+        totals = select(below, splat_bytes(entries, at - 4), totals)
+        ranks -= below
+    return totals >> (int64(cursor.total_shift) - 32), ranks
 
 
 @inlined

@@ -31,7 +31,7 @@ from tallylm.models.ram.workspace import (
     position_of,
     sides,
 )
-from tallylm.tables.counts import fill_addresses
+from tallylm.tables.counts import Taps, fill_addresses
 from tallylm.tables.packed import find_rows
 
 MAX_POSITION = 4096  # the mixer is told how far into its document a token is, up to this
@@ -56,14 +56,20 @@ def look_up(network: Network, features: ContextFeatures, runs: Array, work: Work
             cursor[DONE] = 0
     cursor[LISTED] = NO_POSITION
     for table in range(len(work.rows)):
-        first = int64(0)
-        for slot in range(1, size + 1):
-            if slot == size or read(positions, slot) != read(positions, slot - 1) + 1:
-                start, part = read(positions, first), work.addresses[first:slot]
-                fill_addresses(network.taps, table, features.fields, features.history, start, part)
-                first = slot
+        _address(network.taps, table, features, work, size)
         find_rows(network.tables, table, work.addresses[:size], work.rows[table], work.open_rows)
     return size
+
+
+@inlined
+def _address(taps: Taps, table: int, features: ContextFeatures, work: Workspace, size: int) -> None:
+    """Neighbouring positions are hashed together."""
+    first, positions = int64(0), work.positions
+    for slot in range(1, size + 1):
+        if slot == size or read(positions, slot) != read(positions, slot - 1) + 1:
+            start, part = read(positions, first), work.addresses[first:slot]
+            fill_addresses(taps, table, features.fields, features.history, start, part)
+            first = slot
 
 
 @subroutine

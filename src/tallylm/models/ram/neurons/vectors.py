@@ -49,8 +49,8 @@ class Vectors(NamedTuple):
         if not width:
             return cls.none()
         vectors = cls.of(
-            arrays["contexts"].reshape(-1, _RUN, width),
-            arrays["nodes"].reshape(-1, width),
+            _weights(arrays, "contexts").reshape(-1, _RUN, width),
+            _weights(arrays, "nodes").reshape(-1, width),
             arrays["token_rows"].reshape(tokens),
             arrays["node_rows"].reshape(tokens - 1),
         )
@@ -77,7 +77,20 @@ class Vectors(NamedTuple):
         return cls.of(contexts, nodes, token_rows, np.where(speaks, np.cumsum(speaks) - 1, SILENT))
 
     def arrays(self) -> dict[str, Array]:
-        return self._asdict() if len(self.nodes) else {}
+        """Weights take a byte each, unless they come from an older file that has floats."""
+        if not len(self.nodes):
+            return {}
+        arrays = self._asdict()
+        for name in ("contexts", "nodes"):
+            steps, scales = _quantised(arrays[name])
+            if np.array_equal(steps * scales, arrays[name]):
+                arrays |= {name: steps, f"{name}_scales": scales}
+        return arrays
+
+    def rounded(self) -> "Vectors":
+        """With weights that a file can hold in a byte each."""
+        weights = (np.multiply(*_quantised(each)) for each in (self.contexts, self.nodes))
+        return self.of(next(weights), next(weights), self.token_rows, self.node_rows)
 
     def extended(self, hosts: Array, old_nodes: Array) -> "Vectors":
         """For the tree that `add_leaves` made."""
@@ -96,7 +109,7 @@ class Vectors(NamedTuple):
         rate: float,
         rng: np.random.Generator,
     ) -> "Vectors":
-        """Learn from about `tokens` of these positions of a text, which is its tokens and history."""
+        """Learn from about `tokens` of these positions of a text: its tokens and history."""
         if not (len(self.nodes) and len(positions)):
             return self
         copy = self._replace(contexts=self.contexts.copy(), nodes=self.nodes.copy())
@@ -113,6 +126,19 @@ class Vectors(NamedTuple):
             rates = rate * (1 - (start + np.arange(len(part))) / size)
             _learn(copy, tree, *text, wanted, part, rates, noise, scratch)
         return self.of(*copy)
+
+
+def _quantised(weights: Array) -> tuple[Array, Array]:
+    """Each vector as int8 times a power of two. Rounding the product again changes nothing."""
+    largest = np.abs(weights).max(axis=-1, keepdims=True, initial=0)
+    scales = np.ldexp(np.float32(1), np.frexp(largest)[1] - 7)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return np.rint(weights / scales).clip(-127, 127).astype(np.int8), scales
+
+
+def _weights(arrays: Mapping[str, Array], name: str) -> Array:
+    weights, scales = arrays[name], arrays.get(f"{name}_scales")
+    return weights if scales is None else weights * scales.reshape(*weights.shape[:-1], 1)
 
 
 def _commonest(counts: Array) -> Array:
