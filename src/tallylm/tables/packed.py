@@ -124,7 +124,7 @@ def _smallest_layout(size: int, shape: KeyShape, total_bits: int) -> int:
     """The bits that choose a bucket. One more doubles the directory, but may shorten each entry."""
 
     def nbytes(bits: int) -> int:
-        return 4 * 2**bits + size * _entry_bytes(sum(shape) + total_bits - bits)
+        return (4 << bits) + size * _entry_bytes(sum(shape) + total_bits - bits)
 
     fewest = min(max(1, (size // _ENTRIES_PER_BUCKET).bit_length()), shape.address_bits)
     return min(range(fewest, min(shape.address_bits, 32) + 1), key=nbytes)

@@ -34,7 +34,7 @@ def log_probs(
         for low, middle, high, depth in nodes[(nodes[:, 0] <= leaf) & (leaf < nodes[:, 2])]:
             left, right = _tallies(seen, low, middle), _tallies(seen, middle, high)
             sizes = _log(high - low), 5 * network.recency, _log(min(position, 4096) + 1)
-            facts = [0.15 * depth, *(0.2 * size for size in sizes)]
+            facts = np.append(0.15 * depth, 0.2 * np.array(sizes))
             logit = _mix(
                 network.mixer, left, right, np.log((high - middle) / (middle - low)), facts
             )
@@ -88,7 +88,7 @@ def _tallies(neurons: list[Successors], low: int, high: int) -> Array:
     return np.array([np.reshape(each, (-1, 2)).sum(axis=0) for each in inside])
 
 
-def _mix(mixer: Mixer, left: Array, right: Array, prior: float, facts: list[float]) -> float:
+def _mix(mixer: Mixer, left: Array, right: Array, prior: float, facts: Array) -> float:
     """The log odds of the right branch."""
     if not (left + right).any():
         return prior
