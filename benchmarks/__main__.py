@@ -9,10 +9,11 @@ from benchmarks.tools import describe_machine
 
 DEFAULT = ["quality", "speed", "against_kenlm", "filtering"]
 NEURAL = ["compute", "sizes", "gpt", "looped", "follow_ups", "pretrained", "mixing"]
+RAM = ["ram_stages"]
 SEARCH = ["efforts", "neurons", "frontier", "searching", "population", "ram_transformer_text"]
 WEIGHTLESS = ["reasoning", "chomsky", "ramnet", "string_programs"]
-RAM = ["ram_stages"]
-SUITES = [*DEFAULT, *RAM, *NEURAL, *WEIGHTLESS, *SEARCH, "drift", "scale", "threads", "everything"]
+OTHERS = ["against_fasttext", "drift", "scale", "threads", "everything"]
+SUITES = [*DEFAULT, *RAM, *NEURAL, *WEIGHTLESS, *SEARCH, *OTHERS]
 
 
 def main():

@@ -68,8 +68,8 @@ def test_a_table_drops_and_scales_its_rows(taps, after_a, after_c):
     text = "".join(f"{word}{n}" for n, word in enumerate(words)) + "cb"
     model = tallylm.fit(text, tokens="char", wiring={"counted": [taps], "hidden": [4]})
     row = row_of(model, "a")
-    if "once" in taps:  # once in each of the six folds at most
-        assert 1 <= row["x"] <= row["b"] <= 6
+    if "once" in taps:  # once in each of the twelve blocks at most
+        assert 1 <= row["x"] <= row["b"] <= 12
     else:
         assert (row["b"], row["x"]) == after_a
     assert row_of(model, "c")["b"] == after_c

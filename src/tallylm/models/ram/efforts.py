@@ -40,6 +40,7 @@ LETTERS = Wiring(
         ("word 1", 20, _FAR, 128),
         ("word 1 last_word", 6, _FAR, 128),
         ("column 1", 6, 4096, 64),
+        ("1 indent last_line", 8, _FAR, 256),
     ),
     hidden=(32,),
     plain_hidden=(12,),

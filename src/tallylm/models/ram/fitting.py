@@ -209,13 +209,13 @@ def _fit_member(
     def prepare(fold: int) -> FoldData:
         budget = min(2 * wiring.lessons, _MOST_PASSES * sum(map(len, folds))) // len(folds)
         rng, blocks = np.random.default_rng([*seed, fold]), split.folds[fold]
-        docs, training, test = fold_sample(text, blocks, budget, rng)
+        sample = fold_sample(text, blocks, budget, rng)
         # The indexed text ends with the counted tokens.
         starts = np.searchsorted(text.counted, [block[0] for block in blocks])
         starts += index.size - len(text.counted)
         others = index.without(np.column_stack([starts, starts + list(map(len, blocks))]))
-        features = member.changed(text_index=others).read(docs, wiring)
-        return FoldData(fold_tables[fold], features, training, test)
+        features = member.changed(text_index=others).read(sample.docs, wiring)
+        return FoldData(fold_tables[fold], features, sample)
 
     if data := list(map_shards(prepare, range(len(folds)))):
         train_mixers(network, member.without_recency().network, data, wiring.lessons)

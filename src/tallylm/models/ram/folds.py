@@ -14,7 +14,7 @@ _BLOCKS = 12
 MOST_HELD_OUT = 600_000
 _TEST_SHARE = 0.04
 _SHORTEST_PIECE, _LONGEST_PIECE = 16, 512
-_IN_PIECES, _LINES_CUT = 0.55, 0.5
+_LINES_CUT = 0.5
 _RUN = 8  # neighbouring tokens are drawn together, which spares the cache
 
 
@@ -29,8 +29,14 @@ class FoldSample(NamedTuple):
     """A fold's text, and runs of it as (start, stop)."""
 
     docs: Documents
-    training: Array
+    training: Array  # in random order, and all in the whole text
     test: Array
+
+    def mixed(self, share: float = 0.45) -> Array:
+        """The training runs, with a share of them moved to the text in pieces."""
+        moved = np.diff(np.floor(np.arange(len(self.training) + 1) * share)) > 0
+        runs: Array = self.training + len(self.docs.tokens) // 2 * moved[:, None]
+        return runs
 
 
 def split_text(counted: Array, most: int = MOST_HELD_OUT, shift: float = 0.0) -> FoldSplit:
@@ -70,7 +76,6 @@ def draw_sample(
     passes = tokens / (runs[:, 1] - runs[:, 0]).sum()
     order = np.concatenate([rng.permutation(len(runs)) for _ in range(int(passes) + 1)])
     runs = runs[order[: max(1, round(passes * len(runs)))]]
-    runs += size * (rng.random((len(runs), 1)) < _IN_PIECES)
     both = Documents.join([whole, _in_pieces(whole, newline, rng)])
     return FoldSample(both, runs, _runs_of(np.concatenate(test), size))
 

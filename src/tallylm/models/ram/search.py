@@ -156,8 +156,9 @@ class RamProblem:
         self._counter = TableCounter(text, traits, tree, [rest], shape)
         self._matches = plan.wiring.matches  # a search leaves them as they are
         self._index = TextIndex.build(text.docs.tokens[rest], self._matches, len(traits))
-        self._docs, runs, _ = fold_sample(text, blocks, len(self._held), rng)
-        self._runs, first_runs = self._divided(runs)
+        sample = fold_sample(text, blocks, len(self._held), rng)
+        self._docs = sample.docs
+        self._runs, first_runs = self._divided(sample.mixed())
         self._tallies = lru_cache(_KEPT_NEURONS + 2 * len(self.start))(self._trace)
         self._lay_out_paths()
         self._first, self._first_slots = self._first_mixer(first_runs, rng)

@@ -1,6 +1,6 @@
 """Training a mixer by Adam, each fold against tables that never saw it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import ceil
 from typing import NamedTuple
 
@@ -12,12 +12,16 @@ from tallylm._runtime.parallel import map_shards
 from tallylm.models.ram.adam import AdamState
 from tallylm.models.ram.batch import Reader
 from tallylm.models.ram.features import ContextFeatures
+from tallylm.models.ram.folds import FoldSample
 from tallylm.models.ram.network import Network
 from tallylm.models.ram.paths import Walk, floored_log
 from tallylm.tables.packed import Tables
 
-_RATE = 0.002
+_RATE = 0.0015  # for a mixer of 2,000 weights; a larger one does better with less
+# Recency mostly reads long documents, and scoring without it lines and short records.
+_IN_PIECES = {True: 0.3, False: 0.55}
 _TOKENS_PER_ROUND = 3_000  # the folds take turns
+_TOKENS_PER_STAGE = 50_000
 _FEWEST_ROUNDS = 8
 
 
@@ -26,33 +30,38 @@ class FoldData(NamedTuple):
 
     tables: Tables
     features: ContextFeatures
-    training: Array  # (start, stop) runs, in random order
-    test: Array
+    sample: FoldSample
 
 
 def train_mixers(network: Network, plain: Network, folds: Sequence[FoldData], tokens: int) -> None:
     """Train the mixer with recency on so many tokens, and beside it the cheaper one on all."""
-    available = sum(int(np.diff(fold.training).sum()) for fold in folds)
-    jobs = [(network, min(1, tokens / max(available, 1))), (plain, 1)]
-    trained = map_shards(lambda job: train_mixer(job[0], folds, job[1]), jobs)
-    list(progress.track(trained, "Training the gate", len(jobs)))
+    available = sum(int(np.diff(fold.sample.training).sum()) for fold in folds)
+    share, stages = min(1, tokens / max(available, 1)), 1 + available // _TOKENS_PER_STAGE
+    jobs = [_train(network, folds, share, stages), _train(plain, folds, 1, stages)]
+    # Short stages show progress, and let Ctrl-C be heard.
+    for _ in progress.track(range(stages), "Training the gate", stages):
+        list(map_shards(next, jobs))
 
 
-def train_mixer(network: Network, folds: Sequence[FoldData], share: float) -> None:
-    """Change the weights of the network's mixer in place, from a share of each fold's runs."""
-    folds = [
-        fold._replace(training=fold.training[: ceil(share * len(fold.training))]) for fold in folds
-    ]
+def _train(
+    network: Network, folds: Sequence[FoldData], share: float, stages: int
+) -> Iterator[None]:
+    """Change the mixer's weights in place, from a share of each fold's runs, a stage at a time."""
     readers = [Reader(network._replace(tables=fold.tables), fold.features) for fold in folds]
-    tokens = sum(int(np.diff(fold.training).sum()) for fold in folds)
-    rounds = max(_FEWEST_ROUNDS, tokens // _TOKENS_PER_ROUND)
+    samples = [fold.sample.mixed(_IN_PIECES[network.recency]) for fold in folds]
+    samples = [runs[: ceil(share * len(runs))] for runs in samples]
+    tokens = sum(int(np.diff(runs).sum()) for runs in samples)
+    rounds = stages * ceil(max(_FEWEST_ROUNDS, tokens // _TOKENS_PER_ROUND) / stages)
     ignored = np.zeros(max(len(fold.features.tokens) for fold in folds))
     adam = AdamState.for_mixer(network.mixer)
+    rate = _RATE * (2000 / sum(matrix.size for matrix in network.mixer.matrices())) ** 0.3
     for done in range(rounds):
-        walk = Walk.learning(adam, _RATE * min(1, 1.5 * (1 - done / rounds)))
-        for reader, (_, _, runs, _) in zip(readers, folds, strict=True):
+        walk = Walk.learning(adam, rate * min(1, 1.5 * (1 - done / rounds)))
+        for reader, runs in zip(readers, samples, strict=True):
             part = runs[len(runs) * done // rounds : len(runs) * (done + 1) // rounds]
             reader.walk(part, ignored, walk)
+        if (done + 1) % (rounds // stages) == 0:
+            yield
 
 
 def held_out_nats(network: Network, folds: Sequence[FoldData]) -> tuple[float, int]:
@@ -61,9 +70,9 @@ def held_out_nats(network: Network, folds: Sequence[FoldData]) -> tuple[float, i
     def log_probs(fold: FoldData) -> Array:
         probs = np.ones(len(fold.features.tokens))
         reader = Reader(network._replace(tables=fold.tables), fold.features)
-        reader.walk(fold.test, probs, Walk.plain())
+        reader.walk(fold.sample.test, probs, Walk.plain())
         return floored_log(probs)
 
-    tokens = sum(int(np.diff(fold.test).sum()) for fold in folds)
+    tokens = sum(int(np.diff(fold.sample.test).sum()) for fold in folds)
     nats = -sum(float(logs.sum()) for logs in map_shards(log_probs, folds))
     return nats, tokens

@@ -60,9 +60,9 @@ class Folds:
         self._empty = Tables.join([pack(Counts.allocate(0), shape)])
         self.parts: list[tuple[Documents, Array]] = []
         for blocks, fold in zip(split.folds, folds, strict=True):
-            docs, runs, last_runs = fold_sample(text, blocks, len(fold), rng)
-            runs = np.concatenate([runs, last_runs])
-            self.parts.append((docs, np.unique(ranges(runs[:, 0], runs[:, 1] - runs[:, 0]))))
+            sample = fold_sample(text, blocks, len(fold), rng)
+            runs = np.concatenate([sample.mixed(), sample.test])
+            self.parts.append((sample.docs, np.unique(ranges(runs[:, 0], runs[:, 1] - runs[:, 0]))))
 
     def fitted(self, tables: Tables, blend: Sequence[Array] = ()) -> Fitted:
         blend_array = frozen(np.reshape(blend, (-1, CELLS)), np.int8)
