@@ -9,7 +9,7 @@ from benchmarks.tools import describe_machine
 
 DEFAULT = ["quality", "speed", "against_kenlm", "filtering"]
 NEURAL = ["compute", "sizes", "gpt", "looped", "follow_ups", "pretrained", "mixing"]
-RAM = ["ram_stages"]
+RAM = ["ram_stages", "ram_versions"]
 SEARCH = ["efforts", "neurons", "frontier", "searching", "population", "ram_transformer_text"]
 WEIGHTLESS = ["reasoning", "chomsky", "ramnet", "string_programs"]
 OTHERS = ["against_fasttext", "drift", "scale", "threads", "everything"]
@@ -22,7 +22,7 @@ def main():
         "suites", nargs="*", metavar="SUITE", help=", ".join(SUITES) + "; default the first four"
     )
     parser.add_argument(
-        "--texts", nargs="+", type=Path, default=[], help="more texts to set against xz"
+        "--texts", nargs="+", type=Path, default=[], help="for ram_versions, and to set against xz"
     )
     parser.add_argument(
         "--dictionaries",
@@ -31,6 +31,9 @@ def main():
         help="the folder with gcide.dict.dz and wn.dict.dz",
     )
     parser.add_argument("--corpus", type=Path, help="a text of 700 MB or more, to draw on")
+    parser.add_argument(
+        "--baseline", type=Path, help="for ram_versions, the src of another version"
+    )
     parser.add_argument("--repeats", type=int, default=3, help="a time is the median of so many")
     parser.add_argument("--keep", type=Path, help="a folder to keep the tasks' plots in")
     parser.add_argument(

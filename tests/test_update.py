@@ -40,7 +40,7 @@ def test_ram_takes_in_new_tokens_and_keeps_its_gate(tokens):
     old = tallylm.fit(OLD + prose()[80_000:220_000], tokens=tokens)
     new = old.update(NEW)
     check_model(new, [NEW, "naïve 中中"], bulk=1000)
-    assert np.array_equal(*(model.core.members[0].network.gate.weights for model in (new, old)))
+    assert np.array_equal(*(model.core.members[0].network.mixer.weights for model in (new, old)))
     assert new.score("naïve 中中").oov == 0
     assert new.score("naïve 中中").bits_per_byte < old.score("naïve 中中").bits_per_byte / 2
     assert new.evaluate(NEW).seen == 1
