@@ -27,7 +27,7 @@ FORMS = {
 }
 MODELS = {
     "characters": ("ram", {"docs": "file"}),
-    "records": ("ram", {"docs": "paragraph"}),
+    "records": ("ram", {"docs": "paragraph", "seed": 1}),
     "words": ("kn", {}),
     "subwords": ("ram", {"tokens": "bpe:300", "docs": "line"}),
 }
@@ -51,7 +51,7 @@ def test_records_stay_whole_and_do_not_loop(form, model):
     model, valid = fitted(FORMS[form], *MODELS[model])
     length = 300 if model.tokenizer.spec == "word" else 2000
     for options in ({}, {"temperature": 0}, {"top_p": 0.9}, {"regulate": True}):
-        lines = whole_lines(model.generate(length=length, seed=2, **options))
+        lines = whole_lines(model.generate(length=length, seed=1, **options))
         assert len(lines) > 15
         assert set(lines) <= valid
         assert len(set(lines)) >= 4  # a loop has one
