@@ -27,7 +27,7 @@ FORMS = {
 }
 MODELS = {
     "characters": ("ram", {"docs": "file"}),
-    "records": ("ram", {"docs": "paragraph"}),
+    "records": ("ram", {"docs": "paragraph", "seed": 1}),
     "words": ("kn", {}),
     "subwords": ("ram", {"tokens": "bpe:300", "docs": "line"}),
 }

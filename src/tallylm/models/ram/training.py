@@ -1,7 +1,7 @@
-"""Training the gate by Adam, each fold against tables that never saw it."""
+"""Training a mixer by Adam, each fold against tables that never saw it."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -9,72 +9,70 @@ import numpy as np
 from tallylm._base import progress
 from tallylm._base.arrays import Array
 from tallylm._runtime.parallel import map_shards
-from tallylm.models.ram.bench import Bench, Network
-from tallylm.models.ram.gate import Gate, Learner
-from tallylm.models.ram.paths import Walk, floored_log, walk_paths
-from tallylm.models.ram.tape import Tape
+from tallylm.models.ram.adam import AdamState
+from tallylm.models.ram.batch import Reader
+from tallylm.models.ram.features import ContextFeatures
+from tallylm.models.ram.folds import FoldSample
+from tallylm.models.ram.network import Network
+from tallylm.models.ram.paths import Walk, floored_log
 from tallylm.tables.packed import Tables
 
-_RATE = 0.001
-# Copies of the gate learn side by side and are averaged after each round. Their number is fixed,
-# so that the model does not depend on the number of threads.
-_REPLICAS = 2
-_TOKENS_PER_ROUND = 6_000
+_RATE = 0.0015  # for a mixer of 2,000 weights; a larger one does better with less
+# Recency mostly reads long documents, and scoring without it lines and short records.
+_IN_PIECES = {True: 0.3, False: 0.55}
+_TOKENS_PER_ROUND = 3_000  # the folds take turns
+_TOKENS_PER_STAGE = 50_000
 _FEWEST_ROUNDS = 8
 
 
-class Course(NamedTuple):
+class FoldData(NamedTuple):
     """One fold, ready to learn from."""
 
     tables: Tables
-    tape: Tape
-    training: Array
-    test: Array
+    features: ContextFeatures
+    sample: FoldSample
 
 
-class _Replica(NamedTuple):
-    gate: Gate
-    learner: Learner
-    courses: Sequence[tuple[Course, Bench]]
+def train_mixers(network: Network, plain: Network, folds: Sequence[FoldData], tokens: int) -> None:
+    """Train the mixer with recency on so many tokens, and beside it the cheaper one on all."""
+    available = sum(int(np.diff(fold.sample.training).sum()) for fold in folds)
+    share, stages = min(1, tokens / max(available, 1)), 1 + available // _TOKENS_PER_STAGE
+    jobs = [_train(network, folds, share, stages), _train(plain, folds, 1, stages)]
+    # Short stages show progress, and let Ctrl-C be heard.
+    for _ in progress.track(range(stages), "Training the gate", stages):
+        list(map_shards(next, jobs))
 
 
-def train_gate(network: Network, courses: Sequence[Course]) -> None:
-    """Change the weights of `network.gate` in place."""
-    gate = network.gate
-    replicas = [
-        _Replica(
-            gate.copy(),
-            Learner.for_gate(gate),
-            [(course, Bench.for_network(network)) for course in courses[first::_REPLICAS]],
-        )
-        for first in range(min(_REPLICAS, len(courses)))
-    ]
-    tokens = sum(int(np.diff(course.training[:, :2]).sum()) for course in courses)
-    rounds = max(_FEWEST_ROUNDS, tokens // _TOKENS_PER_ROUND)
-    ignored = np.zeros(max(len(course.tape.tokens) for course in courses))
-
-    def learn(done: int, replica: _Replica) -> Array:
-        replica.gate.weights[:] = gate.weights
-        rate = _RATE * min(1, 1.5 * (1 - done / rounds))
-        for (tables, tape, runs, _), bench in replica.courses:
+def _train(
+    network: Network, folds: Sequence[FoldData], share: float, stages: int
+) -> Iterator[None]:
+    """Change the mixer's weights in place, from a share of each fold's runs, a stage at a time."""
+    readers = [Reader(network._replace(tables=fold.tables), fold.features) for fold in folds]
+    samples = [fold.sample.mixed(_IN_PIECES[network.recency]) for fold in folds]
+    samples = [runs[: ceil(share * len(runs))] for runs in samples]
+    tokens = sum(int(np.diff(runs).sum()) for runs in samples)
+    rounds = stages * ceil(max(_FEWEST_ROUNDS, tokens // _TOKENS_PER_ROUND) / stages)
+    ignored = np.zeros(max(len(fold.features.tokens) for fold in folds))
+    adam = AdamState.for_mixer(network.mixer)
+    rate = _RATE * (2000 / sum(matrix.size for matrix in network.mixer.matrices())) ** 0.3
+    for done in range(rounds):
+        walk = Walk.learning(adam, rate * min(1, 1.5 * (1 - done / rounds)))
+        for reader, runs in zip(readers, samples, strict=True):
             part = runs[len(runs) * done // rounds : len(runs) * (done + 1) // rounds]
-            own = network._replace(tables=tables, gate=replica.gate)
-            walk = Walk.learning(replica.learner, rate)
-            walk_paths(own, tape, part, bench, ignored, walk)
-        return replica.gate.weights
-
-    for done in progress.track(range(rounds), "Training the gate", rounds):
-        gate.weights[:] = np.mean(list(map_shards(partial(learn, done), replicas)), axis=0)
+            reader.walk(part, ignored, walk)
+        if (done + 1) % (rounds // stages) == 0:
+            yield
 
 
-def held_out_nats(network: Network, courses: Sequence[Course]) -> tuple[float, int]:
-    """The loss on tokens that neither the tables nor the gate learned from, and their number."""
+def held_out_nats(network: Network, folds: Sequence[FoldData]) -> tuple[float, int]:
+    """The loss on tokens that neither the tables nor the mixer learned from, and their number."""
 
-    def log_probs(course: Course) -> Array:
-        probs, own = np.ones(len(course.tape.tokens)), network._replace(tables=course.tables)
-        walk_paths(own, course.tape, course.test, Bench.for_network(own), probs, Walk.plain())
+    def log_probs(fold: FoldData) -> Array:
+        probs = np.ones(len(fold.features.tokens))
+        reader = Reader(network._replace(tables=fold.tables), fold.features)
+        reader.walk(fold.sample.test, probs, Walk.plain())
         return floored_log(probs)
 
-    tokens = sum(int(np.diff(course.test[:, :2]).sum()) for course in courses)
-    nats = -sum(float(logs.sum()) for logs in map_shards(log_probs, courses))
+    tokens = sum(int(np.diff(fold.sample.test).sum()) for fold in folds)
+    nats = -sum(float(logs.sum()) for logs in map_shards(log_probs, folds))
     return nats, tokens
