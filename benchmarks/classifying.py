@@ -19,14 +19,14 @@ FOLDS, EXAMPLES = 5, 100
 
 
 def run(options, folder):
-    names = options.only.split(",") if options.only else [*SETS, "select", "scaling"]
+    names = options.only.split(",") if options.only else [*SETS, "svm", "select", "scaling"]
     tallylm.fit(["a b", "c d"], labels=[0, 1]).classify("a")  # this compiles
     if sets := [name for name in names if name in SETS]:
         accuracies = "Accuracy", "fastText", "Word SVM", "Character SVM", "Calibration error"
         times = "Fit, s", "fastText's", "MB/s", "fastText's", "Ratio", "File, MB"
         table("Classifying", "Set", *accuracies, *times)
         for name in sets:
-            classifying(name, folder, options.repeats)
+            classifying(name, folder, options.repeats, "svm" in names)
     if "select" in names:
         selecting()
     if "scaling" in names:
@@ -77,7 +77,7 @@ def svm(texts, labels, tests, **features):
     return pipeline.fit(texts, labels).predict(tests)
 
 
-def classifying(name, folder, repeats, with_svms=True):
+def classifying(name, folder, repeats, with_svms):
     hits, errors, times, size = [], [], np.zeros(4), 0
     for texts, labels, tests, truth in splits(name):
         ours, fitting = timed(partial(tallylm.fit, texts, labels=labels, threads=1))

@@ -46,6 +46,19 @@ def sentences(count, seed=0, words=30):
     return [" ".join(f"w{n % words}" for n in rng.zipf(1.4, size)) for size in sizes]
 
 
+def topical(count, topics, seed=0, share=0.25):
+    """Texts and their labels. A `share` of a text's words are among its topic's own ten."""
+    letters = np.random.default_rng(0).choice(list("abcdeghilmnoprstu"), (300 + 10 * topics, 6))
+    words, rng = np.array(list(map("".join, letters))), np.random.default_rng(seed)
+    labels, texts = rng.integers(topics, size=count), []
+    for label, size in zip(labels, rng.integers(3, 14, count), strict=True):
+        of_topic = 300 + 10 * label + rng.integers(10, size=size)
+        texts.append(
+            " ".join(words[np.where(rng.random(size) < share, of_topic, rng.zipf(1.3, size) % 300)])
+        )
+    return texts, [f"t{label}" for label in labels]
+
+
 def public(name):
     path = datasets.find(name)
     if path is None:

@@ -19,7 +19,7 @@ from tallylm._runtime import parallel as clusters
 from tallylm.tables import ngrams
 from tallylm.text.formats import sources
 
-from support import SMALL_WIRING, jsonl, prose, sentences, write
+from support import SMALL_WIRING, jsonl, prose, sentences, topical, write
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +58,29 @@ def test_scoring_and_filtering_give_the_local_bytes(cli, cluster, corpus):
     assert np.array_equal(near.log_prob, far.log_prob)
     refusal = cli.refuses("score", "kn.tally", "in", "-o", "new/", "--cluster", cluster.file)
     assert "c.jsonl, line 301" in refusal
+
+
+def test_a_classifier_gives_the_local_bytes(cli, cluster, corpus):
+    texts, labels = topical(200, 3)
+    write("train.jsonl", jsonl({"text": t, "label": y} for t, y in zip(texts, labels, strict=True)))
+    for folder, how in (("near", []), ("far", ["--cluster", cluster.address])):
+        model = f"{folder}.tally"
+        cli("fit", "train.jsonl", "--label", "label", "-o", model, *how)
+        cli("classify", model, "in/a.txt", "in/b.csv", "-o", f"{folder}/", *how)
+        cli("filter", model, "train.jsonl", "--label", "t0", "-o", f"{folder}/t0.jsonl", *how)
+        cli(
+            "select",
+            "train.jsonl",
+            "--like",
+            "near/t0.jsonl",
+            "--keep",
+            0.1,
+            "-o",
+            f"{folder}/like.jsonl",
+            *how,
+        )
+        write(f"{folder}/eval.json", cli("eval", model, "train.jsonl", "--json", *how))
+    assert contents("near") == contents("far")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc")

@@ -24,7 +24,7 @@ from tallylm.models.classifier.fasttext import matrix
 from tallylm.models.classifier.fasttext.model import FastTextModel
 from tallylm.text.documents import Texts
 
-from support import SMALL_ARPA, SMALL_HEADS, SMALL_WIRING, jsonl, sentences, write
+from support import SMALL_ARPA, SMALL_HEADS, SMALL_WIRING, jsonl, sentences, topical, write
 
 pytestmark = [pytest.mark.usefixtures("here"), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
@@ -203,6 +203,19 @@ def survives(sample, seed):
     return True
 
 
+def classifier_survives(name, seed):
+    try:
+        model = model_case(name, Random(f"{name} {seed}"))
+    except tallylm.TallyError:
+        return False
+    texts = [*TEXTS, *topical(20, 12)[0]]
+    found = model.classify(texts, top=2)
+    assert ((found.probability >= 0) & (found.probability <= 1)).all()
+    json.dumps([model.info(), model.explain(texts[:3]).facts()], allow_nan=False)
+    model.save("again.tally")
+    return True
+
+
 def damaged_binary(data, rng):
     """It is cut, or bits, numbers or bytes change. Most damage goes to the fields of its parts."""
     data = bytearray(data)
@@ -246,6 +259,11 @@ def fasttext_survives(variant, seed):
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_a_damaged_file_works_or_is_refused(sample):
     try_seeds(partial(survives, sample))
+
+
+@pytest.mark.parametrize("name", ["classifier", "classifier-binary"])
+def test_a_damaged_classifier_works_or_is_refused(name):
+    try_seeds(partial(classifier_survives, name))
 
 
 @pytest.mark.parametrize("variant", ["hs", "ova", "uneven-parts", "wide-parts", "pruned"])

@@ -26,6 +26,10 @@ def test_released_files(version):
         if "updated" in expected:
             scores = model.update(texts).score(texts).bits_per_byte
             assert scores == pytest.approx(expected["updated"], abs=1e-4)
+    for name, (given, labels, probabilities) in stored["classifiers"].items():
+        found = tallylm.load(RELEASED / str(version) / f"{name}.tally").classify(given)
+        assert found.label.tolist() == labels
+        assert found.probability == pytest.approx(probabilities, abs=1e-4)
     for name, (given, expected) in stored["ramnet"].items():
         part = ramnet.load(RELEASED / str(version) / f"ramnet-{name}.tally")
         assert list(map(list, part(given))) == expected

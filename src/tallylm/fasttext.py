@@ -4,6 +4,7 @@ Models are fastText's supervised `.bin` and `.ftz` files, and tallylm's own clas
 the shapes of results are fastText's. A newline in a text is a space, and no probability exceeds 1.
 """
 
+import codecs
 import operator
 import os
 import sys
@@ -255,7 +256,7 @@ class _FastText:
         ids, prefix = self._label_ids, LABEL_PREFIX.encode()
         while lines := file.readlines(_BYTES_AT_ONCE):
             texts, given = [], []
-            for words in map(bytes.split, lines):
+            for words in (line.removeprefix(codecs.BOM_UTF8).split() for line in lines):
                 if labels := [ids[word] for word in words if word in ids]:
                     given.append(labels)
                     read = words if self._native else [w for w in words if not w.startswith(prefix)]

@@ -269,3 +269,58 @@ def test_a_record_with_no_group_can_be_set_aside(kn):
     for _ in range(2):  # the second run may replace the first one's rejects
         assert kn.filter(path, "out.jsonl", keep=1, by="lang", rejects="bad.jsonl").records == 1
     assert "no field 'lang'" in lines_of("bad.jsonl")[0]
+
+
+def test_each_dropped_record_has_its_reason_and_score(cli, kn, kn_file):
+    good, odd = "The value of the object is returned", "zq xv jk qq zzyx wvu"
+    lines = [good, "", "é" * 9, "no " * 99, odd]
+    scores = kn.score([good, odd])
+    limits = "--min-length", 10, "--max-perplexity", scores.perplexity.mean()
+    path = write("a.txt", "\n".join(lines))
+    report = cli(
+        "filter", kn_file, path, "-o", "b.txt", "--reasons", "why.jsonl", *limits, "--json"
+    )
+    assert Path("b.txt").read_text() == good + "\n"
+    assert (json.loads(report)["too_short"], json.loads(report)["high_perplexity"]) == (1, 1)
+    why = [(r["line"], r["lm_reason"], r["lm_score"]) for r in rows(Path("why.jsonl").read_text())]
+    assert why[:2] == [(2, "blank", None), (3, "too_short", 9)]
+    assert why[2][:2] == (4, "repetitive")
+    assert why[3] == (5, "high_perplexity", scores.perplexity[1])
+    in_memory = kn.filter(lines, min_length=10, max_perplexity=limits[-1])
+    assert in_memory.rows == [good]
+    assert in_memory.reasons.tolist() == [None, *(reason for _, reason, _ in why)]
+
+
+def test_records_in_memory_are_cut_as_those_in_a_file_are(kn):
+    records = [{"text": line, "group": number % 2} for number, line in enumerate(LINES)]
+    expected = kn.filter(write("a.jsonl", jsonl(records)), "b.jsonl", keep=0.4, by="group")
+    for given in (records, Path("a.jsonl")):
+        report = kn.filter(given, keep=0.4, by="group")
+        assert report == expected
+        assert report.rows == rows(Path("b.jsonl").read_text())
+
+
+@pytest.mark.parametrize("limit", [{"keep": 0.5}, {"max_bits_per_byte": 3}])
+def test_a_job_into_a_folder_resumes(kn, limit, monkeypatch):
+    write("in/a.txt", "\n".join(LINES)), write("in/b.txt", "\n".join(LINES[::-1]))
+    judge, calls = filtering.Judge.__call__, []
+
+    def dying(self, batch):
+        calls.append(batch)
+        if len(calls) == fatal:
+            raise KeyboardInterrupt
+        return judge(self, batch)
+
+    monkeypatch.setattr(filtering.Judge, "__call__", dying)
+    fatal = 0
+    expected, batches = kn.filter("in", "whole/", threads=1, **limit), len(calls)
+    fatal = 2 * batches - 1
+    with pytest.raises(KeyboardInterrupt):
+        kn.filter("in", "out/", threads=1, **limit)
+    journal = Path("out/.tallylm-filter")
+    journal.write_bytes(journal.read_bytes()[:-3])  # as a kill may leave it
+    assert kn.filter("in", "out/", threads=1, **limit) == expected
+    assert len(calls) - fatal == 3
+    assert {p.name: p.read_bytes() for p in Path("out").iterdir()} == {
+        p.name: p.read_bytes() for p in Path("whole").iterdir()
+    }

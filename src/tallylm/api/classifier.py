@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -59,6 +59,7 @@ _RECOVERABLE = (
     "Words of the training text can be found by trying them. Share it as you would those."
 )
 _FOR_LANGUAGE_MODELS = ("tokens", "vocab_from", "vocab_size", "normalize", "regulate")
+_BATCH_BYTES = 3 << 18  # a smaller batch is classified in little more time than it takes to make
 _NO_TEXTS = Batch(Texts.of([]), True)
 
 
@@ -120,7 +121,8 @@ class Classifier(Opened):
         options = ClassifyOptions(texts=texts, **keywords)
         work = partial(self._predict, options.top, self._ids(options.among))
         with reading_with(options, self.origin.docs, texts) as reading, on_cluster(options.cluster):
-            parts = list(map_anywhere(work, read_inputs(texts, reading, "Classifying")))
+            batches = read_inputs(texts, replace(reading, string_bytes=_BATCH_BYTES), "Classifying")
+            parts = list(map_anywhere(work, batches))
         return parts[0] if len(parts) == 1 else Predictions.join(parts or [work(_NO_TEXTS)])
 
     @method_takes(ExplainLabelOptions)

@@ -95,7 +95,7 @@ def _form_of(option: Option) -> dict[str, Any]:
         return {"metavar": "FILE", "type": _text_in}
     if str(option.type).startswith("Inputs"):
         return {"metavar": "FILE", "type": PATH, "multiple": True}
-    if bool in types:
+    if types[0] is bool:
         return {"is_flag": True}
     if PathLike[str] in types:  # as typed, since a final slash names a folder
         return {"metavar": "FILE", "type": click.Path(readable=False)}

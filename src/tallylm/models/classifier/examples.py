@@ -101,11 +101,11 @@ class ShuffledExamples:
     def __init__(self, batches: Iterable[tuple[Texts, Ragged]], seed: int) -> None:
         data, sizes, labels, label_counts, hashes = ([] for _ in range(5))  # type: ignore[var-annotated]
         for texts, ids in batches:
-            pieces = list(texts)
+            pieces = list(map(bytes.strip, texts))
             digests = [xxhash.xxh3_64_intdigest(piece, seed % 2**64) for piece in pieces]
             hashes.append(scratch.keep(np.array(digests, np.uint64)))
             data.append(scratch.keep(np.frombuffer(b"".join(pieces), np.uint8)))
-            sizes.append(scratch.keep(texts.sizes))
+            sizes.append(scratch.keep(np.fromiter(map(len, pieces), np.int64, len(pieces))))
             labels.append(scratch.keep(ids.values))
             label_counts.append(scratch.keep(np.diff(ids.offsets)))
         self._offsets = _offsets(sizes)

@@ -35,7 +35,7 @@ from tallylm.models.classifier.training_set import SMALL_BYTES, TrainingSet
 _FOLDS, _FOLDS_OF_A_LARGE_SET = 5, 3
 _HELD_OUT_TEXTS = 2000  # further folds are trained until so many are held out
 _MOST_HELD_OUT_SCORES = 1 << 20
-_MOST_EPOCHS = 8
+_MOST_EPOCHS, _LAST_EPOCHS = 8, 2
 _LEAST_GAIN = 0.03  # of the held-out loss, for another epoch or for features that cost time
 _CHANCE = 3.0  # the nats that a useless input may gain by luck
 _DEFAULT_WEIGHT = 3.0  # of the SVM on content, where few texts can be held out
@@ -63,8 +63,7 @@ def fit(
     def finish(view: int) -> Fold:
         fold = Fold(data.views[view])
         fold.resume(duals[view])
-        for epoch in range(1 + (data.size < SMALL_BYTES)):
-            fold.train(seed + _MOST_EPOCHS + 1 + epoch)
+        fold.settle(_LAST_EPOCHS + 2 * (data.size < SMALL_BYTES), seed + _MOST_EPOCHS + 1)
         return fold
 
     folds = list(map_shards(finish, range(1 + bool(weights[_STYLE]))))

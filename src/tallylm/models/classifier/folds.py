@@ -123,6 +123,17 @@ class Fold:
             vectors, work = self.vectors(index)
             descend(self.svm, vectors, texts, work, self.duals[index], part.labels)
 
+    def settle(self, epochs: int, seed: int) -> None:
+        """Train some more, and take the mean of the weights after each pass, which is steadier."""
+        current = self.svm.matrix.weights, self.svm.biases
+        totals = [np.zeros_like(each) for each in current]
+        for epoch in range(epochs):
+            self.train(seed + epoch)
+            for total, each in zip(totals, current, strict=True):
+                total += each
+        for total, each in zip(totals, current, strict=True):
+            np.divide(total, epochs, out=each)
+
     def resume(self, duals: list[Duals]) -> None:
         """Go on from where another fold's training stands."""
         self.duals = duals

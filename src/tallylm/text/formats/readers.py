@@ -38,7 +38,6 @@ from tallylm.text.formats.sources import COLUMNAR, Source
 _ROWS_AT_ONCE = 4096
 _LISTING_METHODS = ("to_pylist", "to_list", "tolist")
 _FILE_NAME = re.compile(r".{1,1000}\.\w{1,8}")
-_STRING_BYTES = 3 << 16  # in a batch of strings
 _MANY_STRINGS = 1024
 _RECORD_READERS: dict[str, Callable[[Source, Reading], Iterator[Batch]]] = {
     "jsonl": read_jsonl,
@@ -78,8 +77,8 @@ def _read_inputs(
         for batch in batches:
             yield batch
             if batch.source is None and (size := len(batch.texts)):
-                fitting = _STRING_BYTES * size // (len(batch.texts.data) + 16 * size)
-                count = max(1, min(32 * count, fitting))
+                fitting = reading.string_bytes * size // (len(batch.texts.data) + 16 * size)
+                count = max(1, min(128 * count, fitting))
 
 
 def _read_mixed(

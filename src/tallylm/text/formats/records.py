@@ -190,6 +190,7 @@ class Reading:
     on_bad_record: Callable[[BadRecord], None] = _refuse
     follow_links: bool = False
     whole_files: bool = False  # a bad line costs its whole file, where that is the document
+    string_bytes: int = 3 << 16  # in a batch of strings from Python
     quiet: bool = False  # another pass follows, and will say what is left out
 
     @property
