@@ -18,12 +18,14 @@ nav:
   - Start:
       - Overview: index.md
       - Tutorial: tutorial.md
+      - Cleaning a crawl: cleaning.md
       - Coming from KenLM: kenlm.md
       - Coming from fastText: fasttext.md
   - Using a model:
       - Text and tokens: text.md
       - Evaluating: evaluating.md
       - Scoring and filtering: filtering.md
+      - Classifying and selecting: classifying.md
       - Generating: generating.md
       - Explaining and comparing: explaining.md
       - Python: python.md

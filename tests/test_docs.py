@@ -20,7 +20,7 @@ import pytest
 import tallylm
 from tallylm.cli.commands import app
 
-from support import held_out_prose, jsonl, prose, write
+from support import held_out_prose, jsonl, prose, topical, write
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
@@ -63,6 +63,17 @@ def example_files(tmp_path_factory):
     write(folder / "new.txt", held_out_prose()[:2000])
     records = [{"text": text, "lang": "en"} for text in held_out_prose().split("\n\n")]
     write(folder / "crawl.jsonl.gz", gzip.compress(jsonl(records).encode()))
+    posts = list(zip(*topical(60, 2), strict=True))
+    write(
+        folder / "posts.jsonl",
+        jsonl({"text": t, "topic": ["pets", "money"][y == "t1"]} for t, y in posts),
+    )
+    rated = [{"text": text, "quality": "good"} for text in prose()[:9000].split("\n\n")]
+    rated += [{"text": text, "quality": "junk"} for text, _ in posts]
+    (
+        write(folder / "rated.jsonl", jsonl(rated[::2])),
+        write(folder / "rated-test.jsonl", jsonl(rated[1::2])),
+    )
     tallylm.fit(folder / "notes", output=folder / "notes.tally")
     return folder
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from tallylm._base.arrays import Array
 from tallylm._base.errors import ModelFileError, OptionError, require
@@ -387,7 +387,7 @@ class Model(Opened):
         return self._scorers[recency]
 
     def _paired(self, against: "Model | None", recency: bool | None) -> Scorer:
-        problem = "--against takes a language Model, which `load` gives"
+        problem = "--against takes a Model, which `load` gives"
         require(isinstance(against, Model | None), problem)
         return Scorer(self._scorer(recency), against._scorer(recency) if against else None)
 
@@ -433,7 +433,7 @@ def load(path: Output, **keywords: Any) -> Model | Any:
     if isinstance(core, Labeller):
         from tallylm.api.classifier import Classifier
 
-        return Classifier(core, origin, **file)
+        return cast(Any, Classifier)(core, origin, **file)  # so that editors offer `Model`
     return Model(core, origin, **file)
 
 
