@@ -47,7 +47,7 @@ def test_features_are_those_of_a_slow_reading(text):
             padded = f" {token} "
             ngrams.update(padded[i : i + 3] for i in range(len(token)))
             ngrams.update([padded[:4], padded[-4:]][: 1 + (len(token) > 2)])
-            ngrams.update(character for character in token if character >= "\u2000")
+            ngrams.update(character for character in token if not character.isascii())
     found = counts_by_kind(" ".join(tokens))
     assert found[features.WORD] == sorted(words.values())
     assert found[features.NGRAM] == sorted(ngrams.values())

@@ -40,7 +40,6 @@ FACTS = 3  # of a token, for its pairs: hashes of its letters and its shape, and
 
 _PLANE = 0x10000
 _IN_WORD = 1 << 32
-_SYMBOLS = np.uint64(0x2000)  # from here on, one character says enough to be a feature
 _SPACE = np.uint64(32)
 _DAMPED = frozen([0, *(1 + np.log(np.arange(1, 256)))], np.float32)
 
@@ -233,8 +232,8 @@ def fill_facts(reader: Reader, index: int, stop: int, unit: int) -> None:
 def fill_features(reader: Reader, index: int, stop: int, features: Array, count: int) -> int:
     """Write a token's words and n-grams after so many features, and return the new number.
 
-    With a space at each end, it gives every trigram, and its first and last 4-gram. More n-grams
-    would add time and no accuracy. A token of one character is just a word.
+    With a space at each end, every trigram is one, and its first and last 4-gram. So does each
+    character outside ASCII. More n-grams would add time and little accuracy. A token of one character is just a word.
     """
     lower, _, _, length = _character(reader, index)
     if index + length >= stop:
@@ -255,8 +254,7 @@ def fill_features(reader: Reader, index: int, stop: int, features: Array, count:
         if seen == 3 or index >= stop:
             write(features, count, _address(scramble(window), NGRAM))
             count += 1
-        if lower >= _SYMBOLS:
-            write(features, count, _address(scramble(lower), NGRAM))
-            count += 1
+        write(features, count, _address(scramble(lower), NGRAM))
+        count += lower >= 128
         index += length
     return count

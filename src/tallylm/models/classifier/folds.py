@@ -26,7 +26,7 @@ _KIND_SCALES = np.ones(KINDS, np.float32)
 _KIND_SCALES[[NGRAM, WORD_PAIR]] = 0.65, 0.6
 _UNKNOWN_MASS = 0.03  # of a rare word's
 _PIVOT = 0.1  # of the median text's mass; it keeps a very short text from looking sure
-_SMOOTHING = 0.05  # of naive Bayes' counts
+_SMOOTHING = 0.02  # of naive Bayes' counts
 
 
 class Part(NamedTuple):

@@ -132,8 +132,9 @@ def _flush(table: Table, queue: Queue, size: int, scores: Array, masses: Array) 
         bits, value = read(table.cells, read(queue.slots, index)), read(queue.values, index)
         is_found = bits >> np.uint64(CHECK_SHIFT) == _cell_check(read(queue.addresses, index))
         cell = choose(is_found, int64(bits) & (1 << CHECK_SHIFT) - 1, 0)
-        known += (value * np.float32(cell & (1 << SIZE_SHIFT) - 1)) ** 2
-        unknown += value * value * np.float32(cell == 0)
+        scale = cell & (1 << SIZE_SHIFT) - 1
+        known += (value * np.float32(scale)) ** 2
+        unknown += value * value * np.float32((1 << SIZE_SHIFT) - scale >> SIZE_SHIFT)  # no branch
         if table.is_binary:
             second += value * high_half(cell >> START_SHIFT - 16)
             continue
@@ -186,7 +187,7 @@ def _add_records(
         is_found = read(records, record) == _record_check(read(reader.addresses, unit))
         for fact in range(FACTS):
             write(reader.facts, unit * FACTS + fact, read(records, record + _FACTS + fact))
-        value = damped(choose(is_found, read(reader.counts, unit), 0))
+        value = damped(read(reader.counts, unit) * is_found)
         both = int64(read(records, record + _MASSES))
         known += value * value * high_half(both << 16)
         unknown += value * value * high_half(both)
