@@ -186,11 +186,12 @@ def test_a_label_stays_text_in_a_spreadsheet_a_page_and_a_terminal(cli):
 
 
 def test_limiting_the_labels_renormalises(model):
-    found = model.classify(NEW_TEXTS, among=["T2", "t0"])
+    found = model.classify(NEW_TEXTS, among={"T2", "t0"})
     chosen = model.probabilities(NEW_TEXTS)[:, [0, 2]]
     assert found.label.tolist() == np.array(["t0", "t2"])[chosen.argmax(axis=1)].tolist()
     assert found.probability == pytest.approx(chosen.max(axis=1) / chosen.sum(axis=1))
     assert len(model.classify([])) == 0
+    assert list(found[1:3]) == [found[1], found[2]]
 
 
 def test_a_folder_is_not_classified_twice(cli, model):
@@ -334,3 +335,43 @@ def test_scikit_learn():
     )
     matrix = np.array([is_t0, ~is_t0, is_t0 & False, is_t0]).T.astype(int)
     assert np.mean(TextClassifier().fit(TEXTS, matrix).predict(TEXTS) == matrix) > 0.98
+
+
+@pytest.mark.parametrize(
+    "places", ["like -o like/", "like/new.jsonl -o like", "like -o a/ --dropped like/", "like -o like/b.jsonl"]
+)
+def test_select_never_writes_among_its_examples(cli, model, places):
+    write("like/new.jsonl", jsonl(RECORDS))
+    assert "among the examples" in cli.refuses("select", "new.jsonl", "--keep", 0.2, "--like", *places.split())
+    for like in (["like/new.jsonl"], "like"):
+        with pytest.raises(tallylm.OptionError, match="among the examples"):
+            tallylm.select("new.jsonl", "like/new.jsonl", like=like, keep=0.2)
+    with pytest.raises(tallylm.InputError, match="there is no file"):
+        tallylm.select("new.jsonl", "out.jsonl", like="lkie.txt", keep=0.2)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+@pytest.mark.parametrize("limit", [{"keep": 0.6}, {"min_probability": 0.1}])
+def test_stored_labels_give_the_models_choice_or_a_refusal(model, limit, suffix):
+    options = {"label": "__label__t1", **limit}
+    model.classify_files("new.jsonl", f"all.{suffix}", top=3)
+    reused = tallylm.filter_scored(Path(f"all.{suffix}"), **options)
+    assert reused.mask.tolist() == model.filter(NEW_TEXTS, **options).mask.tolist()
+    model.classify_files("new.jsonl", f"best.{suffix}")
+    with pytest.raises(tallylm.InputError, match="holds no probability"):
+        tallylm.filter_scored(Path(f"best.{suffix}"), **options)
+
+
+def test_a_matrix_of_labels_has_a_column_for_each(fitted):
+    matrix = pd.get_dummies(LABELS).astype(int)
+    for labels in (matrix, matrix.to_numpy(), pd.DataFrame(LABELS)):
+        classifier = tallylm.fit(TEXTS, labels=labels, seed=np.int64(0))
+        assert np.array_equal(classifier.probabilities(TEXTS), fitted.probabilities(TEXTS))
+    with pytest.raises(tallylm.InputError, match="a row of 0 and 1"):
+        tallylm.fit(TEXTS, labels=matrix.to_numpy().tolist())
+
+
+def test_a_classifier_from_folders_is_tested_on_records(cli, model):
+    save_in_every_form()
+    cli("fit", "folders", "--label", "folder", "-o", "f.tally")
+    assert cli("eval", "f.tally", "new.jsonl") == cli("eval", "m.tally", "new.jsonl")

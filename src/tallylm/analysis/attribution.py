@@ -116,7 +116,7 @@ def attribute(model: Labeller, name: str, parts: Iterable[Texts], label: int | N
     """For this label, or else for each text's likeliest."""
     texts: list[bytes] = []
     for part in parts:
-        texts += filter(bytes.strip, part)
+        texts += part
         if len(texts) > MAX_DOCUMENTS or sum(map(len, texts)) > MAX_BYTES:
             raise InputError(
                 f"explain takes up to {MAX_DOCUMENTS:,} documents and {MAX_BYTES:,} bytes; "

@@ -45,9 +45,11 @@ from tallylm.evaluation.predictions import Predictions, predict
 from tallylm.interface import Stored
 from tallylm.models.classifier.base import Labeller
 from tallylm.text.documents import Texts
+from tallylm.text.filler import blank
 from tallylm.text.formats.readers import Inputs, read_inputs
 from tallylm.text.formats.records import Batch
 from tallylm.text.framing import normalize
+from tallylm.text.labels import FILE, FOLDER, MARK, listed_labels
 from tallylm.text.labels import Label, Labelled, find_label, name_of, read_labelled, without_marks
 
 if TYPE_CHECKING:
@@ -145,7 +147,7 @@ class Classifier(Opened):
         with self._unchanged(), reading_with(options, self.origin.docs, texts) as reading:
             form = "nfc" if self.kind == CLASSIFIER else "none"
             batches = map(without_marks, read_inputs(texts, reading))
-            parts = (normalize(batch.texts, form) for batch in batches)
+            parts = (normalize(_filled(batch), form) for batch in batches)
             found = attribution.attribute(self.core, self.name, parts, label)
         if output is not None:
             pages.write_page(Path(output), found.page())
@@ -219,7 +221,9 @@ class Classifier(Opened):
         positive = evaluation.positive_of(self.core, options.positive)
         with reading_with(options, "line", texts) as reading, on_cluster(options.cluster):
             field = options.label or self.origin.field
-            batches = read_labelled(texts, reading, field, options.labels, self._docs(options.docs))
+            # Records have a field of their own, though the training text had none.
+            record_field = "label" if not options.label and field in (FILE, FOLDER, MARK) else None
+            batches = read_labelled(texts, reading, field, options.labels, self._docs(options.docs), record_field)
             judged = map_anywhere(partial(self._judge, positive), batches)
             return evaluation.summarise(self.core, positive, judged)
 
@@ -251,7 +255,7 @@ class Classifier(Opened):
         return chosen or self.origin.folder_docs
 
     def _ids(self, labels: Label | Sequence[Label] | None) -> list[int]:
-        listed = [] if labels is None else np.array(labels, object).ravel()
+        listed = [] if labels is None else listed_labels(labels)
         return sorted({find_label(self.core.labels, label) for label in listed})
 
     def _predict(self, top: int | None, among: Sequence[int], batch: Batch) -> Predictions:
@@ -289,6 +293,11 @@ class Classifier(Opened):
 
         def __getattr__(self, name: str) -> NoReturn:
             raise AttributeError(f"a classifier has no {name!r}; it has classify and filter")
+
+
+def _filled(batch: Batch) -> Texts:
+    """Less a file's blank lines. Strings from Python all stay, so that results line up."""
+    return batch.texts[~blank(batch.texts)] if batch.source else batch.texts
 
 
 def _columns(work: Callable[[Batch], Predictions], prefix: str, batch: Batch) -> dict[str, Array]:
@@ -368,14 +377,18 @@ class _SeenLabels:
         if len(names) >= self._records > 20 and not self.several:
             raise InputError("no two records have the same label; is --label the right field?")
         for alike in _alike(names):
-            progress.warn(f"The labels {alike} differ only in letter case, and are kept apart.")
+            progress.warn(f"The labels {alike} are spelled almost alike, and are kept apart.")
             break
         ids = np.empty(len(names), np.int32)
         ids[[self._numbers[name] for name in names]] = np.arange(len(names))
         return names, ids
 
 
+def _folded(name: str) -> str:
+    return name.lower().removesuffix(".0")
+
+
 def _alike(names: Iterable[str]) -> Iterator[str]:
-    for folded, count in Counter(name.lower() for name in names).items():
+    for folded, count in Counter(map(_folded, names)).items():
         if count > 1:
-            yield " and ".join(repr(name[:40]) for name in names if name.lower() == folded)
+            yield " and ".join(repr(name[:40]) for name in names if _folded(name) == folded)

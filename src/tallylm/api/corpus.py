@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tallylm import __version__
+from tallylm._base import progress
 from tallylm._base.errors import InputError, require
 from tallylm._base.options import takes
-from tallylm._io.files import Output, refuse_overwriting
+from tallylm._io.files import Output, is_within, refuse_overwriting
 from tallylm._runtime.parallel import on_cluster
 from tallylm.api.corpus_options import (
     AnnotateOptions,
@@ -28,7 +29,7 @@ from tallylm.text.formats.outputs import Job, Kind, check_output
 from tallylm.text.formats.readers import Inputs, column_values, is_table, read_inputs, rows_of
 from tallylm.text.formats.records import Batch, RecordError, find_field
 from tallylm.text.formats.sources import Source, format_of
-from tallylm.text.labels import name_of
+from tallylm.text.labels import listed_labels, name_of
 
 if TYPE_CHECKING:  # imported on first use, so that scoring starts sooner
     from tallylm.corpus.filter import Judge
@@ -51,11 +52,14 @@ def filter_scored(files: Inputs, output: Output | None = None, **keywords: Any) 
     options = FilterScoredOptions(files=files, output=output, **keywords)
     rating, prefix, names = by_bits(options, None, True), options.prefix, []
     if options.label is not None:
-        names = list(map(name_of, np.array(options.label, object).ravel()))
+        names = list(map(name_of, listed_labels(options.label)))
         fields = [f"{prefix}label", f"{prefix}probability"]
-        stored = partial(stored_probabilities, names, prefix)
+        stored = partial(stored_probabilities, names, prefix, options.least_probability or 0)
         rating = ByProbability(stored, options.least_probability, fields)
-    return filtered(options, rating, lambda: names)
+    report = filtered(options, rating, lambda: names)
+    if names and not report.kept:
+        progress.warn(f"Kept nothing. Is {names[0]!r} spelled as in the records?")
+    return report
 
 
 def by_bits(options: BitsOptions, scorer: Scorer | None, reuse_scores: bool) -> "Rating":
@@ -87,6 +91,9 @@ def filtered(
         _refuse_side_files_among([*jobs, *(rest or ())], options.rejects, reasons)
         if reasons:
             require(format_of(reasons) == "jsonl", "the name of --reasons must end in .jsonl")
+            require(not is_within(reasons, paths), f"{reasons} is an input or in an input folder")
+            if jobs[0].mirrors:  # it may lie in the output folder
+                Path(output).mkdir(parents=True, exist_ok=True)
             check_output(reasons, Kind.JSON, [source.path for source in sources])
         reading = replace(reading, other_fields=[*filter(None, [options.by]), *rating.fields])
         folder = Path(output) if jobs[0].mirrors else None

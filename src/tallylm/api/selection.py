@@ -1,6 +1,7 @@
 """Selecting the records of a pool that are most like some examples."""
 
 import os
+import re
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -8,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from tallylm._base.arrays import Array
-from tallylm._base.errors import InputError
+from tallylm._base.errors import InputError, require
 from tallylm._base.options import takes
-from tallylm._io.files import STANDARD_STREAM, Output, refuse_overwriting
+from tallylm._io.files import STANDARD_STREAM, Output, is_within, refuse_overwriting
 from tallylm.api.corpus import filtered, rereadable_texts
 from tallylm.api.corpus_options import SelectOptions
 from tallylm.api.reading import as_paths, paths_among, reading_with
@@ -21,7 +22,9 @@ from tallylm.models.classifier.likeness import Likeness, fit_likeness, sample_of
 from tallylm.text.formats.folders import list_sources
 from tallylm.text.formats.outputs import first_pass, rereadable
 from tallylm.text.formats.readers import Inputs, read_inputs, read_sources
-from tallylm.text.formats.records import Batch, Reading
+from tallylm.text.formats.records import BadRecord, Batch, Reading
+
+_FILE_NAME = re.compile(r"\S+\.(txt|jsonl?|[ct]sv|parquet|arrow)(\.\w+)?", re.IGNORECASE)
 
 
 @takes(SelectOptions)
@@ -38,15 +41,18 @@ def select(files: Inputs, output: Output | None = None, **keywords: Any) -> Filt
     options = SelectOptions(files=files, output=output, **keywords)
     like = options.like if output is None else _files_or_texts(options.like)
     pool = rereadable_texts(files) if output is None else as_paths(files)
-    written = (output, options.dropped, options.reasons, options.rejects)
-    refuse_overwriting(paths_among(like), [Path(path) for path in written if path])
     with ExitStack() as stack:
         # Bad records of the pool are set aside by the pass that copies.
         with reading_with(options, "line", pool, sets_aside=False) as reading:
-            sources = None
+            sources, written = None, [Path(p) for p in (options.reasons, options.rejects) if p]
             if output is not None:
                 sources = stack.enter_context(rereadable(list_sources(pool, reading)))
-                plan_filtering(sources, output, options.dropped, pool)
+                jobs, rest = plan_filtering(sources, output, options.dropped, pool)
+                written += [job.path for job in (*jobs, *(rest or ())) if job.path]
+            for path in written:
+                is_apart = not is_within(path, paths_among(like))
+                require(is_apart, f"{path} is among the examples of --like; write elsewhere")
+            refuse_overwriting(paths_among(like), written)
             examples = _examples(like, reading, options)
             once = first_pass(reading)
             batches = (
@@ -59,8 +65,13 @@ def select(files: Inputs, output: Output | None = None, **keywords: Any) -> Filt
 
 
 def _files_or_texts(like: Any) -> Any:
-    """Where the pool is named by strings, one string that names a file is that file."""
-    return Path(like) if isinstance(like, str) and os.path.exists(like) else like  # noqa: PTH110
+    """Where the pool is named by strings, those that name files, or look as if they did, are too."""
+    listed = [like] if isinstance(like, str) else like
+    are_names = isinstance(listed, list | tuple) and all(
+        isinstance(each, str) and (os.path.exists(each) or _FILE_NAME.fullmatch(each))  # noqa: PTH110
+        for each in listed
+    )
+    return list(map(Path, listed)) if are_names else like
 
 
 def _examples(like: Inputs, reading: Reading, options: SelectOptions) -> list[bytes]:
@@ -68,13 +79,15 @@ def _examples(like: Inputs, reading: Reading, options: SelectOptions) -> list[by
     paths = paths_among(like)
     docs = options.docs or ("file" if any(path.is_dir() for path in paths) else "line")
     form = reading.format if STANDARD_STREAM in paths else None
-    reading = Reading(
-        docs, reading.field, reading.encoding, (), form, follow_links=reading.follow_links
-    )
+    reading = replace(reading, docs=docs, include=(), format=form, on_bad_record=_refuse)
     examples = sample_of((batch.texts for batch in read_inputs(like, reading)), options.seed)
     if not examples:
         raise InputError("--like has no text")
     return examples
+
+
+def _refuse(bad: BadRecord) -> None:
+    raise InputError(f"{bad.source.name}, line {bad.line}: {bad.reason}")
 
 
 def _rated(likeness: Likeness, batch: Batch) -> Array:

@@ -160,14 +160,15 @@ def filter_(model: str, files: list[Path], as_json: bool, **options: Any) -> Non
     """
     from tallylm.api.model import names_model
 
-    if options["reuse_scores"] and not names_model(model):
+    if options["reuse_scores"] and (options["label"] or not names_model(model)):
+        files = list(files) if names_model(model) else [Path(model), *files]
         needing_model = {
             n: options.pop(n) for n in ("against", "tokens", "loops", "device", "recency")
         }
         if extra := given(needing_model):
             raise click.UsageError(f"--{min(extra)} needs MODEL")
         del options["reuse_scores"]
-        report = tallylm.filter_scored([Path(model), *files], **given(options))
+        report = tallylm.filter_scored(files, **given(options))
     elif not files:
         raise click.UsageError("name a MODEL and at least one FILE")
     else:

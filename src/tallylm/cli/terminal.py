@@ -12,7 +12,8 @@ import click
 
 import tallylm
 
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a label could steer the terminal
+# A label could steer the terminal.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 Step = TypeVar("Step")
 
 

@@ -1,5 +1,6 @@
 """What `filter` ranks records by: a language model's bits a byte, or a label's probability."""
 
+import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -15,7 +16,7 @@ from tallylm.evaluation.metrics import Scorer, score_batch
 from tallylm.interface import BatchScorer
 from tallylm.text.documents import Texts
 from tallylm.text.formats.records import Batch, RecordError, find_field
-from tallylm.text.labels import name_of
+from tallylm.text.labels import MARK, name_of
 
 _TOLERANCE = 0.002  # for rounded scores, and for a network on another device
 
@@ -51,17 +52,38 @@ class ByProbability:
 
     def __call__(self, batch: Batch, blanks: Array) -> tuple[Array, Array]:
         scores = self.score(batch)
-        is_low = (scores < self.limit) | np.isneginf(scores)
-        return scores, is_low * np.uint8(Decision.TOO_LOW)
+        return scores, (scores < self.limit) * np.uint8(Decision.TOO_LOW)
 
 
-def stored_probabilities(names: Sequence[str], prefix: str, batch: Batch) -> Array:
-    """What `classify` wrote, and -inf where it chose another label."""
-    records, wanted = batch.fields(), {name.lower() for name in names}
+def stored_probabilities(names: Sequence[str], prefix: str, least: float, batch: Batch) -> Array:
+    """What `classify` wrote. A label that it left out must be known to lie below `least`."""
+    records, wanted = batch.fields(), set(map(_key_of, names))
     labels = field_values(batch, records, f"{prefix}label")
-    is_wanted = np.array([name_of(label).lower() in wanted for label in labels], np.bool_)
-    stored = _numbers(batch, records, f"{prefix}probability", ~is_wanted)
-    return np.where(is_wanted, stored, -np.inf)
+    best = _numbers(batch, records, f"{prefix}probability", np.zeros(len(records), np.bool_))
+    shares = np.empty(len(records))
+    for row, record in enumerate(records):
+        try:
+            lists = [_as_list(record.get(prefix + name)) for name in ("labels", "probabilities")]
+            pairs = [(labels[row], best[row]), *zip(*lists, strict=True)]
+            stored = {_key_of(label): float(probability) for label, probability in pairs}
+        except (TypeError, ValueError):
+            raise InputError(f"{batch.where(row)}: {prefix}labels is not as written") from None
+        if not wanted & stored.keys() and least < 0.5 and least <= min(stored.values()):
+            raise InputError(
+                f"{batch.where(row)} holds no probability of {names[0]!r}; give a "
+                "--min-probability of 0.5 or more and no --keep, or classify with a higher --top"
+            )
+        shares[row] = min(1, sum(stored.get(key, 0) for key in wanted))
+    return shares
+
+
+def _key_of(label: Any) -> str:
+    """Less the marks that fastText and our CSV put before it."""
+    return name_of(label).lower().removeprefix("'").removeprefix(MARK)
+
+
+def _as_list(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value or []
 
 
 def _numbers(batch: Batch, records: list[dict[str, Any]], field: str, skipped: Array) -> Array:

@@ -91,7 +91,7 @@ def judge(model: Labeller, positive: int | None, labelled: Labelled) -> Judged:
         for row, labels in enumerate(labelled.labels[first : first + len(texts)]):
             for name in map(name_of, labels):
                 if name not in numbers:
-                    numbers[name] = numbers.get(match_name(model.labels, name) or "", -1)
+                    numbers[name] = _number_of(name, model.labels)
                 if numbers[name] < 0:
                     strangers[name] += 1
                 else:
@@ -107,6 +107,12 @@ def judge(model: Labeller, positive: int | None, labelled: Labelled) -> Judged:
         )
     hits, confidences, counts, is_positive, shares = map(np.concatenate, zip(*parts, strict=True))
     return Judged(hits, confidences, counts.sum(axis=0), strangers, is_positive, shares)
+
+
+def _number_of(name: str, labels: Sequence[str]) -> int:
+    """In another letter case, or as pandas writes a whole number; else -1."""
+    spellings = (match_name(labels, each) for each in (name, name.removesuffix(".0"), name + ".0"))
+    return next((labels.index(found) for found in spellings if found is not None), -1)
 
 
 def positive_of(model: Labeller, positive: Label | None) -> int | None:

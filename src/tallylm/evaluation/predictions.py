@@ -48,7 +48,9 @@ class Predictions:
     def __len__(self) -> int:
         return len(self.label)
 
-    def __getitem__(self, text: int) -> Prediction:
+    def __getitem__(self, text: int | slice) -> Any:
+        if isinstance(text, slice):
+            return Predictions(*(column[text] for column in self.columns().values()))
         return Prediction(self.label.item(text), self.probability.item(text))
 
     def __iter__(self) -> Iterator[Prediction]:

@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import unicodedata
+from contextlib import suppress
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice, tee
@@ -60,6 +62,14 @@ def find_label(names: Sequence[str], label: Label) -> int:
     return names.index(found)
 
 
+def listed_labels(labels: Any) -> list[Label]:
+    """One label, or any collection of them."""
+    is_one = isinstance(labels, str) or not isinstance(labels, Iterable)
+    listed = list(map(_plain, [labels] if is_one else labels))
+    require(listed, "give at least one label")
+    return listed
+
+
 def without_marks(batch: Batch) -> Batch:
     """Lines of plain text less fastText's labels, which would give the answer away."""
     if batch.records or batch.source is None or MARK.encode() not in batch.texts.data:
@@ -77,28 +87,42 @@ def read_labelled(
     field: str,
     labels: Iterable[Any] | None = None,
     folder_docs: str | None = None,
+    record_field: str | None = None,
 ) -> Iterator[Labelled]:
     """`labels` has one entry for each text. Without it, `field` says where they are.
 
     A file that is labelled by its folder is one document, unless `folder_docs` says otherwise.
+    `record_field` replaces `field` for the records that have it.
     """
     if labels is not None:
         is_listed = isinstance(labels, Iterable) and not isinstance(labels, str | bytes | Mapping)
         require(is_listed, "labels takes one label for each text; to name a field, use label=")
-        return _zipped(read_inputs(texts, reading, "Reading"), items_of(labels))
+        return _zipped(read_inputs(texts, reading, "Reading"), _by_text(labels))
+    require(field.lower() != reading.field.lower(), f"--label names the text itself, {field!r}")
     if is_table(texts):
-        return _zipped(read_inputs(texts, reading), column_values(texts, field))
+        return _zipped(read_inputs(texts, reading), column_values(texts, record_field or field))
     items = iter(values_of(texts, reading.field))
     first = list(islice(items, 1))
     items = chain(first, items)
     if first and isinstance(first[0], os.PathLike):
-        return _from_files(list(items), reading, field, folder_docs)
+        return _from_files(list(items), reading, field, folder_docs, record_field or field)
     if first and isinstance(first[0], str):
         if MARK not in first[0]:
             raise InputError("strings have no fields; give labels=, with one for each text")
         return (_marked(batch, reading) for batch in read_inputs(items, reading))
     items, records = tee(items)
-    return _zipped(read_inputs(items, reading), (_field_of(record, field) for record in records))
+    return _zipped(read_inputs(items, reading), (_field_of(record, record_field or field) for record in records))
+
+
+def _by_text(labels: Any) -> Iterable[Any]:
+    """A matrix of 0 and 1 has a column for each label, which a table names."""
+    if len(getattr(labels, "shape", ())) != 2:
+        return items_of(labels)
+    matrix = np.asarray(labels.toarray() if hasattr(labels, "toarray") else labels)
+    if matrix.shape[1] == 1 or not np.isin(matrix, [0, 1]).all():
+        return items_of(matrix)
+    names = np.array(list(getattr(labels, "columns", range(matrix.shape[1]))), object)
+    return (names[row] for row in matrix.astype(np.bool_))
 
 
 def _field_of(record: Any, field: str) -> Any:
@@ -135,8 +159,14 @@ def _labels_in(value: Any) -> tuple[Label, ...]:
     if type(value) is int:
         return (value,)
     if isinstance(value, list | tuple | set | frozenset) or np.ndim(value) > 0:
-        return tuple(dict.fromkeys(label for item in value for label in _labels_in(item)))
-    value = value.strip() if isinstance(value, str) else _plain(value)
+        labels = [label for item in value for label in _labels_in(item)]
+        if len(labels) > 2 and set(labels) <= {0, 1}:
+            raise RecordError("its label is a row of 0 and 1; list the labels that it has")
+        return tuple(dict.fromkeys(labels))
+    if isinstance(value, str) and value.startswith('["'):  # a list, as a CSV cell holds one
+        with suppress(ValueError):
+            return _labels_in(json.loads(value))
+    value = unicodedata.normalize("NFC", value.strip()) if isinstance(value, str) else _plain(value)
     if is_null(value) or value == "":
         raise RecordError("its label is missing")
     if not isinstance(value, Label):
@@ -147,7 +177,7 @@ def _labels_in(value: Any) -> tuple[Label, ...]:
 
 
 def _from_files(
-    paths: list[Path], reading: Reading, field: str, folder_docs: str | None
+    paths: list[Path], reading: Reading, field: str, folder_docs: str | None, record_field: str
 ) -> Iterator[Labelled]:
     sources = list_sources(paths, reading)
     folders = _folder_names(sources)
@@ -161,7 +191,7 @@ def _from_files(
             yield from (_marked(batch, reading) for batch in batches)
         elif not is_plain:
             for batch in read_sources([source], reading, "Reading"):
-                yield _from_records(batch, reading, field, names.get(place or ""))
+                yield _from_records(batch, reading, record_field, names.get(place or ""))
         elif place or in_folders:
             docs = reading.docs if place == FILE else folder_docs or "file"
             for batch in read_sources([source], replace(reading, docs=docs)):

@@ -112,6 +112,18 @@ def test_a_saved_or_pickled_classifier_is_the_same(topics, here):
         assert np.array_equal(copy.probabilities(texts), topics.probabilities(texts))
 
 
+def test_near_copies_do_not_flatter_the_held_out_accuracy():
+    texts, labels = topical(300, 2, share=0)
+    copies = [text.upper() + " !" for text in texts]
+    assert tallylm.fit(texts + copies, labels=labels * 2).info()["held_out_accuracy"] < 0.6
+
+
+def test_repetition_is_not_length():
+    texts = topical(400, 1)[0]
+    classifier = tallylm.fit(texts, labels=[len(set(text.split())) > 6 for text in texts])
+    assert not classifier.classify(" ".join(texts[0].split()[:1] * 50)).label[0]
+
+
 def test_a_thousand_labels():
     texts, labels = topical(4000, 1000, share=0.6)
     classifier = tallylm.fit(texts, labels=labels)

@@ -4,6 +4,7 @@ A block stores each token's features once, and each text as a list of units. Blo
 they are made on any thread or worker, and read from disk in order if memory is short.
 """
 
+import string
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
@@ -37,6 +38,8 @@ from tallylm.tables.counts import Counts
 from tallylm.text.documents import Texts
 
 _BLOCK_BYTES = 1 << 20
+_LOWER_CASE = bytes(range(256)).lower()
+_NOT_LETTERS = (string.punctuation + string.whitespace).encode()
 _TALLY_BITS = np.uint64(22)
 
 
@@ -90,7 +93,7 @@ class Tokens(NamedTuple):
 class EncodedBlock(NamedTuple):
     labels: Ragged
     ranks: Array
-    lengths: Array  # int64[texts], in tokens
+    lengths: Array  # int64[texts]: the distinct tokens, which repetition cannot add to
     views: tuple[Encoded, Encoded]
     tokens: Tokens
 
@@ -102,7 +105,7 @@ class ShuffledExamples:
         data, sizes, labels, label_counts, hashes = ([] for _ in range(5))  # type: ignore[var-annotated]
         for texts, ids in batches:
             pieces = list(map(bytes.strip, texts))
-            digests = [xxhash.xxh3_64_intdigest(piece, seed % 2**64) for piece in pieces]
+            digests = [_digest(piece, int(seed) % 2**64) for piece in pieces]
             hashes.append(scratch.keep(np.array(digests, np.uint64)))
             data.append(scratch.keep(np.frombuffer(b"".join(pieces), np.uint8)))
             sizes.append(scratch.keep(np.fromiter(map(len, pieces), np.int64, len(pieces))))
@@ -142,6 +145,13 @@ class ShuffledExamples:
         hashes = self._hashes[part]
         rows: Array = np.flatnonzero((hashes >= np.uint64(low)) & (hashes <= np.uint64(high)))
         return rows + int(part.start)
+
+
+def _digest(text: bytes, seed: int) -> int:
+    """The low half picks a fold. It ignores case and punctuation, so near copies share one."""
+    letters = text.translate(_LOWER_CASE, _NOT_LETTERS)
+    whole, rough = (xxhash.xxh3_64_intdigest(each, seed) for each in (text, letters or text))
+    return whole >> 32 << 32 | rough >> 32
 
 
 def _spent(parts: list[Array]) -> Iterator[Array]:
@@ -224,8 +234,8 @@ def _list_units(
     spans: Array,
 ) -> None:
     for text in range(len(starts)):
-        tokens = lengths[text] = find_tokens(reader, starts[text], stops[text])
-        distinct = count_tokens(reader, tokens)
+        tokens = find_tokens(reader, starts[text], stops[text])
+        distinct = lengths[text] = count_tokens(reader, tokens)
         for unit in range(distinct):
             start, stop = span_of(reader, unit)
             fill_facts(reader, start, stop, unit)

@@ -57,6 +57,7 @@ class Likeness:
 
 def _hashes(texts: Iterable[bytes], seed: int) -> Array:
     """Of the part that a sample holds, so that a text and its part share a fold."""
+    seed = int(seed)
     digests = [xxhash.xxh3_64_intdigest(text[: _SAMPLED_BYTES - 4], seed % 2**64) for text in texts]
     return np.array(digests, np.uint64)
 

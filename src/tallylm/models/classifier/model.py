@@ -1,6 +1,6 @@
 """Our classifier: a table from words and character n-grams to a weight for each label.
 
-    logits = trust * (content / |content| + style / |style| + bias + slope * log(1 + tokens))
+    logits = trust * (content / |content| + style / |style| + bias + slope * log(1 + distinct tokens))
 
 `content` and `style` sum the rows of a text's features, and `|…|` is the length of the vector of
 those features. `trust` is 1 unless the text has far fewer known features than held-out texts had.

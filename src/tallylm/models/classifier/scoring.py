@@ -76,7 +76,7 @@ class Output(NamedTuple):
     pivots: Array  # float32[views]: what every text adds to it
     biases: Array  # float32[labels]
     slopes: Array  # float32[labels]
-    lengths: Array  # float32[2]: the range of log(1 + tokens) that the slopes hold for
+    lengths: Array  # float32[2]: the range of log(1 + distinct tokens) that the slopes hold for
     usual_known: Array  # float32[1]: few held-out texts had a lower share of known mass
 
 
@@ -274,7 +274,7 @@ def fill_logits(
         for kind in range(*_pair_kinds(table)):
             units, view = count_pairs(reader, tokens, kind, distinct), int64(kind >= SHAPE_PAIR)
             _add_pairs(table, reader, queue, distinct, units, scores[view], masses[2 - view])
-        _write_logits(output, sums, tokens, logits[text])
+        _write_logits(output, sums, distinct, logits[text])
 
 
 @kernel

@@ -31,7 +31,7 @@ _SAMPLED_BLOCKS, _MOST_RECORD_WORDS = 32, 3 << 20
 
 class TrainingSet(NamedTuple):
     views: Sequence[View]
-    lengths: Array  # float32[texts]: log(1 + tokens)
+    lengths: Array  # float32[texts]: log(1 + distinct tokens)
     label_counts: Array
     tokens: Tokens  # the common ones, commonest first
     size: int  # in bytes
