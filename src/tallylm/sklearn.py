@@ -1,6 +1,6 @@
 """tallylm's classifier as a scikit-learn estimator."""
 
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -53,7 +53,8 @@ class TextClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if len(self.classes_) < 2:
             raise InputError("y has one class, and a classifier needs at least two")
         with limit_threads(self._threads):
-            self.classifier_ = tallylm.fit(self._texts(X), labels=labels, seed=self.random_state)
+            fitted = tallylm.fit(self._texts(X), labels=labels, seed=self.random_state)
+        self.classifier_ = cast(tallylm.Classifier, fitted)
         return self
 
     def predict_proba(self, X: Inputs) -> Array:
@@ -82,7 +83,7 @@ class TextClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def _texts(self, X: Any) -> Any:
         """A column that another step has picked may come as a table or matrix of one."""
-        if len(shape := getattr(X, "shape", ())) == 2 and shape[1] == 1 and not hasattr(X, "nnz"):
+        if getattr(X, "shape", ())[1:] == (1,) and not hasattr(X, "nnz"):
             return np.asarray(X)[:, 0]
         return values_of(X, self.field) if is_table(X) else X
 

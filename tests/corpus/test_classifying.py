@@ -338,11 +338,19 @@ def test_scikit_learn():
 
 
 @pytest.mark.parametrize(
-    "places", ["like -o like/", "like/new.jsonl -o like", "like -o a/ --dropped like/", "like -o like/b.jsonl"]
+    "places",
+    [
+        "like -o like/",
+        "like/new.jsonl -o like",
+        "like -o a/ --dropped like/",
+        "like -o like/b.jsonl",
+    ],
 )
 def test_select_never_writes_among_its_examples(cli, model, places):
     write("like/new.jsonl", jsonl(RECORDS))
-    assert "among the examples" in cli.refuses("select", "new.jsonl", "--keep", 0.2, "--like", *places.split())
+    assert "among the examples" in cli.refuses(
+        "select", "new.jsonl", "--keep", 0.2, "--like", *places.split()
+    )
     for like in (["like/new.jsonl"], "like"):
         with pytest.raises(tallylm.OptionError, match="among the examples"):
             tallylm.select("new.jsonl", "like/new.jsonl", like=like, keep=0.2)

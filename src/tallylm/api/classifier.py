@@ -49,8 +49,18 @@ from tallylm.text.filler import blank
 from tallylm.text.formats.readers import Inputs, read_inputs
 from tallylm.text.formats.records import Batch
 from tallylm.text.framing import normalize
-from tallylm.text.labels import FILE, FOLDER, MARK, listed_labels
-from tallylm.text.labels import Label, Labelled, find_label, name_of, read_labelled, without_marks
+from tallylm.text.labels import (
+    FILE,
+    FOLDER,
+    MARK,
+    Label,
+    Labelled,
+    find_label,
+    listed_labels,
+    name_of,
+    read_labelled,
+    without_marks,
+)
 
 if TYPE_CHECKING:
     from tallylm.analysis.attribution import Attribution
@@ -223,7 +233,9 @@ class Classifier(Opened):
             field = options.label or self.origin.field
             # Records have a field of their own, though the training text had none.
             record_field = "label" if not options.label and field in (FILE, FOLDER, MARK) else None
-            batches = read_labelled(texts, reading, field, options.labels, self._docs(options.docs), record_field)
+            batches = read_labelled(
+                texts, reading, field, options.labels, self._docs(options.docs), record_field
+            )
             judged = map_anywhere(partial(self._judge, positive), batches)
             return evaluation.summarise(self.core, positive, judged)
 

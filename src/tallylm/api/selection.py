@@ -65,7 +65,7 @@ def select(files: Inputs, output: Output | None = None, **keywords: Any) -> Filt
 
 
 def _files_or_texts(like: Any) -> Any:
-    """Where the pool is named by strings, those that name files, or look as if they did, are too."""
+    """Where the pool is named by strings, those that name files, or seem to, are files too."""
     listed = [like] if isinstance(like, str) else like
     are_names = isinstance(listed, list | tuple) and all(
         isinstance(each, str) and (os.path.exists(each) or _FILE_NAME.fullmatch(each))  # noqa: PTH110

@@ -4,8 +4,8 @@ import json
 import os
 import re
 import unicodedata
-from contextlib import suppress
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice, tee
 from pathlib import Path
@@ -111,7 +111,10 @@ def read_labelled(
             raise InputError("strings have no fields; give labels=, with one for each text")
         return (_marked(batch, reading) for batch in read_inputs(items, reading))
     items, records = tee(items)
-    return _zipped(read_inputs(items, reading), (_field_of(record, record_field or field) for record in records))
+    return _zipped(
+        read_inputs(items, reading),
+        (_field_of(record, record_field or field) for record in records),
+    )
 
 
 def _by_text(labels: Any) -> Iterable[Any]:

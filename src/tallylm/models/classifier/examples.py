@@ -102,7 +102,7 @@ class ShuffledExamples:
     """Examples in an order that depends on the seed and on their content alone."""
 
     def __init__(self, batches: Iterable[tuple[Texts, Ragged]], seed: int) -> None:
-        data, sizes, labels, label_counts, hashes = ([] for _ in range(5))  # type: ignore[var-annotated]
+        data, sizes, labels, label_counts, hashes = ([] for _ in range(5))
         for texts, ids in batches:
             pieces = list(map(bytes.strip, texts))
             digests = [_digest(piece, int(seed) % 2**64) for piece in pieces]
@@ -125,7 +125,7 @@ class ShuffledExamples:
 
     def blocks(self, renumbered: Array) -> Iterator[Examples]:
         """`renumbered` gives each label's final id."""
-        data, passes = memoryview(self._data), 1 + len(self) // (1 << 20)
+        data, passes = self._data.data, 1 + len(self) // (1 << 20)
         for low, high in pairwise([*(2**64 * step // passes for step in range(passes + 1))]):
             parts = scratch.slices(len(self))
             rows = np.concatenate([self._rows_between(part, low, high - 1) for part in parts])

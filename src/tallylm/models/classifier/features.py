@@ -232,8 +232,9 @@ def fill_facts(reader: Reader, index: int, stop: int, unit: int) -> None:
 def fill_features(reader: Reader, index: int, stop: int, features: Array, count: int) -> int:
     """Write a token's words and n-grams after so many features, and return the new number.
 
-    With a space at each end, every trigram is one, and its first and last 4-gram. So does each
-    character outside ASCII. More n-grams would add time and little accuracy. A token of one character is just a word.
+    With a space at each end of the token, the n-grams are every trigram, the first and last 4-gram,
+    and each character outside ASCII. More would add time and little accuracy. A token of one
+    character is just a word.
     """
     lower, _, _, length = _character(reader, index)
     if index + length >= stop:

@@ -1,7 +1,8 @@
 """Our classifier: a table from words and character n-grams to a weight for each label.
 
-    logits = trust * (content / |content| + style / |style| + bias + slope * log(1 + distinct tokens))
+    logits = trust * (content / |content| + style / |style| + bias + slope * length)
 
+`length` is log(1 + distinct tokens).
 `content` and `style` sum the rows of a text's features, and `|…|` is the length of the vector of
 those features. `trust` is 1 unless the text has far fewer known features than held-out texts had.
 `fitting` makes the rows, with naive Bayes and calibration already folded into them.
@@ -44,7 +45,7 @@ class Parameters(NamedTuple):
 
 
 _TYPES = "u2 u8 u2 u4 u2 u4 ? f4 f4 f4 f4 f4 f4".split()  # noqa: SIM905
-_LARGEST = np.float32(1e6)  # of any weight, so that no sum overflows
+_LARGEST = np.array(1e6, np.float32)  # of any weight, so that no sum overflows
 
 
 class TableClassifier(Labeller):

@@ -130,7 +130,7 @@ def _largest(values: Array, candidates: Array, labels: int, most: int) -> int:
     for label in range(labels):
         write(candidates, count, label)
         count += read(values, label) != 0
-        highest = max(highest, np.float32(abs(read(values, label))))
+        highest = np.maximum(highest, abs(read(values, label)))
     least = highest / 256
     while count > most and least <= highest:
         total, kept = 0.0, 0
