@@ -139,7 +139,7 @@ def _largest(values: Array, candidates: Array, labels: int, most: int) -> int:
             write(candidates, kept, label)
             kept += abs(read(values, label)) >= least
             total += abs(read(values, label))
-        count, least = kept, max(least * 1.25, total / count / 2)
+        count, least = kept, np.maximum(least * np.float32(1.25), np.float32(total / count / 2))
     return min(count, most)
 
 

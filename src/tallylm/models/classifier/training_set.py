@@ -24,7 +24,8 @@ from tallylm.tables.counts import Counts, merge
 from tallylm.text.documents import Texts
 
 SMALL_BYTES = 1 << 20  # a set this small has time and room for more
-_MOST_ENTRIES, _BYTES_FOR_AN_ENTRY = 1 << 24, 16
+_MOST_ENTRIES, _BYTES_FOR_AN_ENTRY = 1 << 24, 32
+_BYTES_FOR_A_SAMPLE = 16 << 20
 _SPARE_SLOTS = 15
 _SAMPLED_BLOCKS, _MOST_RECORD_WORDS = 32, 3 << 20
 
@@ -53,7 +54,7 @@ class TrainingSet(NamedTuple):
                     parts[view].append(Part._make([kept, *by_feature, targets, block.ranks]))
                 lengths.append(scratch.keep(np.log1p(block.lengths, dtype=np.float32)))
                 style_counts[:] = [merge([*style_counts, block.views[1].counts])]
-                if len(samples) < _SAMPLED_BLOCKS:
+                if len(samples) < min(_SAMPLED_BLOCKS, 1 + working_bytes() // _BYTES_FOR_A_SAMPLE):
                     samples.append(block.tokens)
                 size += len(block.tokens.spellings.data)
                 yield block.views[0].counts
