@@ -205,7 +205,8 @@ def without_line_ends(texts: Texts) -> Texts:
 def normalised(texts: Texts) -> Texts:
     """Each text with LF for CRLF, and with no byte-order mark."""
     bom = "\ufeff".encode()
-    if b"\r" not in texts.data and (bom[0] not in texts.data or bom not in texts.data):
+    has_marks = bom[0] in texts.data and bom[0] in texts.array[texts.starts[texts.sizes > 0]]
+    if b"\r" not in texts.data and not has_marks:
         return texts
     return Texts.of_bytes([text.removeprefix(bom).replace(b"\r\n", b"\n") for text in texts])
 

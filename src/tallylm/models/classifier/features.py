@@ -106,12 +106,17 @@ def damped(count: int) -> np.float32:
 
 
 @inlined
+def _spaces(word: np.uint64) -> np.uint64:
+    """The high bit of each byte is set if the byte is 32 or less."""
+    return ~((word & ~HIGH_BITS) + EACH_BYTE * np.uint64(0x5F)) & ~word
+
+
+@inlined
 def _breaks(word: np.uint64) -> np.uint64:
     """The high bit of each byte that is white space or opens a character from U+3000 to U+9FFF."""
     low = word & ~HIGH_BITS
-    spaces = ~(low + EACH_BYTE * np.uint64(0x5F)) & ~word
     ideographs = (low + EACH_BYTE * np.uint64(0x1D)) & ~(low + EACH_BYTE * np.uint64(0x16)) & word
-    return (spaces | ideographs) & HIGH_BITS
+    return (_spaces(word) | ideographs) & HIGH_BITS
 
 
 @inlined
@@ -121,7 +126,7 @@ def find_tokens(reader: Reader, index: int, stop: int) -> int:
     while index < stop:
         word = load_word(data, index)
         if read(data, index) <= 32:
-            index += 1
+            index += trailing_zeros(~_spaces(word) & HIGH_BITS) >> 3
             continue
         start, state = index, GOLDEN
         length = trailing_zeros(_breaks(word)) >> 3
@@ -140,7 +145,7 @@ def find_tokens(reader: Reader, index: int, stop: int) -> int:
         write(reader.spans, 2 * tokens, start)
         write(reader.spans, 2 * tokens + 1, index)
         tokens += 1
-        index += read(data, index) == 32
+        index += read(data, index) <= 32
     return tokens
 
 
