@@ -34,7 +34,7 @@ def test_the_model_is_the_mean_of_its_trees(forest):
         RamModel(core.tokenizer, core.wiring, [member], None, {}).log_probs(docs)
         for member in core.members
     ]
-    assert len(alone) == 6
+    assert len(alone) == 5
     assert np.ptp(alone, axis=0).mean() > 0.01
     assert forest.log_probs(docs) == pytest.approx(np.log(np.exp(alone).mean(axis=0)))
 

@@ -123,3 +123,16 @@ def test_the_seed_decides_the_model():
         tallylm.fit(prose()[:9000], seed=seed).score("a b").log_prob for seed in (1, 2)
     )
     assert first != second
+
+
+def test_characters_that_the_vocabulary_lacks_are_learned_from_the_document(monkeypatch):
+    rng = np.random.default_rng(0)
+
+    def text(first, size):
+        words = rng.integers(first, first + 400, (300, 2))
+        return "".join(map(chr, words[rng.zipf(1.2, size) % 300].ravel()))
+
+    train, test = text(0x4E00, 15_000), text(0x6E00, 3000)
+    shown = tallylm.fit(train).evaluate(test).bits_per_byte
+    monkeypatch.setattr("tallylm.models.ram.fitting._FOLDS_WITH_UNSEEN", 0)
+    assert shown < 0.9 * tallylm.fit(train).evaluate(test).bits_per_byte

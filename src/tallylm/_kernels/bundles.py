@@ -8,6 +8,7 @@ from typing import Any
 
 import numba
 import numpy as np
+import xxhash
 from numba import types
 from numba.extending import intrinsic
 
@@ -16,6 +17,7 @@ from tallylm._kernels.jit import kernel
 from tallylm._kernels.memory import element_pointer
 
 _WORDS = 1024
+_kinds: dict[int, Any] = {}
 
 
 class Bundle:
@@ -23,8 +25,11 @@ class Bundle:
 
     def __init__(self, *values: Any) -> None:
         self._values = values  # the words point into these
-        self.arguments = np.empty(_WORDS, np.int64), numba.typeof(values)
-        _bundle(self.arguments[0], values)
+        words = np.empty(_WORDS, np.int64)
+        fingerprint = _bundle(words, values)
+        if fingerprint not in _kinds:  # working out a type in Python takes a millisecond
+            _kinds[fingerprint] = numba.typeof(values)
+        self.arguments = words, _kinds[fingerprint]
 
 
 def _pointer(context: Any, builder: Any, signature: Any, args: Any, kind: Any) -> Any:
@@ -37,10 +42,13 @@ def _pointer(context: Any, builder: Any, signature: Any, args: Any, kind: Any) -
 
 @intrinsic
 def _store(typing: Any, words: Any, index: Any, values: Any) -> Any:
+    """Return a fingerprint of the tuple's type."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         builder.store(args[2], _pointer(context, builder, signature, args, values))
+        return context.get_constant(types.uint64, xxhash.xxh3_64_intdigest(str(values).encode()))
 
-    return types.void(words, index, values), generate
+    return types.uint64(words, index, values), generate
 
 
 @intrinsic
@@ -54,5 +62,5 @@ def unbundle(typing: Any, words: Any, index: Any, kind: Any) -> Any:
 
 
 @kernel
-def _bundle(words: Array, values: Any) -> None:
-    _store(words, 0, values)
+def _bundle(words: Array, values: Any) -> int:
+    return _store(words, 0, values)  # type: ignore[no-any-return]

@@ -55,9 +55,9 @@ SYLLABLES = Wiring(
     ),
     matches=((5, 3),),
     recent=(
-        ("", 1024, 2048, 32),
-        ("1", 48, _FAR, 64),
-        ("1-2", 24, _FAR, 64),
+        ("", 2048, 4096, 32),
+        ("1", 160, _FAR, 64),
+        ("1-2", 64, _FAR, 64),
         ("1-3", 12, _FAR, 128),
         ("1-4", 12, _FAR, 128),
         ("1-6", 8, _FAR, 128),
@@ -97,24 +97,48 @@ WORDS = Wiring(
 
 _NEAR_LETTERS = (("1-3", 8, _FAR, 128), ("1-6", 4, _FAR, 128))
 _NEAR_WORDS = (("", 192, 2048, 32), ("1", 8, _FAR, 128))
-# Wide rows are the slowest to read, but a small text has little else.
-_FAST_LETTERS = Wiring(("1-2", "1-4", "1-7", "word 1"), _NEAR_LETTERS, (8,), lessons=300_000)
-_FAST_FEW_LETTERS = replace(_FAST_LETTERS, counted=("1", "1-2", "1-3", "1-5", "word 1"))
+_FAST_LETTERS = Wiring(
+    ("1-2", "1-4", "word 1", "word 1 last_word"),
+    _NEAR_LETTERS,
+    (8,),
+    lessons=250_000,
+    matches=((7, 2),),
+)
 _FAST_WORDS = Wiring(("", "1", "1-2", "1-3", "1:8"), _NEAR_WORDS, (12,), lessons=300_000)
-_FEW_LETTERS = 700_000
+_SMALL_TEXT = 300_000
 _FEW_FOR_VECTORS = 150_000
 
 
-def _at_most(wiring: Wiring, more: tuple[str, ...], vectors: int, lessons: int) -> Wiring:
-    counted = (*wiring.counted, *more)
-    return Wiring(counted, wiring.recent, (64, 32), vectors, lessons, wiring.matches, (32,))
+def _at_most(wiring: Wiring, counted: tuple[str, ...]) -> Wiring:
+    return Wiring(counted, wiring.recent, (64, 32), 128, 700_000, wiring.matches, (32,))
 
 
-_MAX_LETTERS = _at_most(
-    LETTERS, ("1-3 once", "word 1 once", "1 shapes:24", "last_word"), 0, 1_400_000
+_MAX_LETTERS = Wiring(
+    counted=(
+        *("", "1", "1-2", "1-3", "1-4", "1-6", "1-8 min", "1-12 min"),
+        *("1-3 shapes:12", "1-5 shapes:12", "1-3 once", "word 1", "word 1 once", "last_word"),
+        *("word 1 last_word", "word 1 earlier_word", "word 1 last_word earlier_word min"),
+        *("shapes:24 1 brackets:4", "shapes:16", "column shapes:4", "1 indent last_line"),
+    ),
+    matches=((7, 2), (16, 4)),
+    recent=(
+        *((taps, recall * 3 // 2, slow, fast) for taps, recall, slow, fast in LETTERS.recent),
+        ("word 1 backdrop", 8, _FAR, 256),
+        ("word 1 shapes:12", 32, 2048, 512),
+        ("shapes:16", 32, _FAR, 256),
+        ("column shapes:4", 32, 4096, 256),
+    ),
+    hidden=(64, 32),
+    plain_hidden=(32,),
+    lessons=1_200_000,
 )
-_MAX_SYLLABLES = _at_most(SYLLABLES, ("once", "once:256", "1 once", "shapes:16"), 128, 700_000)
-_MAX_WORDS = _at_most(WORDS, ("once:256", "1 once"), 128, 700_000)
+_MAX_SYLLABLES = _at_most(
+    SYLLABLES,
+    (*SYLLABLES.counted, "2", "1 3 min", "1 indent last_line", "shapes:16", "once", "1 once"),
+)
+_MAX_WORDS = _at_most(
+    WORDS, (*(taps for taps in WORDS.counted if taps != "1:6 2 min"), "once:256", "1 once")
+)
 
 _LETTER_TREES = tuple(map(Similarity, [(1, -1), (-1,), (1, -1, 2, -2), (1,)]))
 _WORD_TREE = Similarity((1, -1, 2, -2), spelling=0.7)
@@ -124,7 +148,6 @@ _WORD_TREES = (
     Similarity((1, -1), 1.5, 0.5),
     Similarity((1, -1), 0.0, 0.7),
     Similarity((-1, -2, 1), 1.0, 0.7),
-    Similarity((1, -1, 2, -2), 2.0, 0.3),
 )
 _PLANS = {
     "letters": (Plan(_FAST_LETTERS), Plan(LETTERS), Plan(_MAX_LETTERS, _LETTER_TREES)),
@@ -145,8 +168,8 @@ def choose_plan(effort: str, wiring: WiringSource | None, text: Text) -> Plan:
     plan = _PLANS[token_kind(text)][EFFORTS.index(effort)]
     if wiring is not None:
         return plan._replace(wiring=read_wiring(wiring, "ram", Wiring.restore))
-    if plan.wiring is _FAST_LETTERS and len(text.counted) < _FEW_LETTERS:
-        return Plan(_FAST_FEW_LETTERS)
+    if plan.wiring is LETTERS and len(text.counted) < _SMALL_TEXT:  # it needs the coarsest tables
+        return Plan(replace(LETTERS, counted=("", *LETTERS.counted, "shapes:16")))
     if plan.wiring.vectors and len(text.counted) < _FEW_FOR_VECTORS:
         return plan._replace(wiring=replace(plan.wiring, vectors=0))
     return plan

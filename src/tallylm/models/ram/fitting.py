@@ -13,7 +13,14 @@ from tallylm._runtime.parallel import map_shards
 from tallylm.models.ram.counting import Earlier, TableCounter, Text
 from tallylm.models.ram.efforts import Plan
 from tallylm.models.ram.fields import extended_traits, token_traits
-from tallylm.models.ram.folds import MOST_HELD_OUT, FoldSample, FoldSplit, draw_sample, split_text
+from tallylm.models.ram.folds import (
+    MOST_HELD_OUT,
+    FoldSample,
+    FoldSplit,
+    draw_sample,
+    split_text,
+    with_unseen_characters,
+)
 from tallylm.models.ram.member import Member
 from tallylm.models.ram.memory import index_within_budget, least_counts, within_budget
 from tallylm.models.ram.mixer import Mixer
@@ -29,6 +36,7 @@ from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
 
 _MOST_PASSES = 3
+_FOLDS_WITH_UNSEEN = 2
 _GROWTH = 0.25
 _FEWEST_TREE_POSITIONS, _MOST_TREE_POSITIONS = 2_000, 1 << 22
 _HELD_FROM_VECTORS = 0.3
@@ -206,7 +214,7 @@ def _fit_member(
     network = Network(wiring.taps, tables, vectors, index, wiring.recall, tree, mixer)
     member = Member(traits, network, plain)
 
-    def prepare(fold: int) -> FoldData:
+    def prepare(fold: int) -> list[FoldData]:
         budget = min(2 * wiring.lessons, _MOST_PASSES * sum(map(len, folds))) // len(folds)
         rng, blocks = np.random.default_rng([*seed, fold]), split.folds[fold]
         sample = fold_sample(text, blocks, budget, rng)
@@ -214,9 +222,17 @@ def _fit_member(
         starts = np.searchsorted(text.counted, [block[0] for block in blocks])
         starts += index.size - len(text.counted)
         others = index.without(np.column_stack([starts, starts + list(map(len, blocks))]))
-        features = member.changed(text_index=others).read(sample.docs, wiring)
-        return FoldData(fold_tables[fold], features, sample)
+        samples = [
+            sample,
+            fold < _FOLDS_WITH_UNSEEN and with_unseen_characters(sample, text.tokenizer, rng),
+        ]
+        read = member.changed(text_index=others).read
+        return [
+            FoldData(fold_tables[fold], read(each.docs, wiring), each) for each in samples if each
+        ]
 
-    if data := list(map_shards(prepare, range(len(folds)))):
-        train_mixers(network, member.without_recency().network, data, wiring.lessons)
+    prepared = list(map_shards(prepare, range(len(folds))))
+    data, unseen = [each[0] for each in prepared], [x for each in prepared for x in each[1:]]
+    if data:
+        train_mixers(network, member.without_recency().network, data, unseen, wiring.lessons)
     return member, pruned, *held_out_nats(network, data)

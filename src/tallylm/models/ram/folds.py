@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tallylm._base.arrays import Array
+from tallylm._base.arrays import Array, offsets_of, ranges
 from tallylm._runtime import scratch
 from tallylm.text.documents import Documents
+from tallylm.text.tokenizers import Tokenizer
 
 FOLDS = 6
 # Blocks are long, so that the tables know as little of their subject as of a new document's.
@@ -15,6 +16,7 @@ MOST_HELD_OUT = 600_000
 _TEST_SHARE = 0.04
 _SHORTEST_PIECE, _LONGEST_PIECE = 16, 512
 _LINES_CUT = 0.5
+_LARGE_SCRIPT, _UNSEEN_KINDS = 0.1, 0.4  # shares of the tokens, and of the vocabulary
 _RUN = 8  # neighbouring tokens are drawn together, which spares the cache
 
 
@@ -78,6 +80,28 @@ def draw_sample(
     runs = runs[order[: max(1, round(passes * len(runs)))]]
     both = Documents.join([whole, _in_pieces(whole, newline, rng)])
     return FoldSample(both, runs, _runs_of(np.concatenate(test), size))
+
+
+def with_unseen_characters(
+    sample: FoldSample, tokenizer: Tokenizer, rng: np.random.Generator
+) -> FoldSample | None:
+    """The sample with some kinds of character spelled in bytes, if it is in a large script.
+
+    New text in such a script often has characters that the vocabulary lacks. Their bytes stand in
+    no table, so only the caches can predict them, and no fold would show the mixer that.
+    """
+    sizes, docs = tokenizer.pieces.sizes, sample.docs
+    if tokenizer.spec != "char+byte" or np.mean(sizes[docs.tokens] >= 3) < _LARGE_SCRIPT:
+        return None
+    spelled = (sizes >= 3) & (rng.random(len(sizes)) < _UNSEEN_KINDS)
+    lengths = np.where(spelled, sizes, 1)[docs.tokens]
+    tokens, moved = np.repeat(docs.tokens, lengths), offsets_of(lengths)
+    unseen = docs.tokens[spelled[docs.tokens]]
+    pieces = tokenizer.pieces
+    # Each byte's token is its value.
+    tokens[spelled[tokens]] = pieces.array[ranges(pieces.starts[unseen], sizes[unseen])]
+    docs = Documents(tokens, moved[docs.offsets], docs.given * 0)
+    return FoldSample(docs, moved[sample.training[::2]], sample.test[:0])
 
 
 def _runs_of(positions: Array, longest: int) -> Array:

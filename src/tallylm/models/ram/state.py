@@ -19,7 +19,6 @@ from tallylm.models.ram.tree import Tree
 from tallylm.tables.counts import Taps, fill_addresses
 
 _FIRST_CAPACITY = 1024
-_ALWAYS_OPENED = 0.25  # opening a group this likely costs less than being asked for it later
 
 
 class FeatureState:
@@ -89,7 +88,7 @@ class RamState(FeatureState):
         self._kernel = partial(specialised(next_outcomes, *arguments, 0, 0, 0, 0.0), *arguments)
 
     def outcomes(self, group: int, min_prob: float) -> tuple[Array, Array]:
-        size = self._kernel(self._prepared, self._length, ~group, min(min_prob, _ALWAYS_OPENED))
+        size = self._kernel(self._prepared, self._length, ~group, min_prob)
         self._prepared = self._length + 1
         return self._frontier.ids[:size], self._frontier.probs[:size]
 

@@ -33,11 +33,20 @@ class FoldData(NamedTuple):
     sample: FoldSample
 
 
-def train_mixers(network: Network, plain: Network, folds: Sequence[FoldData], tokens: int) -> None:
-    """Train the mixer with recency on so many tokens, and beside it the cheaper one on all."""
+def train_mixers(
+    network: Network,
+    plain: Network,
+    folds: Sequence[FoldData],
+    more: Sequence[FoldData],
+    tokens: int,
+) -> None:
+    """Train the mixer with recency on so many tokens, and beside it the cheaper one on all.
+
+    `more` is for the first alone.
+    """
     available = sum(int(np.diff(fold.sample.training).sum()) for fold in folds)
     share, stages = min(1, tokens / max(available, 1)), 1 + available // _TOKENS_PER_STAGE
-    jobs = [_train(network, folds, share, stages), _train(plain, folds, 1, stages)]
+    jobs = [_train(network, [*more, *folds], share, stages), _train(plain, folds, 1, stages)]
     # Short stages show progress, and let Ctrl-C be heard.
     for _ in progress.track(range(stages), "Training the gate", stages):
         list(map_shards(next, jobs))
