@@ -95,7 +95,7 @@ class _Worker:
     def read(self, path):
         text = Path(path).read_text("utf-8")
         cut = text.index("\n", len(text) * 9 // 10) + 1
-        self.train, self.test = text[:5000], text[:500]
+        self.train, self.test = text[:5000], text[-500:]
         self.fit({})  # leaves out compiling
         self.evaluate()
         self.train, self.test = text[:cut], text[cut : cut + _TESTED]

@@ -27,6 +27,11 @@ class Reader:
     def _frontier(self) -> Frontier:
         return Frontier.for_network(self.network)
 
+    @cached_property
+    def bounds(self) -> Array:
+        """For `Walk.bounds`. It serves for one walk over each position."""
+        return np.zeros((len(self.features.tokens), 2))
+
     def walk(self, runs: Array, probs: Array, walk: Walk) -> None:
         walk_paths(self.network, self.features, runs, self.work, probs, walk)
 
@@ -83,17 +88,22 @@ def score_span(
     The first is each token's. The second is that of what is `sought`, or else the bar to pass.
     """
     (probs, best), part, runs = found, slice(*span), runs_in(docs, span)
-    total = np.zeros(span[1] - span[0])
+    total, walk, any_other = np.zeros(span[1] - span[0]), Walk.plain(), sought == "any likelier"
+    if any_other and len(readers) == 1:
+        walk = walk._replace(bounds=readers[0].bounds)
     for reader in readers:
         probs[part] = 1
-        reader.walk(runs, probs, Walk.plain())
+        reader.walk(runs, probs, walk)
         total += probs[part]
     probs[part] = total / len(readers)
     if not sought:
         return
-    any_other = sought == "any likelier"
     best[part] = probs[part] if any_other else np.maximum(probs[part], sought)
     positions = span[0] + np.flatnonzero(probs[part] <= 0.5)
+    if len(walk.bounds):  # the branches beside the path often settle it
+        (least, most), bar = walk.bounds[positions].T, probs[positions]
+        best[positions] = np.maximum(bar, least)
+        positions = positions[(least <= bar) & (bar < most)]
     if any_other:  # a token that is far enough ahead in one member is ahead in the mean
         listed, ahead = readers[0].likely(positions, len(readers) * probs[positions], True)
         best[listed >> 32] = ahead / len(readers)

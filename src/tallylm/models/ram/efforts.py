@@ -23,7 +23,7 @@ _FAR = 65536
 
 LETTERS = Wiring(
     counted=(
-        *("1", "1-2", "1-3 shapes:12", "1-4", "1-6 min max", "1-10 min:3 max"),
+        *("", "1", "1-2", "1-3", "1-4", "1-6 min max", "1-10 min:3 max"),
         *("word 1", "word 1 last_word min max", "word 1 backdrop min max"),
         *("shapes:24 1 brackets:4", "column shapes:4"),
     ),
@@ -42,9 +42,9 @@ LETTERS = Wiring(
         ("column 1", 6, 4096, 64),
         ("1 indent last_line", 8, _FAR, 256),
     ),
-    hidden=(32,),
+    hidden=(28,),
     plain_hidden=(12,),
-    lessons=400_000,
+    lessons=350_000,
 )
 
 SYLLABLES = Wiring(
@@ -168,8 +168,8 @@ def choose_plan(effort: str, wiring: WiringSource | None, text: Text) -> Plan:
     plan = _PLANS[token_kind(text)][EFFORTS.index(effort)]
     if wiring is not None:
         return plan._replace(wiring=read_wiring(wiring, "ram", Wiring.restore))
-    if plan.wiring is LETTERS and len(text.counted) < _SMALL_TEXT:  # it needs the coarsest tables
-        return Plan(replace(LETTERS, counted=("", *LETTERS.counted, "shapes:16")))
+    if plan.wiring is LETTERS and len(text.counted) < _SMALL_TEXT:  # coarse tables do more there
+        return Plan(replace(LETTERS, counted=(*LETTERS.counted, "shapes:16")))
     if plan.wiring.vectors and len(text.counted) < _FEW_FOR_VECTORS:
         return plan._replace(wiring=replace(plan.wiring, vectors=0))
     return plan

@@ -14,7 +14,16 @@ from tallylm.models.ram.features import ContextFeatures
 from tallylm.models.ram.mixer import COLUMNS, Mixer, forward, logit_row
 from tallylm.models.ram.network import Network
 from tallylm.models.ram.neurons.tally import look_up, tally_neurons
-from tallylm.models.ram.workspace import DONE, OWNER, RUN, TURN, Workspace, add_node, start_group
+from tallylm.models.ram.workspace import (
+    BESIDE,
+    DONE,
+    OWNER,
+    RUN,
+    TURN,
+    Workspace,
+    add_node,
+    start_group,
+)
 
 
 def floored_log(probs: Array) -> Array:
@@ -25,6 +34,7 @@ def floored_log(probs: Array) -> Array:
 
 _NOTHING_ASKED = frozen([], np.int32)
 _NO_RECORD = np.zeros((0, 0, 0, 0), np.float32)
+_NO_BOUNDS = np.zeros((0, 2))
 _idle = cache(AdamState.idle)
 
 
@@ -36,6 +46,7 @@ class Walk(NamedTuple):
     tiles_per_step: int
     asked: Array  # if any, the leaf to walk to from each position, and `probs` is as long
     record: Array  # if any, it takes each tile before the mixer, and perhaps after it
+    bounds: Array = _NO_BOUNDS  # if any, [like `probs`, 2]: bounds on the likeliest other token
 
     @classmethod
     def plain(cls, asked: Array = _NOTHING_ASKED, record: Array = _NO_RECORD) -> "Walk":
@@ -78,7 +89,10 @@ def walk_paths(
                     lane = add_node(work, mixer, groups, used, nodes, node, low_lane, high_lane)
                     low, middle = int64(read(nodes, 4 * node)), int64(read(nodes, 4 * node + 1))
                     right = leaf >= middle
-                    arrived = choose(right, read(nodes, 4 * node + 2) - middle, middle - low) == 1
+                    high = int64(read(nodes, 4 * node + 2))
+                    leaves = choose(right, high - middle, middle - low)
+                    arrived = leaves == 1
+                    write(work.columns, BESIDE * COLUMNS + used, high - low - leaves)
                     node += choose(right, middle - low, 1)
                     low_lane = choose(right, lane, low_lane)
                     high_lane = choose(right, high_lane, lane)
@@ -111,6 +125,11 @@ def score_tile(
         odds = np.float64(read(tile, logits + column))
         taken = (right * odds + (1 - right)) / (1.0 + odds)
         owner = read(columns, OWNER * COLUMNS + column)
+        if len(walk.bounds):  # some token under the other branch has at least an even share of it
+            other = read(probs, owner) * (1.0 - taken)
+            share = other / read(columns, BESIDE * COLUMNS + column)
+            write(walk.bounds, 2 * owner, max(read(walk.bounds, 2 * owner), share))
+            write(walk.bounds, 2 * owner + 1, max(read(walk.bounds, 2 * owner + 1), other))
         write(probs, owner, read(probs, owner) * taken)
         write(tile, logits + column, (2 * right - 1) * (taken - 1.0))
     if walk.rate > 0 and used == COLUMNS:

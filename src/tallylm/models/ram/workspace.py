@@ -28,7 +28,7 @@ NO_LANE = NO_POSITION = -1
 # The entries of `Workspace.cursor`.
 RUN, DONE, LISTED = range(3)
 # The rows of `Workspace.columns`.
-OWNER, TURN, NODE = range(3)
+OWNER, TURN, NODE, BESIDE = range(4)  # `BESIDE` counts the leaves under the branch not taken
 # The columns of `Workspace.lists`.
 START, STOP, LIMIT, LINK = range(4)
 # The vectors of a group in `Workspace.lanes`.
@@ -44,7 +44,7 @@ class Workspace(NamedTuple):
     open_rows: Array  # int64[BATCH, 2]: scratch for `find_rows`
     groups: Array  # int64[COLUMNS, 2]: each group's index in `positions`, and its first column
     lanes: Array  # int32[COLUMNS, 3, WIDTH]: its bounds, and the lanes of each node's low and high
-    columns: Array  # int64[3, COLUMNS]
+    columns: Array  # int64[4, COLUMNS]
     tile: Array  # float32[rows, STRIDE]
     found: Array  # int64[WIDTH]: where each bound falls in a wide row
     sums: Array  # int32[2, WIDTH]: the sums below those
@@ -66,7 +66,7 @@ class Workspace(NamedTuple):
             np.zeros((BATCH, 2), np.int64),
             np.zeros((COLUMNS, 2), np.int64),
             np.zeros((COLUMNS, 3, WIDTH), np.int32),
-            np.zeros((3, COLUMNS), np.int64),
+            np.zeros((4, COLUMNS), np.int64),
             mixer.new_tile(),
             np.zeros(WIDTH, np.int64),
             np.zeros((2, WIDTH), np.int32),
