@@ -49,7 +49,8 @@ def evidence_of(wiring: Wiring, recency: bool, columns: Array) -> Evidence:
 
 
 def _name(taps: str) -> str:
-    plain = re.fullmatch(r"(1|1-(\d+))?( (min|max)(:\d+)?)*", taps)
+    taps = " ".join(tap for tap in taps.split() if tap.partition(":")[0] not in ("min", "max"))
+    plain = re.fullmatch(r"(1|1-(\d+))?", taps)
     return context_name(int(plain[2] or plain[1] or 0)) if plain else taps
 
 

@@ -23,9 +23,9 @@ _FAR = 65536
 
 LETTERS = Wiring(
     counted=(
-        *("", "1", "1-2", "1-3", "1-4", "1-6 min max", "1-10 min:3 max"),
+        *("", "1-2", "1-3", "1-4", "1-6 min max", "1-10 min:3 max"),
         *("word 1", "word 1 last_word min max", "word 1 backdrop min max"),
-        *("shapes:24 1 brackets:4", "column shapes:4"),
+        *("shapes:24 1 brackets:4", "shapes:16", "column shapes:4"),
     ),
     matches=((10, 4),),
     recent=(
@@ -105,7 +105,6 @@ _FAST_LETTERS = Wiring(
     matches=((7, 2),),
 )
 _FAST_WORDS = Wiring(("", "1", "1-2", "1-3", "1:8"), _NEAR_WORDS, (12,), lessons=300_000)
-_SMALL_TEXT = 300_000
 _FEW_FOR_VECTORS = 150_000
 
 
@@ -168,8 +167,6 @@ def choose_plan(effort: str, wiring: WiringSource | None, text: Text) -> Plan:
     plan = _PLANS[token_kind(text)][EFFORTS.index(effort)]
     if wiring is not None:
         return plan._replace(wiring=read_wiring(wiring, "ram", Wiring.restore))
-    if plan.wiring is LETTERS and len(text.counted) < _SMALL_TEXT:  # coarse tables do more there
-        return Plan(replace(LETTERS, counted=(*LETTERS.counted, "shapes:16")))
     if plan.wiring.vectors and len(text.counted) < _FEW_FOR_VECTORS:
         return plan._replace(wiring=replace(plan.wiring, vectors=0))
     return plan
