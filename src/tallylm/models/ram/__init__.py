@@ -25,6 +25,7 @@ with the number of tables. `python -m benchmarks ram_stages` measures them. Thes
 
 - Learned weights for each pair of a context and a node, as a last calibrating stage or as an
   input. They gained what one more table does, at more cost, and could not replace the wide tables.
+- A memo of the sums over wide rows, by row and path. It was no faster.
 - A more balanced tree. Its paths are shorter, but it loses 0.3 to 1%.
 - Other smoothing constants, and the number of distinct tokens as evidence.
 - A mixer of 4 units, or one of 32 where there is no recency.
