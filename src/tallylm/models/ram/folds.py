@@ -15,7 +15,7 @@ _BLOCKS = 12
 MOST_HELD_OUT = 600_000
 _TEST_SHARE = 0.04
 _SHORTEST_PIECE, _LONGEST_PIECE = 16, 512
-_LINES_CUT = 0.5
+_LINES_CUT, _STRETCH = 0.7, 4096
 _LARGE_SCRIPT, _UNSEEN_KINDS = 0.1, 0.4  # shares of the tokens, and of the vocabulary
 _RUN = 8  # neighbouring tokens are drawn together, which spares the cache
 
@@ -119,6 +119,7 @@ def _in_pieces(docs: Documents, newline: int, rng: np.random.Generator) -> Docum
     bounds = np.log(_SHORTEST_PIECE), np.log(_LONGEST_PIECE)
     cuts = np.cumsum(np.exp(rng.uniform(*bounds, size // _SHORTEST_PIECE + 1)).astype(np.int64))
     newlines = np.flatnonzero(docs.tokens == newline)
-    line_starts = newlines[rng.random(len(newlines)) < _LINES_CUT]
+    # Lines are cut in every other stretch alone, or no piece would be as long as a window.
+    line_starts = newlines[rng.random(len(newlines)) < _LINES_CUT * (newlines // _STRETCH % 2)]
     offsets = np.union1d(docs.offsets, np.append(cuts[cuts < size], line_starts))
     return Documents(docs.tokens, offsets, np.zeros(len(offsets) - 1))

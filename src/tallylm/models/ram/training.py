@@ -19,7 +19,7 @@ from tallylm.tables.packed import Tables
 
 _RATE = 0.0015  # for a mixer of 2,000 weights; a larger one does better with less
 # Recency mostly reads long documents, and scoring without it lines and short records.
-_IN_PIECES = {True: 0.3, False: 0.55}
+_IN_PIECES = {True: 0.4, False: 0.55}
 _TOKENS_PER_ROUND = 3_000  # the folds take turns
 _TOKENS_PER_STAGE = 50_000
 _FEWEST_ROUNDS = 8
