@@ -105,6 +105,7 @@ _FAST_LETTERS = Wiring(
     matches=((7, 2),),
 )
 _FAST_WORDS = Wiring(("", "1", "1-2", "1-3", "1:8"), _NEAR_WORDS, (12,), lessons=300_000)
+_FEW_LETTERS = 50_000
 _FEW_FOR_VECTORS = 150_000
 
 
@@ -167,6 +168,8 @@ def choose_plan(effort: str, wiring: WiringSource | None, text: Text) -> Plan:
     plan = _PLANS[token_kind(text)][EFFORTS.index(effort)]
     if wiring is not None:
         return plan._replace(wiring=read_wiring(wiring, "ram", Wiring.restore))
+    if plan.wiring is LETTERS and len(text.counted) < _FEW_LETTERS:  # most pairs are still unseen
+        return Plan(replace(LETTERS, counted=(*LETTERS.counted, "1")))
     if plan.wiring.vectors and len(text.counted) < _FEW_FOR_VECTORS:
         return plan._replace(wiring=replace(plan.wiring, vectors=0))
     return plan
