@@ -47,7 +47,7 @@ def test_features_are_those_of_a_slow_reading(text):
             padded = f" {token} "
             ngrams.update(padded[i : i + 3] for i in range(len(token)))
             ngrams.update([padded[:4], padded[-4:]][: 1 + (len(token) > 2)])
-            ngrams.update(character for character in token if character >= "\u2000")
+            ngrams.update(character for character in token if not character.isascii())
     found = counts_by_kind(" ".join(tokens))
     assert found[features.WORD] == sorted(words.values())
     assert found[features.NGRAM] == sorted(ngrams.values())
@@ -110,6 +110,18 @@ def test_a_saved_or_pickled_classifier_is_the_same(topics, here):
     loaded = tallylm.load("m.tally")
     for copy in (loaded, *(pickle.loads(pickle.dumps(each)) for each in (topics, loaded))):
         assert np.array_equal(copy.probabilities(texts), topics.probabilities(texts))
+
+
+def test_near_copies_do_not_flatter_the_held_out_accuracy():
+    texts, labels = topical(300, 2, share=0)
+    copies = [text.upper() + " !" for text in texts]
+    assert tallylm.fit(texts + copies, labels=labels * 2).info()["held_out_accuracy"] < 0.6
+
+
+def test_repetition_is_not_length():
+    texts = topical(400, 1)[0]
+    classifier = tallylm.fit(texts, labels=[len(set(text.split())) > 6 for text in texts])
+    assert not classifier.classify(" ".join(texts[0].split()[:1] * 50)).label[0]
 
 
 def test_a_thousand_labels():
