@@ -26,7 +26,7 @@ FORMS = {
     "code": "self.assertEqual(invoices.get_status('NAME'), expected_values['STATE'])",
 }
 MODELS = {
-    "characters": ("ram", {"docs": "file"}),
+    "characters": ("ram", {"docs": "file", "seed": 3}),
     "records": ("ram", {"docs": "paragraph", "seed": 1}),
     "words": ("kn", {}),
     "subwords": ("ram", {"tokens": "bpe:300", "docs": "line"}),
