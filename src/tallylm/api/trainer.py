@@ -44,7 +44,7 @@ def fit(texts: Inputs, model: str | type = FitOptions.model, **keywords: Any) ->
     """
     options = FitOptions(texts=texts, model=model, **keywords)
     if options.model == CLASSIFIER or options.label is not None or options.labels is not None:
-        from tallylm.api.classifier import fit_classifier
+        from tallylm.api.classifier_trainer import fit_classifier
 
         problem = "labels fit a classifier, and not --model " + str(model)
         require(options.model in (CLASSIFIER, FitOptions.model), problem)
