@@ -411,7 +411,7 @@ def _identity_of(scorer: Any) -> object:
 
 
 @takes(LoadOptions)
-def load(path: Output, **keywords: Any) -> Model | Any:
+def load(path: Output, **keywords: Any) -> Model:
     """Open a `Model`, or a `Classifier` if the file holds one.
 
     A `.tally` file is checked whole and, if large, mapped into memory.
@@ -433,7 +433,7 @@ def load(path: Output, **keywords: Any) -> Model | Any:
     if isinstance(core, Labeller):
         from tallylm.api.classifier import Classifier
 
-        return cast(Any, Classifier)(core, origin, **file)  # so that editors offer `Model`
+        return cast(Model, Classifier(core, origin, **file))  # so that editors offer `Model`
     return Model(core, origin, **file)
 
 
