@@ -129,8 +129,8 @@ def selecting():
 
 
 def scaling(folder):
-    """Whole commands, on the training posts with their words turned, so that no two are equal."""
-    texts, labels = read("20ng.train")
+    """Whole commands, on a quarter of the training posts, each copy with its words rotated."""
+    texts, labels = (each[::4] for each in read("20ng.train"))
     table("Ten times the input", "MB", "Fit, s", "Classify, s", "Its peak memory, MB")
     for copies in (1, 10):
         with (path := folder / "posts.jsonl").open("w") as file:

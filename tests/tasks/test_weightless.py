@@ -114,7 +114,7 @@ def test_code_beats_kneser_ney_and_falls_under_its_controls(data):
     assert renamed.score == pytest.approx(plain.score, abs=0.03)
     for control in ("erased", "shuffled"):
         result = run("code", data, control)
-        assert result.score < result.baseline + 0.03  # recency still learns from the test file
+        assert result.score < plain.score / 3  # recency still learns from the test file
         assert (
             result.table["the same, without recency"]["mean"]
             < plain.detail["commonest_token"] + 0.02

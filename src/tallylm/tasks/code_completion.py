@@ -82,7 +82,10 @@ class Code(ControlledTask):
             (member,) = ram.members
             tables = member.network.tables
             tables = tables._replace(directory=frozen(0 * tables.directory, np.uint32))
-            ram = replace(ram, members=[member.changed(tables=tables)], recency=False)
+            index = member.network.text_index
+            index = index._replace(slots=frozen(0 * index.slots, np.uint8))
+            erased = member.changed(tables=tables, text_index=index)
+            ram = replace(ram, members=[erased], recency=False)
         baselines = (KneserNeyModel.fit(train, tokenizer, order=order) for order in _ORDERS)
         baseline = max(baselines, key=lambda model: _accuracy(model, validation))
         figures = {
