@@ -20,7 +20,7 @@ from support import SMALL_WIRING, prose, sentences
 SLOW = (
     "tests/analysis/test_comparing.py::test_kinds_are_fitted",
     "tests/analysis/test_pages.py",
-    "tests/corpus/test_classifying.py::test_scikit_learn",
+    "tests/corpus/test_classifying.py",
     "tests/corpus/test_junk.py::test_a_real_crawl_is_ranked_whatever_its_padding_and_form",
     "tests/kernels/test_cache.py",
     "tests/models/classifier/test_classifier.py::test_a_thousand_labels",
