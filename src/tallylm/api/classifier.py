@@ -222,11 +222,10 @@ class Classifier(Opened):
         positive = evaluation.positive_of(self.core, options.positive)
         with reading_with(options, "line", texts) as reading, on_cluster(options.cluster):
             field = options.label or self.origin.field
+            docs = options.docs or self.origin.folder_docs
             # Records have a field of their own, though the training text had none.
             record_field = "label" if not options.label and field in (FILE, FOLDER, MARK) else None
-            batches = read_labelled(
-                texts, reading, field, options.labels, self._docs(options.docs), record_field
-            )
+            batches = read_labelled(texts, reading, field, options.labels, docs, record_field)
             judged = map_anywhere(partial(self._judge, positive), batches)
             return evaluation.summarise(self.core, positive, judged)
 
@@ -252,10 +251,6 @@ class Classifier(Opened):
             ['money', 'pets']
         """
         write_classifier(Path(path), self.core, self.origin)
-
-    def _docs(self, chosen: str | None) -> str | None:
-        """What a document is in a label's folder: as chosen, or as it was in training."""
-        return chosen or self.origin.folder_docs
 
     def _ids(self, labels: Label | Sequence[Label] | None) -> list[int]:
         listed = [] if labels is None else listed_labels(labels)

@@ -35,7 +35,6 @@ _FOR_LANGUAGE_MODELS = ("tokens", "vocab_from", "vocab_size", "normalize", "regu
 
 
 def fit_classifier(options: FitOptions) -> Classifier:
-
     texts, output = options.texts, None if options.output is None else Path(options.output)
     for_language = {name: getattr(options, name) for name in _FOR_LANGUAGE_MODELS}
     extra = [name for name, value in (for_language | {**(options.settings or {})}).items() if value]
@@ -67,7 +66,6 @@ class _SeenLabels:
         self.several = self.are_files = False
 
     def numbered(self, labelled: Labelled) -> tuple[Texts, Ragged]:
-
         (batch, labels), numbers = labelled, self._numbers
         self._types.update(type(label) for each in labels for label in each)
         names = [dict.fromkeys(map(name_of, each)) for each in labels]
@@ -98,9 +96,8 @@ class _SeenLabels:
             raise InputError(f"{has}, and a classifier needs at least two labels")
         if len(names) >= self._records > 20 and not self.several:
             raise InputError("no two records have the same label; is --label the right field?")
-        for alike in _alike(names):
+        if alike := next(_alike(names), None):
             progress.warn(f"The labels {alike} are spelled almost alike, and are kept apart.")
-            break
         ids = np.empty(len(names), np.int32)
         ids[[self._numbers[name] for name in names]] = np.arange(len(names))
         return names, ids

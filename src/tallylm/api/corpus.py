@@ -29,7 +29,6 @@ from tallylm.text.formats.outputs import Job, Kind, check_output
 from tallylm.text.formats.readers import Inputs, column_values, is_table, read_inputs, rows_of
 from tallylm.text.formats.records import Batch, RecordError, find_field
 from tallylm.text.formats.sources import Source, format_of
-from tallylm.text.labels import listed_labels, name_of
 
 if TYPE_CHECKING:  # imported on first use, so that scoring starts sooner
     from tallylm.corpus.filter import Judge
@@ -48,6 +47,7 @@ def filter_scored(files: Inputs, output: Output | None = None, **keywords: Any) 
         1
     """
     from tallylm.corpus.ratings import ByProbability, stored_probabilities
+    from tallylm.text.labels import listed_labels, name_of
 
     options = FilterScoredOptions(files=files, output=output, **keywords)
     rating, prefix, names = by_bits(options, None, True), options.prefix, []

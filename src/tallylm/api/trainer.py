@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -132,8 +131,9 @@ def update(model: Output, texts: Inputs, output: Output, **keywords: Any) -> Mod
     within_limit = options.values_of(LearnOptions, memory=None, scratch=None)
     with memory_limit(options, output):
         # The old model is let go before saving, since Windows cannot replace a mapped file.
-        loading = partial(load, model, tokens=options.tokens)
-        updated = language_model(loading(), "update").update(texts, **within_limit)
+        updated = language_model(load(model, tokens=options.tokens), "update").update(
+            texts, **within_limit
+        )
         updated.save(output)
     return updated
 

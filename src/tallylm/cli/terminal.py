@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict
@@ -12,8 +11,6 @@ import click
 
 import tallylm
 
-# A label could steer the terminal.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 Step = TypeVar("Step")
 
 
@@ -153,4 +150,6 @@ def _readable(value: Any) -> str:
         return f"{value:,}"
     if isinstance(value, float):
         return f"{value:.5g}"
-    return "none" if value is None else _UNPRINTABLE.sub(lambda m: ascii(m[0])[1:-1], str(value))
+    from tallylm.analysis.pages import visible  # a label could steer the terminal
+
+    return "none" if value is None else visible(str(value))
