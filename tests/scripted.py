@@ -4,7 +4,7 @@ import numpy as np
 
 import tallylm
 from tallylm.api.generation import generate
-from tallylm.api.options import GenerateOptions
+from tallylm.api.options.generating import GenerateOptions
 from tallylm.decoding.regulators.embedders import words_of
 from tallylm.interface import LanguageModel
 

@@ -11,7 +11,7 @@ import pytest
 
 import tallylm
 from tallylm._base.options import Options, Range, Setting, help_of, options_of
-from tallylm.api import options as commands
+from tallylm.api.options import common, fitting, generating, loading, scoring, tasks
 from tallylm.cli.commands import app
 from tallylm.search import Settings
 from tallylm.text.formats.records import Reading
@@ -19,7 +19,9 @@ from tallylm.text.formats.records import Reading
 from unigram_plugin import Unigram
 
 TEXT = ["the cat sat", "the dog sat", "the cat ran"]
-CLASSES = [each for each in vars(commands).values() if isinstance(each, type(Options))]
+MODULES = common, fitting, generating, loading, scoring, tasks
+NAMES = {name: value for module in MODULES for name, value in vars(module).items()}
+CLASSES = [each for each in NAMES.values() if isinstance(each, type(Options))]
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +56,7 @@ def test_every_flag_has_help(cls):
 
 
 def test_the_lower_layers_have_the_same_defaults():
-    for lower, upper in ((Settings, commands.SearchOptions), (Reading, commands.ReadOptions)):
+    for lower, upper in ((Settings, fitting.SearchOptions), (Reading, common.ReadOptions)):
         for name, option in options_of(lower).items():
             if name in options_of(upper) and option.default not in (MISSING, ()):
                 assert option.default == options_of(upper)[name].default

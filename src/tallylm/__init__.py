@@ -33,8 +33,9 @@ if TYPE_CHECKING:
     from tallylm.api.comparison import compare
     from tallylm.api.corpus import filter_scored
     from tallylm.api.generation import regulated
+    from tallylm.api.loading import load
     from tallylm.api.mixture import mix
-    from tallylm.api.model import Model, load
+    from tallylm.api.model import Model
     from tallylm.api.selection import select
     from tallylm.api.trainer import demo, fit, update
     from tallylm.api.wiring_search import SearchResult, search_wiring
@@ -97,8 +98,9 @@ _NAMES_BY_MODULE = {
     "api.comparison": ["compare"],
     "api.corpus": ["filter_scored"],
     "api.generation": ["regulated"],
+    "api.loading": ["load"],
     "api.mixture": ["mix"],
-    "api.model": ["Model", "load"],
+    "api.model": ["Model"],
     "api.selection": ["select"],
     "api.trainer": ["demo", "fit", "update"],
     "api.wiring_search": ["SearchResult", "search_wiring"],

@@ -19,7 +19,7 @@ import numpy as np
 from tallylm._base import progress
 from tallylm._base.arrays import Array, offsets_of
 from tallylm._base.errors import InputError, ModelFileError, OptionError, require
-from tallylm.api.model import load
+from tallylm.api.loading import load
 from tallylm.api.trainer import fit
 from tallylm.models.classifier.base import NO_LABEL, Labeller, TopLabels
 from tallylm.models.classifier.fasttext.header import END_OF_LINE, LABEL_PREFIX, is_fasttext_file

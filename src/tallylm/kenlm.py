@@ -23,7 +23,7 @@ from tallylm._base.errors import TallyError
 from tallylm._kernels.hashing import map_get, prefetch_key
 from tallylm._kernels.jit import exclusive_kernel, inlined, int64, specialised
 from tallylm._kernels.memory import array_at, as_bytes, read, write
-from tallylm.api.model import load
+from tallylm.api.loading import load
 from tallylm.models.kneser_ney import KneserNeyModel
 from tallylm.models.kneser_ney.arpa_syntax import symbol_names
 from tallylm.models.kneser_ney.scoring import (

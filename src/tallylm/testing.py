@@ -13,7 +13,8 @@ from numpy.testing import assert_allclose
 from tallylm._base.arrays import Array
 from tallylm._base.errors import OptionError
 from tallylm._runtime.parallel import limit_threads
-from tallylm.api.model import Model, load
+from tallylm.api.loading import load
+from tallylm.api.model import Model
 from tallylm.api.trainer import fit
 from tallylm.decoding.generation import state_after
 from tallylm.interface import (

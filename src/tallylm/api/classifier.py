@@ -16,14 +16,14 @@ from tallylm._io.files import Output, refuse_overwriting
 from tallylm._io.store import fingerprint
 from tallylm._runtime.parallel import map_anywhere, map_shards, on_cluster
 from tallylm.api.corpus import annotate_files, filtered
-from tallylm.api.corpus_options import (
+from tallylm.api.opened import Opened
+from tallylm.api.options.corpus import (
     ClassifyFilesOptions,
     ClassifyOptions,
     EvaluateLabelsOptions,
     ExplainLabelOptions,
     FilterByLabelOptions,
 )
-from tallylm.api.opened import Opened
 from tallylm.api.reading import paths_among, reading_with
 from tallylm.api.storage import (
     CLASSIFIER,

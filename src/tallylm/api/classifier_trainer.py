@@ -11,7 +11,7 @@ from tallylm._base import progress
 from tallylm._base.arrays import Array, offsets_of
 from tallylm._base.errors import InputError, require
 from tallylm.api.classifier import Classifier
-from tallylm.api.options import FitOptions
+from tallylm.api.options.fitting import FitOptions
 from tallylm.api.reading import learning_with, paths_among
 from tallylm.api.storage import (
     CLASSIFIER,

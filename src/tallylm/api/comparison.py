@@ -16,9 +16,12 @@ from tallylm._io.files import STANDARD_STREAM
 from tallylm.analysis.comparison import ComparedText, Entry, standings, timed
 from tallylm.analysis.comparison_page import Comparison, comparison_page
 from tallylm.analysis.pages import check_page_destination, write_page
-from tallylm.api.model import Model, load_among
+from tallylm.api.loading import load_among
+from tallylm.api.model import Model
 from tallylm.api.opened import Opened
-from tallylm.api.options import CompareOptions, FitOptions, ReadOptions
+from tallylm.api.options.common import ReadOptions
+from tallylm.api.options.fitting import FitOptions
+from tallylm.api.options.scoring import CompareOptions
 from tallylm.api.reading import paths_among, reading_with
 from tallylm.api.storage import CLASSIFIER, Labelling, pretrained_kind, size_of
 from tallylm.api.trainer import fit, plan_of

@@ -15,7 +15,7 @@ from tallylm._base.errors import InputError, require
 from tallylm._base.options import takes
 from tallylm._io.files import Output, is_within, refuse_overwriting
 from tallylm._runtime.parallel import on_cluster
-from tallylm.api.corpus_options import (
+from tallylm.api.options.corpus import (
     AnnotateOptions,
     BitsOptions,
     FilterScoredOptions,

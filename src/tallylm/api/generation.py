@@ -10,7 +10,7 @@ from tallylm._base import progress
 from tallylm._base.errors import needing_extra, require
 from tallylm._base.options import options_of, takes
 from tallylm._io.files import Output
-from tallylm.api.options import GenerateOptions
+from tallylm.api.options.generating import GenerateOptions
 from tallylm.decoding import Sampling
 from tallylm.decoding.generation import Continuation, opening_tokens
 from tallylm.decoding.regulators.settings import Regulation, regulation_of

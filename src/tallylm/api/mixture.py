@@ -13,8 +13,9 @@ from tallylm._base import progress
 from tallylm._base.errors import InputError, require
 from tallylm._base.options import takes
 from tallylm._io.files import Output, refuse_overwriting
-from tallylm.api.model import Model, language_model
-from tallylm.api.options import MixOptions
+from tallylm.api.loading import language_model
+from tallylm.api.model import Model
+from tallylm.api.options.fitting import MixOptions
 from tallylm.api.reading import paths_among, reading_with
 from tallylm.api.storage import (
     NO_ARPA,

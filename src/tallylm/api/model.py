@@ -1,39 +1,29 @@
-"""`Model`, which users hold, and `load`, which opens one."""
+"""`Model`, which users hold."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from tallylm._base.arrays import Array
 from tallylm._base.errors import ModelFileError, OptionError, require
-from tallylm._base.options import given, method_takes, takes
+from tallylm._base.options import given, method_takes
 from tallylm._io.files import Output, refuse_overwriting
-from tallylm._runtime.parallel import limit_threads, map_anywhere, on_cluster
+from tallylm._runtime.parallel import map_anywhere, on_cluster
 from tallylm.api.corpus import annotate_files, by_bits, filtered
-from tallylm.api.corpus_options import FilterOptions, ScoreFilesOptions
 from tallylm.api.opened import Opened
-from tallylm.api.options import (
-    EvaluateOptions,
-    ExplainOptions,
-    GenerateOptions,
-    LoadOptions,
-    NextTokenOptions,
-    RunOptions,
-    ScoreOptions,
-    UpdateOptions,
-)
+from tallylm.api.options.corpus import FilterOptions, ScoreFilesOptions
+from tallylm.api.options.fitting import UpdateOptions
+from tallylm.api.options.generating import GenerateOptions, NextTokenOptions
+from tallylm.api.options.loading import RunOptions
+from tallylm.api.options.scoring import EvaluateOptions, ExplainOptions, ScoreOptions
 from tallylm.api.reading import learning_with, reading_with, updated
 from tallylm.api.storage import (
     Origin,
     detached,
     flatten,
     identity_of,
-    names_arpa,
-    pretrained_kind,
-    read_model,
     rebuild,
     write_model,
     write_wiring,
@@ -41,9 +31,7 @@ from tallylm.api.storage import (
 from tallylm.corpus.score import Annotator
 from tallylm.evaluation.metrics import Evaluation, Scorer, Scores, adaptation_of, evaluate
 from tallylm.interface import LanguageModel, State, Stored
-from tallylm.models.classifier.base import Labeller
 from tallylm.text.documents import Documents
-from tallylm.text.formats.outputs import Kind, kind_of_file
 from tallylm.text.formats.readers import Inputs, read_inputs
 from tallylm.text.framing import check_window, last_window, prompt_tokens
 from tallylm.text.tokenizers import Tokenizer
@@ -410,58 +398,12 @@ def _identity_of(scorer: Any) -> object:
     return [model._identity() for model in (scorer.model, scorer.against) if model]
 
 
-@takes(LoadOptions)
-def load(path: Output, **keywords: Any) -> Model:
-    """Open a `Model`, or a `Classifier` if the file holds one.
-
-    A `.tally` file is checked whole and, if large, mapped into memory.
-
-    Examples:
-        >>> model.save("pets.arpa")
-        >>> tallylm.load("pets.arpa").generate("the", length=1, temperature=0)
-        ' cat'
-    """
-    options = LoadOptions(path=path, **keywords)
-    name, tokens = os.fspath(path), options.tokens
-    if kind := pretrained_kind(name):
-        require(tokens in (None, name), f"{name} has its own tokenizer; drop --tokens")
-        prefix, _, rest = name.partition(":")
-        return Model(kind.open(rest), Origin(prefix, "file"))
-    with limit_threads(options.threads):
-        core, origin, checksum, watches = read_model(Path(path), tokens)
-    file: dict[str, Any] = {"path": Path(path).absolute(), "checksum": checksum, "watches": watches}
-    if isinstance(core, Labeller):
-        from tallylm.api.classifier import Classifier
-
-        return cast(Model, Classifier(core, origin, **file))  # so that editors offer `Model`
-    return Model(core, origin, **file)
-
-
-def language_model(model: Any, doing: str) -> Model:
-    """A model, or that of a file, which must not be a classifier."""
-    loaded = load(model) if isinstance(model, str | os.PathLike) else model
-    if not isinstance(loaded, Model):
-        name = getattr(loaded, "name", "this")
-        raise OptionError(f"{doing} takes a language model, and {name} is not one")
-    return loaded
-
-
-def names_model(name: str) -> bool:
-    """Whether a command's argument is a model, where it could also be text."""
-    path = Path(name)
-    is_named = pretrained_kind(name) or names_arpa(path) or path.suffix.lower() == ".tally"
-    return bool(is_named) or kind_of_file(path) is Kind.MODEL
-
-
-def load_among(path: Output, tokens: str | None) -> Any:
-    """One of several models, where `tokens` is for those that hold no tokenizer."""
-    return load(path, tokens=tokens if names_arpa(Path(path)) else None)
-
-
 def _reload(
     path: Path, tokens: str | None, checksum: str, chosen: tuple[Any, ...] = (), *kind: type
 ) -> Any:
     """`kind` is there so that unpickling imports a plug-in's module."""
+    from tallylm.api.loading import load
+
     model = load(path, tokens=tokens)
     if model.checksum != checksum:
         raise ModelFileError(f"{path} has changed since the model was pickled")

@@ -16,7 +16,8 @@ from tallylm._io.files import Output
 from tallylm._runtime import scratch
 from tallylm._runtime.budget import MEGABYTE, Size, limit_memory, too_little, working_bytes
 from tallylm._runtime.parallel import limit_threads, map_shards, on_cluster, thread_count
-from tallylm.api.options import LearnOptions, ReadOptions, TrainOptions
+from tallylm.api.options.common import ReadOptions
+from tallylm.api.options.fitting import LearnOptions, TrainOptions
 from tallylm.api.storage import Origin
 from tallylm.interface import LanguageModel, ModelKind
 from tallylm.text.documents import Documents, Texts

@@ -13,7 +13,7 @@ from tallylm._base.errors import InputError, require
 from tallylm._base.options import takes
 from tallylm._io.files import STANDARD_STREAM, Output, is_within, refuse_overwriting
 from tallylm.api.corpus import filtered, rereadable_texts
-from tallylm.api.corpus_options import SelectOptions
+from tallylm.api.options.corpus import SelectOptions
 from tallylm.api.reading import as_paths, paths_among, reading_with
 from tallylm.corpus.filter import plan_filtering
 from tallylm.corpus.ratings import ByProbability

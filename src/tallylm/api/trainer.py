@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from tallylm._base.errors import needing_extra, require
 from tallylm._base.options import options_of, refuse_unknown, refusing_unknown, takes
 from tallylm._io.files import Output, beside, refuse_overwriting
-from tallylm.api.model import Model, language_model, load
-from tallylm.api.options import (
+from tallylm.api.loading import language_model, load
+from tallylm.api.model import Model
+from tallylm.api.options.fitting import (
     DemoOptions,
     FitOptions,
     LearnOptions,

@@ -14,7 +14,7 @@ from tallylm._io.store import CHECKPOINT_SECONDS, Checkpoint, fingerprint
 from tallylm._kernels.jit import compile_seconds
 from tallylm._runtime.parallel import Local
 from tallylm.api.model import Model
-from tallylm.api.options import SearchOptions
+from tallylm.api.options.fitting import SearchOptions
 from tallylm.api.reading import paths_among
 from tallylm.api.storage import check_model_destination, check_side_file
 from tallylm.api.trainer import fit_plan, plan_of

@@ -158,7 +158,7 @@ def filter_(model: str, files: list[Path], as_json: bool, **options: Any) -> Non
 
     With --reuse-scores, MODEL may be left out.
     """
-    from tallylm.api.model import names_model
+    from tallylm.api.loading import names_model
 
     if options["reuse_scores"] and (options["label"] or not names_model(model)):
         files = list(files) if names_model(model) else [Path(model), *files]
@@ -240,7 +240,7 @@ def info(model: str, as_json: bool, **options: Any) -> None:
 @app.command(params=[Argument(["name"], required=False), _LIST, flags("TaskOptions"), _JSON])
 def task(name: str | None, listing: bool, as_json: bool, **options: Any) -> None:
     """Train and test on a benchmark task."""
-    from tallylm.api.options import TaskOptions
+    from tallylm.api.options.tasks import TaskOptions
     from tallylm.tasks.base import free_folder
 
     if listing:

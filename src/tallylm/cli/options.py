@@ -6,6 +6,7 @@ from importlib import import_module
 from itertools import chain
 from os import PathLike
 from pathlib import Path
+from pkgutil import iter_modules
 from typing import Any, Literal, get_args, get_origin
 
 import click
@@ -61,7 +62,9 @@ def flags(class_name: str, *only: str, required: str = "", without: str = "") ->
 
 
 def options_class(name: str) -> Any:
-    modules = map(import_module, ["tallylm.api.options", "tallylm.api.corpus_options"])
+    package = import_module("tallylm.api.options")
+    found = iter_modules(package.__path__, package.__name__ + ".")
+    modules = (import_module(each.name) for each in found)
     return next(getattr(module, name) for module in modules if hasattr(module, name))
 
 
@@ -138,7 +141,7 @@ def load_for(model: str, options: dict[str, Any], *class_names: str | None) -> A
 
     The options' classes are for a language model and for a classifier, or None if one will not do.
     """
-    from tallylm.api.model import language_model, load_among
+    from tallylm.api.loading import language_model, load_among
 
     tokens, device = options["tokens"], options.get("device")
     loaded = load(model, options)

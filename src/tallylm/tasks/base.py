@@ -19,7 +19,7 @@ from tallylm._base.options import given, refusing_unknown, takes
 from tallylm._base.plugins import Registry
 from tallylm._io.files import check_folder, is_follower, replacing
 from tallylm._runtime.parallel import limit_threads, on_cluster
-from tallylm.api.options import TaskOptions, TaskSettings
+from tallylm.api.options.tasks import TaskOptions, TaskSettings
 
 BUILT_IN_TASKS = {
     "brackets": "tallylm.tasks.prompted:Brackets",

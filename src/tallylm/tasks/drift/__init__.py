@@ -25,7 +25,8 @@ from tallylm._base.errors import require
 from tallylm._io.files import replacing
 from tallylm._io.store import CHECKPOINT_SECONDS, Checkpoint, fingerprint
 from tallylm.analysis.comparison import paired, ratio
-from tallylm.api.model import Model, load
+from tallylm.api.loading import load
+from tallylm.api.model import Model
 from tallylm.api.trainer import fit
 from tallylm.decoding.regulators.embedders import open_embedder
 from tallylm.decoding.regulators.settings import GATES, MINILM, prompt_rules

@@ -1,4 +1,4 @@
-"""The options of the commands that go through a corpus. See `options` for the rules."""
+"""The options of the commands that go through a corpus."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from tallylm._base.errors import require
 from tallylm._base.options import Range
-from tallylm.api.options import FileName, Label, LabelOptions, ReadOptions, Seed
+from tallylm.api.options.common import FileName, Label, LabelOptions, ReadOptions, Seed
 
 if TYPE_CHECKING:
     from tallylm.api.model import Model

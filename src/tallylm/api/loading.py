@@ -1,0 +1,68 @@
+"""`load`, which opens a model of any kind."""
+
+import os
+from pathlib import Path
+from typing import Any, cast
+
+from tallylm._base.errors import OptionError, require
+from tallylm._base.options import takes
+from tallylm._io.files import Output
+from tallylm._runtime.parallel import limit_threads
+from tallylm.api.model import Model
+from tallylm.api.options.loading import LoadOptions
+from tallylm.api.storage import (
+    Origin,
+    names_arpa,
+    pretrained_kind,
+    read_model,
+)
+from tallylm.models.classifier.base import Labeller
+from tallylm.text.formats.outputs import Kind, kind_of_file
+
+
+@takes(LoadOptions)
+def load(path: Output, **keywords: Any) -> Model:
+    """Open a `Model`, or a `Classifier` if the file holds one.
+
+    A `.tally` file is checked whole and, if large, mapped into memory.
+
+    Examples:
+        >>> model.save("pets.arpa")
+        >>> tallylm.load("pets.arpa").generate("the", length=1, temperature=0)
+        ' cat'
+    """
+    options = LoadOptions(path=path, **keywords)
+    name, tokens = os.fspath(path), options.tokens
+    if kind := pretrained_kind(name):
+        require(tokens in (None, name), f"{name} has its own tokenizer; drop --tokens")
+        prefix, _, rest = name.partition(":")
+        return Model(kind.open(rest), Origin(prefix, "file"))
+    with limit_threads(options.threads):
+        core, origin, checksum, watches = read_model(Path(path), tokens)
+    file: dict[str, Any] = {"path": Path(path).absolute(), "checksum": checksum, "watches": watches}
+    if isinstance(core, Labeller):
+        from tallylm.api.classifier import Classifier
+
+        return cast(Model, Classifier(core, origin, **file))  # so that editors offer `Model`
+    return Model(core, origin, **file)
+
+
+def language_model(model: Any, doing: str) -> Model:
+    """A model, or that of a file, which must not be a classifier."""
+    loaded = load(model) if isinstance(model, str | os.PathLike) else model
+    if not isinstance(loaded, Model):
+        name = getattr(loaded, "name", "this")
+        raise OptionError(f"{doing} takes a language model, and {name} is not one")
+    return loaded
+
+
+def names_model(name: str) -> bool:
+    """Whether a command's argument is a model, where it could also be text."""
+    path = Path(name)
+    is_named = pretrained_kind(name) or names_arpa(path) or path.suffix.lower() == ".tally"
+    return bool(is_named) or kind_of_file(path) is Kind.MODEL
+
+
+def load_among(path: Output, tokens: str | None) -> Any:
+    """One of several models, where `tokens` is for those that hold no tokenizer."""
+    return load(path, tokens=tokens if names_arpa(Path(path)) else None)

@@ -1,0 +1,40 @@
+"""The options for opening a model and running it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tallylm._base.options import Options
+from tallylm.api.options.common import FileName, Threads
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class LoadOptions(Options):
+    """The options of `load`.
+
+    Attributes:
+        path: A .tally, ARPA or fastText file, or hf:NAME for a Hugging Face model or folder.
+        tokens: For an ARPA file, how to cut text. By default, into words.
+        threads: How many threads to use. By default, one for each core.
+    """
+
+    path: FileName = field(kw_only=False)
+    tokens: str | None = None
+    threads: Threads = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class RunOptions(Options):
+    """The options of `Model.with_options`.
+
+    Attributes:
+        recency: Let ram learn from the document as it reads. By default, each call decides.
+        loops: For looped, how many loops to run. By default, as it was trained.
+        device: Where a network runs: auto, cpu, cuda, cuda:N or mps. By default, auto.
+        settings: Any other run-time setting that a plug-in has.
+    """
+
+    recency: bool | None = None
+    loops: int | None = None
+    device: str | None = None
+    settings: Mapping[str, Any] | None = None
