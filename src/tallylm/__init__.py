@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from tallylm.api.classifier import Classifier
     from tallylm.api.comparison import compare
     from tallylm.api.corpus import filter_scored
+    from tallylm.api.cursor import Cursor
     from tallylm.api.generation import regulated
     from tallylm.api.loading import load
     from tallylm.api.mixture import mix
@@ -40,20 +41,25 @@ if TYPE_CHECKING:
     from tallylm.api.trainer import demo, fit, update
     from tallylm.api.wiring_search import SearchResult, search_wiring
     from tallylm.corpus.report import FilterReport
+    from tallylm.decoding.completion import Completion
     from tallylm.decoding.regulators.settings import Regulation, prompt_rules
     from tallylm.decoding.regulators.trace import read_trace, trace_lines
     from tallylm.evaluation.labels import LabelEvaluation, Separation
     from tallylm.evaluation.metrics import Evaluation, Scores
     from tallylm.evaluation.predictions import Predictions
+    from tallylm.evaluation.token_scores import Alternative, ScoredToken
     from tallylm.tasks import TaskResult, list_tasks, task
 
 __version__ = "0.3.0"
 __all__ = [
+    "Alternative",
     "Attribution",
     "Classifier",
     "ClassifierComparison",
     "ClusterError",
     "Comparison",
+    "Completion",
+    "Cursor",
     "Evaluation",
     "Explanation",
     "FilterReport",
@@ -64,6 +70,7 @@ __all__ = [
     "OptionError",
     "Predictions",
     "Regulation",
+    "ScoredToken",
     "Scores",
     "SearchResult",
     "Separation",
@@ -97,6 +104,7 @@ _NAMES_BY_MODULE = {
     "api.classifier": ["Classifier"],
     "api.comparison": ["compare"],
     "api.corpus": ["filter_scored"],
+    "api.cursor": ["Cursor"],
     "api.generation": ["regulated"],
     "api.loading": ["load"],
     "api.mixture": ["mix"],
@@ -105,11 +113,13 @@ _NAMES_BY_MODULE = {
     "api.trainer": ["demo", "fit", "update"],
     "api.wiring_search": ["SearchResult", "search_wiring"],
     "corpus.report": ["FilterReport"],
+    "decoding.completion": ["Completion"],
     "decoding.regulators.settings": ["Regulation", "prompt_rules"],
     "decoding.regulators.trace": ["read_trace", "trace_lines"],
     "evaluation.labels": ["LabelEvaluation", "Separation"],
     "evaluation.metrics": ["Evaluation", "Scores"],
     "evaluation.predictions": ["Predictions"],
+    "evaluation.token_scores": ["Alternative", "ScoredToken"],
     "tasks": ["TaskResult", "list_tasks", "task"],
 }
 

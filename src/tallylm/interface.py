@@ -211,6 +211,8 @@ class BatchScorer(Protocol):
 
     def log_probs(self, docs: Documents) -> Array: ...
 
+    def start(self) -> State: ...
+
 
 class LanguageModel(ABC):
     """A model over token ids. It must give `log_probs` and `start`; the rest has defaults."""

@@ -5,18 +5,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import regex
 
 from tallylm._base.arrays import Array, ranges, sums_between
 from tallylm.evaluation.metrics import erased_bytes
 from tallylm.text.documents import Documents, Texts, open_characters
 from tallylm.text.formats.records import Batch
 from tallylm.text.framing import frame, in_form
+from tallylm.text.graphemes import before_normalizing
 from tallylm.text.tokenizers import Framed, SharedVocabulary, Tokenizer
 from tallylm.text.tokenizers.base import UNKNOWN_PIECE
 
-# Runs of ASCII are passed over whole, since each of their characters stands alone.
-_GRAPHEME = regex.compile(r"[\x00-\x7f]+(?![^\x00-\x7f])|(\X)")
 _TRACE = 1e-9
 
 
@@ -37,15 +35,6 @@ def compacted(batch: Batch) -> Batch:
     return Batch(texts, batch.closed, one_line_each=batch.one_line_each)
 
 
-def opens_grapheme(text: str) -> Array:
-    """A mask of the characters that start what a reader sees as one, and of the text's end."""
-    opens = np.ones(len(text) + 1, np.bool_)
-    for match in _GRAPHEME.finditer(text):
-        if match.lastindex:
-            opens[match.start() + 1 : match.end()] = False
-    return opens
-
-
 def align(
     tokenizer: Tokenizer, batch: Batch, vocabulary: SharedVocabulary | None = None
 ) -> AlignedTokens:
@@ -55,16 +44,8 @@ def align(
         return _align(tokenizer, batch, vocabulary)
     normal = compacted(normal)
     tokens = _align(tokenizer, normal, vocabulary)
-    # Normalization keeps the boundaries of graphemes. A cut in one that it resized goes to its end.
-    typed, read = (_grapheme_offsets(each.texts.data) for each in (batch, normal))
-    ends = np.searchsorted(read, tokens.stops)
-    resized = np.diff(typed, prepend=0)[ends] != np.diff(read, prepend=0)[ends]
-    return tokens._replace(stops=typed[ends] - np.where(resized, 0, read[ends] - tokens.stops))
-
-
-def _grapheme_offsets(data: bytes) -> Array:
-    offsets: Array = np.flatnonzero(open_characters(data + b" "))[opens_grapheme(data.decode())]
-    return offsets
+    stops = before_normalizing(tokens.stops, batch.texts.data, normal.texts.data)
+    return tokens._replace(stops=stops)
 
 
 def _align(

@@ -15,10 +15,10 @@ import click
 import numpy as np
 
 from tallylm._base.arrays import Array, ranges, spans
-from tallylm.analysis.alignment import opens_grapheme
 from tallylm.analysis.explanation import Aside, Details, Explanation, Word
 from tallylm.analysis.pages import render, visible, visible_offsets
 from tallylm.decoding.regulators.trace import abridged
+from tallylm.text.graphemes import opens_grapheme
 from tallylm.text.tokenizers import NO_TOKEN
 
 _LEVELS = (1, 2, 4, 7, 11, 16)  # the bits from which each colour starts

@@ -15,6 +15,7 @@ from tallylm.decoding import Sampling
 from tallylm.decoding.generation import Continuation, opening_tokens
 from tallylm.decoding.regulators.settings import Regulation, regulation_of
 from tallylm.decoding.regulators.trace import request_for, write_trace
+from tallylm.decoding.stopping import until_sentences, until_stop
 from tallylm.interface import LanguageModel
 from tallylm.text.formats.outputs import Kind, check_output
 
@@ -66,6 +67,15 @@ def generate(model: LanguageModel, name: str, options: GenerateOptions) -> Itera
             progress.notice(request_for(missing))
 
     return sentences()
+
+
+def ended(pieces: Iterator[str], options: GenerateOptions, by_lines: bool = False) -> Iterator[str]:
+    """The pieces as far as the options' `stop` and `sentences` allow."""
+    if options.stops:
+        pieces = until_stop(pieces, options.stops)
+    if options.sentences:
+        pieces = until_sentences(pieces, options.sentences, options.prompt, by_lines)
+    return pieces
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,15 +10,25 @@ from tallylm._base.arrays import Array
 from tallylm._base.errors import ModelFileError, OptionError, require
 from tallylm._base.options import given, method_takes
 from tallylm._io.files import Output, refuse_overwriting
-from tallylm._runtime.parallel import map_anywhere, on_cluster
 from tallylm.api.corpus import annotate_files, by_bits, filtered
 from tallylm.api.opened import Opened
 from tallylm.api.options.corpus import FilterOptions, ScoreFilesOptions
 from tallylm.api.options.fitting import UpdateOptions
-from tallylm.api.options.generating import GenerateOptions, NextTokenOptions
+from tallylm.api.options.generating import (
+    CompleteOptions,
+    CursorOptions,
+    GenerateOptions,
+    NextTokenOptions,
+)
 from tallylm.api.options.loading import RunOptions
-from tallylm.api.options.scoring import EvaluateOptions, ExplainOptions, ScoreOptions
+from tallylm.api.options.scoring import (
+    EvaluateOptions,
+    ExplainOptions,
+    ScoreOptions,
+    TokenScoresOptions,
+)
 from tallylm.api.reading import learning_with, reading_with, updated
+from tallylm.api.scoring import score
 from tallylm.api.storage import (
     Origin,
     detached,
@@ -39,7 +49,10 @@ from tallylm.text.tokenizers import Tokenizer
 # Explaining, filtering and generating are imported on first use, so that scoring starts sooner.
 if TYPE_CHECKING:
     from tallylm.analysis.explanation import Explanation
+    from tallylm.api.cursor import Cursor
     from tallylm.corpus.report import FilterReport
+    from tallylm.decoding.completion import Completion
+    from tallylm.evaluation.token_scores import ScoredToken
 
 _RECOVERABLE = "Training text can be recovered from this model. Share it as you would the text."
 
@@ -62,6 +75,7 @@ class Model(Opened):
     chosen: tuple[tuple[str, Any], ...] = ()  # from `with_options`
     bases: dict[Path, str] = field(default_factory=dict)  # the file that it is an update of
     _scorers: dict[bool | None, "Model"] = field(default_factory=dict, init=False)
+    _idle_cursors: list["Cursor"] = field(default_factory=list, init=False)  # for `complete`
 
     @property
     def kind(self) -> str:
@@ -124,12 +138,67 @@ class Model(Opened):
             >>> fluent, shuffled = model.score(["the dog sat", "sat dog the"]).log_prob
             >>> bool(fluent > shuffled)
             True
+            >>> model.score([" sat", " ran"], context="the dog", end=False).log_prob.argmax().item()
+            0
         """
         options = ScoreOptions(texts=texts, **keywords)
-        with reading_with(options, "line", texts) as reading, on_cluster(options.cluster):
-            scorer = self._paired(options.against, options.recency)
-            parts = list(map_anywhere(scorer, read_inputs(texts, reading, "Scoring")))
-        return Scores.join(parts) if parts else scorer.of_nothing()
+        return score(self._paired(options.against, options.recency), options)
+
+    @method_takes(TokenScoresOptions)
+    def token_scores(self, text: str, **keywords: Any) -> "list[ScoredToken]":
+        """Each token of a string, with its offsets. Their scores add up to `score(end=False)`.
+
+        Examples:
+            >>> tokens = model.token_scores("the cat flew")
+            >>> worst = min(tokens, key=lambda token: token.log_prob)
+            >>> worst.text, worst.start, worst.end
+            ('flew', 8, 12)
+        """
+        from tallylm.evaluation.token_scores import token_scores
+
+        options = TokenScoresOptions(text=text, **keywords)
+        core = self._scorer(options.recency).running
+        with self._unchanged():
+            return token_scores(core, text, options.context, options.end, options.top)
+
+    @method_takes(CompleteOptions)
+    def complete(
+        self, prompt: str = CompleteOptions.prompt, k: int = CompleteOptions.k, **keywords: Any
+    ) -> "list[Completion]":
+        """The likeliest whole words: those that finish the word begun, or else the next.
+
+        Examples:
+            >>> [word.text for word in model.complete("the cat ", k=2)]
+            ['sat', 'ran']
+        """
+        options = CompleteOptions(prompt=prompt, k=k, **keywords)
+        idle = self._scorer(options.recency)._idle_cursors
+        try:
+            cursor = idle.pop()
+        except IndexError:
+            cursor = self.cursor(recency=options.recency)
+        cursor.replace(options.prompt)
+        words = cursor.complete(options.k)
+        idle.append(cursor)
+        return words
+
+    @method_takes(CursorOptions)
+    def cursor(self, prompt: str = CursorOptions.prompt, **keywords: Any) -> "Cursor":
+        """A text to type at, which the model need not read again at each keystroke.
+
+        Examples:
+            >>> cursor = model.cursor("the ")
+            >>> cursor.type("d")
+            >>> cursor.complete()[0].text
+            'dog'
+        """
+        from tallylm.api.cursor import Cursor
+
+        options = CursorOptions(prompt=prompt, **keywords)
+        self.check_files()
+        cursor = Cursor(self._scorer(options.recency).running, Opened(watches=self.watches))
+        cursor.replace(options.prompt)
+        return cursor
 
     @method_takes(ExplainOptions)
     def explain(
@@ -206,10 +275,11 @@ class Model(Opened):
         return self._pieces(GenerateOptions(prompt=prompt, **keywords))
 
     def _pieces(self, options: GenerateOptions) -> Iterator[str]:
-        from tallylm.api.generation import generate
+        from tallylm.api.generation import ended, generate
 
         self.check_files()
         pieces = generate(self._core(options.recency, False), self.name, options)
+        pieces = ended(pieces, options, by_lines=self.tokenizer.unit == "line")
         return self._checked(pieces) if self.watches else pieces
 
     def _checked(self, pieces: Iterator[str]) -> Iterator[str]:

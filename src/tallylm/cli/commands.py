@@ -25,6 +25,7 @@ from tallylm.cli.options import (
 from tallylm.cli.terminal import (
     show,
     show_comparison,
+    show_completions,
     show_evaluation,
     show_explanation,
     show_filter_report,
@@ -201,6 +202,13 @@ def generate(model: str, **options: Any) -> None:
     for piece in pieces:
         print(piece, end="", flush=watched)
     print()
+
+
+@app.command(params=[*_MODEL, flags("CompleteOptions"), _RUNNING, _JSON])
+def complete(model: str, as_json: bool, **options: Any) -> None:
+    """Finish the word that a prompt has begun, or offer the next."""
+    loaded = load_for(model, options, "CompleteOptions", None)
+    show_completions(loaded.complete(**given(options)), as_json)
 
 
 @app.command(params=[*_MODEL, _FILES, *_EXPLAINING, _COLOR, _RUNNING, _JSON])

@@ -1,5 +1,6 @@
 """Flags, made from the fields of the option classes, and the way back from flags to keywords."""
 
+import re
 from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
@@ -25,9 +26,9 @@ from tallylm._base.options import (
 PATH = click.Path(path_type=Path, readable=False)
 
 _ARGUMENTS = ("texts", "files", "models", "name")
-_SPELLINGS = {"output": "-o --output", "anchors": "--anchor", "settings": "--set"}
+_SPELLINGS = {"output": "-o --output", "anchors": "--anchor", "settings": "--set", "k": "-k --k"}
 _METAVARS = {
-    **dict.fromkeys(["anchors", "prefix", "prompt", "system"], "TEXT"),
+    **dict.fromkeys(["anchors", "prefix", "prompt", "stop", "system"], "TEXT"),
     **dict.fromkeys(["output", "dropped"], "PATH"),
     "positive": "NAME",
     **dict.fromkeys(["data", "scratch"], "FOLDER"),
@@ -94,6 +95,8 @@ def _form_of(option: Option) -> dict[str, Any]:
     types = alternatives(option.type)
     if option.name == "settings":
         return {"metavar": "NAME=VALUE", "type": setting_of, "multiple": True}
+    if option.name == "stop":
+        return {"type": _unescaped, "multiple": True}
     if option.name == "good_text":
         return {"metavar": "FILE", "type": _text_in}
     if str(option.type).startswith("Inputs"):
@@ -110,6 +113,11 @@ def _form_of(option: Option) -> dict[str, Any]:
         return {"metavar": "X,X,...", "type": lambda text: _numbers(float, text)}
     choices = get_args(types[0]) if get_origin(types[0]) is Literal else ["NAME"]
     return {"metavar": "|".join(choices), "multiple": Sequence[str] in types}
+
+
+def _unescaped(text: str) -> str:
+    """A newline is the commonest stop string, and hard to type in a shell."""
+    return re.sub(r"\\([nt\\])", lambda match: {"n": "\n", "t": "\t"}.get(match[1], "\\"), text)
 
 
 def _text_in(path: str) -> str:

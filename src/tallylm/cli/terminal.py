@@ -64,6 +64,15 @@ def show(facts: Mapping[str, Any], as_json: bool = False) -> None:
         print(f"{name.replace('_', ' '):{width}}  {text}")
 
 
+def show_completions(words: "list[tallylm.Completion]", as_json: bool) -> None:
+    """A word has only letters and digits, so it is safe on a terminal."""
+    if as_json:
+        show({"completions": [word._asdict() for word in words]}, as_json)
+        return
+    for word in words:
+        print(f"{word.text}\t{word.log_prob:.3f}")
+
+
 def show_evaluation(result: dict[str, Any], as_json: bool) -> None:
     """Print the totals, and for a classifier a table of its labels."""
     labels = None if as_json else result.pop("labels", None)

@@ -19,6 +19,7 @@ from tallylm._base.errors import InputError, OptionError
 from tallylm._kernels.jit import kernel
 from tallylm._kernels.memory import read
 from tallylm._runtime.parallel import map_shards
+from tallylm.evaluation.conditional import Conditions, continued
 from tallylm.interface import Adaptation, BatchScorer, LanguageModel, TokenScores
 from tallylm.text.documents import Documents, Texts
 from tallylm.text.filler import blank, find_filler, padding_of
@@ -79,6 +80,7 @@ def score_batch(
     model: BatchScorer,
     batch: Batch,
     vocabulary: SharedVocabulary | None = None,
+    conditions: Conditions | None = None,
     *,
     lenient: bool = False,
 ) -> Scores:
@@ -90,7 +92,12 @@ def score_batch(
     batch = as_scored(batch, model.tokenizer)
     filler, count = find_filler(batch.texts), len(batch.texts)
     both = replace(batch, texts=batch.texts + filler.remainders)
-    totals, stuffed = _totals(model, both, vocabulary), filler.stuffed
+    stuffed = filler.stuffed
+    if conditions:
+        contexts = [*conditions.contexts, *(conditions.contexts[i] for i in stuffed.tolist())]
+        totals = _totals_after(model, both, Conditions(contexts, conditions.end))
+    else:
+        totals = _totals(model, both, vocabulary)
     tokens, oov, log_prob, bits, sizes = (column[:count] for column in totals)
     with np.errstate(invalid="ignore", divide="ignore"):
         rates = bits / (sizes - filler.sizes)
@@ -114,6 +121,11 @@ class Scorer:
     @cached_property
     def vocabulary(self) -> SharedVocabulary | None:
         return SharedVocabulary.of([each.tokenizer for each in (self.model, self.against) if each])
+
+    def after(self, conditioned: tuple[Batch, Conditions]) -> Scores:
+        """The first model's scores for texts that follow contexts or have no end marker."""
+        batch, conditions = conditioned
+        return score_batch(self.model, batch, conditions=conditions)
 
     def __call__(self, batch: Batch) -> Scores:
         scores = score_batch(self.model, batch)
@@ -156,15 +168,27 @@ def _totals(model: BatchScorer, batch: Batch, vocabulary: SharedVocabulary | Non
     docs, oov, spelling = tokenizer.encode(framing.framed)
     if vocabulary and vocabulary.holds(tokenizer):
         spelling = vocabulary.cost_of_unknowns(tokenizer, framing.framed, oov)
-    log_prob = np.empty(len(docs))
-    _sum_predicted(
-        np.asarray(model.log_probs(docs), np.float64), docs.offsets, docs.given, log_prob
-    )
+    log_prob = _log_prob_of_each(model, docs)
     bits = (spelling - log_prob) / math.log(2)
     columns = [docs.lengths - docs.given, oov, log_prob, bits, framing.sizes]
     if framing.offsets is not None:
         columns = [sums_between(column, framing.offsets, column.dtype) for column in columns]
     return _Totals(*columns)
+
+
+def _totals_after(model: BatchScorer, batch: Batch, conditions: Conditions) -> _Totals:
+    _, (docs, oov, spelling), known, lines = continued(model, batch.texts.strings(), conditions)
+    log_prob = np.minimum(_log_prob_of_each(model, docs) - known, 0)
+    columns = [docs.lengths - docs.given, oov, log_prob, (spelling - log_prob) / math.log(2)]
+    if len(docs) > len(batch.texts):
+        columns = [sums_between(column, lines, column.dtype) for column in columns]
+    return _Totals(*columns, batch.texts.sizes + conditions.end)  # type: ignore[call-arg]
+
+
+def _log_prob_of_each(model: BatchScorer, docs: Documents) -> Array:
+    logs, sums = np.asarray(model.log_probs(docs), np.float64), np.empty(len(docs))
+    _sum_predicted(logs, docs.offsets, docs.given, sums)
+    return sums
 
 
 @kernel

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from tallylm._base.errors import require
+from tallylm._base.options import Options, Range
 from tallylm.api.options.common import FileName, LabelOptions, ReadOptions, Seed, WindowOptions
 
 if TYPE_CHECKING:
@@ -42,15 +43,38 @@ class ScoreOptions(ReadOptions):
     """The options of `Model.score`.
 
     Attributes:
+        context: Score each text as what follows this string, or its own from a list.
+        end: Count the end marker after each text. Turn it off for a text that may go on.
         recency: Let ram learn from the document as it reads. Off by default, since it makes
             repeated junk look fluent.
         against: Also give the difference from this second model's bits a byte.
     """
 
     texts: "Inputs" = field(kw_only=False)
+    context: "str | Iterable[str] | None" = None
+    end: bool = True
     against: "Model | None" = None
     recency: bool | None = None
     cluster: Any = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class TokenScoresOptions(Options):
+    """The options of `Model.token_scores`.
+
+    Attributes:
+        text: One string.
+        context: Score the text as what follows this string.
+        end: Also give the end marker, as a last token with no text.
+        top: Also give so many of the likeliest tokens at each position.
+        recency: Let ram learn from the document as it reads. Off by default.
+    """
+
+    text: str = field(kw_only=False)
+    context: str = ""
+    end: bool = False
+    top: Annotated[int, Range(0, 1000)] = 0
+    recency: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)

@@ -24,6 +24,7 @@ from tallylm.interface import LanguageModel, TokenScores, TopK
 from tallylm.models.common import TokenHistory
 from tallylm.text.documents import Documents
 from tallylm.text.framing import Blocks, blocks_of, last_window
+from tallylm.text.prefixes import shared_length
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
 
 _LOGITS_AT_ONCE = 1 << 26
@@ -268,10 +269,3 @@ def _batches(blocks: Blocks, tokens: int, least_read: Callable[[Array], Array]) 
         chosen = chosen[kinds[chosen] == kinds[order[0]]]
         yield Blocks(*(column[chosen] for column in blocks))
         order = order[len(chosen) :]
-
-
-def shared_length(one: list[int], other: list[int]) -> int:
-    if one == other[: len(one)]:
-        return len(one)
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((position for position, (a, b) in pairs if a != b), len(other))

@@ -18,10 +18,11 @@ from tallylm._base.arrays import Array, offsets_of
 from tallylm._base.errors import require
 from tallylm._runtime.devices import torch_threads
 from tallylm.interface import LanguageModel
-from tallylm.models.neural.causal import AttentionLog, FirstInput, shared_length
+from tallylm.models.neural.causal import AttentionLog, FirstInput
 from tallylm.models.neural.hugging_face import attend, attending_by
 from tallylm.models.neural.pretrained import PretrainedModel
 from tallylm.text.documents import Documents
+from tallylm.text.prefixes import shared_length
 
 Result = TypeVar("Result")
 _PACKED = "tallylm_packed"

@@ -132,7 +132,9 @@ def _batch_of(strings: list[str], reading: Reading) -> Batch:
     texts = normalised(Texts.of_bytes(list(map(str.encode, strings))))
     if b"\n" not in texts.data:
         return Batch(texts, closed, one_line_each=True)
-    return Batch(without_line_ends(texts) if closed else texts, closed)
+    return Batch(
+        texts if reading.keeps_line_ends or not closed else without_line_ends(texts), closed
+    )
 
 
 def is_table(value: Any) -> bool:

@@ -191,6 +191,7 @@ class Reading:
     follow_links: bool = False
     whole_files: bool = False  # a bad line costs its whole file, where that is the document
     string_bytes: int = 3 << 16  # in a batch of strings from Python
+    keeps_line_ends: bool = False  # a string's last newline is text, and not its end marker
     quiet: bool = False  # another pass follows, and will say what is left out
 
     @property

@@ -22,6 +22,7 @@ Unit = Literal["stream", "line", "record"]
 NO_TOKEN = -1
 MAX_VOCABULARY = 2**24 - 3
 UNKNOWN_PIECE = b"<unk>"
+NO_TEXT = b"\0"
 _END_NAME = "</s>"
 RECORD_END_PIECE = b"\n\n"  # no splitter yields it, and it prints as a paragraph break
 SPELLING_STOP = 256  # follows the bytes of an unknown token when it is spelled out
@@ -173,6 +174,21 @@ class Tokenizer(ABC):
             return piece.decode() if is_whole else decoder.decode(piece)
 
         return print_token
+
+    @cached_property
+    def token_bytes(self) -> Sequence[bytes]:
+        """The bytes of each token, such that tokens in a row spell their text.
+
+        A word has a space after it. A marker and an unknown token have `NO_TEXT`.
+        """
+        spelled = self._text_bytes()
+        for token in (self.unknown, NO_TOKEN if self.unit == "stream" else self.end):
+            if token != NO_TOKEN:
+                spelled[token] = NO_TEXT
+        return spelled
+
+    def _text_bytes(self) -> list[bytes]:
+        return list(self.pieces)
 
     @cached_property
     def printed_sizes(self) -> list[int]:

@@ -20,6 +20,7 @@ from tallylm._base.errors import OptionError
 from tallylm.text.documents import Documents, Texts, open_characters
 from tallylm.text.tokenizers.base import (
     MAX_VOCABULARY,
+    NO_TEXT,
     NO_TOKEN,
     RECORD_END_PIECE,
     Encoded,
@@ -34,6 +35,7 @@ _WORD_END = re.compile(r"[^\W\d_](?= \w|\n\w)")
 _SPACED_WORD_END = re.compile(r"[^\W\d_](?= \w)")
 _ERASED_BYTE = math.log(256)  # nats: the model says nothing of a byte that it never sees
 _SPACE_MARK = "\u2581"  # SentencePiece's spelling of a space
+_REPLACEMENT = "\ufffd".encode()
 _BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 _UTF8_BYTES = [*range(0xC0), *range(0xC2, 0xF5)]
 
@@ -108,6 +110,22 @@ class SubwordTokenizer(Tokenizer):
         texts = self._backend.decode_batch(pairs, skip_special_tokens=False)
         extra = [RECORD_END_PIECE] * (self.unit == "record")
         return Texts.of_bytes([text[skip:].encode() for text in texts] + extra)
+
+    def _text_bytes(self) -> list[bytes]:
+        """`pieces` has a replacement character where a token holds only part of a character."""
+        letters = {letter: byte for byte, letter in enumerate(_byte_level_names())}
+        spelled = list(self.pieces)
+        for token, piece in enumerate(spelled):
+            if _REPLACEMENT in piece:
+                name = self._backend.id_to_token(token)
+                if name in _BYTE_TOKENS:
+                    spelled[token] = bytes([_BYTE_TOKENS.index(name)])
+                elif self._byte_level and letters.keys() >= set(name):
+                    spelled[token] = bytes(letters[letter] for letter in name)
+        for token, added in self._backend.get_added_tokens_decoder().items():
+            if added.special:
+                spelled[token] = NO_TEXT
+        return [piece or NO_TEXT for piece in spelled]
 
     def _names(self) -> list[str]:
         return [self._backend.id_to_token(token) or "" for token in range(len(self))]

@@ -150,6 +150,9 @@ class WordTokenizer(Tokenizer):
     def with_pieces(self, pieces: Texts) -> Self:
         return type(self)(self.unit, pieces)
 
+    def _text_bytes(self) -> list[bytes]:
+        return [piece if piece == b"\n" else piece + b" " for piece in self.pieces]
+
     def printer(self, prompt: str) -> Callable[[int], str]:
         spell = super().printer(prompt)
         after_word = bool(prompt) and not prompt[-1].isspace()

@@ -1,0 +1,50 @@
+"""Scoring what a call of `Model.score` is given, with or without contexts."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import islice, repeat
+from typing import Any
+
+from tallylm._base.errors import InputError, require
+from tallylm._runtime.parallel import map_anywhere, on_cluster
+from tallylm.api.options.scoring import ScoreOptions
+from tallylm.api.reading import reading_with
+from tallylm.evaluation.conditional import Conditions
+from tallylm.evaluation.metrics import Scorer, Scores
+from tallylm.text.formats.readers import items_of, read_inputs
+from tallylm.text.formats.records import Batch
+
+_CONTEXT_AT_ONCE = 1 << 18  # characters, since each text is scored after a copy of its own
+_CONTEXTS = "context takes one string, or a list with a string for each text"
+
+
+def score(scorer: Scorer, options: ScoreOptions) -> Scores:
+    texts, context, end = options.texts, options.context, options.end
+    with reading_with(options, "line", texts) as reading, on_cluster(options.cluster):
+        if context is None and end:
+            parts = list(map_anywhere(scorer, read_inputs(texts, reading, "Scoring")))
+        else:
+            require(not scorer.against, "against compares whole texts, with no context or end")
+            batches = read_inputs(texts, replace(reading, keeps_line_ends=not end), "Scoring")
+            parts = list(map_anywhere(scorer.after, _with_contexts(batches, context, end)))
+    return Scores.join(parts) if parts else scorer.of_nothing()
+
+
+def _with_contexts(
+    batches: Iterable[Batch], context: str | Iterable[str] | None, end: bool
+) -> Iterator[tuple[Batch, Conditions]]:
+    is_shared = isinstance(context, str | None)
+    require(is_shared or isinstance(context, Iterable), _CONTEXTS)
+    remaining: Iterator[Any] = repeat(context or "") if is_shared else iter(items_of(context))
+    for batch in batches:
+        contexts = list(islice(remaining, len(batch.texts)))
+        require(all(isinstance(each, str) for each in contexts), _CONTEXTS)
+        if len(contexts) < len(batch.texts):
+            raise InputError(f"there are fewer contexts than texts; {_CONTEXTS}")
+        start = size = 0
+        for stop, each in enumerate(contexts, 1):
+            if (size := size + len(each)) >= _CONTEXT_AT_ONCE or stop == len(contexts):
+                yield Batch(batch.texts[start:stop], True), Conditions(contexts[start:stop], end)
+                start, size = stop, 0
+    if not is_shared and list(islice(remaining, 1)):
+        raise InputError(f"there are more contexts than texts; {_CONTEXTS}")

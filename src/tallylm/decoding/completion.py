@@ -1,0 +1,158 @@
+"""The likeliest words after a context, by a best-first search over the step path."""
+
+import math
+from heapq import heappop, heappush
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from tallylm._base.arrays import Array
+from tallylm.decoding.words import APOSTROPHES, NO_WORD, UNSEEN, Place, Speller, Stage, Table
+from tallylm.evaluation.stepping import Path, Stepper, spell_tail
+from tallylm.interface import ALL_TOKENS, Groups
+
+_MIN_PROBS = (3e-3, 1e-6, 0.0)  # how far a state's groups are opened, each time that more is needed
+_TOLERANCE = 1e-3  # the share of a word's probability that may be left in groups
+_STEPS, _STEPS_FOR_A_WORD = 200, 60  # at most, since a poor model would lead the search everywhere
+_SURE = 0.5
+_LONGEST_UNSPACED, _LONGEST_IDEOGRAPHS = 12, 4  # characters
+
+
+class Completion(NamedTuple):
+    """A word that `complete` offers.
+
+    Examples:
+        >>> (word,) = model.complete("the ca", k=1)
+        >>> word.text, word.start, word.rest
+        ('cat', 4, 't')
+    """
+
+    text: str
+    """The whole word."""
+    log_prob: float
+    """The natural log of the probability that `rest` follows the prompt, and the word ends."""
+    start: int
+    """Where the word would start in the prompt."""
+    rest: str
+    """What to add to the prompt, with any white space that comes before the word."""
+
+
+class _Node:
+    """Some tokens after the context, and the probability of each branch that is yet to be taken."""
+
+    __slots__ = ("level", "path", "prob", "table", "taken", "text", "unseen", "weights")
+    weights: Array
+    unseen: float
+
+    def __init__(self, path: Path, text: str, prob: float, table: Table) -> None:
+        self.path, self.text, self.prob, self.table = path, text, prob, table
+        self.level = 0  # in `_MIN_PROBS`
+        self.taken = [UNSEEN, NO_WORD]
+
+
+class WordSearch:
+    """Each node waits in a heap under the probability of its best branch, so words come in order.
+
+    A word that can be spelled in several ways gets the probability of the likeliest.
+    """
+
+    def __init__(self, stepper: Stepper, speller: Speller) -> None:
+        self._stepper, self._speller = stepper, speller
+        state = stepper.state
+        self._outcomes = state.outcomes if isinstance(state, Groups) else None
+        self._heap: list[tuple[float, int, int, _Node | str]] = []
+        self._order = count()
+
+    def best(self, prompt: str, tail: bytes, k: int, gap: str = "") -> list[Completion]:
+        """The stepper's context is the prompt less its `tail`. A last `gap` is not typed yet."""
+        begun, stage = self._speller.word_begun(prompt)
+        self._heap = []
+        self._open(stage, tail, gap)
+        found: dict[str, Completion] = {}
+        steps = _STEPS + _STEPS_FOR_A_WORD * k
+        while self._heap and len(found) < k:
+            priority, _, number, node = heappop(self._heap)
+            if not isinstance(node, str):
+                steps -= self._take(node, number, steps > 0)
+                continue
+            rest = node.rstrip(APOSTROPHES)
+            added = rest.lstrip()
+            if added or (begun and stage is Stage.INSIDE):
+                start = len(prompt) - len(begun) + len(rest) - len(added) - len(gap)
+                word = Completion(begun + added, math.log(min(-priority, 1)), start, rest)
+                found.setdefault(word.text, word)
+        return list(found.values())
+
+    def _open(self, stage: Stage, tail: bytes, gap: str) -> None:
+        if not tail:
+            self._expand(_Node((), gap, 1.0, self._speller.table(Place(stage))))
+            return
+        openings, total = spell_tail(self._stepper, self._speller.index, tail)
+        for path, log_prob, missing, probs in openings:
+            table = self._speller.table(Place(stage, missing=missing))
+            self._expand(_Node(path, "", math.exp(log_prob - total), table), probs)
+
+    def _expand(self, node: _Node, probs: Array | None = None) -> None:
+        """Weigh a node's branches, by its next tokens' `probs` if those are known."""
+        tokens, numbers, _ = node.table
+        if probs is None:
+            self._stepper.go(node.path)
+        if probs is None and self._outcomes and tokens is None:
+            ids, probs = self._outcomes(ALL_TOKENS, _MIN_PROBS[node.level])
+            node.weights = weights = np.bincount(numbers.take(ids + 1, mode="clip"), probs, 2)
+        else:
+            probs = np.exp(self._stepper.state.next_log_probs()) if probs is None else probs
+            probs = probs if tokens is None else probs[tokens]
+            node.weights = weights = np.bincount(numbers[1:], probs, 2).astype(float, copy=False)
+        node.unseen = weights.item(UNSEEN)
+        for number in node.taken:
+            weights[number] = 0
+        self._queue(node)
+
+    def _queue(self, node: _Node) -> None:
+        number = int(node.weights.argmax())
+        if bound := node.prob * (node.weights.item(number) + node.unseen):
+            heappush(self._heap, (-bound, next(self._order), number, node))
+
+    def _take(self, node: _Node, number: int, may_step: bool) -> bool:
+        """Follow a node's best branch, and say whether that took a step of the model."""
+        weight = node.weights.item(number)
+        text, place, token = node.table.branches[number]
+        if node.unseen > (weight if place else _TOLERANCE * weight):
+            node.level += 1
+            self._expand(node)
+            return True
+        node.weights[number] = 0
+        node.taken.append(number)
+        self._queue(node)
+        text, prob = node.text + text, node.prob * weight
+        if place is None:
+            self._finish(text, prob)
+        elif may_step and place.stage is Stage.UNSPACED:
+            self._finish(*self._extended((*node.path, token), text, prob, place))
+        elif may_step:
+            self._expand(_Node((*node.path, token), text, prob, self._speller.table(place)))
+        return place is not None
+
+    def _finish(self, text: str, prob: float) -> None:
+        if prob:
+            heappush(self._heap, (-prob, next(self._order), 0, text))
+
+    def _extended(self, path: Path, text: str, prob: float, place: Place) -> tuple[str, float]:
+        """A word of a script without spaces, with each further character that the model expects."""
+        longest = _LONGEST_IDEOGRAPHS if text[-1] >= "\u3400" else _LONGEST_UNSPACED
+        share = 1.0  # the probability of the tokens since the last whole character
+        while len(text) < longest:
+            self._stepper.go(path)
+            logs = self._stepper.state.next_log_probs()
+            token = int(logs.argmax())
+            share *= math.exp(logs[token])
+            if share < _SURE or not (branch := self._speller.branch(place, token)):
+                break
+            if branch.text:
+                text, prob, share = text + branch.text, prob * share, 1.0
+            if not branch.place:
+                break
+            path, place = (*path, token), branch.place
+        return text, prob

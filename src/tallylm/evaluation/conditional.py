@@ -1,0 +1,136 @@
+"""Texts that follow a context, or that have no end marker, as tokens to score.
+
+A context and its text are tokenized together, as a model would meet them. Where they meet between
+two words, the text's score is the sum over its tokens. Where they meet inside a word or a token,
+that word is scored from its start, less the probability of the part that the context has.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tallylm._base.arrays import Array, offsets_of
+from tallylm.evaluation.stepping import Stepper, spell_tail
+from tallylm.interface import BatchScorer
+from tallylm.text.documents import Documents, Texts
+from tallylm.text.prefixes import (
+    TokenIndex,
+    as_context,
+    as_read,
+    last_word,
+    shared_length,
+    tail_of,
+    tokens_of,
+)
+from tallylm.text.tokenizers import Encoded, Framed, Tokenizer
+
+
+class Conditions(NamedTuple):
+    """What stands around each text of a batch."""
+
+    contexts: Sequence[str]
+    end: bool
+
+
+class Continued(NamedTuple):
+    """Texts after their contexts. The arrays have an entry for each document."""
+
+    joined: list[str]
+    """Each document's text, with its context."""
+    encoded: Encoded
+    """The context's tokens are given, and its unknown words are not counted."""
+    known: Array
+    """The log probability of the part of the context that the scored tokens spell again."""
+    lines: Array
+    """Text `i` became the documents `lines[i]:lines[i + 1]`, more than one in a model of lines."""
+
+
+def continued(model: BatchScorer, texts: Sequence[str], conditions: Conditions) -> Continued:
+    tokenizer = model.tokenizer
+    read = {context: as_context(context, tokenizer) for context in conditions.contexts}
+    contexts = [read[context] for context in conditions.contexts]
+    pairs = zip(contexts, texts, strict=True)
+    lines = [_lines_of(context, text, tokenizer) for context, text in pairs]
+    offsets = offsets_of(list(map(len, lines)))
+    joined = [line for each in lines for line in each]
+    docs, oov, spelling = _encoded(tokenizer, joined, offsets, conditions.end)
+    given, known = docs.given.copy(), np.zeros(len(docs))
+    distinct = {context: number for number, context in enumerate(filter(None, read.values()))}
+    if not distinct:
+        return Continued(joined, Encoded(docs, oov, spelling), known, offsets)
+
+    alone = tokenizer.encode(Framed(Texts.of(filter(None, read.values())), opened=True))
+    tokens_alone = [tokens.tolist() for tokens in alone.documents]
+    tails = _Tails(model)
+    for context, first in zip(contexts, offsets.tolist(), strict=False):
+        if not context:
+            continue
+        number, start = distinct[context], docs.offsets[first]
+        before = tokens_alone[number]
+        stop = min(start + len(before), docs.offsets[first + 1])
+        given[first] = shared = shared_length(before, docs.tokens[start:stop].tolist())
+        oov[first] -= alone.oov[number]
+        spelling[first] -= alone.spelling[number]
+        if shared < len(before) or _splits_word(context, joined[first], tokenizer, conditions.end):
+            given[first], tail = tail_of(before, context, tokenizer, shared)
+            given[first] = min(given[first], shared)
+            known[first] = tails.log_prob(before[: given[first]], tail)
+            if not tokenizer.by_subwords and tokenizer.unknown in before[given[first] :]:
+                oov[first] += 1
+                spelling[first] += tokenizer.spelling_cost(tail)
+    docs = Documents(docs.tokens, docs.offsets, given)
+    return Continued(joined, Encoded(docs, oov, spelling.clip(0)), known, offsets)
+
+
+def _lines_of(context: str, text: str, tokenizer: Tokenizer) -> list[str]:
+    gap = " " if tokenizer.spec == "word" and _are_two_words(context, text, tokenizer) else ""
+    joined = as_read(context + gap + text, tokenizer)
+    return joined.split("\n") if tokenizer.unit == "line" else [joined]
+
+
+def _are_two_words(context: str, text: str, tokenizer: Tokenizer) -> bool:
+    """With no space between them, two words are one only if that alone makes them known."""
+    left, right = last_word(context), (b"_" + text.encode()).split(None, 1)[0][1:]
+    if not (left and right):
+        return False
+    words = as_read(b" ".join([left, right, left + right]).decode(), tokenizer)
+    *halves, whole = tokens_of(words, tokenizer) or [tokenizer.unknown]
+    return whole == tokenizer.unknown or tokenizer.unknown not in halves
+
+
+def _splits_word(context: str, joined: str, tokenizer: Tokenizer, end: bool) -> bool:
+    """Whether another text could have changed the last subwords. A space belongs to its word."""
+    following = joined[len(context) : len(context) + 1]
+    if not tokenizer.by_subwords or not (following or end):
+        return False
+    return context[-1] == " " or (context[-1].isalnum() and following.isalnum())
+
+
+def _encoded(tokenizer: Tokenizer, lines: list[str], offsets: Array, end: bool) -> Encoded:
+    """Each line but a text's last has an end marker in any case."""
+    if end or len(lines) == len(offsets) - 1:
+        return tokenizer.encode(Framed(Texts.of(lines), True, end))
+    docs, oov, spelling = tokenizer.encode(Framed(Texts.of(lines), True, True))
+    lengths = docs.lengths
+    lengths[offsets[1:] - 1] -= 1
+    tokens = np.delete(docs.tokens, docs.offsets[offsets[1:]] - 1)
+    return Encoded(Documents(tokens, offsets_of(lengths), docs.given), oov, spelling)
+
+
+class _Tails:
+    """The log probability of each tail, found once for all the texts that follow it."""
+
+    def __init__(self, model: BatchScorer) -> None:
+        self._model = model
+        self._stepper: Stepper | None = None
+        self._found: dict[tuple[tuple[int, ...], bytes], float] = {}
+
+    def log_prob(self, context: list[int], tail: bytes) -> float:
+        key = tuple(context), tail
+        if tail and key not in self._found:
+            self._stepper = self._stepper or Stepper(self._model.start())
+            self._stepper.set_context(context)
+            openings, total = spell_tail(self._stepper, TokenIndex.of(self._model.tokenizer), tail)
+            self._found[key] = total if openings else 0.0
+        return self._found.get(key, 0.0)
