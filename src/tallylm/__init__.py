@@ -19,6 +19,7 @@ from tallylm._base.errors import (
     InputError,
     ModelFileError,
     OptionError,
+    ServerError,
     SpaceError,
     TallyError,
     TallyWarning,
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from tallylm.api.loading import load
     from tallylm.api.mixture import mix
     from tallylm.api.model import Model
+    from tallylm.api.remote import RemoteModel
     from tallylm.api.selection import select
     from tallylm.api.trainer import demo, fit, update
     from tallylm.api.wiring_search import SearchResult, search_wiring
@@ -70,10 +72,12 @@ __all__ = [
     "OptionError",
     "Predictions",
     "Regulation",
+    "RemoteModel",
     "ScoredToken",
     "Scores",
     "SearchResult",
     "Separation",
+    "ServerError",
     "SpaceError",
     "TallyError",
     "TallyWarning",
@@ -109,6 +113,7 @@ _NAMES_BY_MODULE = {
     "api.loading": ["load"],
     "api.mixture": ["mix"],
     "api.model": ["Model"],
+    "api.remote": ["RemoteModel"],
     "api.selection": ["select"],
     "api.trainer": ["demo", "fit", "update"],
     "api.wiring_search": ["SearchResult", "search_wiring"],

@@ -79,6 +79,16 @@ class ClusterError(TallyError):
     """A cluster cannot be reached, or cannot finish a job."""
 
 
+class ServerError(TallyError):
+    """The server of an `api:` model cannot be reached, refuses a request, or fails.
+
+    Attributes:
+        status: The HTTP status that it answered with, or 504 if it fell silent.
+    """
+
+    status: int | None = None
+
+
 class TallyWarning(UserWarning):
     """A job finished, but left something out or rests on doubtful input."""
 

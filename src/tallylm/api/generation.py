@@ -1,7 +1,7 @@
 """Generating text, plain or regulated."""
 
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from tallylm.api.options.generating import GenerateOptions
 from tallylm.decoding import Sampling
 from tallylm.decoding.generation import Continuation, opening_tokens
 from tallylm.decoding.regulators.settings import Regulation, regulation_of
-from tallylm.decoding.regulators.trace import request_for, write_trace
+from tallylm.decoding.regulators.trace import Record, request_for, write_trace
 from tallylm.decoding.stopping import until_sentences, until_stop
 from tallylm.interface import LanguageModel
 from tallylm.text.formats.outputs import Kind, check_output
@@ -29,11 +29,9 @@ _NO_TEXT = "the model wrote only white space or its end of text; try another --p
 
 def generate(model: LanguageModel, name: str, options: GenerateOptions) -> Iterator[str]:
     """The pieces of a text. Mistakes are raised at once. Regulated text comes by the sentence."""
-    prompt, length, seed, trace = options.prompt, options.length, options.seed, options.trace
+    prompt, length, seed = options.prompt, options.length, options.seed
     context, chat = opening_tokens(model, prompt, options.chat, options.system)
-    settings, anchors = regulation_of(options.regulate), _listed(options.anchors)
-    if not settings:
-        require(not anchors and trace is None, "--anchor and --trace need --regulate")
+    if not (settings := regulation_for(options)):
         if (answer := model.answer(prompt)) is not None:
             return iter([answer])
         tokens = Continuation(model, context, options, seed).plain(length)
@@ -41,32 +39,46 @@ def generate(model: LanguageModel, name: str, options: GenerateOptions) -> Itera
 
     from tallylm.decoding.regulators.regulator import regulator_for
 
-    if not (trace is None or isinstance(trace, list)):
-        check_output(Path(trace), Kind.TRACE)
     seed = secrets.randbits(32) if seed is None else seed  # so that the trace can repeat the run
     sampling = options.values_of(Sampling)
     facts = {"model": name, "seed": int(seed), "length": length, "sampling": sampling}
     writer = Continuation(model, context, options, seed)
-    regulator = regulator_for(model, writer, prompt, chat, settings, anchors, facts)
+    regulator = regulator_for(model, writer, prompt, chat, settings, listed(options.anchors), facts)
+    return reported(regulator.texts(length), regulator.trace.records, options)
 
-    def sentences() -> Iterator[str]:
-        blank = length > 0
-        for node in regulator.run(length):
-            blank = blank and not node.text.strip()
-            yield node.text
-        records = regulator.trace.records
-        if isinstance(trace, list):
-            trace.extend(records)
-        elif trace is not None:
-            write_trace(Path(trace), records)
-        reason = _EARLY_STOPS.get(records[-1]["stop"])
-        require(not blank, f"--regulate kept no text: {reason or _NO_TEXT}")
-        if reason:
-            progress.warn(f"The text stops after {regulator.pen.length} tokens: {reason}.")
-        if missing := records[-1]["ask_for"]:
-            progress.notice(request_for(missing))
 
-    return sentences()
+def regulation_for(options: GenerateOptions) -> Regulation | None:
+    """The regulators' settings, if they are on. The options that go with them are checked."""
+    settings, trace = regulation_of(options.regulate), options.trace
+    is_unused = not listed(options.anchors) and trace is None
+    require(settings or is_unused, "--anchor and --trace need --regulate")
+    if not (trace is None or isinstance(trace, list)):
+        check_output(Path(trace), Kind.TRACE)
+    return settings
+
+
+def reported(
+    texts: Generator[str, None, None], records: list[Record], options: GenerateOptions
+) -> Iterator[str]:
+    """Regulated text. After it the trace is written, and an early stop is explained."""
+    blank = options.length > 0
+    try:
+        for text in texts:
+            blank = blank and not text.strip()
+            yield text
+    finally:  # the reader may have had enough, or a server may have failed
+        texts.close()
+        if isinstance(options.trace, list):
+            options.trace.extend(records)
+        elif options.trace is not None and len(records) > 1:
+            write_trace(Path(options.trace), records)
+    footer = records[-1]
+    reason = _EARLY_STOPS.get(footer["stop"])
+    require(not blank, f"--regulate kept no text: {reason or _NO_TEXT}")
+    if reason:
+        progress.warn(f"The text stops after {footer['tokens_kept']} tokens: {reason}.")
+    if missing := footer["ask_for"]:
+        progress.notice(request_for(missing))
 
 
 def ended(pieces: Iterator[str], options: GenerateOptions, by_lines: bool = False) -> Iterator[str]:
@@ -117,9 +129,9 @@ def regulated(tokenizer: Any, **keywords: Any) -> Any:
     path = None if options.trace is None else Path(options.trace)
     if path:
         check_output(path, Kind.TRACE)
-    settings, anchors = Regulation.of(**options.settings or {}), _listed(options.anchors)
+    settings, anchors = Regulation.of(**options.settings or {}), listed(options.anchors)
     return Hook(tokenizer, settings, anchors, options.request, path, options.streamer)
 
 
-def _listed(anchors: str | Sequence[str]) -> Sequence[str]:
+def listed(anchors: str | Sequence[str]) -> Sequence[str]:
     return [anchors] if isinstance(anchors, str) else anchors

@@ -58,6 +58,7 @@ def app() -> None:
 
     FILE is a file or a folder, compressed or not, or - for standard input.
     MODEL is a .tally file, an ARPA file, a fastText file, or hf:NAME for a Hugging Face model.
+    To generate, it may be api:URL for an OpenAI-compatible server.
     """
 
 
@@ -198,7 +199,10 @@ def generate(model: str, **options: Any) -> None:
     prompt = given(options).get("prompt", "")
     pieces = loaded.stream(**given(options))
     watched = sys.stdout.isatty()
-    sys.stdout.write(prompt if watched and loaded.core.answer(prompt) is None else "")
+    continues = (
+        options["chat"] is False if loaded.kind == "api" else loaded.core.answer(prompt) is None
+    )
+    sys.stdout.write(prompt if watched and continues else "")
     for piece in pieces:
         print(piece, end="", flush=watched)
     print()

@@ -149,12 +149,15 @@ def load_for(model: str, options: dict[str, Any], *class_names: str | None) -> A
 
     The options' classes are for a language model and for a classifier, or None if one will not do.
     """
-    from tallylm.api.loading import language_model, load_among
+    from tallylm.api.loading import language_model, load_among, local
 
     tokens, device = options["tokens"], options.get("device")
     loaded = load(model, options)
-    is_classifier = not isinstance(loaded, tallylm.Model)
-    kind = "a classifier" if is_classifier else "a language model"
+    is_remote = loaded.kind == "api"
+    if class_names[0] != "GenerateOptions":
+        local(loaded)
+    is_classifier = not (is_remote or isinstance(loaded, tallylm.Model))
+    kind = "a classifier" if is_classifier else "an api: model" if is_remote else "a language model"
     if (class_name := class_names[is_classifier]) is None:
         advice = "try `classify`" if is_classifier else "`fit --label` makes a classifier"
         raise click.UsageError(f"{model} is {kind}, which this command does not take; {advice}")

@@ -45,7 +45,7 @@ within without would write yet you your yours yourself
 _COMMON = frozenset(_FUNCTION_WORDS.split())
 
 _FEATURES = 4096  # of a tfidf vector
-_MOST_NATS = 14.0  # the surprise at an unknown word
+_COMMON_NATS, _MOST_NATS = 4.0, 14.0  # the surprise at a function word, and at an unknown word
 _LETTER_WEIGHT = 0.25  # of a letter triple, beside 1 for the stem
 
 _PASSAGES, PASSAGE_NODES = 24, 6
@@ -143,8 +143,8 @@ class _TfIdf:
     """Hashed stems and their letter triples. A word's weight is the model's surprise at it
     with no context, which is its inverse frequency in whatever language the model knows."""
 
-    def __init__(self, model: LanguageModel) -> None:
-        self._model = model.with_options(recency=False)
+    def __init__(self, model: LanguageModel | None) -> None:
+        self._model = model and model.with_options(recency=False)
         self._weights: dict[str, float] = {}
 
     def __call__(self, texts: Sequence[str]) -> Array:
@@ -159,11 +159,15 @@ class _TfIdf:
         return vectors
 
     def _weigh(self, words: set[str]) -> None:
-        if new := sorted(words - self._weights.keys()):
+        new = sorted(words - self._weights.keys())
+        if self._model is None:  # a server's model cannot be asked, and rare words are long
+            nats = [_COMMON_NATS + len(word) * bool(content_words(word)) for word in new]
+            self._weights.update(zip(new, np.minimum(nats, _MOST_NATS) ** 2, strict=True))
+        elif new:
             spaced = Texts.of([f" {word[:32]}" for word in new])
             docs, oov, _ = self._model.tokenizer.encode(Framed(spaced))
-            nats = -sums_between(self._model.log_probs(docs), docs.offsets, np.float64)
-            weights = np.where(oov, _MOST_NATS, np.minimum(nats, _MOST_NATS)) ** 2
+            logs = sums_between(self._model.log_probs(docs), docs.offsets, np.float64)
+            weights = np.where(oov, _MOST_NATS, np.minimum(-logs, _MOST_NATS)) ** 2
             self._weights.update(zip(new, weights.tolist(), strict=True))
 
 
@@ -175,7 +179,7 @@ def _features(word: str) -> tuple[Array, Array]:
     return positions, np.where(np.arange(len(parts)), _LETTER_WEIGHT, 1.0)
 
 
-def open_embedder(name: object, model: LanguageModel) -> NamedEmbedder:
+def open_embedder(name: object, model: LanguageModel | None) -> NamedEmbedder:
     """From `tfidf`, `hf:NAME` or the caller's function."""
     if isinstance(name, NamedEmbedder):
         return name

@@ -27,6 +27,7 @@ _GPT2_NATS = 10.8  # the log of the vocabulary for which h_min and h_max are giv
 class Goal(NamedTuple):
     embedding: Array | None  # G; none for an empty request
     anchors: Sequence[Anchor]
+    others: Sequence[Array] = ()  # earlier turns of a chat, which a reply may be about instead
 
 
 class Measure(NamedTuple):
@@ -107,6 +108,7 @@ def _add_distances(settings: Regulation, goal: Goal, kept: Sequence[Signals], no
     """δ, E and d. With no request, the first Node sets the topic."""
     here = now.measure.embedding
     target = goal.embedding if goal.embedding is not None else (*kept, now)[0].measure.embedding
+    target = min([target, *goal.others], key=lambda each: _distance(here, each))
     now.delta = _distance(here, target)
     now.residue = float(np.linalg.norm(here - target + settings.k_bias))
     now.e = float(np.mean([each.residue for each in (*kept[1 - _RESIDUE_NODES :], now)]))

@@ -25,6 +25,7 @@ from tallylm.decoding.regulators.embedders import (
     stems_of,
     words_of,
 )
+from tallylm.decoding.remote.writer import Pieces
 from tallylm.text.documents import Texts
 from tallylm.text.tokenizers import Framed, Tokenizer
 
@@ -86,6 +87,8 @@ class Spelling:
         self.repeats = Dry(tokenizer, _NO_REPEAT, across_lines=True)
 
     def tokens_of(self, text: str) -> list[int]:
+        if isinstance(self._tokenizer, Pieces):
+            return self._tokenizer.tokens_of(text)
         docs = self._tokenizer.encode(Framed(Texts.of([text]))).documents
         tokens: list[int] = docs.tokens.tolist()
         return tokens
@@ -222,6 +225,11 @@ class Pen:
             since_opening += bool(node.opening)
         self._before = self._before[-200:] + node.text
         return node
+
+    def sentence(self, capacity: int) -> tuple[str, int]:
+        """The text of the next Node, with no gates, and its tokens."""
+        node = self.write(Steering(Spelling(self.writer.tokenizer)), capacity)
+        return node.text.strip(), len(node.tokens)
 
     def go_back(self, length: int, before: str, tokens: Iterable[int] = ()) -> None:
         """Rewind to so many tokens, then push `tokens`. `before` is how the text then ends."""

@@ -3,8 +3,10 @@
 `regulator_for` sets a `Regulator` up for a model and a request, and calibrates its thresholds.
 """
 
+import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Any
@@ -36,6 +38,7 @@ from tallylm.decoding.regulators.trace import Trace
 from tallylm.interface import Attends, LanguageModel
 
 _BUDGET = 2.5  # tokens that may be generated for each one of the limit
+_USUAL_LENGTH = 256  # tokens
 _RETRIES = 2  # at one position
 _REACH = 3  # the most Nodes that a rollback drops
 _ASK_AFTER = 2  # recoveries by WTF, after which the user is told what keeps getting lost
@@ -94,24 +97,49 @@ class Regulator:
         state, watched = self.pen.writer.state, "wai" in self.settings.gates or self.settings.bbam
         self._heads = state if watched and isinstance(state, Attends) else None
 
-    def run(self, limit: int) -> Iterator[Node]:
+    def texts(self, limit: int | None) -> Generator[str, None, None]:
+        with closing(self.run(limit)) as nodes:
+            yield from (node.text for node in nodes)
+
+    def run(self, limit: int | None) -> Generator[Node, None, None]:
         """Yield each Node once no rollback can reach it."""
-        self._limit, self._budget = limit, int(_BUDGET * limit)
-        steering = Steering(self._spelling)
-        reach = _REACH - 1 if "wtf" in self.settings.gates else 0
-        while not (reason := self._reason_to_stop()):
-            steering = self._step(steering)
-            while self._yielded < len(self.kept) - reach:
-                self._yielded += 1
-                yield self.kept[self._yielded - 1].node
-        if reason == "budget":
-            self._keep_best()
+        self._limit = sys.maxsize if limit is None else limit
+        steering, reason = Steering(self._spelling), None
+        try:
+            while not (reason := self._reason_to_stop()):
+                steering = self._step(steering)
+                while self._yielded < self._settled():
+                    self._yielded += 1
+                    yield self.kept[self._yielded - 1].node
+            if reason == "budget":
+                self._keep_best()
+        finally:
+            self._close_trace(reason or "interrupted")
+        yield from (attempt.node for attempt in self.kept[self._yielded :])
+
+    def _settled(self) -> int:
+        """How many Nodes are final. WTF goes back to the closest of the last, and never past it."""
+        kept = self.kept
+        if "wtf" not in self.settings.gates or not kept:
+            return len(kept)
+        reachable = range(max(1, self._yielded, len(kept) - _REACH + 1), len(kept) + 1)
+        return min(reversed(reachable), key=lambda at: kept[at - 1].signals.delta)
+
+    @property
+    def _horizon(self) -> int:
+        """The length to budget for. With no limit, the budget grows with the text."""
+        return self._limit if self._limit < sys.maxsize else self.pen.length + _USUAL_LENGTH
+
+    @property
+    def _budget(self) -> int:
+        return int(_BUDGET * self._horizon)
+
+    def _close_trace(self, reason: str) -> None:
         missing = self.kept[-1].signals.missing if self.kept else self.goal.anchors
         asked = [anchor.text for anchor in missing] if self._recoveries >= _ASK_AFTER else None
         tokens = {"tokens_generated": self.pen.generated, "tokens_kept": self.pen.length}
         totals = {"rollbacks": self._rollbacks, **tokens, "ask_for": asked}
         self.trace.close(reason, {attempt.number for attempt in self.kept}, totals)
-        yield from (attempt.node for attempt in self.kept[self._yielded :])
 
     def _reason_to_stop(self) -> str | None:
         settings, last = self.settings, self.kept[-1].signals if self.kept else None
@@ -159,7 +187,7 @@ class Regulator:
 
     def _spare(self, node: Node) -> int:
         """What would be left of the budget if the text were written again from this Node on."""
-        return self._budget - self.pen.generated - (self._limit - node.start)
+        return self._budget - self.pen.generated - (self._horizon - node.start)
 
     def _attempt(self, node: Node, entropy: float | None = None, heads: bool = True) -> _Attempt:
         words = words_of(node.text)
@@ -306,19 +334,21 @@ class Regulator:
 
 
 def regulator_for(
-    model: LanguageModel,
+    model: LanguageModel | None,
     writer: TokenWriter,
     request: str,
     chat: bool,
     settings: Regulation,
     anchors: Sequence[str],
     facts: dict[str, Any],
+    earlier: Sequence[str] = (),
 ) -> Regulator:
-    """`facts` go into the trace's header."""
-    pretrained = model.pretrained
+    """`model` is None if it is on a server. `facts` go into the trace's header."""
+    pretrained = model is None or model.pretrained
     embedder = open_embedder(settings.embedder or (MINILM if pretrained else "tfidf"), model)
     calibrates = embedder.name != MINILM and None in (settings.delta_risk, settings.mu_wdt)
-    sampled = list(_sampled_passages(model, request)) if calibrates and not pretrained else []
+    samples = calibrates and not pretrained
+    sampled = list(_sampled_passages(model, request)) if model and samples else []
     if formulaic := bool(sampled) and are_formulaic(sampled):
         progress.notice("This model's text repeats by nature, as records do; WRI and WAY are off.")
         settings = replace(settings, gates=set(settings.gates) - {"wri", "way"})
@@ -330,12 +360,15 @@ def regulator_for(
             limits = gates.thresholds(embedder, ([*lead, *texts] for texts in sampled))
         settings = settings.calibrated(*limits)
     goal = Goal(embedder([request])[0] if request.strip() else None, anchors_of(request, anchors))
+    if earlier:
+        goal = goal._replace(others=list(embedder(earlier)))
     if not goal.anchors and "wri" in settings.gates:
         progress.notice("The prompt gives no anchors, so WRI is off; --anchor TEXT sets some.")
     header = facts | {"embedder": embedder.name, "profile": settings.profile}
     header |= {"settings": settings.numbers(), "prompt": request, "chat": chat}
     trace = Trace(header | {"anchors": [anchor.text for anchor in goal.anchors]})
-    before, bridge = ("", partial(_bridge, model, request)) if chat else (request, None)
+    before = "" if chat else request
+    bridge = partial(bridge_from, partial(_aside, model), request) if chat and model else None
     checker, pen = open_checker(settings.checker), Pen(writer, before)
     return Regulator(
         settings, pen, request, before, goal, embedder, checker, bridge, trace, formulaic
@@ -352,25 +385,19 @@ def _sampled_passages(model: LanguageModel, request: str) -> Iterator[list[str]]
     """Text to calibrate on. A small model always wanders, so it is held to its usual distances."""
     passages, capacity = _SAMPLED_FROM_NETWORKS if isinstance(model.start(), Attends) else _SAMPLED
     for seed in range(passages):
-        sentence = _sentences(model, request, False, Sampling(), seed)
-        yield [sentence(capacity)[0] for _ in range(embedders.PASSAGE_NODES - 1)]
+        pen = _pen(model, request, False, Sampling(), seed)
+        yield [pen.sentence(capacity)[0] for _ in range(embedders.PASSAGE_NODES - 1)]
 
 
-def _bridge(model: LanguageModel, request: str, answer: str, capacity: int) -> tuple[str, int]:
-    prompt = _BRIDGE_REQUEST.format(request=request[-1000:], answer=answer.strip())
-    return _sentences(model, prompt, True, Sampling(temperature=0), 0)(capacity)
+def bridge_from(ask: Bridge, request: str, answer: str, capacity: int) -> tuple[str, int]:
+    """`ask` gives the first sentence of the model's reply to a prompt."""
+    return ask(_BRIDGE_REQUEST.format(request=request[-1000:], answer=answer.strip()), capacity)
 
 
-def _sentences(
-    model: LanguageModel, prompt: str, chat: bool, sampling: Sampling, seed: int
-) -> Callable[[int], tuple[str, int]]:
-    """A function that writes the next Node with no gates, and gives its text and tokens."""
+def _aside(model: LanguageModel, prompt: str, capacity: int) -> tuple[str, int]:
+    return _pen(model, prompt, True, Sampling(temperature=0), 0).sentence(capacity)
+
+
+def _pen(model: LanguageModel, prompt: str, chat: bool, sampling: Sampling, seed: int) -> Pen:
     context = opening_tokens(model, prompt, chat)[0][-2048:]
-    pen = Pen(Continuation(model, context, sampling, seed), "" if chat else prompt)
-    unsteered = Steering(Spelling(model.tokenizer))
-
-    def write(capacity: int) -> tuple[str, int]:
-        node = pen.write(unsteered, capacity)
-        return node.text.strip(), len(node.tokens)
-
-    return write
+    return Pen(Continuation(model, context, sampling, seed), "" if chat else prompt)

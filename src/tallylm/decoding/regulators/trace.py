@@ -39,6 +39,7 @@ _STOPS = {
     "close": "the text came close enough to the prompt",
     "budget": "it had used all the tokens allowed for retries",
     "every retry repeats": "every retry repeated earlier text",
+    "interrupted": "its reader had had enough, or its server failed",
 }
 
 

@@ -25,7 +25,7 @@ from tallylm._base.errors import require
 from tallylm._io.files import replacing
 from tallylm._io.store import CHECKPOINT_SECONDS, Checkpoint, fingerprint
 from tallylm.analysis.comparison import paired, ratio
-from tallylm.api.loading import load
+from tallylm.api.loading import language_model
 from tallylm.api.model import Model
 from tallylm.api.trainer import fit
 from tallylm.decoding.regulators.embedders import open_embedder
@@ -105,7 +105,9 @@ class Drift:
             self._training_text = text_of(self.data, _TRAINING_TEXT)[:2_000_000]
         few = max(2, self.examples // 5)
         self._test, self._few, self._seed = test[: self.examples], test[:few], seeds[0]
-        self._core = core = load(self.name).core.with_options(device=self.device, recency=False)
+        self._core = core = language_model(self.name, "drift").core.with_options(
+            device=self.device, recency=False
+        )
         judge = TopicJudge(open_embedder(self.judge, core), "query: " * ("e5-" in self.judge))
         run = fingerprint((self.name, self.embedder, self._seed))
         saved = Checkpoint(folder / f".{run}.resume", run, CHECKPOINT_SECONDS) if folder else None
@@ -219,7 +221,7 @@ class Drift:
 
     def _fluency(self) -> dict[str, Any]:
         """Nats a token under a model of another family, after the prompt."""
-        reader, losses = load(self.reader).with_options(device=self.device), {}
+        reader, losses = language_model(self.reader, "drift").with_options(device=self.device), {}
         names = ("sampling", "sampling, regulated", "tuned baseline", "tuned, regulated")
         outputs = self._runner.outputs({name: self._methods[name] for name in names}, self._few)
         for name, texts in outputs.items():
