@@ -12,7 +12,7 @@ NEURAL = ["compute", "sizes", "gpt", "looped", "follow_ups", "pretrained", "mixi
 RAM = ["ram_stages", "ram_versions"]
 SEARCH = ["efforts", "neurons", "frontier", "searching", "population", "ram_transformer_text"]
 WEIGHTLESS = ["reasoning", "chomsky", "ramnet", "string_programs"]
-OTHERS = ["against_fasttext", "classifying", "drift", "scale", "threads", "everything"]
+OTHERS = ["against_fasttext", "classifying", "drift", "scale", "serving", "threads", "everything"]
 SUITES = [*DEFAULT, *RAM, *NEURAL, *WEIGHTLESS, *SEARCH, *OTHERS]
 
 
@@ -42,7 +42,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=60, help="for chomsky, of each fit")
     parser.add_argument(
         "--only",
-        help="for chomsky, string_programs and classifying, some parts, as in parity,reverse",
+        help="for chomsky, string_programs, classifying and serving, parts such as parity,reverse",
     )
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):

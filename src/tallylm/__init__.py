@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from tallylm.evaluation.metrics import Evaluation, Scores
     from tallylm.evaluation.predictions import Predictions
     from tallylm.evaluation.token_scores import Alternative, ScoredToken
+    from tallylm.server import serve, serving
     from tallylm.tasks import TaskResult, list_tasks, task
 
 __version__ = "0.3.0"
@@ -94,6 +95,8 @@ __all__ = [
     "regulated",
     "search_wiring",
     "select",
+    "serve",
+    "serving",
     "task",
     "trace_lines",
     "update",
@@ -125,6 +128,7 @@ _NAMES_BY_MODULE = {
     "evaluation.metrics": ["Evaluation", "Scores"],
     "evaluation.predictions": ["Predictions"],
     "evaluation.token_scores": ["Alternative", "ScoredToken"],
+    "server": ["serve", "serving"],
     "tasks": ["TaskResult", "list_tasks", "task"],
 }
 

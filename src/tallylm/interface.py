@@ -318,6 +318,12 @@ class LanguageModel(ABC):
         """The context in which it answers a user's turn."""
         raise NotImplementedError
 
+    def conversation_tokens(self, turns: Sequence[tuple[str, str]]) -> list[int]:
+        """`chat_tokens` for any turns, each a role and a text. This default joins their texts."""
+        system = "\n\n".join(text for role, text in turns if role == "system")
+        prompt = "\n\n".join(text for role, text in turns if role != "system")
+        return self.chat_tokens(prompt, system or None)
+
 
 class ModelKind(LanguageModel):
     """A model class that `tallylm.fit` can build."""

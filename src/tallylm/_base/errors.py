@@ -16,6 +16,7 @@ from types import FrameType
 _EXTRAS = {
     "neural": ("torch", "transformers"),
     "cluster": ("dask", "distributed"),
+    "server": ("starlette", "uvicorn", "pydantic"),
     "sklearn": ("sklearn",),
 }
 
@@ -56,7 +57,11 @@ class TallyError(Exception):
         self._arguments = _arguments_in(message)
 
     def __str__(self) -> str:
-        return worded(super().__str__(), self._arguments)
+        return super().__str__() if _keeps_flags else self.in_keywords()
+
+    def in_keywords(self) -> str:
+        """The message with Python's keywords for flags, even while the command line is running."""
+        return _with_keywords(super().__str__(), self._arguments)
 
 
 class OptionError(TallyError, ValueError):
@@ -125,14 +130,13 @@ def keeping_flags() -> Iterator[None]:
         _keeps_flags = before
 
 
-def worded(message: str, arguments: Sequence[str] | None = None) -> str:
-    """The message with Python's keywords for flags, unless the command line is running.
+def worded(message: str) -> str:
+    """The message with Python's keywords for flags, unless the command line is running."""
+    return message if _keeps_flags else _with_keywords(message, _arguments_in(message))
 
-    Quoted text, the names of existing files and the caller's `arguments` stay as they are.
-    """
-    if _keeps_flags or not re.search(_FLAG, message):
-        return message
-    typed = _arguments_in(message) if arguments is None else arguments
+
+def _with_keywords(message: str, typed: Sequence[str]) -> str:
+    """Quoted text, the names of existing files and what the caller `typed` stay as they are."""
 
     def keyword(match: re.Match[str]) -> str:
         flag, value = match["flag"], match["value"]

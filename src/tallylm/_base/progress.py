@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Protocol, TypeVar
 
 from tallylm._base.errors import TallyWarning, outermost_frame, worded
@@ -24,6 +25,12 @@ class Listener(Protocol):
 
 
 _listeners: list[Listener] = []
+_muted = ContextVar("muted", default=False)
+
+
+def mute_thread() -> None:
+    """Drop whatever this thread reports from now on."""
+    _muted.set(True)
 
 
 @contextmanager
@@ -43,16 +50,18 @@ def track(
     size: Callable[[Step], int] = lambda step: 1,
 ) -> Iterable[Step]:
     """Pass the steps on. Their sizes add up to `total`, if that is known."""
-    return _listeners[-1].track(steps, label, total, size) if _listeners else steps
+    is_shown = _listeners and not _muted.get()
+    return _listeners[-1].track(steps, label, total, size) if is_shown else steps
 
 
 def notice(message: str) -> None:
     """Say what is happening, where it changes no result."""
-    (_listeners[-1].notice if _listeners else _logger.info)(worded(message))
+    if not _muted.get():
+        (_listeners[-1].notice if _listeners else _logger.info)(worded(message))
 
 
 def warn(message: str) -> None:
     """Say that a result is not quite what the caller may take it for."""
     notice(message)
-    if not _listeners:
+    if not (_listeners or _muted.get()):
         warnings.warn(worded(message), TallyWarning, stacklevel=outermost_frame()[1] + 2)

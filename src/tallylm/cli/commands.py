@@ -11,7 +11,7 @@ import click
 from click import Argument, Option
 
 import tallylm
-from tallylm._base.options import given, setting_of
+from tallylm._base.options import given, refuse_unknown, setting_of
 from tallylm.cli.options import (
     PATH,
     LazyCommand,
@@ -41,6 +41,7 @@ _EVALUATING = flags("EvaluateOptions"), flags("EvaluateLabelsOptions", "cluster"
 _BY_LABEL = flags("FilterByLabelOptions", "label", "min_probability")
 _EXPLAINING = flags("ExplainOptions"), flags("ExplainLabelOptions", "label")
 _RUNNING = flags("RunOptions", "loops", "device")
+_SERVING = flags("ServeOptions", without="model"), flags("RunOptions", "recency")
 _JSON = Option(["--json", "as_json"], is_flag=True, help="Print one JSON object.")
 _LIST = Option(["--list", "listing"], is_flag=True, help="Name the tasks.")
 _COLOR = Option(["--color/--no-color"], default=None, help="Colour it. By default, on a terminal.")
@@ -58,7 +59,7 @@ def app() -> None:
 
     FILE is a file or a folder, compressed or not, or - for standard input.
     MODEL is a .tally file, an ARPA file, a fastText file, or hf:NAME for a Hugging Face model.
-    To generate, it may be api:URL for an OpenAI-compatible server.
+    To generate or serve, it may be api:URL for an OpenAI-compatible server.
     """
 
 
@@ -213,6 +214,17 @@ def complete(model: str, as_json: bool, **options: Any) -> None:
     """Finish the word that a prompt has begun, or offer the next."""
     loaded = load_for(model, options, "CompleteOptions", None)
     show_completions(loaded.complete(**given(options)), as_json)
+
+
+@app.command(params=[*_MODEL, *_SERVING, *_GATES, _JUDGES, _RUNNING])
+def serve(model: str, **options: Any) -> None:
+    """Answer HTTP requests, with OpenAI's API and routes for score, classify and complete."""
+    options = regulation(options)
+    loaded = load(model, options)
+    if isinstance(loaded, tallylm.Model):
+        loaded = loaded.with_options(recency=options.pop("recency"))
+    refuse_unknown(given(options).keys() & {"recency", "loops", "device"}, loaded.name)
+    tallylm.serve(loaded, **given(options))
 
 
 @app.command(params=[*_MODEL, _FILES, *_EXPLAINING, _COLOR, _RUNNING, _JSON])

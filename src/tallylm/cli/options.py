@@ -34,7 +34,8 @@ _METAVARS = {
     **dict.fromkeys(["data", "scratch"], "FOLDER"),
     "against": "MODEL",
     "gates": "A,B,...",
-    "cluster": "ADDRESS",
+    **dict.fromkeys(["cluster", "host"], "ADDRESS"),
+    "cors": "ORIGIN",
     "include": "GLOB",
     "memory": "SIZE",
 }

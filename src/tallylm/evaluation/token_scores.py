@@ -64,7 +64,7 @@ def token_scores(
     if not len(positions):
         return []
     logs, tokens = model.log_probs(docs)[positions], docs.tokens[positions].tolist()
-    tops = _alternatives(model, docs, positions, logs, top)
+    tops = alternatives_at(model, docs, positions, logs, top)
     stops = _stops_in(read, whole, tokenizer, end)[positions]
     # The first token answers for any before it that spell the context again.
     first = min(int(np.searchsorted(stops, 0, "right")), len(stops) - 1) if context else 0
@@ -105,7 +105,7 @@ def _as_typed(stops: Array, text: str, read: str) -> Array:
     return ends
 
 
-def _alternatives(
+def alternatives_at(
     model: LanguageModel, docs: Documents, positions: Array, logs: Array, k: int
 ) -> list[tuple[Alternative, ...]]:
     if not (k := min(k, len(model.tokenizer))):

@@ -163,25 +163,28 @@ class PretrainedModel(CausalModel):
         return bool(self.hf_tokenizer.chat_template)
 
     def chat_tokens(self, prompt: str, system: str | None) -> list[int]:
-        """The spelling of a special token in either text stays text."""
-        hf_tokenizer, texts = self.hf_tokenizer, {"system": system, "user": prompt}
-        texts = {role: text for role, text in texts.items() if text is not None}
+        lead = [] if system is None else [("system", system)]
+        return self.conversation_tokens([*lead, ("user", prompt)])
+
+    def conversation_tokens(self, turns: Sequence[tuple[str, str]]) -> list[int]:
+        """The spelling of a special token in any text stays text."""
+        hf_tokenizer, texts = self.hf_tokenizer, [text for _, text in turns]
         tokens: list[int] = []
         specials = hf_tokenizer.get_added_vocab()
-        if any(special in text for special in specials for text in texts.values() if text):
-            frames = self._chat(dict.fromkeys(texts, _SLOT)).split(_SLOT)
-            for frame, text in zip(frames, [*texts.values(), ""], strict=False):
+        if any(special in text for special in specials for text in texts):
+            frames = self._chat([(role, _SLOT) for role, _ in turns]).split(_SLOT)
+            for frame, text in zip(frames, [*texts, ""], strict=False):
                 tokens += hf_tokenizer.encode(frame, add_special_tokens=False)
-                tokens += prompt_tokens(self.tokenizer, text or "")
+                tokens += prompt_tokens(self.tokenizer, text)
         else:
-            tokens = hf_tokenizer.encode(self._chat(texts), add_special_tokens=False)
+            tokens = hf_tokenizer.encode(self._chat(turns), add_special_tokens=False)
         if not tokens or tokens[0] == self.start_token:
             return tokens[1:]
         return [FirstInput(tokens[0]), *tokens[1:]]
 
     def chat_frame(self) -> tuple[str, str]:
         """What stands just before a user's last turn, and after it."""
-        before, _, after = self._chat({"user": _SLOT}).partition(_SLOT)
+        before, _, after = self._chat([("user", _SLOT)]).partition(_SLOT)
         marks = (before.rfind(mark) for mark in self.hf_tokenizer.get_added_vocab())
         return before[max(0, *marks) :], after
 
@@ -194,11 +197,11 @@ class PretrainedModel(CausalModel):
     def reader(self, cached: bool) -> "_PretrainedReader":
         return _PretrainedReader(self, cached)
 
-    def _chat(self, texts: Mapping[str, str | None]) -> str:
-        turns = [{"role": role, "content": text} for role, text in texts.items()]
+    def _chat(self, turns: Sequence[tuple[str, str]]) -> str:
+        messages = [{"role": role, "content": text} for role, text in turns]
         try:
             text = self.hf_tokenizer.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=True
+                messages, tokenize=False, add_generation_prompt=True
             )
         except Exception as error:  # a template may raise anything
             raise OptionError(

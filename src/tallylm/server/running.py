@@ -1,0 +1,73 @@
+"""Listening on a port, with uvicorn."""
+
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+
+from tallylm._base import progress
+from tallylm._base.errors import OptionError, require
+from tallylm.api.options.serving import ServeOptions
+from tallylm.server.access import KEY_VARIABLE, is_loopback, key_digest
+from tallylm.server.app import build_app
+
+_SECONDS_TO_FINISH = 5  # for the requests under way when the server is stopped
+_SECONDS_IDLE = 75  # longer than clients keep a connection, so that none is closed as they reuse it
+
+
+def run(options: ServeOptions) -> None:
+    with _listening(options) as listener:
+        server = _server(options)
+        progress.notice(f"Serving at {_url_of(listener)}. Ctrl-C stops it.")
+        server.run([listener])
+
+
+@contextmanager
+def run_in_background(options: ServeOptions) -> Iterator[str]:
+    with _listening(options) as listener:
+        server, url = _server(options), _url_of(listener)
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            yield url
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def _listening(options: ServeOptions) -> socket.socket:
+    host, port = options.host.removeprefix("[").removesuffix("]"), options.port
+    host = "127.0.0.1" if host == "localhost" else host
+    require(
+        key_digest() or is_loopback(host),
+        f"other machines could reach --host {host!r}, and a model can give away its training "
+        f"text; set {KEY_VARIABLE} to a long random key",
+    )
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, TypeError) as error:  # the second is for a name that cannot be encoded
+        reason = str(getattr(error, "strerror", error)).partition(" (")[0]
+        raise OptionError(f"cannot listen on port {port} of {host!r}: {reason}") from None
+
+
+def _server(options: ServeOptions) -> uvicorn.Server:
+    config = uvicorn.Config(
+        build_app(options, [options.host.lower()]),
+        http="h11",  # unlike httptools, it limits the size of headers
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_SECONDS_IDLE,
+        timeout_graceful_shutdown=_SECONDS_TO_FINISH,
+    )
+    return uvicorn.Server(config)
+
+
+def _url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
