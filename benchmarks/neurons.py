@@ -15,6 +15,7 @@ KINDS = {
     "derived fields": r"(?!.*once).*",
     "counting once": r".*",
 }
+LIMITS = re.compile(r" ?\b(min|max|continuation)(:\d+)?")
 
 
 def run(options, folder):
@@ -33,7 +34,10 @@ def losses(tokens, train, valid):
     docs, full = model.tokenizer.encode(Framed(Texts.of([valid]))).documents, dict(model.wiring())
     wirings = {
         name: full
-        | {"counted": [n for n in full["counted"] if re.fullmatch(kind, n)], "recent": []}
+        | {
+            "counted": [n for n in full["counted"] if re.fullmatch(kind, LIMITS.sub("", n))],
+            "recent": [],
+        }
         for name, kind in KINDS.items()
     }
     wirings |= {"recency": full, "the vector neuron": full | {"vectors": 128}}

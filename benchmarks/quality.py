@@ -1,11 +1,13 @@
 """How well `ram` and `beam` predict."""
 
+import shutil
+from functools import partial
 from pathlib import Path
 
 import numba
 
 import tallylm
-from benchmarks.tools import row, shakespeare, table, wikitext, xz_size
+from benchmarks.tools import process, row, shakespeare, table, wikitext, xz_size
 
 PUBLISHED_BEAM = {
     1_000: (2.954, 5_495, 6_388),
@@ -17,6 +19,7 @@ PUBLISHED_BEAM = {
     1_003_854: (1.596, 2_753_581, 3_199_496),
 }
 TEXT_BYTES = 1_500_000
+ZPAQ_MARGIN = 8192  # it counts some bytes of its own
 RECENCY = {"": True, ", recency off": False}
 LENGTHS = {"10 kB": 10**4, "100 kB": 10**5, "1 MB": 10**6, "4 MB": 4 * 10**6, "10 MB": 10**7}
 
@@ -26,7 +29,7 @@ def run(options, folder):
     file_size(folder)
     by_training_size()
     updating()
-    against_xz(options.texts)
+    against_compressors(options.texts, folder)
 
 
 def headline():
@@ -110,21 +113,36 @@ def updating():
         )
 
 
-def against_xz(paths):
+def against_compressors(paths, folder):
+    """A compressor is charged its size for the whole text, less its size for the first part."""
     code = b"".join(
         path.read_bytes() for path in sorted(Path(numba.__file__).parent.glob("core/*.py"))
     )
     texts = {"English (WikiText-2)": wikitext("train").read_bytes(), "Python (Numba's core)": code}
-    table("Bits a byte on the last tenth", "Text", "MB", "ram", "xz -9e", "Ratio")
+    sizes = {"xz -9e": xz_size}
+    if shutil.which("zpaq"):
+        sizes["zpaq -m5"] = partial(zpaq_size, folder)
+    table("Bits a byte on the last tenth", "Text", "MB", "ram", *sizes)
     for name, data in (texts | {path.name: path.read_bytes() for path in paths}).items():
-        text = data[:TEXT_BYTES].decode(errors="ignore")
-        train, test = text[: len(text) * 9 // 10], text[len(text) * 9 // 10 :]
-        ours = tallylm.fit(train).evaluate(test).bits_per_byte
-        theirs = 8 * (xz_size(text) - xz_size(train)) / len(test.encode())
-        row(
-            name,
-            f"{len(text.encode()) / 1e6:.1f}",
-            f"{ours:.3f}",
-            f"{theirs:.3f}",
-            f"{ours / theirs:.3f}",
-        )
+        train, test = split_within_an_octave(data[:TEXT_BYTES])
+        ours, tested = tallylm.fit(train).evaluate(test).bits_per_byte, len(test.encode())
+        theirs = (8 * (size(train + test) - size(train)) / tested for size in sizes.values())
+        megabytes = len((train + test).encode()) / 1e6
+        row(name, f"{megabytes:.1f}", *(f"{bits:.3f}" for bits in (ours, *theirs)))
+
+
+def split_within_an_octave(data):
+    """zpaq changes its tables where a file passes a power of two in size."""
+    power = 1 << (len(data) + ZPAQ_MARGIN).bit_length() - 1
+    if len(data) * 9 // 10 < power + ZPAQ_MARGIN:
+        data = data[: power - ZPAQ_MARGIN]
+    cut = data.index(b"\n", len(data) * 9 // 10) + 1
+    return data[:cut].decode(), data[cut:].decode(errors="ignore")
+
+
+def zpaq_size(folder, text):
+    source, archive = folder / "text", folder / "text.zpaq"
+    source.write_text(text, "utf-8")
+    archive.unlink(missing_ok=True)
+    process("zpaq", "add", archive, source, "-m5")()
+    return archive.stat().st_size

@@ -29,7 +29,7 @@ def run(options, folder):
     ):
         model = tallylm.fit(train, tokens=tokens, effort=effort)
         for recency in (False, True):
-            figures = stages(model.with_options(recency=recency).core, test, 3 * options.repeats)
+            figures = stages(model.core.with_options(recency=recency), test, 3 * options.repeats)
             row(f"{effort}, {tokens}", "on" if recency else "off", *figures)
 
 

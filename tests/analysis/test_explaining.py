@@ -61,7 +61,14 @@ def test_it_keeps_the_text_and_agrees_with_the_model(models, kind):
         assert found.evidence.attribution.sum(axis=1) == pytest.approx(1)
 
 
-@pytest.mark.parametrize(("kind", "options"), [("kn", {"order": 3}), ("beam", {}), ("ram", {})])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("kn", {"order": 3}),
+        ("beam", {}),
+        ("ram", {"wiring": {"counted": ["1", "1-2"], "hidden": [4], "tallies": 1}}),
+    ],
+)
 def test_the_counts_are_those_of_the_text(kind, options):
     rng = np.random.default_rng(0)
     text = "".join(rng.choice(["ab", "ac", "ab", "d", "e", "fa", "g", "hb"], 2500))

@@ -21,7 +21,15 @@ from tallylm.models.ram.text_index import LENGTH, MAX_LENGTH, PREDICTED
 from support import encode, prose
 
 WIRING = {
-    "counted": ["", "1", "1-2", "1-3 min", "2 1:3", "word 1 backdrop", "column shapes:4"],
+    "counted": [
+        "",
+        "1",
+        "1-2 continuation:4",
+        "1-3 min",
+        "2 1:3",
+        "word 1 backdrop",
+        "column shapes:4",
+    ],
     "matches": [[2, 1], [9, 3]],
     "recent": [["", 40, 256, 8], ["1", 5, 4096, 64], ["word 1", 8, 4096, 64]],
     "hidden": [16, 8],
@@ -38,10 +46,12 @@ def features_of(core, docs):
     return core.running[0].read(docs, core.wiring)
 
 
-@pytest.mark.parametrize(("tokens", "size"), [("char+byte", 150), ("bpe:500", 250), ("word", 400)])
-def test_scores_match_the_reference(tokens, size):
-    train = prose()[:12_000]
-    model = tallylm.fit(train, tokens=tokens, vocab_from=prose()[:30_000], wiring=WIRING)
+@pytest.mark.parametrize(
+    ("tokens", "size", "tallies"), [("char+byte", 150, 1), ("bpe:500", 250, 1), ("word", 400, 2)]
+)
+def test_scores_match_the_reference(tokens, size, tallies):
+    train, wiring = prose()[:12_000], WIRING | {"tallies": tallies}
+    model = tallylm.fit(train, tokens=tokens, vocab_from=prose()[:30_000], wiring=wiring)
     test = encode(model, prose()[11_900 : 11_900 + size])
     for recency in (True, False):
         core = model.with_options(recency=recency).core
@@ -173,6 +183,12 @@ def test_a_long_document_scores_the_same_in_sections_and_in_steps(ram, monkeypat
         state.push(token)
 
 
+def test_a_few_lines_score_as_they_do_among_many(ram):
+    lines = prose()[70_000:80_000].split("\n")
+    alone = [ram.score(line).log_prob[0] for line in lines]
+    assert alone == pytest.approx(ram.score(lines).log_prob.tolist(), abs=1e-9)
+
+
 def test_derived_fields(ram):
     text = "If x:\n  f([Cat, dog], cat"
     fields = features_of(ram.core, encode(ram, text)).fields
@@ -183,6 +199,8 @@ def test_derived_fields(ram):
     assert fields[Field.COLUMN, last] == len("  f([Cat, dog], cat")
     assert fields[Field.BACKDROP, last] == fields[Field.EARLIER_WORD, last]
     assert len(set(fields[Field.BACKDROP, 5:8])) == 3
+    line = features_of(ram.core, encode(ram, text[text.index("\n") :])).fields
+    assert (fields[Field.LINE_SHAPES :, -line.shape[1] :] == line[Field.LINE_SHAPES :]).all()
     assert fields[Field.INDENT, last] & 255 == 2
     assert fields[Field.BRACKETS, last] == fields[Field.BRACKETS, text.index("(")] != 0
 

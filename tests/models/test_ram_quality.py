@@ -136,3 +136,11 @@ def test_characters_that_the_vocabulary_lacks_are_learned_from_the_document(monk
     shown = tallylm.fit(train).evaluate(test).bits_per_byte
     monkeypatch.setattr("tallylm.models.ram.fitting._FOLDS_WITH_UNSEEN", 0)
     assert shown < 0.9 * tallylm.fit(train).evaluate(test).bits_per_byte
+
+
+@pytest.mark.parametrize("length", [40, 300, 3000])
+def test_short_documents_prepare_a_model_for_a_long_one(length):
+    texts = [prose()[start : start + length] for start in range(0, 10 * length + 9000, length)]
+    model, text = tallylm.fit(texts, docs="file"), held_out_prose()
+    whole, windowed = (model.evaluate(text, window=size).cross_entropy for size in (None, 300))
+    assert whole < windowed

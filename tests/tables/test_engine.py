@@ -15,8 +15,10 @@ from tallylm.tables.counts import (
     leave_out,
     merge,
     token_field,
+    types_within,
 )
-from tallylm.tables.packed import Tables, find_rows, pack
+from tallylm.tables.packed import CHECK_BITS, SYMBOL_BITS, TOTAL_BITS, Tables, find_rows
+from tallylm.tables.packing import pack
 from tallylm.text.documents import Documents
 
 
@@ -75,3 +77,31 @@ def test_packed_rows_hold_what_was_counted(symbols, address_bits, size):
     stored = (counts.keys & np.uint64(2**shape.symbol_bits - 1)).tolist()
     for address, (start, stop) in zip(pool, found, strict=True):
         assert stored[start:stop] == sorted(set(successors[addresses == address].tolist()))
+
+
+@pytest.mark.parametrize("address_bits", [18, 29, 40])
+def test_a_narrow_table_keeps_whole_addresses_and_all_but_a_few_light_rows(address_bits):
+    rng = np.random.default_rng(0)
+    addresses = rng.integers(1, 2**64, 4000, np.uint64)[rng.zipf(1.1, 30_000) % 4000]
+    symbols, shape = rng.integers(0, 200, 30_000).astype(np.int32), KeyShape(address_bits, 8)
+    counts = count_successors(addresses, np.arange(30_000), symbols, shape)
+    counted = as_dict(counts)
+    tables = Tables.restore(pack(counts, shape, narrow=True)._asdict(), 1)
+    kept = as_dict(tables.unpack(0))
+    assert tables.layout[0, [CHECK_BITS, SYMBOL_BITS, TOTAL_BITS]].sum() == 32
+    assert tables.shape(0) == shape
+    assert kept.items() <= counted.items()
+    assert sum(kept.values()) > 0.997 * 30_000
+    expected = [
+        counted[address >> 64 - address_bits << 8 | symbol]
+        for address, symbol in zip(addresses.tolist(), symbols.tolist(), strict=True)
+    ]
+    assert np.mean(tables.tallies(0, addresses, symbols)[0] == expected) > 0.997
+
+
+def test_types_are_the_variants_that_no_other_part_has():
+    keys = np.random.default_rng(0).integers(0, 900, 600).astype(np.uint64)
+    total, part = count_keys(keys.copy()), count_keys(keys[:200].copy())
+    alone = Counter(key >> 3 for key in set(keys[:200].tolist()) - set(keys[200:].tolist()))
+    assert +Counter(as_dict(types_within(total, part, 3))) == alone
+    assert as_dict(types_within(total, total, 3)) == Counter(key >> 3 for key in set(keys.tolist()))

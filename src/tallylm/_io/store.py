@@ -22,7 +22,7 @@ from tallylm._base.errors import ModelFileError, OptionError, require
 from tallylm._io.files import check_writable, replacing
 from tallylm._runtime import budget
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LARGEST_COPY = 1 << 29
 KENLM_MAGIC = b"mmap lm http://kheafield.com/code"
 # What comes of using a value from a file that has the wrong type, shape or size.

@@ -69,6 +69,8 @@ def _define_operator(operations: tuple[Any, ...], emit: Callable[..., Any]) -> N
 _define_operator((operator.add, operator.iadd), ir.IRBuilder.add)
 _define_operator((operator.sub, operator.isub), ir.IRBuilder.sub)
 _define_operator((operator.and_,), ir.IRBuilder.and_)
+_define_operator((operator.or_, operator.ior), ir.IRBuilder.or_)
+_define_operator((operator.lshift,), ir.IRBuilder.shl)
 _define_operator((operator.rshift,), ir.IRBuilder.lshr)
 _define_operator(
     (operator.lt,), lambda builder, a, b: builder.sext(builder.icmp_signed("<", a, b), _INTEGERS)
@@ -88,6 +90,18 @@ def select(typing: Any, mask: Any, if_set: Any, otherwise: Any) -> Any:
         return builder.select(builder.icmp_signed("<", mask, _INTEGERS(None)), a, b)
 
     return _lanewise(emit, mask, if_set, otherwise)
+
+
+@intrinsic
+def lane_numbers(typing: Any) -> Any:
+    return _lanewise(lambda builder: _INTEGERS([*range(WIDTH)]))
+
+
+@intrinsic
+def unsigned_min(typing: Any, left: Any, right: Any) -> Any:
+    return _lanewise(
+        lambda builder, a, b: builder.select(builder.icmp_unsigned("<", a, b), a, b), left, right
+    )
 
 
 @intrinsic
@@ -131,11 +145,13 @@ def coarse_log_ratio(above: Any, below: Any) -> Any:
 
 @intrinsic
 def load_integers(typing: Any, array: Any, index: Any) -> Any:
-    """The `WIDTH` int32 from `array.flat[index]`."""
+    """The `WIDTH` int32 that start at `array.flat[index]`, which may be a byte."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer = element_pointer(context, builder, signature, args, WIDTH)
-        return builder.load(builder.bitcast(pointer, _INTEGERS.as_pointer()), align=4)
+        pointer = element_pointer(
+            context, builder, signature, args, 32 * WIDTH // array.dtype.bitwidth
+        )
+        return builder.load(builder.bitcast(pointer, _INTEGERS.as_pointer()), align=1)
 
     return _INTEGER_LANES(array, index), generate
 

@@ -20,7 +20,8 @@ from tallylm._runtime.parallel import map_shards
 from tallylm.ramnet.layers import addresses_in, as_bits, check_wires, packed, padded_wiring
 from tallylm.ramnet.parts import Part
 from tallylm.tables.counts import Counts, KeyShape, count_successors, merge
-from tallylm.tables.packed import Tables, cursor_of, find_rows, pack, symbol_at
+from tallylm.tables.packed import Tables, cursor_of, find_rows, symbol_at
+from tallylm.tables.packing import pack
 
 # What a counting cell says for a label, by its tally. Whole numbers add up in any order.
 _UNIT = 1024

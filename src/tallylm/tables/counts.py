@@ -154,6 +154,12 @@ def leave_out(total: Counts, part: Counts, shape: KeyShape) -> Counts:
     return rest.head(size)
 
 
+def types_within(total: Counts, part: Counts, variant_bits: int) -> Counts:
+    """Drop the lowest bits of `part`'s keys, and count the variants of each that only it has."""
+    types = Counts.allocate(len(part.keys))
+    return types.head(_count_types(total, part, np.uint64(variant_bits), types))
+
+
 def rekeyed(counts: Counts, old: KeyShape, new: KeyShape, symbols: Array | None = None) -> Counts:
     """The counts in a shape with no more address bits, their symbols mapped in rising order."""
     keys, tallies = counts
@@ -235,6 +241,24 @@ def _merge_pair(left: Counts, right: Counts, total: Counts) -> int:
         write(total.tallies, size, read(rest.tallies, k))
         size += 1
     return size if highest <= MAX_TALLY else -1
+
+
+@kernel
+def _count_types(total: Counts, part: Counts, variant_bits: np.uint64, types: Counts) -> int:
+    i = j = size = run = 0
+    previous = ~np.uint64(0)
+    while j < len(part.keys):
+        key = read(part.keys, j)
+        while read(total.keys, i) < key:
+            i += 1
+        run *= key >> variant_bits == previous
+        run += read(total.tallies, i) == read(part.tallies, j)
+        size += key >> variant_bits != previous
+        previous = key >> variant_bits
+        write(types.keys, size - 1, previous)
+        write(types.tallies, size - 1, run)
+        i, j = i + 1, j + 1
+    return size
 
 
 @kernel

@@ -3,6 +3,10 @@
 The highest bits of a key choose a bucket in a directory. The rest of it (check bits, then the
 symbol) goes into an entry of a few bytes, with the running total of its row at the far end. A
 row is the run of entries that share an address, in symbol order.
+
+A *narrow* table has entries of four bytes, so that SIMD can read a whole bucket at once. Where an
+address does not fit in those, look-ups ignore its last bits. They are kept after the entries, once
+for each row, since a table needs more of them as text is added to it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,24 +15,32 @@ from typing import NamedTuple
 import numpy as np
 
 from tallylm._base.arrays import Array, frozen, offsets_of
-from tallylm._base.errors import InputError
 from tallylm._kernels.jit import inlined, int64, kernel
-from tallylm._kernels.memory import choose, load_word, prefetch, read, store_word, write
+from tallylm._kernels.memory import (
+    choose,
+    load_word,
+    prefetch,
+    read,
+    write,
+)
 from tallylm._runtime import scratch
-from tallylm.tables.counts import MAX_TALLY, NO_ADDRESS, Counts, KeyShape
+from tallylm.tables.counts import NO_ADDRESS, Counts, KeyShape
 
 # The columns of `Tables.layout`.
-_BUCKET0, _BYTE0, _BUCKET_BITS, _CHECK_BITS, _SYMBOL_BITS, _TOTAL_BITS, _ROWS, _SIZE = range(8)
-_MARGIN = 8  # entries are read as whole words, so each table has spare bytes at both ends
-_ENTRIES_PER_BUCKET = 10  # at most, on average
+_COLUMNS = 9
+_BUCKET0, _BYTE0, BUCKET_BITS, CHECK_BITS, SYMBOL_BITS, TOTAL_BITS, ROWS, _SIZE = range(8)
+SPARE_BITS = 8
+MARGIN = 8  # entries are read as whole words, so each table has spare bytes at both ends
+NARROW_BYTES = 4
+NARROW_MARGIN = 64  # the widest SIMD vector
 _STEPS_A_TURN = 4  # of a binary search; they settle all but the largest buckets
-_ONE = np.uint64(1)
+ONE = np.uint64(1)
 
 
 class Tables(NamedTuple):
     """Several tables in three arrays."""
 
-    layout: Array  # int64[tables, 8]: the columns named above
+    layout: Array  # int64[tables, 9]: the columns named above
     directory: Array  # uint32[buckets]: the first entry of each bucket, table after table
     entries: Array  # uint8[bytes]
 
@@ -47,19 +59,24 @@ class Tables(NamedTuple):
     @classmethod
     def restore(cls, arrays: Mapping[str, Array], count: int) -> "Tables":
         """Take `count` stored tables, once it is sure that no look-up can leave their arrays."""
+        layout = np.zeros((count, _COLUMNS), np.int64)  # format 1 has no spare bits
+        layout[:, : arrays["layout"].size // max(count, 1)] = arrays["layout"].reshape(count, -1)
         tables = cls(
-            frozen(arrays["layout"], np.int64).reshape(count, 8),
+            frozen(layout, np.int64),
             frozen(arrays["directory"], np.uint32).ravel(),
             frozen(arrays["entries"], np.uint8).ravel(),
         )
         for row in tables.layout.tolist():
-            bucket0, byte0, bucket_bits, check_bits, symbol_bits, total_bits, _, size = row
-            fits = min(row) >= 0 and bucket_bits + check_bits + symbol_bits <= 64
+            bucket0, byte0, bucket_bits, check_bits, symbol_bits, total_bits, rows, size, spare = (
+                row
+            )
+            fits = min(row) >= 0 and bucket_bits + check_bits + spare + symbol_bits <= 64
             if not (fits and 0 < bucket_bits <= 32 and 0 < total_bits <= 32 and symbol_bits > 0):
                 raise ValueError("a table has an impossible layout")
             buckets = tables.directory[bucket0 : bucket0 + 2**bucket_bits + 1]
-            stop = byte0 + size * _entry_bytes(check_bits + symbol_bits + total_bits)
-            inside = byte0 >= _MARGIN and stop + _MARGIN <= len(tables.entries)
+            stop = byte0 + size * entry_bytes(check_bits + symbol_bits + total_bits)
+            stop += rows * entry_bytes(spare)
+            inside = byte0 >= MARGIN and stop + MARGIN <= len(tables.entries)
             whole = len(buckets) == 2**bucket_bits + 1 and (buckets[0], buckets[-1]) == (0, size)
             if not (inside and whole and (buckets[1:] >= buckets[:-1]).all()):
                 raise ValueError("a table does not match its directory")
@@ -79,12 +96,13 @@ class Tables(NamedTuple):
         return Tables(self.layout, scratch.keep(self.directory), scratch.keep(self.entries))
 
     def describe(self) -> dict[str, int]:
-        contexts, transitions = self.layout[:, _ROWS : _SIZE + 1].sum(axis=0).tolist()
+        contexts, transitions = self.layout[:, ROWS : _SIZE + 1].sum(axis=0).tolist()
         return {"contexts": contexts, "transitions": transitions}
 
     def shape(self, table: int) -> KeyShape:
-        bucket_bits, check_bits, symbol_bits = self.layout[table, _BUCKET_BITS:_TOTAL_BITS].tolist()
-        return KeyShape(bucket_bits + check_bits, symbol_bits)
+        bucket_bits, check_bits, symbol_bits = self.layout[table, BUCKET_BITS:TOTAL_BITS].tolist()
+        spare_bits = int(self.layout[table, SPARE_BITS])
+        return KeyShape(bucket_bits + check_bits + spare_bits, symbol_bits)
 
     def tallies(self, table: int, addresses: Array, symbols: Array) -> Array:
         """`[2, addresses]`: the tally of each symbol at its address, and the total there."""
@@ -100,68 +118,7 @@ class Tables(NamedTuple):
         return counts
 
 
-def pack(counts: Counts, shape: KeyShape) -> Tables:
-    """The counts as a single table."""
-    rows, highest = _measure_rows(counts, np.uint64(shape.symbol_bits))
-    size = len(counts.keys)
-    if max(highest, size) > MAX_TALLY:
-        raise InputError(f"the text is too long: a table holds up to {MAX_TALLY:,} tokens")
-    total_bits = max(1, highest.bit_length())
-    bucket_bits = _smallest_layout(size, shape, total_bits)
-    check_bits = shape.address_bits - bucket_bits
-    layout = [0, _MARGIN, bucket_bits, check_bits, shape.symbol_bits, total_bits, rows, size]
-    width = _entry_bytes(check_bits + shape.symbol_bits + total_bits)
-    table = Tables(
-        np.array([layout], np.int64),
-        scratch.zeros(2**bucket_bits + 1, np.uint32),
-        scratch.zeros(size * width + 2 * _MARGIN, np.uint8),
-    )
-    _fill(counts, table)
-    return table
-
-
-def _smallest_layout(size: int, shape: KeyShape, total_bits: int) -> int:
-    """The bits that choose a bucket. One more doubles the directory, but may shorten each entry."""
-
-    def nbytes(bits: int) -> int:
-        return (4 << bits) + size * _entry_bytes(sum(shape) + total_bits - bits)
-
-    fewest = min(max(1, (size // _ENTRIES_PER_BUCKET).bit_length()), shape.address_bits)
-    return min(range(fewest, min(shape.address_bits, 32) + 1), key=nbytes)
-
-
-def trimmed(counts: Counts, shape: KeyShape, least: int, most: int = 0) -> Counts:
-    """Drop the rows with a total under `least`, and scale down those over `most`, in place."""
-    if least <= 1 and not most:
-        return counts
-    return counts.head(_trim_rows(counts, np.uint64(shape.symbol_bits), least, most or 2**62))
-
-
-def prune_to(tables: list[Tables], size: int) -> list[int]:
-    """Make single tables fit in `size` bytes, in place, by dropping their rarest addresses.
-
-    The largest is pruned again and again. Return the least row total that each one keeps.
-    """
-    least = [1] * len(tables)
-    while sum(table.nbytes for table in tables) > size:
-        largest = max(range(len(tables)), key=lambda number: tables[number].nbytes)
-        if not tables[largest].describe()["contexts"]:
-            break
-        least[largest] += -(-least[largest] // 2)
-        tables[largest] = pruned(tables[largest], least[largest])
-    return least
-
-
-def pruned(table: Tables, least: int) -> Tables:
-    """A single table without the rows that counted fewer than `least` tokens."""
-    return (
-        pack(trimmed(table.unpack(0), table.shape(0), least), table.shape(0))
-        if least > 1
-        else table
-    )
-
-
-def _entry_bytes(bits: int) -> int:
+def entry_bytes(bits: int) -> int:
     return (bits + 7) // 8
 
 
@@ -177,27 +134,36 @@ class Cursor(NamedTuple):
 
 @inlined
 def cursor_of(tables: Tables, table: int) -> Cursor:
-    symbol_bits = read(tables.layout, 8 * table + _SYMBOL_BITS)
-    key_bits = read(tables.layout, 8 * table + _CHECK_BITS) + symbol_bits
-    total_bits = read(tables.layout, 8 * table + _TOTAL_BITS)
+    symbol_bits = read(tables.layout, _COLUMNS * table + SYMBOL_BITS)
+    key_bits = read(tables.layout, _COLUMNS * table + CHECK_BITS) + symbol_bits
+    total_bits = read(tables.layout, _COLUMNS * table + TOTAL_BITS)
     return Cursor(
-        read(tables.layout, 8 * table + _BYTE0),
+        read(tables.layout, _COLUMNS * table + _BYTE0),
         (key_bits + total_bits + 7) >> 3,
-        (_ONE << np.uint64(key_bits)) - _ONE,
+        (ONE << np.uint64(key_bits)) - ONE,
         np.uint64(symbol_bits),
         np.uint64(64 - total_bits),
     )
 
 
 @inlined
-def _key_at(entries: Array, cursor: Cursor, entry: int) -> np.uint64:
+def is_narrow(tables: Tables, table: int) -> bool:
+    cursor = cursor_of(tables, table)
+    key_bits = read(tables.layout, _COLUMNS * table + CHECK_BITS) + int64(cursor.symbol_bits)
+    end = cursor.origin + NARROW_BYTES * read(tables.layout, _COLUMNS * table + _SIZE)
+    fills = key_bits + 64 - int64(cursor.total_shift) == 8 * NARROW_BYTES
+    return bool(fills and end + NARROW_MARGIN <= len(tables.entries))
+
+
+@inlined
+def key_at(entries: Array, cursor: Cursor, entry: int) -> np.uint64:
     key: np.uint64 = load_word(entries, cursor.origin + entry * cursor.width) & cursor.key_mask
     return key
 
 
 @inlined
 def symbol_at(entries: Array, cursor: Cursor, entry: int) -> int:
-    return int64(_key_at(entries, cursor, entry) & ((_ONE << cursor.symbol_bits) - _ONE))
+    return int64(key_at(entries, cursor, entry) & ((ONE << cursor.symbol_bits) - ONE))
 
 
 @inlined
@@ -212,6 +178,32 @@ def prefetch_entry(entries: Array, cursor: Cursor, entry: int) -> None:
     prefetch(entries, cursor.origin + entry * cursor.width)
 
 
+@inlined
+def find_buckets(tables: Tables, table: int, addresses: Array, rows: Array) -> None:
+    """Write the entry range of each address's bucket to `rows[i, 0:2]`."""
+    directory, bucket0 = tables.directory, tables.layout[table, _BUCKET0]
+    bucket_shift = np.uint64(64 - tables.layout[table, BUCKET_BITS])
+    for i in range(len(addresses)):
+        prefetch(directory, bucket0 + int64(read(addresses, i) >> bucket_shift))
+    for i in range(len(addresses)):
+        bucket = bucket0 + int64(read(addresses, i) >> bucket_shift)
+        start, stop = int64(read(directory, bucket)), int64(read(directory, bucket + 1))
+        write(rows, 2 * i, start)
+        write(rows, 2 * i + 1, choose(read(addresses, i) == NO_ADDRESS, start, stop))
+
+
+@inlined
+def check_shift_of(tables: Tables, table: int) -> np.uint64:
+    """For `lowest_key`."""
+    return np.uint64(64 - tables.layout[table, BUCKET_BITS] - tables.layout[table, CHECK_BITS])
+
+
+@inlined
+def lowest_key(cursor: Cursor, check_shift: np.uint64, address: np.uint64) -> np.uint64:
+    """What the entries of an address's row hold beside their symbols."""
+    return (address >> check_shift << cursor.symbol_bits) & cursor.key_mask
+
+
 @kernel
 def find_rows(tables: Tables, table: int, addresses: Array, rows: Array, open_rows: Array) -> None:
     """Write the entry range of each address to `rows[i, 0:2]`; it is empty for an unseen one.
@@ -220,26 +212,17 @@ def find_rows(tables: Tables, table: int, addresses: Array, rows: Array, open_ro
     misses overlap. A few hundred addresses at a time is best. `open_rows` is scratch, of the
     shape of `rows`.
     """
-    cursor = cursor_of(tables, table)
-    entries, directory = tables.entries, tables.directory
-    bucket0 = tables.layout[table, _BUCKET0]
-    bucket_shift = np.uint64(64 - tables.layout[table, _BUCKET_BITS])
-    check_shift = bucket_shift - np.uint64(tables.layout[table, _CHECK_BITS])
-    for i in range(len(addresses)):
-        prefetch(directory, bucket0 + int64(addresses[i] >> bucket_shift))
-    for i in range(len(addresses)):
-        bucket = bucket0 + int64(addresses[i] >> bucket_shift)
-        start, stop = int64(read(directory, bucket)), int64(read(directory, bucket + 1))
-        prefetch_entry(entries, cursor, start)
-        prefetch_entry(entries, cursor, stop)
-        write(rows, 2 * i, start)
-        write(rows, 2 * i + 1, choose(addresses[i] == NO_ADDRESS, start, stop))
+    cursor, entries = cursor_of(tables, table), tables.entries
+    check_shift = check_shift_of(tables, table)
+    find_buckets(tables, table, addresses, rows)
+    for i in range(2 * len(addresses)):
+        prefetch_entry(entries, cursor, read(rows, i))
     searching = 0
     for i in range(len(addresses)):
         start, stop = read(rows, 2 * i), read(rows, 2 * i + 1)
-        low = (addresses[i] >> check_shift << cursor.symbol_bits) & cursor.key_mask
-        ends = _key_at(entries, cursor, start) ^ low
-        ends |= _key_at(entries, cursor, max(start, stop - 1)) ^ low
+        low = lowest_key(cursor, check_shift, read(addresses, i))
+        ends = key_at(entries, cursor, start) ^ low
+        ends |= key_at(entries, cursor, max(start, stop - 1)) ^ low
         whole = ends >> cursor.symbol_bits == 0  # a wide row mostly has its bucket to itself
         write(rows, 2 * i + 1, choose(whole, stop, start))
         write(open_rows, 2 * searching, i)
@@ -249,13 +232,13 @@ def find_rows(tables: Tables, table: int, addresses: Array, rows: Array, open_ro
         count, searching = searching, 0
         for slot in range(count):
             i, size = read(open_rows, 2 * slot), read(open_rows, 2 * slot + 1)
-            low = (read(addresses, i) >> check_shift << cursor.symbol_bits) & cursor.key_mask
-            high = low + (_ONE << cursor.symbol_bits)
+            low = lowest_key(cursor, check_shift, read(addresses, i))
+            high = low + (ONE << cursor.symbol_bits)
             first, last = read(rows, 2 * i), read(rows, 2 * i + 1)
             for _ in range(_STEPS_A_TURN):
                 probe, stride = size >> 1, (size + 1) >> 1
-                first = choose(_key_at(entries, cursor, first + probe) < low, first + stride, first)
-                last = choose(_key_at(entries, cursor, last + probe) < high, last + stride, last)
+                first = choose(key_at(entries, cursor, first + probe) < low, first + stride, first)
+                last = choose(key_at(entries, cursor, last + probe) < high, last + stride, last)
                 size = probe
             prefetch_entry(entries, cursor, first + (size >> 1))
             prefetch_entry(entries, cursor, last + (size >> 1))
@@ -282,75 +265,32 @@ def _tally_rows(tables: Tables, table: int, rows: Array, symbols: Array, found: 
             found[1, i] = total_at(tables.entries, cursor, stop - 1)
 
 
-@kernel
-def _measure_rows(counts: Counts, symbol_bits: np.uint64) -> tuple[int, int]:
-    """The number of rows, and the highest total of one."""
-    rows = total = highest = 0
-    previous = ~np.uint64(0)
-    for i in range(len(counts.keys)):
-        row = counts.keys[i] >> symbol_bits
-        rows += row != previous
-        total = total * (row == previous) + int64(counts.tallies[i])
-        highest = max(highest, total)
-        previous = row
-    return rows, highest
-
-
-@kernel
-def _fill(counts: Counts, table: Tables) -> None:
-    cursor = cursor_of(table, 0)
-    key_bits = np.uint64(table.layout[0, _CHECK_BITS]) + cursor.symbol_bits
-    total_bits = table.layout[0, _TOTAL_BITS]
-    total_at_bit = 8 * cursor.width - total_bits
-    total = 0
-    previous = ~np.uint64(0)
-    for i in range(len(counts.keys)):
-        key = counts.keys[i]
-        total = total * (key >> cursor.symbol_bits == previous) + int64(counts.tallies[i])
-        previous = key >> cursor.symbol_bits
-        write(table.directory, int64(key >> key_bits) + 1, i + 1)
-        # The total starts inside a byte that it may share with the key.
-        start, shared = cursor.origin + i * cursor.width, total_at_bit >> 3
-        key &= cursor.key_mask
-        overlap = key >> np.uint64(8 * shared) if shared < 8 else np.uint64(0)
-        store_word(table.entries, start, key)
-        store_word(table.entries, start + shared, overlap | np.uint64(total << (total_at_bit & 7)))
-    filled = 0
-    for bucket in range(len(table.directory)):
-        filled = max(filled, table.directory[bucket])
-        table.directory[bucket] = filled
+@inlined
+def spares_of(tables: Tables, table: int) -> tuple[np.uint64, int, int]:
+    """The number of spare bits, the byte where the first row's start, and the bytes for a row."""
+    cursor, bits = cursor_of(tables, table), tables.layout[table, SPARE_BITS]
+    return (
+        np.uint64(bits),
+        cursor.origin + tables.layout[table, _SIZE] * cursor.width,
+        bits + 7 >> 3,
+    )
 
 
 @kernel
 def _unpack(tables: Tables, table: int, counts: Counts) -> None:
-    cursor = cursor_of(tables, table)
-    key_bits = np.uint64(tables.layout[table, _CHECK_BITS]) + cursor.symbol_bits
-    bucket0 = tables.layout[table, _BUCKET0]
-    previous, before = ~np.uint64(0), int64(0)
-    for bucket in range(1 << tables.layout[table, _BUCKET_BITS]):
+    cursor, symbol_bits = cursor_of(tables, table), np.uint64(tables.layout[table, SYMBOL_BITS])
+    key_bits = np.uint64(tables.layout[table, CHECK_BITS]) + symbol_bits
+    spare_bits, spares, spare_bytes = spares_of(tables, table)
+    bucket0, last_row = tables.layout[table, _BUCKET0], max(tables.layout[table, ROWS] - 1, 0)
+    previous, before, number = ~np.uint64(0), int64(0), int64(-1)
+    for bucket in range(1 << tables.layout[table, BUCKET_BITS]):
         start, stop = tables.directory[bucket0 + bucket], tables.directory[bucket0 + bucket + 1]
         for entry in range(int64(start), int64(stop)):
-            key = np.uint64(bucket) << key_bits | _key_at(tables.entries, cursor, entry)
-            total = total_at(tables.entries, cursor, entry)
-            counts.keys[entry] = key
-            counts.tallies[entry] = total - before * (key >> cursor.symbol_bits == previous)
-            previous, before = key >> cursor.symbol_bits, total
-
-
-@kernel
-def _trim_rows(counts: Counts, symbol_bits: np.uint64, least: int, most: int) -> int:
-    keys, tallies = counts
-    size = row_start = total = 0
-    for i in range(len(keys)):
-        ends = i + 1 == len(keys) or keys[i + 1] >> symbol_bits != keys[i] >> symbol_bits
-        keys[size], tallies[size] = keys[i], tallies[i]
-        total += int64(tallies[size])
-        size += 1
-        if ends:
-            if total > most:  # every symbol keeps a count of 1, and the rest is shared out
-                share = max(most - (size - row_start), 1) / total
-                for entry in range(row_start, size):
-                    tallies[entry] = 1 + int64((tallies[entry] - 1) * share)
-            size = row_start = size if total >= least else row_start
-            total = 0
-    return size
+            key = np.uint64(bucket) << key_bits | key_at(tables.entries, cursor, entry)
+            row, total = key >> symbol_bits, total_at(tables.entries, cursor, entry)
+            number = min(number + (row != previous), last_row)
+            spare = load_word(tables.entries, spares + max(number, 0) * spare_bytes)
+            address = row << spare_bits | spare & (ONE << spare_bits) - ONE
+            counts.keys[entry] = key ^ (row ^ address) << symbol_bits
+            counts.tallies[entry] = total - before * (row == previous)
+            previous, before = row, total

@@ -28,7 +28,8 @@ from tallylm.tables.counts import (
     shard_spans,
     token_field,
 )
-from tallylm.tables.packed import Tables, pack
+from tallylm.tables.packed import Tables
+from tallylm.tables.packing import pack
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
 

@@ -1,7 +1,7 @@
 """`ram`: a context-mixing language model, whose neurons count and whose mixer weighs the counts.
 
-Tokens are the leaves of a binary tree. At each node on a token's path, every neuron gives two
-tallies of what it has seen under the left branch and under the right, L and R:
+Tokens are the leaves of a binary tree. At each node on a token's path, every neuron tallies
+what it has seen under the left branch and under the right, L and R:
 
     x_i      = ln((R_i + 0.3) / (L_i + 0.3))        each tally's log odds
     w        = mixer(x, ln(1 + L + R), ...)         a small network, the same at every node
@@ -16,19 +16,24 @@ tallies of what it has seen under the left branch and under the right, L and R:
                       neurons/tally       the seam for kinds of neuron, each a module beside it
                       mixer               from tallies to log odds
                       paths, frontier     down to a known token; out to the likely ones
-                      batch, state, forest, adaptation, attribution    the ways to ask
+                      batch, short, state, forest, adaptation, attribution    the ways to ask
     fitting           fitting             the steps, which call the following
                       similarity, folds, counting, memory, training, adam, search
 
-Time goes in about equal parts on finding rows, on tallying them and on the mixer, and each grows
-with the number of tables. `python -m benchmarks ram_stages` measures them. These did not pay:
+In scoring letters, tallying takes about two fifths of the time, the mixer a fifth, and finding the
+rows a tenth. Tallying is bound by the widest rows, and by mispredicting each row's length. With
+recency, following the caches' links takes the most. `python -m benchmarks ram_stages` measures the
+stages. These did not pay:
 
 - Learned weights for each pair of a context and a node, as a last calibrating stage or as an
   input. They gained what one more table does, at more cost, and could not replace the wide tables.
 - A memo of the sums over wide rows, by row and path. It was no faster.
+- Sweeping two vectors of entries between branches.
 - A more balanced tree. Its paths are shorter, but it loses 0.3 to 1%.
-- Other smoothing constants, and the number of distinct tokens as evidence.
-- A mixer of 4 units, or one of 32 where there is no recency.
+- Smoothing by other constants or towards the frequencies, and exact logarithms.
+- Fewer tables: each one dropped costs 0.2 to 1.4%, as does a mixer of 8 units.
+- For words: continuation counts, one tally, and wider or longer-trained vectors.
+- For letters at `max`: vectors, and more tables. A small LSTM gained 0.9% for minutes of training.
 """
 
 from tallylm.models.ram.model import RamModel

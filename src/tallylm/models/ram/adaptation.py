@@ -9,19 +9,19 @@ from tallylm._base.arrays import Array, spans
 from tallylm._kernels.hashing import new_map
 from tallylm._runtime.parallel import map_shards
 from tallylm.interface import TokenScores
-from tallylm.models.ram.adam import AdamState
-from tallylm.models.ram.batch import Reader, runs_in, score_sections, score_span
-from tallylm.models.ram.features import NO_LINK, link_addresses, link_pairs
+from tallylm.models.ram.adam import AdamState, apply_gradient
+from tallylm.models.ram.batch import Reader, score_sections, score_span
+from tallylm.models.ram.features import COUNTS, NEW_TOKEN, NO_LINK, link_addresses, link_pairs
 from tallylm.models.ram.member import Member
 from tallylm.models.ram.paths import Walk, floored_log
 from tallylm.models.ram.wiring import Wiring
-from tallylm.tables.counts import NO_ADDRESS, addresses_of
+from tallylm.tables.counts import NO_ADDRESS, Taps, addresses_of, ngram
 from tallylm.text.documents import Documents
 
 _MEMORY = 1 << 20  # the tables keep at least so many of the tokens that they have read
 _SECTION = 1 << 19
 _MIXER_STEP = 256  # tokens between two updates of the mixer
-_RATE = 2e-4
+_RATE = 1.5e-4
 
 
 class RamAdaptation:
@@ -47,13 +47,12 @@ class RamAdaptation:
         size = len(docs.tokens)
         self._past = docs.section(max(0, size - _MEMORY), size)
         readers = list(map_shards(partial(self._reader, docs), self._members))
-        found, ignored = np.ones((2, size)), np.zeros(size)
+        # The gradient is gathered while scoring, and applied once a whole span is scored.
+        found, walks = np.ones((2, size)), list(map(Walk.gathering, self._optimisers))
         for start, stop in spans(size - first, _MIXER_STEP):
-            span = first + start, first + stop
-            score_span(readers, docs, span, "any likelier", found)
-            runs = runs_in(docs, span)
+            score_span(readers, docs, (first + start, first + stop), "any likelier", found, walks)
             for reader, adam in zip(readers, self._optimisers, strict=True):
-                reader.walk(runs, ignored, Walk.learning(adam, _RATE))
+                apply_gradient(reader.network.mixer, adam, _RATE)
         return found
 
     def _reader(self, docs: Documents, member: Member) -> Reader:
@@ -67,5 +66,10 @@ class RamAdaptation:
             link_addresses(addresses, 0, new_map(len(given)), learned[table])
             first = np.flatnonzero(link_pairs(addresses, features.tokens) == NO_LINK)
             counts = network.tables.tallies(table, addresses[first], features.leaves[first])[0]
-            novel[table, first] = counts == 0
+            novel[table, first] = NEW_TOKEN * (counts == 0)
+            novel[table] |= COUNTS
+            if order := wiring.continuation(table):
+                longer = addresses_of(Taps.of([ngram(order)]), 0, features.fields, features.history)
+                again = link_pairs(addresses ^ longer, features.tokens) != NO_LINK
+                novel[table, again & (longer != NO_ADDRESS) & ~given] = 0
         return Reader(network, features._replace(learned=learned, novel=novel))

@@ -27,7 +27,10 @@ _FIELD_PHRASES = {
     Field.LAST_LINE: "below a line that is indented and ends like the one above",
     Field.BRACKETS: "with the same brackets open",
     Field.BACKDROP: "with the same word two back, or in an indentation the same line above",
+    Field.LINE_SHAPES: "with a like pattern of letters and punctuation in this line",
+    Field.LINE_BRACKETS: "with the same brackets open in this line",
 }
+_UNNAMED = ("min", "max", "continuation")
 _MATCH = "What came next in a passage of the training text that ends like this one"
 
 
@@ -49,7 +52,7 @@ def evidence_of(wiring: Wiring, recency: bool, columns: Array) -> Evidence:
 
 
 def _name(taps: str) -> str:
-    taps = " ".join(tap for tap in taps.split() if tap.partition(":")[0] not in ("min", "max"))
+    taps = " ".join(tap for tap in taps.split() if tap.partition(":")[0] not in _UNNAMED)
     plain = re.fullmatch(r"(1|1-(\d+))?", taps)
     return context_name(int(plain[2] or plain[1] or 0)) if plain else taps
 
@@ -57,6 +60,7 @@ def _name(taps: str) -> str:
 def _counted(taps: str) -> str:
     where = ", ".join(_phrases(taps))
     sentence = where + ", {token} came {times} in {total}" if where else count_sentence(0)
+    sentence += " (once for each longer context)" * ("continuation" in taps.lower())
     return sentence + " (close repeats count once)" * ("once" in taps.lower())
 
 
@@ -98,10 +102,11 @@ def _attribution(reader: Reader, positions: Array) -> Array:
     def read(stage: int, chosen: Array) -> Array:
         return record[:, stage, chosen].swapaxes(1, 2).reshape(-1, len(chosen))[: len(turns)]
 
-    left, right, second, _ = np.array([mixer.rows_of(n) for n in range(mixer.neurons)]).T
+    left, right = np.array([mixer.rows_of(n)[:2] for n in range(mixer.neurons)]).T
     signs, weights = 2.0 * turns[:, None] - 1, mixer.weight_row
     flips, logits = np.hsplit(read(1, np.array([rows - 2, rows - 1])) * signs, 2)
-    terms = flips * sum(read(1, row) * read(1, weights + row) for row in (left, second))
+    signed = np.arange(mixer.tallies)
+    terms = flips * np.add.reduceat(read(1, signed) * read(1, weights + signed), left, axis=1)
     logits[np.abs(logits) < 1e-4] = 1e-4
     gains = (1 - np.logaddexp(0, -logits) / np.log(2)) / logits
     offsets = offsets_of(network.tree.depths()[tokens])

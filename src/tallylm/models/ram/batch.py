@@ -2,19 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import repeat
 from typing import Literal
 
 import numpy as np
 
-from tallylm._base.arrays import Array, spans
+from tallylm._base.arrays import Array, ranges, spans
 from tallylm.models.ram.features import HORIZON, ContextFeatures
 from tallylm.models.ram.frontier import Frontier, list_likely
+from tallylm.models.ram.mixer import COLUMNS, INPUTS
 from tallylm.models.ram.network import Network
 from tallylm.models.ram.paths import Walk, walk_paths
 from tallylm.text.documents import Documents
 
 Sought = Literal["any likelier"] | float | None
 """What to find beside a token: any that is likelier, or the likeliest above a probability."""
+
+_SAMPLED_TOKENS = 1000
 
 
 class Reader:
@@ -34,6 +38,18 @@ class Reader:
 
     def walk(self, runs: Array, probs: Array, walk: Walk) -> None:
         walk_paths(self.network, self.features, runs, self.work, probs, walk)
+
+    def sample_inputs(self, runs: Array) -> Array:
+        """The mixer's inputs along the first of these runs, for `AdamState`."""
+        tree, rows = self.network.tree, self.network.mixer.layers[0, INPUTS]
+        runs = runs[:_SAMPLED_TOKENS]
+        positions = ranges(runs[:, 0], runs[:, 1] - runs[:, 0])[:_SAMPLED_TOKENS]
+        tiles = tree.depths()[self.features.tokens[positions]].sum() // COLUMNS
+        record, tokens = np.empty((tiles, 2, rows, COLUMNS), np.float32), self.features.tokens
+        walk = Walk.plain(tree.leaves[tokens[positions]], record)
+        if tiles:
+            self.walk(runs_at(positions), np.ones(len(positions)), walk)
+        return record[:, 1]
 
     def ask(self, positions: Array, tokens: Array) -> Array:
         """The probability of each token at its position."""
@@ -81,34 +97,44 @@ def score_sections(
 
 
 def score_span(
-    readers: Sequence[Reader], docs: Documents, span: tuple[int, int], sought: Sought, found: Array
+    readers: Sequence[Reader],
+    docs: Documents,
+    span: tuple[int, int],
+    sought: Sought,
+    found: Array,
+    walks: Sequence[Walk] = (),
 ) -> None:
     """Fill a span of `found`, which is all ones, with two rows of probabilities.
 
     The first is each token's. The second is that of what is `sought`, or else the bar to pass.
+    With `walks`, one for each reader, they learn on the way.
     """
     (probs, best), part, runs = found, slice(*span), runs_in(docs, span)
-    total, walk, any_other = np.zeros(span[1] - span[0]), Walk.plain(), sought == "any likelier"
-    if any_other and len(readers) == 1:
-        walk = walk._replace(bounds=readers[0].bounds)
-    for reader in readers:
+    total, any_other = np.zeros(span[1] - span[0]), sought == "any likelier"
+    for reader, walk in zip(readers, walks or repeat(Walk.plain()), strict=False):
         probs[part] = 1
-        reader.walk(runs, probs, walk)
+        reader.walk(runs, probs, walk._replace(bounds=reader.bounds) if any_other else walk)
         total += probs[part]
     probs[part] = total / len(readers)
     if not sought:
         return
     best[part] = probs[part] if any_other else np.maximum(probs[part], sought)
     positions = span[0] + np.flatnonzero(probs[part] <= 0.5)
-    if len(walk.bounds):  # the branches beside the path often settle it
-        (least, most), bar = walk.bounds[positions].T, probs[positions]
+    if any_other:  # the branches beside the path often settle it
+        bounds, bar = np.array([each.bounds[positions] for each in readers]), probs[positions]
+        least, most = bounds[..., 0].max(axis=0) / len(readers), bounds[..., 1].mean(axis=0)
         best[positions] = np.maximum(bar, least)
         positions = positions[(least <= bar) & (bar < most)]
-    if any_other:  # a token that is far enough ahead in one member is ahead in the mean
-        listed, ahead = readers[0].likely(positions, len(readers) * probs[positions], True)
-        best[listed >> 32] = ahead / len(readers)
+        listed, ahead = readers[0].likely(positions, probs[positions], True)
         if len(readers) == 1:
+            best[listed >> 32] = ahead
             return
+        at, tokens = listed >> 32, listed & 0xFFFFFFFF
+        best[at] = ahead / len(readers)
+        for reader in readers[1:]:  # the others are asked only until the mean is past the bar
+            still = best[at] <= probs[at]
+            at, tokens = at[still], tokens[still]
+            best[at] += reader.ask(at, tokens) / len(readers)
     # A token can pass a bar in the mean only if it does so in some member. The first member's
     # favourites mostly settle it, so they are tried first.
     for proposers in filter(None, (readers[:1], readers[1:])):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -18,13 +19,17 @@ from tallylm.tables.counts import (
     NO_ADDRESS,
     Counts,
     KeyShape,
+    Taps,
     addresses_of,
     count_successors,
     leave_out,
     merge,
+    ngram,
     shard_spans,
+    types_within,
 )
-from tallylm.tables.packed import Tables, pack, trimmed
+from tallylm.tables.packed import Tables
+from tallylm.tables.packing import pack, trimmed
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
 
@@ -110,18 +115,48 @@ class TableCounter:
         addresses = addresses_of(wiring.taps, table, features.fields, features.history)
         if distance := wiring.once_within(table):
             _drop_repeats(addresses, features.tokens, distance, self._owners)
-        counts = [
-            merge(count_successors(addresses, *shard, shape) for shard in part)
-            for part in self._shards()
-        ]
+        if order := wiring.continuation(table):
+            total, folds = self._continuations(addresses, order)
+        else:
+            total, folds = _merged(
+                (count_successors(addresses, *shard, shape) for shard in part)
+                for part in self._shards()
+            )
         del addresses
-        total, folds = merge([earlier(table), *counts] if earlier else counts), counts[:-1]
-        del counts
+        total = merge([earlier(table), total]) if earlier else total
 
         def packed(counts: Counts) -> Tables:
-            return pack(trimmed(counts, shape, *wiring.count_limits(table)), shape)
+            return pack(
+                trimmed(counts, shape, *wiring.count_limits(table)), shape, wiring.tallies == 1
+            )
 
         return [*(packed(leave_out(total, fold, shape)) for fold in folds), packed(total)]
+
+    def _continuations(self, addresses: Array, order: int) -> tuple[Counts, list[Counts]]:
+        """As in Kneser-Ney: in how many longer contexts each token was seen, and in a fold alone.
+
+        Each symbol is counted with a hash of that context below it.
+        """
+        features, (address_bits, symbol_bits) = self._features(), self._shape
+        bits = min(31 - symbol_bits, 64 - address_bits - symbol_bits)
+        longer = addresses_of(Taps.of([ngram(order)]), 0, features.fields, features.history)
+        hashes, shape = longer.view(np.uint32)[1::2], KeyShape(address_bits, symbol_bits + bits)
+        mask = (1 << bits) - 1
+
+        def count(positions: Array, leaves: Array) -> Counts:
+            found = hashes[positions]
+            # Near a document's start there is no such context, and every occurrence counts.
+            variants = leaves << bits | np.where(found, found, positions).astype(np.int32) & mask
+            return count_successors(addresses, positions, variants, shape)
+
+        total, folds = _merged(starmap(count, part) for part in self._shards())
+        return types_within(total, total, bits), [types_within(total, f, bits) for f in folds]
+
+
+def _merged(parts: Iterable[Iterable[Counts]]) -> tuple[Counts, list[Counts]]:
+    """The counts of all the text, and of each fold."""
+    counts = list(map(merge, parts))
+    return merge(counts), counts[:-1]
 
 
 def _drop_repeats(addresses: Array, tokens: Array, distance: int, owners: Array) -> None:

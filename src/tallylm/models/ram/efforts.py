@@ -23,11 +23,17 @@ _FAR = 65536
 
 LETTERS = Wiring(
     counted=(
-        *("", "1-2", "1-3", "1-4", "1-6 min max", "1-10 min:3 max"),
-        *("word 1", "word 1 last_word min max", "word 1 backdrop min max"),
-        *("shapes:24 1 brackets:4", "shapes:16", "column shapes:4"),
+        *(
+            "1 continuation:3 max:8191",
+            "1-2 continuation:4 max:4095",
+            "1-3 continuation:6 max:4095",
+        ),
+        *("1-4 continuation:8 max:2047", "1-6 min max", "1-11 min:3 max"),
+        *("word 1 max:4095", "word 1 last_word min max", "word 1 backdrop min max"),
+        *("shapes:24 1 brackets:4 min max:4095", "line_shapes:12 line_brackets:4 max:8191"),
+        "column shapes:4 max:8191",
     ),
-    matches=((10, 4),),
+    matches=((8, 3),),
     recent=(
         ("", 96, _FAR, 32),
         ("1", 20, _FAR, 32),
@@ -35,23 +41,32 @@ LETTERS = Wiring(
         ("1-3", 12, _FAR, 128),
         ("1-4", 12, _FAR, 128),
         ("1-6", 8, _FAR, 128),
-        ("1-10", 6, _FAR, 128),
-        ("1-20", 3, _FAR, 128),
+        ("1-10", 8, _FAR, 128),
+        ("1-20", 4, _FAR, 128),
         ("word 1", 20, _FAR, 128),
-        ("word 1 last_word", 6, _FAR, 128),
-        ("column 1", 6, 4096, 64),
+        ("word 1 last_word", 8, _FAR, 128),
+        ("column 1", 8, 4096, 64),
         ("1 indent last_line", 8, _FAR, 256),
     ),
-    hidden=(28,),
-    plain_hidden=(12,),
+    hidden=(32,),
+    plain_hidden=(16,),
     lessons=350_000,
+    tallies=1,
+)
+
+# In a long text the last letter alone says little, and longer contexts recur.
+_FOR_MANY_LETTERS = replace(
+    LETTERS,
+    counted=(*LETTERS.counted[1:5], "1-9 min:3 max", "1-16 min:3 max", *LETTERS.counted[6:]),
+    matches=((10, 4),),
 )
 
 SYLLABLES = Wiring(
     counted=(
-        *("", "1", "1-2", "1-3 min max", "1-4 min max", "1-7 min:3 max"),
-        *("1:7", "1-2:6", "1 2:5 min", "word 1 min"),
-        *("shapes:24 1 brackets:4 min max", "column shapes:4"),
+        *("continuation:1 max:65535", "1 continuation:3 max:4095", "1-2 continuation:4 max:2047"),
+        *("1-3 min max", "1-4 min max", "1-7 min:3 max", "word 1 min max:2047"),
+        *("1-2:6 continuation:3 max:4095", "1 2:5 min max:2047", "2 continuation:3 max:4095"),
+        *("shapes:24 1 brackets:4 min max", "line_shapes:12 line_brackets:4 max:8191"),
     ),
     matches=((5, 3),),
     recent=(
@@ -69,7 +84,8 @@ SYLLABLES = Wiring(
     ),
     hidden=(48,),
     plain_hidden=(20,),
-    lessons=350_000,
+    lessons=200_000,
+    tallies=1,
 )
 
 WORDS = Wiring(
@@ -98,14 +114,17 @@ WORDS = Wiring(
 _NEAR_LETTERS = (("1-3", 8, _FAR, 128), ("1-6", 4, _FAR, 128))
 _NEAR_WORDS = (("", 192, 2048, 32), ("1", 8, _FAR, 128))
 _FAST_LETTERS = Wiring(
-    ("1-2", "1-4", "word 1", "word 1 last_word"),
-    _NEAR_LETTERS,
-    (8,),
-    lessons=250_000,
-    matches=((7, 2),),
+    counted=(
+        *("1-2 continuation:4 max:4095", "1-4 continuation:7 max:2047", "1-7 min max"),
+        *("word 1 max:4095", "word 1 last_word min max", "line_shapes:12 line_brackets:4 max:8191"),
+    ),
+    recent=_NEAR_LETTERS,
+    hidden=(8,),
+    lessons=150_000,
+    tallies=1,
 )
 _FAST_WORDS = Wiring(("", "1", "1-2", "1-3", "1:8"), _NEAR_WORDS, (12,), lessons=300_000)
-_FEW_LETTERS = 50_000
+_FEW_LETTERS, _MANY_LETTERS = 300_000, 2_000_000
 _FEW_FOR_VECTORS = 150_000
 
 
@@ -115,10 +134,16 @@ def _at_most(wiring: Wiring, counted: tuple[str, ...]) -> Wiring:
 
 _MAX_LETTERS = Wiring(
     counted=(
-        *("", "1", "1-2", "1-3", "1-4", "1-6", "1-8 min", "1-12 min"),
-        *("1-3 shapes:12", "1-5 shapes:12", "1-3 once", "word 1", "word 1 once", "last_word"),
-        *("word 1 last_word", "word 1 earlier_word", "word 1 last_word earlier_word min"),
-        *("shapes:24 1 brackets:4", "shapes:16", "column shapes:4", "1 indent last_line"),
+        *LETTERS.counted[:4],
+        *("1-3 max:4095", "1-5 continuation:9 max", "1-6 max", "1-8 min max", "1-12 min max"),
+        *("word 1 max:4095", "word 1 once max:4095", "word 1 shapes:12 max:4095"),
+        *("word 1 last_word max", "word 1 earlier_word max", "last_word max:4095"),
+        *(
+            "word 1 last_word earlier_word min max",
+            "word 1 indent min max",
+            "1 indent last_line max",
+        ),
+        *("shapes:24 1 brackets:4 max:4095", *LETTERS.counted[-2:]),
     ),
     matches=((7, 2), (16, 4)),
     recent=(
@@ -131,10 +156,11 @@ _MAX_LETTERS = Wiring(
     hidden=(64, 32),
     plain_hidden=(32,),
     lessons=1_200_000,
+    tallies=1,
 )
 _MAX_SYLLABLES = _at_most(
     SYLLABLES,
-    (*SYLLABLES.counted, "2", "1 3 min", "1 indent last_line", "shapes:16", "once", "1 once"),
+    (*SYLLABLES.counted, "1:7", "1 3 min", "1 indent last_line", "shapes:16", "once", "1 once"),
 )
 _MAX_WORDS = _at_most(
     WORDS, (*(taps for taps in WORDS.counted if taps != "1:6 2 min"), "once:256", "1 once")
@@ -168,8 +194,10 @@ def choose_plan(effort: str, wiring: WiringSource | None, text: Text) -> Plan:
     plan = _PLANS[token_kind(text)][EFFORTS.index(effort)]
     if wiring is not None:
         return plan._replace(wiring=read_wiring(wiring, "ram", Wiring.restore))
-    if plan.wiring is LETTERS and len(text.counted) < _FEW_LETTERS:  # most pairs are still unseen
-        return Plan(replace(LETTERS, counted=(*LETTERS.counted, "1")))
+    if plan.wiring is LETTERS and len(text.counted) < _FEW_LETTERS:
+        return Plan(replace(LETTERS, plain_hidden=(24,)))  # small tables leave the time for it
+    if plan.wiring is LETTERS and len(text.counted) > _MANY_LETTERS:
+        return Plan(_FOR_MANY_LETTERS)
     if plan.wiring.vectors and len(text.counted) < _FEW_FOR_VECTORS:
         return plan._replace(wiring=replace(plan.wiring, vectors=0))
     return plan

@@ -19,6 +19,7 @@ from tallylm.text.documents import Documents
 
 HORIZON = 1 << 17  # caches recall nothing older than this many tokens
 NO_LINK = -1
+COUNTS, NEW_TOKEN = 1, 2
 
 
 class ContextFeatures(NamedTuple):
@@ -35,7 +36,7 @@ class ContextFeatures(NamedTuple):
     matches: Array  # int32[match models, 3, size]: what `follow_matches` writes
     links: Array  # int32[caches, size]: the last earlier position with the same address
     learned: Array  # int32[tables, size]: the same for each count table, if those adapt
-    novel: Array  # uint8[tables, size]: whether that table has yet to see the token there
+    novel: Array  # uint8[tables, size]: whether the token there `COUNTS`, and is a `NEW_TOKEN`
 
     @classmethod
     def allocate(cls, size: int, caches: int, matches: int = 0) -> "ContextFeatures":

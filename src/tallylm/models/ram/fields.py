@@ -26,6 +26,9 @@ class Field(IntEnum):
     LAST_LINE = 9  # how the last line with text on it was indented, and how it ended
     BRACKETS = 10  # four bits for each open bracket or quotation mark, innermost first
     BACKDROP = 11  # `INDENT` and `LAST_LINE` before a line's first token, then `EARLIER_WORD`
+    # These two are the same whether a line is read by itself or in its document.
+    LINE_SHAPES = 12
+    LINE_BRACKETS = 13
 
 
 # The columns of the table of traits, which has a row for each token.
@@ -92,6 +95,19 @@ def _hash(state: int, value: int) -> int:
     return int64(mix(np.uint64(state) << np.uint64(32), np.uint64(value)) >> np.uint64(32)) | 1
 
 
+@inlined
+def _next_shapes(shapes: int, shape: int, flags: int) -> int:
+    starts_run = (shape != shapes >> 28) | (flags & (_STARTS_WORD | _IS_BLANK) == _STARTS_WORD)
+    return int64(choose(starts_run, shapes >> 4 | shape << 28, shapes))
+
+
+@inlined
+def _next_brackets(brackets: int, bracket: int) -> int:
+    if bracket & _CLOSES and brackets >> 28 == bracket & 15:
+        return brackets << 4 & 0xFFFFFFFF
+    return brackets >> 4 | (bracket & 15) << 28 if bracket & _OPENS else brackets
+
+
 @kernel
 def fill_fields(
     traits: Array, tokens: Array, history: Array, start: int, stop: int, fields: Array
@@ -100,7 +116,7 @@ def fill_fields(
     size = fields.shape[1]
     for i in range(start, stop):
         word = last_word = earlier_word = shapes = rare = 0
-        column = indent = last_line = brackets = previous = 0
+        column = indent = last_line = brackets = previous = line_shapes = line_brackets = 0
         if read(history, i) > 0:
             previous = read(fields, i - 1)
             word = read(fields, Field.WORD.value * size + i - 1)
@@ -112,6 +128,8 @@ def fill_fields(
             indent = read(fields, Field.INDENT.value * size + i - 1)
             last_line = read(fields, Field.LAST_LINE.value * size + i - 1)
             brackets = read(fields, Field.BRACKETS.value * size + i - 1)
+            line_shapes = read(fields, Field.LINE_SHAPES.value * size + i - 1)
+            line_brackets = read(fields, Field.LINE_BRACKETS.value * size + i - 1)
         token = int64(read(tokens, i))
         letters, flags = int64(traits[token, _LETTERS]), int64(traits[token, _FLAGS])
         shape, bracket = int64(traits[token, _SHAPE]), int64(traits[token, _BRACKET])
@@ -120,23 +138,26 @@ def fill_fields(
             word, last_word, earlier_word = 0, word, last_word
         if letters != 0:
             word = _hash(word, letters)
-        if shape != shapes >> 28 or (flags & _STARTS_WORD and not flags & _IS_BLANK):
-            shapes = shapes >> 4 | shape << 28
         if flags & _IS_RARE:
             rare = token
         if flags & _BREAKS_LINE:
             if indent > _MAX_COLUMN:
                 last_line = _hash(indent & _MAX_COLUMN, previous)
-            column = indent = 0
+            column = indent = line_shapes = line_brackets = 0
             if (brackets >> 28) > 3:  # a stray quotation mark must not outlive its line
                 brackets = brackets << 4 & 0xFFFFFFFF
         column = min(column + int64(traits[token, _WIDTH]), _MAX_COLUMN)
         if indent <= _MAX_COLUMN:
             indent = column if flags & _IS_BLANK else indent | (token + 1) << 8 & 0xFFFFFFFF
-        if bracket & _CLOSES and brackets >> 28 == bracket & 15:
-            brackets = brackets << 4 & 0xFFFFFFFF
-        elif bracket & _OPENS:
-            brackets = brackets >> 4 | (bracket & 15) << 28
+        shapes, line_shapes = (
+            _next_shapes(shapes, shape, flags),
+            _next_shapes(line_shapes, shape, flags),
+        )
+        if bracket:
+            brackets, line_brackets = (
+                _next_brackets(brackets, bracket),
+                _next_brackets(line_brackets, bracket),
+            )
 
         write(fields, i, token)
         write(fields, Field.CODE.value * size + i, traits[token, _CODE])
@@ -149,5 +170,7 @@ def fill_fields(
         write(fields, Field.INDENT.value * size + i, indent)
         write(fields, Field.LAST_LINE.value * size + i, last_line)
         write(fields, Field.BRACKETS.value * size + i, brackets)
+        write(fields, Field.LINE_SHAPES.value * size + i, line_shapes)
+        write(fields, Field.LINE_BRACKETS.value * size + i, line_brackets)
         backdrop = choose(indent <= _MAX_COLUMN, _hash(last_line, indent), earlier_word)
         write(fields, Field.BACKDROP.value * size + i, backdrop)

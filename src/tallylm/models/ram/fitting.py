@@ -35,7 +35,7 @@ from tallylm.tables.counts import Counts, KeyShape, rekeyed
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
 
-_MOST_PASSES = 3
+_MOST_PASSES = 4
 _FOLDS_WITH_UNSEEN = 2
 _GROWTH = 0.25
 _FEWEST_TREE_POSITIONS, _MOST_TREE_POSITIONS = 2_000, 1 << 22
@@ -94,8 +94,7 @@ def initialise(
         amount = min(_VECTOR_PASSES * len(split.rest), _MOST_VECTOR_TOKENS)
         read = tokens, text.docs.history()
         vectors = vectors.trained(tree, read, split.rest, amount, _VECTOR_RATE, rng)
-    mixer = Mixer.shaped(wiring.neurons, wiring.hidden).initialised(rng)
-    plain = Mixer.shaped(wiring.lasting, wiring.plain_hidden or wiring.hidden).initialised(rng)
+    mixer, plain = (wiring.mixer(recency).initialised(rng) for recency in (True, False))
     # Eight spare bits make a false match rare, and leave most entries four bytes long.
     shape = KeyShape.for_symbols(len(tokenizer), max(29, len(text.counted).bit_length() + 8))
     traits = token_traits(tokenizer, tree.codes(), text.counts)
@@ -115,11 +114,7 @@ def update_members(
         hosts = find_hosts(alike, text.counts, known)
     # A mixer misjudges tables much fuller than those it learned on, so it then goes on learning.
     index, tables = members[0].network.text_index, members[0].network.tables
-    numbers = range(len(wiring.counted))
-    whole = next(
-        (n for n in numbers if not (wiring.once_within(n) or any(wiring.count_limits(n)))), 0
-    )
-    before = tables.unpack(whole).tallies.sum()
+    before = index.size or max(tables.unpack(n).tallies.sum() for n in range(len(wiring.counted)))
     outgrown = len(text.counted) > _GROWTH * before
     split = split_text(text.counted) if outgrown else FoldSplit([], text.counted)
 

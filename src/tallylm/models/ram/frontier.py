@@ -14,7 +14,15 @@ from tallylm.models.ram.mixer import COLUMNS, forward, logit_row
 from tallylm.models.ram.network import Network
 from tallylm.models.ram.neurons.tally import look_up, tally_neurons
 from tallylm.models.ram.text_index import follow_matches
-from tallylm.models.ram.workspace import DONE, NODE, RUN, Workspace, add_node, start_group
+from tallylm.models.ram.workspace import (
+    DONE,
+    PATTERN_SIZE,
+    RUN,
+    Workspace,
+    add_node,
+    set_group,
+    start_pattern,
+)
 from tallylm.text.tokenizers import NO_TOKEN
 
 _NO_COLUMN = -1
@@ -30,7 +38,8 @@ class Frontier(NamedTuple):
 
     ids: Array  # int64[vocabulary]
     probs: Array  # float64[vocabulary]
-    masses: Array  # float64[COLUMNS]: the probability of reaching each column's node
+    nodes: Array  # int64[COLUMNS]: each column's
+    masses: Array  # float64[COLUMNS]: the probability of reaching it
     children: Array  # int64[2 * COLUMNS + 1]: the column under each branch; the last is a spare
     candidates: Array  # int64[WIDTH + 1, 4]: the nodes that may join a group
 
@@ -40,6 +49,7 @@ class Frontier(NamedTuple):
         return cls(
             np.empty(size, np.int64),
             np.empty(size),
+            np.zeros(COLUMNS, np.int64),
             np.zeros(COLUMNS),
             np.zeros(2 * COLUMNS + 1, np.int64),
             np.zeros((WIDTH + 1, 4), np.int64),
@@ -66,7 +76,9 @@ def _add_subtree(
 ) -> int:
     """Make a group of `root` and its commonest descendants, from column `at`. Return its end."""
     nodes, masses, candidates = network.tree.nodes, network.tree.masses, frontier.candidates
-    low_lane, high_lane, capacity = start_group(work, group, slot, at, nodes, root)
+    pattern, first = group * PATTERN_SIZE, at
+    set_group(work, group, slot, at, pattern)
+    low_lane, high_lane, capacity = start_pattern(work, pattern, nodes, root)
     _propose(candidates, 0, root, int64(2 * COLUMNS), low_lane, high_lane)
     size, full = 1, min(at + capacity, COLUMNS)
     while size and at < full:
@@ -80,7 +92,9 @@ def _add_subtree(
         size -= 1
         for i in range(4):
             write(candidates, best + i, read(candidates, 4 * size + i))
-        lane = add_node(work, network.mixer, group, at, nodes, node, low_lane, high_lane)
+        lane = at - first
+        add_node(work, pattern, lane, nodes, node, low_lane, high_lane)
+        write(frontier.nodes, at, node)
         write(frontier.children, branch, at)
         for side in range(2):
             child, is_leaf = _child(nodes, node, side)
@@ -120,7 +134,7 @@ def _spread(
         forward(network.mixer, work.tile, used)
         older = waiting
         for column in range(used):
-            node = read(work.columns, NODE * COLUMNS + column)
+            node = read(frontier.nodes, column)
             odds = np.float64(np.exp(read(work.tile, logit_row(work.tile) + column)))
             left_mass = read(frontier.masses, column) / (1.0 + odds)
             for side in range(2):
@@ -165,7 +179,8 @@ def list_likely(
     """
     work.cursor[RUN] = work.cursor[DONE] = count = done = 0
     while work.cursor[RUN] < len(runs):
-        for slot in range(look_up(network, features, runs, work)):
+        for number in range(look_up(network, features, runs, work)):
+            slot = work.slots[number]
             position, min_prob = work.positions[slot], min_probs[done]
             token = int64(features.tokens[position] if any_other else NO_TOKEN)
             size = _spread(network, features, work, frontier, slot, int64(0), min_prob, token)

@@ -28,11 +28,11 @@ class Member(NamedTuple):
         cls, arrays: Mapping[str, Array], wiring: Wiring, tokens: int, index: TextIndex
     ) -> "Member":
         coarse = "coarse_logs" in arrays
-        mixer = Mixer.shaped(wiring.neurons, wiring.hidden, coarse)
+        mixer = wiring.mixer(True, coarse)
         mixer.weights[:] = arrays["gate"].reshape(mixer.weights.shape)
         plain = mixer.rewired(range(wiring.lasting))  # an older file has one mixer for both uses
         if "plain_gate" in arrays:
-            plain = Mixer.shaped(wiring.lasting, wiring.plain_hidden or wiring.hidden, coarse)
+            plain = wiring.mixer(False, coarse)
             plain.weights[:] = arrays["plain_gate"].reshape(plain.weights.shape)
         tables, tree = Tables.restore(arrays, len(wiring.counted)), Tree.restore(arrays, tokens)
         tables.check_symbols(tokens, tables.shape(0).address_bits)

@@ -11,7 +11,8 @@ from tallylm._runtime.budget import MEGABYTE
 from tallylm.models.ram.counting import Text
 from tallylm.models.ram.text_index import MAX_TOKENS, NO_INDEX, TextIndex
 from tallylm.models.ram.wiring import Wiring
-from tallylm.tables.packed import Tables, prune_to, pruned
+from tallylm.tables.packed import Tables
+from tallylm.tables.packing import prune_to, pruned
 from tallylm.text.documents import Documents
 from tallylm.text.tokenizers import Tokenizer
 

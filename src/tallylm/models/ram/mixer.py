@@ -1,11 +1,12 @@
 """The mixer: a small network that turns the neurons' tallies at a node into the odds of a turn.
 
 It works on a tile, whose columns are nodes and whose rows are numbers about them, so SIMD lanes
-run across nodes and no column depends on another. With `n` neurons the first rows are:
+run across nodes and no column depends on another. A neuron gives one tally or two, and with `n`
+tallies in all the first rows are:
 
-    0      .. 2n       signed numbers: the log odds of each neuron's two kinds of tally
-    2n     .. signed   more signed numbers: the odds by leaf count, a constant, padding
-    signed .. +2n      each neuron's evidence, and whether it has seen one side only
+    0      .. n        signed numbers: the log odds of each tally
+    n      .. signed   more signed numbers: the odds by leaf count, a constant, padding
+    signed .. +n       a first tally's evidence; for a second, whether one side only was seen
     then               facts about the node and the position in the text
 
 Each layer's outputs follow. The last layer gives one weight for each signed number.
@@ -21,7 +22,7 @@ from tallylm._kernels.integer_lanes import coarse_log_ratio
 from tallylm._kernels.jit import inlined, int64, subroutine
 from tallylm._kernels.lanes import WIDTH, load, rough_log, splat, store, where_less
 from tallylm._kernels.matrices import leaky, multiply, splat_four, whole_blocks
-from tallylm._kernels.memory import keep_rolled
+from tallylm._kernels.memory import keep_rolled, read
 
 COLUMNS = 64
 STRIDE = COLUMNS + 16  # a vector may be stored from the last column
@@ -45,26 +46,32 @@ class Mixer(NamedTuple):
     """Layer weights are stored input by input, each input's row `pitch` floats long."""
 
     neurons: int
+    single: int  # so many of them, from the first, give one tally
+    tallies: int
     signed: int
     layers: Array
     weights: Array
     coarse: bool  # whether it takes `coarse_log_ratio`; older files have mixers that do not
 
     @classmethod
-    def shaped(cls, neurons: int, hidden: tuple[int, ...], coarse: bool = True) -> "Mixer":
+    def shaped(
+        cls, neurons: int, hidden: tuple[int, ...], single: int = 0, coarse: bool = True
+    ) -> "Mixer":
         """A mixer whose weights are all zero."""
         if not all(0 < size <= 1024 and size % 4 == 0 for size in hidden):
             raise ValueError("a mixer layer has an impossible size")
-        signed = _round_up(2 * neurons + 2, 4)
+        tallies = 2 * neurons - single
+        signed = _round_up(tallies + 2, 4)
         layers = []
-        row, inputs, offset = 0, signed + 2 * neurons + FACTS, 0
+        row, inputs, offset = 0, signed + tallies + FACTS, 0
         for outputs in (*hidden, signed):
             # The last input of a layer is always 1, and any others past those `used` are 0.
             used, inputs = inputs, _round_up(inputs + 1, 4)
             pitch = _round_up(outputs, _PITCH_MULTIPLE)
             layers.append((row, inputs, row + inputs, outputs, offset, pitch, used))
             row, inputs, offset = row + inputs, outputs, offset + inputs * pitch
-        return cls(neurons, signed, frozen(layers, np.int64), aligned_zeros(offset), coarse)
+        weights = aligned_zeros(offset)
+        return cls(neurons, single, tallies, signed, frozen(layers, np.int64), weights, coarse)
 
     def matrices(self) -> list[Array]:
         """Views of each layer's weights, as inputs by outputs."""
@@ -84,22 +91,25 @@ class Mixer(NamedTuple):
         *hidden, output = mixer.matrices()
         for matrix in hidden:
             matrix[:] = rng.standard_normal(matrix.shape) / np.sqrt(len(matrix))
-        output[-1, : 2 * self.neurons : 2] = 0.15
-        output[-1, [0, 2 * self.neurons]] = 0.3  # the first neuron and the leaf counts always speak
+        output[-1, [self.rows_of(neuron)[0] for neuron in range(self.neurons)]] = 0.15
+        output[-1, [0, self.tallies]] = 0.3  # the first neuron and the leaf counts always speak
         return mixer
 
-    def rewired(self, sources: Sequence[int | None]) -> "Mixer":
+    def rewired(self, sources: Sequence[int | None], single: int | None = None) -> "Mixer":
         """A mixer whose neuron `i` has the weights of neuron `sources[i]` here, or none.
 
         It gives the same answers while the neurons that it lacks are silent.
         """
-        mixer = Mixer.shaped(len(sources), tuple(self.layers[:-1, OUTPUTS].tolist()), self.coarse)
+        hidden = tuple(self.layers[:-1, OUTPUTS].tolist())
+        mixer = Mixer.shaped(
+            len(sources), hidden, self.single if single is None else single, self.coarse
+        )
         kept = [(old, new) for new, old in enumerate(sources) if old is not None]
 
         def rows(owner: Mixer, side: int) -> Array:
             its_rows = [row for pair in kept for row in owner.rows_of(pair[side])]
             one = owner.layers[0, INPUTS] - 1
-            return np.array([*its_rows, *owner.fact_rows(), 2 * owner.neurons + 1, one])
+            return np.array([*its_rows, *owner.fact_rows(), owner.tallies + 1, one])
 
         before, after, last = rows(self, 0), rows(mixer, 1), len(self.layers) - 1
         for layer, (old, new) in enumerate(zip(self.matrices(), mixer.matrices(), strict=True)):
@@ -112,13 +122,14 @@ class Mixer(NamedTuple):
 
     def rows_of(self, neuron: int) -> list[int]:
         """The rows of the tile that `tally_rows` points to."""
-        plain = self.signed + 2 * neuron
-        return [2 * neuron, plain, 2 * neuron + 1, plain + 1]
+        first = max(neuron, 2 * neuron - self.single)
+        rows = [first, self.signed + first, first + 1, self.signed + first + 1]
+        return rows[:2] if neuron < self.single else rows
 
     def fact_rows(self) -> list[int]:
         """The rows of the prior and the facts."""
-        first = self.signed + 2 * self.neurons
-        return [2 * self.neurons, *range(first, first + FACTS)]
+        first = self.signed + self.tallies
+        return [self.tallies, *range(first, first + FACTS)]
 
     @property
     def weight_row(self) -> int:
@@ -126,7 +137,7 @@ class Mixer(NamedTuple):
         return int(self.layers[-1, OUT_ROW])
 
     def new_tile(self) -> Array:
-        tile = aligned_zeros((self.layers[-1, OUT_ROW] + self.signed + 2) * STRIDE)
+        tile = aligned_zeros((self.layers[-1, OUT_ROW] + self.signed + 3) * STRIDE)
         rows = tile.reshape(-1, STRIDE)
         rows[self.layers[:, OUT_ROW] - 1] = 1
         return rows
@@ -141,20 +152,26 @@ def aligned_zeros(size: int) -> Array:
 
 @inlined
 def tally_rows(mixer: Mixer, neuron: int) -> tuple[int, int, int, int]:
-    """Where `forward` expects a neuron's left and right tallies, then those of its second kind."""
-    plain = mixer.signed + 2 * neuron
-    return 2 * neuron * STRIDE, plain * STRIDE, (2 * neuron + 1) * STRIDE, (plain + 1) * STRIDE
+    """Where `forward` expects a neuron's left and right tallies, then those of its second kind.
+
+    If it takes no second tally from this neuron, that goes to a row that is not in use yet.
+    """
+    left = max(neuron, 2 * neuron - mixer.single) * STRIDE
+    right, spare = left + mixer.signed * STRIDE, read(mixer.layers, OUT_ROW) * STRIDE
+    if neuron < mixer.single:
+        return left, right, spare, spare
+    return left, right, left + STRIDE, right + STRIDE
 
 
 @inlined
 def prior_row(mixer: Mixer) -> int:
     """Where `forward` expects the right side's leaves over the left side's."""
-    return 2 * mixer.neurons * STRIDE
+    return mixer.tallies * STRIDE
 
 
 @inlined
 def fact_row(mixer: Mixer, fact: int) -> int:
-    return (mixer.signed + 2 * mixer.neurons + fact) * STRIDE
+    return (mixer.signed + mixer.tallies + fact) * STRIDE
 
 
 @inlined
@@ -166,6 +183,11 @@ def logit_row(tile: Array) -> int:
 @inlined
 def flip_row(tile: Array) -> int:
     return (len(tile) - 2) * STRIDE
+
+
+@inlined
+def spare_row(tile: Array) -> int:
+    return (len(tile) - 3) * STRIDE
 
 
 @inlined
@@ -202,20 +224,22 @@ def _make_inputs(mixer: Mixer, tile: Array, column: int, coarse: bool) -> None:
     """Turn one vector of tallies into the mixer's inputs, in place."""
     consensus = seen = splat(0.0)
     one = splat(1.0)
+    cell, plain = column, mixer.signed * STRIDE
     for neuron in range(mixer.neurons):
-        first, evidence, second, one_sided = tally_rows(mixer, neuron)
-        left, right = load(tile, first + column), load(tile, evidence + column)
-        other_left, other_right = load(tile, second + column), load(tile, one_sided + column)
+        keep_rolled()
+        left, right = load(tile, cell), load(tile, plain + cell)
         odds = _log_ratio(right + _SMOOTHING, left + _SMOOTHING, coarse)
-        other_odds = _log_ratio(other_right + _SMOOTHING, other_left + _SMOOTHING, coarse)
-        total = left + right
-        store(tile, first + column, odds)
-        store(tile, second + column, other_odds)
-        store(tile, evidence + column, _log_ratio(total + one, one, coarse) * _EVIDENCE_SCALE)
-        sides = where_less(0.0, right, 1.0, 0.0) - where_less(0.0, left, 1.0, 0.0)
-        store(tile, one_sided + column, sides)
+        store(tile, cell, odds)
+        store(tile, plain + cell, _log_ratio(left + right + one, one, coarse) * _EVIDENCE_SCALE)
         consensus += odds
-        seen += total
+        seen += left + right
+        cell += STRIDE
+        if neuron >= mixer.single:
+            sides = where_less(0.0, right, 1.0, 0.0) - where_less(0.0, left, 1.0, 0.0)
+            left, right = load(tile, cell), load(tile, plain + cell)
+            store(tile, cell, _log_ratio(right + _SMOOTHING, left + _SMOOTHING, coarse))
+            store(tile, plain + cell, sides)
+            cell += STRIDE
     prior, breadth = prior_row(mixer) + column, fact_row(mixer, BREADTH) + column
     position, depth = fact_row(mixer, POSITION) + column, fact_row(mixer, DEPTH) + column
     prior_odds = rough_log(load(tile, prior))
@@ -225,12 +249,12 @@ def _make_inputs(mixer: Mixer, tile: Array, column: int, coarse: bool) -> None:
 
     # With the consensus made positive, the network need not learn left and right apart.
     flip = where_less(consensus, 0.0, -1.0, 1.0)
-    for neuron in range(mixer.neurons):
+    for cell in range(column, prior, STRIDE):
         keep_rolled()
-        first, _, second, one_sided = tally_rows(mixer, neuron)
-        store(tile, first + column, load(tile, first + column) * flip)
-        store(tile, second + column, load(tile, second + column) * flip)
-        store(tile, one_sided + column, load(tile, one_sided + column) * flip)
+        store(tile, cell, load(tile, cell) * flip)
+    for cell in range(plain + column + (mixer.single + 1) * STRIDE, plain + prior, 2 * STRIDE):
+        keep_rolled()
+        store(tile, cell, load(tile, cell) * flip)
     store(tile, prior, prior_odds * flip)
     store(tile, prior + STRIDE, one)
     store(tile, flip_row(tile) + column, where_less(0.0, seen, flip, 0.0))

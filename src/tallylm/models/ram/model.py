@@ -12,7 +12,7 @@ from tallylm._base import progress
 from tallylm._base.arrays import Array, spans, under
 from tallylm._base.errors import require
 from tallylm._io import store
-from tallylm._runtime.parallel import map_shards
+from tallylm._runtime.parallel import map_shards, thread_count
 from tallylm.interface import Evidence, ModelKind, Stored, TokenScores, TopK
 from tallylm.models.options import RamOptions
 from tallylm.models.ram.adaptation import RamAdaptation
@@ -27,6 +27,7 @@ from tallylm.models.ram.member import Member
 from tallylm.models.ram.memory import BYTES_FOR_A_WORD, least_counts, require_resources
 from tallylm.models.ram.paths import floored_log
 from tallylm.models.ram.search import RamProblem
+from tallylm.models.ram.short import MOST_TOKENS, ShortReaders
 from tallylm.models.ram.state import RamState
 from tallylm.models.ram.text_index import TextIndex
 from tallylm.models.ram.wiring import Wiring
@@ -35,7 +36,7 @@ from tallylm.text.tokenizers import Tokenizer
 
 _SECTION = 1 << 20  # tokens whose features are held at once
 _LEAN_SECTION = 100_000
-_SHARD, _EXPLAINED = 1 << 13, 160
+_SHARD, _LARGEST_SHARD, _EXPLAINED = 1 << 13, 1 << 15, 160
 
 Result = TypeVar("Result")
 
@@ -148,6 +149,10 @@ class RamModel(ModelKind):
         """The members under the run-time settings."""
         return self.members if self.recency else [each.without_recency() for each in self.members]
 
+    @cached_property
+    def _short_readers(self) -> ShortReaders:
+        return ShortReaders(self.running)
+
     def start(self) -> RamState | ForestState:
         states = [RamState(each.network, each.traits) for each in self.running]
         return ForestState(states, len(self.tokenizer)) if len(states) > 1 else states[0]
@@ -156,6 +161,8 @@ class RamModel(ModelKind):
         return RamAdaptation(self.wiring, self.running)
 
     def log_probs(self, docs: Documents) -> Array:
+        if not self.recency and len(docs.tokens) <= MOST_TOKENS:
+            return floored_log(self._short_readers.mean_probs(docs))
         return floored_log(self._score(docs, None)[0])
 
     def score_tokens(self, docs: Documents, top_k: TopK | None = None) -> TokenScores:
@@ -219,7 +226,8 @@ class RamModel(ModelKind):
         def score(section: Documents) -> Array:
             found = np.ones((2, len(section.tokens)))
             features = self._features_of(section, [None] * len(self.running))
-            shards = spans(len(section.tokens), _SHARD)
+            size = len(section.tokens)
+            shards = spans(size, int(np.clip(size // (4 * thread_count()), _SHARD, _LARGEST_SHARD)))
             self._read(
                 features, shards, lambda each, span: score_span(each, section, span, sought, found)
             )

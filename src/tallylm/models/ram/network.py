@@ -34,4 +34,5 @@ class Network(NamedTuple):
         """It has a list for each cache, and then one for what each table learns as it adapts."""
         tables = len(self.tables.layout)
         sizes = np.append(self.recall[:, 0], [LEARNED] * tables).astype(np.int64)
-        return Workspace.allocate(self.mixer, tables, sizes, self.vectors.nodes.shape[1])
+        leaves, width = len(self.tree.tokens), self.vectors.nodes.shape[1]
+        return Workspace.allocate(self.mixer, leaves, tables, sizes, width)

@@ -57,9 +57,13 @@ def _table(
     wiring: Wiring, table: int, train: ContextFeatures, text: ContextFeatures
 ) -> list[Successors]:
     rows: dict[object, Counter[int]] = defaultdict(Counter)
-    for context, leaf in zip(_contexts(wiring.counted[table], train), train.leaves, strict=True):
-        if context is not None:
-            rows[context][leaf] += 1
+    order, seen = wiring.continuation(table), set()
+    for i, context in enumerate(_contexts(wiring.counted[table], train)):
+        # A continuation count takes a token only once after each longer context.
+        occasion = context, *train.tokens[i - order : i + 1]
+        if context is not None and not (0 < order <= i and occasion in seen):
+            rows[context][train.leaves[i]] += 1
+            seen.add(occasion)
     least, found = (
         wiring.count_limits(table)[0],
         map(rows.get, _contexts(wiring.counted[table], text)),
@@ -94,11 +98,12 @@ def _mix(mixer: Mixer, left: Array, right: Array, prior: float, facts: Array) ->
         return prior
     odds = _log(right + 0.3) - _log(left + 0.3)
     flip = -1 if odds[:, 0].sum() < 0 else 1
+    taken = np.column_stack([np.ones(len(odds), bool), np.arange(len(odds)) >= mixer.single])
     terms = np.zeros(mixer.signed)
-    terms[: odds.size + 2] = [*(flip * odds.ravel()), flip * prior, 1]
+    terms[: mixer.tallies + 2] = [*(flip * odds[taken]), flip * prior, 1]
     evidence = 0.4 * _log(1 + left[:, 0] + right[:, 0])
     one_sided = flip * (np.sign(right[:, 0]) - np.sign(left[:, 0]))
-    values = np.concatenate([terms, np.column_stack([evidence, one_sided]).ravel(), facts])
+    values = np.concatenate([terms, np.column_stack([evidence, one_sided])[taken], facts])
     for matrix in mixer.matrices():
         weights = values @ matrix[: len(values)] + matrix[-1]
         values = np.maximum(weights, 0.05 * weights)

@@ -35,7 +35,8 @@ from tallylm.models.ram.workspace import OWNER, TURN
 from tallylm.search.engine import TOO_LITTLE_TEXT
 from tallylm.search.genomes import Genome, Neuron, Score, Space, genome_of
 from tallylm.tables.counts import Counts
-from tallylm.tables.packed import Tables, pack
+from tallylm.tables.packed import Tables
+from tallylm.tables.packing import pack
 
 # A wiring is a genome in which each cluster is a slot for one neuron, and a wire is a tap.
 _SPARE_COUNTED, _SPARE_RECENT = 18, 12
@@ -52,7 +53,11 @@ def _taps() -> dict[str, float]:
         odds |= {f"1-{order}:{bits}": 0.12 for order in (2, 3, 4, 6, 10) if order * bits <= 24}
     odds |= {field.name.lower(): 1.5 for field in Field if field > Field.CODE}
     odds |= {f"shapes:{bits}": 0.8 for bits in (4, 8, 12, 16, 24)}
-    return odds | {"word": 5, "brackets:4": 1, "brackets:8": 0.5, "once": 2, "once:256": 1}
+    return (
+        odds
+        | {"word": 5, "brackets:4": 1, "brackets:8": 0.5, "once": 2, "once:256": 1}
+        | {f"continuation:{order}": 0.7 for order in (2, 4, 6, 8)}
+    )
 
 
 def _implied(tap: str, others: str) -> bool:
@@ -154,7 +159,8 @@ class RamProblem:
         self._held = np.concatenate(blocks)
         traits, tree, shape = self._initial.traits, self._initial.tree, self._initial.shape
         self._counter = TableCounter(text, traits, tree, [rest], shape)
-        self._matches = plan.wiring.matches  # a search leaves them as they are
+        # A search leaves these as they are.
+        self._matches, self._kinds = plan.wiring.matches, plan.wiring.tallies
         self._index = TextIndex.build(text.docs.tokens[rest], self._matches, len(traits))
         sample = fold_sample(text, blocks, len(self._held), rng)
         self._docs = sample.docs
@@ -173,8 +179,14 @@ class RamProblem:
     def _score(self, genome: Genome) -> Score:
         slots = self._genes.slots(genome)
         fixed = range(self._first_tables, self._first_tables + len(self._matches))
-        mixer = self._first.rewired([*map(self._first_slots.get, slots), *fixed])
-        tallies = [self._facts, *map_shards(self._tallies, slots.values()), *self._match_tallies]
+        tables = sum(isinstance(each, str) for each in slots.values())
+        known, traced = (
+            list(map(self._first_slots.get, slots)),
+            list(map_shards(self._tallies, slots.values())),
+        )
+        single = (tables + len(fixed)) * (self._kinds == 1)
+        mixer = self._first.rewired([*known[:tables], *fixed, *known[tables:]], single)
+        tallies = [self._facts, *traced[:tables], *self._match_tallies, *traced[tables:]]
         rows = [mixer.fact_rows(), *map(mixer.rows_of, range(mixer.neurons))]
         # Each source row goes to one row of the tile.
         sources = [row.ctypes.data for each in tallies for row in each]
@@ -213,9 +225,9 @@ class RamProblem:
         owners, _, turns = self._initial.tree.paths(self._docs.tokens[positions])
         tiles = len(owners) // COLUMNS
         self._owners = int(owners[tiles * COLUMNS - 1])  # the last token may be cut short
-        self._columns = np.zeros((tiles, TURN + 1, COLUMNS), np.int64)
-        self._columns[:, OWNER] = owners[: tiles * COLUMNS].reshape(tiles, COLUMNS)
-        self._columns[:, TURN] = turns[: tiles * COLUMNS].reshape(tiles, COLUMNS)
+        self._columns = np.zeros((tiles, TURN + 1, STRIDE), np.int32)
+        self._columns[:, OWNER, :COLUMNS] = owners[: tiles * COLUMNS].reshape(tiles, COLUMNS)
+        self._columns[:, TURN, :COLUMNS] = 2 * turns[: tiles * COLUMNS].reshape(tiles, COLUMNS) - 1
         self._scored = np.arange(self._owners) >= _WARM_UP * self._owners
         within = positions[: self._owners] % (len(self._docs.tokens) // 2)  # the text stands twice
         self._selects = within // max(1, min(_STRETCH, self._owners // 64)) % 3 > 0
@@ -233,8 +245,9 @@ class RamProblem:
         return _rows_of(record, mixer.rows_of(mixer.neurons - 1))
 
     def _record(self, wiring: Wiring) -> tuple[Mixer, Array]:
-        mixer = Mixer.shaped(wiring.neurons, ())
-        rows = mixer.signed + 2 * mixer.neurons + FACTS
+        wiring = replace(wiring, tallies=self._kinds)
+        mixer = wiring.mixer(True)
+        rows = mixer.signed + mixer.tallies + FACTS
         record = np.empty((len(self._columns), 1, rows, COLUMNS), np.float32)
         probs = np.ones(len(self._docs.tokens))
         self._reader(wiring, mixer).walk(self._runs, probs, Walk.plain(record=record))
@@ -246,11 +259,12 @@ class RamProblem:
         counted = tuple(each for each in slots.values() if isinstance(each, str))
         recent = tuple(each for each in slots.values() if not isinstance(each, str))
         wiring, self._first_tables = (
-            Wiring(counted, recent, (), matches=self._matches),
+            Wiring(counted, recent, _HIDDEN, matches=self._matches, tallies=self._kinds),
             len(counted),
         )
-        mixer = Mixer.shaped(wiring.neurons, _HIDDEN).initialised(rng)
-        reader, adam = self._reader(wiring, mixer), AdamState.for_mixer(mixer)
+        mixer = wiring.mixer(True).initialised(rng)
+        reader = self._reader(wiring, mixer)
+        adam = AdamState.for_mixer(mixer, reader.sample_inputs(runs))
         for number, part in enumerate(np.array_split(np.tile(runs, (_FIRST_PASSES, 1)), 8)):
             walk = Walk.learning(adam, _FIRST_RATE * (1 - number / 10))
             reader.walk(part, np.ones(len(self._docs.tokens)), walk)

@@ -37,6 +37,7 @@ _ORDER, _STRIDE, _FIRST_SLOT, _SLOTS = range(4)
 _ONE_BYTE_COVERS = 0.99
 _RECOVERS_FROM = 8  # a match this long outlives a wrong token, as where one name differs
 _CHUNK = 256
+_SAMPLED_SLOTS = 1 << 16
 
 
 class TextIndex(NamedTuple):
@@ -56,13 +57,15 @@ class TextIndex(NamedTuple):
         alphabet: Array,
         matches: Sequence[tuple[int, int]],
         vocabulary: int,
+        counts: Sequence[int],
         slots: Array | None = None,
     ) -> "TextIndex":
-        """Raises `ValueError` for arrays that could send a look-up out of bounds."""
+        """`counts` are each match model's slots. Unsafe arrays raise `ValueError`."""
         width = 1 if len(alphabet) <= 256 else 2
         alphabet = np.append(alphabet, np.full(256**width - len(alphabet), NO_TOKEN))
         size = (len(text) - 2 * MARGIN) // width
-        counts = [size // stride + 1 for _, stride in matches]
+        if not (len(counts) == len(matches) and all(0 < n <= size + 1 for n in counts)):
+            raise ValueError("the text does not match its index")
         starts, slot_width = offsets_of(counts), max(1, (size.bit_length() + 7) // 8)
         slot_bytes = int(starts[-1]) * slot_width + MARGIN
         slots = scratch.zeros(slot_bytes, np.uint8) if slots is None else slots
@@ -90,9 +93,8 @@ class TextIndex(NamedTuple):
         if not matches:
             return NO_INDEX
         text, slots = (frozen(arrays[name], np.uint8).ravel() for name in ("text", "slots"))
-        return cls.of(
-            text, frozen(arrays["alphabet"], np.int32).ravel(), matches, vocabulary, slots
-        )
+        alphabet, counts = (frozen(arrays[n], np.int32).ravel() for n in ("alphabet", "counts"))
+        return cls.of(text, alphabet, matches, vocabulary, counts.tolist(), slots)
 
     @classmethod
     def build(
@@ -111,9 +113,23 @@ class TextIndex(NamedTuple):
         text = scratch.zeros(len(tokens) * width + 2 * MARGIN, np.uint8)
         for part in scratch.slices(len(tokens)):
             text[MARGIN:-MARGIN].view(codes.dtype)[part] = codes[tokens[part]]
-        return cls.of(text, np.append(NO_TOKEN, common), matches, vocabulary).without(
-            np.zeros((0, 2))
-        )
+
+        def indexed(slots: Sequence[int]) -> "TextIndex":
+            index = cls.of(text, np.append(NO_TOKEN, common), matches, vocabulary, slots)
+            return index.without(np.zeros((0, 2)))
+
+        # A slot for each indexed position is too many where the text repeats itself.
+        return indexed(indexed([len(tokens) // s + 1 for _, s in matches])._distinct_contexts())
+
+    def _distinct_contexts(self) -> list[int]:
+        """For each match model, estimated from the share of its first slots that stayed empty."""
+        estimates = []
+        for first, count in self.layout[:, _FIRST_SLOT:].tolist():
+            sampled = min(count, _SAMPLED_SLOTS)
+            slots = self.slots[first * self.slot_width :][: sampled * self.slot_width]
+            empty = 1 - slots.reshape(sampled, -1).any(axis=1).mean()
+            estimates.append(int(np.clip(-count * np.log(max(empty, 0.1)), 1, count)))
+        return estimates
 
     def without(self, spans: Array) -> "TextIndex":
         """The same text, indexed but for some rising (start, stop) spans."""
@@ -133,6 +149,7 @@ class TextIndex(NamedTuple):
     def arrays(self) -> dict[str, Array]:
         used = max(np.flatnonzero(self.alphabet != NO_TOKEN), default=0) + 1
         stored = {"text": self.text, "alphabet": self.alphabet[:used], "slots": self.slots}
+        stored["counts"] = self.layout[:, _SLOTS].astype(np.int32)
         return stored if len(self.layout) else {}
 
     @property
@@ -140,7 +157,7 @@ class TextIndex(NamedTuple):
         return sum(array.nbytes for array in self.arrays().values())
 
 
-NO_INDEX = TextIndex.of(np.zeros(2 * MARGIN, np.uint8), np.array([NO_TOKEN]), (), 0)
+NO_INDEX = TextIndex.of(np.zeros(2 * MARGIN, np.uint8), np.array([NO_TOKEN]), (), 0, ())
 
 
 @inlined

@@ -19,10 +19,12 @@ from tallylm.tables.packed import Tables
 
 _RATE = 0.0015  # for a mixer of 2,000 weights; a larger one does better with less
 # Recency mostly reads long documents, and scoring without it lines and short records.
-_IN_PIECES = {True: 0.4, False: 0.55}
+_IN_PIECES = {True: 0.3, False: 0.7}
 _TOKENS_PER_ROUND = 3_000  # the folds take turns
 _TOKENS_PER_STAGE = 50_000
 _FEWEST_ROUNDS = 8
+_LEAST_DAMPING, _SHORT_HISTORY = 0.03, {True: 2000, False: 300}
+_TOKENS_FOR_A_TILE_A_STEP, _MOST_TILES_A_STEP = 20_000, 8  # a short training needs small steps
 
 
 class FoldData(NamedTuple):
@@ -62,15 +64,27 @@ def _train(
     tokens = sum(int(np.diff(runs).sum()) for runs in samples)
     rounds = stages * ceil(max(_FEWEST_ROUNDS, tokens // _TOKENS_PER_ROUND) / stages)
     ignored = np.zeros(max(len(fold.features.tokens) for fold in folds))
-    adam = AdamState.for_mixer(network.mixer)
-    rate = _RATE * (2000 / sum(matrix.size for matrix in network.mixer.matrices())) ** 0.3
+    inputs = np.concatenate(list(map(Reader.sample_inputs, readers, samples)))
+    adam = AdamState.for_mixer(network.mixer, inputs, _damping(folds, network.recency))
+    tiles = int(np.clip(tokens // _TOKENS_FOR_A_TILE_A_STEP, 1, _MOST_TILES_A_STEP))
+    weights = sum(matrix.size for matrix in network.mixer.matrices())
+    rate = _RATE * tiles**0.5 * (2000 / weights) ** 0.3
     for done in range(rounds):
-        walk = Walk.learning(adam, rate * min(1, 1.5 * (1 - done / rounds)))
+        walk = Walk.learning(adam, rate * min(1, 1.5 * (1 - done / rounds)), tiles)
         for reader, runs in zip(readers, samples, strict=True):
             part = runs[len(runs) * done // rounds : len(runs) * (done + 1) // rounds]
             reader.walk(part, ignored, walk)
         if (done + 1) % (rounds // stages) == 0:
             yield
+
+
+def _damping(folds: Sequence[FoldData], recency: bool) -> float:
+    """Whitening magnifies what hardly varies in the folds, and that may vary much in new text.
+
+    That happens in documents longer than those of the folds, and above all to the caches.
+    """
+    history = np.mean([fold.features.history[fold.sample.training[:, 0]].mean() for fold in folds])
+    return _LEAST_DAMPING + _SHORT_HISTORY[recency] / float(history + 1)
 
 
 def held_out_nats(network: Network, folds: Sequence[FoldData]) -> tuple[float, int]:

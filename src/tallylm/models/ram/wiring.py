@@ -3,6 +3,7 @@
 A neuron is written as its taps. `2` is the token two back, `1-3` the last three, `1-3:4` the
 first four code bits of each of them, `word` a derived field and `shapes:12` its first 12 bits.
 With `once`, a table does not count what it has just seen: `once:256` within 256 tokens.
+With `continuation:4`, it counts a token once for each distinct run of 4 tokens that it followed.
 With `min:2`, it forgets the contexts that it has seen fewer than 2 times. With `max:511`, it
 scales a context's counts down to that total, which keeps its entries short.
 """
@@ -17,6 +18,7 @@ import numpy as np
 
 from tallylm._base.arrays import Array, frozen
 from tallylm.models.ram.fields import Field
+from tallylm.models.ram.mixer import Mixer
 from tallylm.models.ram.neurons.vectors import MAX_WIDTH
 from tallylm.models.ram.text_index import MAX_LENGTH
 from tallylm.models.ram.tree import CODE_BITS
@@ -26,7 +28,7 @@ MAX_NEURONS = 1024
 MAX_TAPS = 1024
 MAX_DISTANCE = 1024
 MAX_RECALL = 1 << 16
-SETTINGS = ("once", "min", "max")  # written like taps, but they read nothing
+SETTINGS = ("once", "continuation", "min", "max")  # written like taps, but they read nothing
 _ONCE_WITHIN, _MOST_COUNTED = 4096, 511
 _PART = re.compile(r"(?:([a-z_]+)|(\d{1,9})(?:-(\d{1,9}))?)(?::(\d{1,9}))?", re.ASCII)
 
@@ -43,11 +45,12 @@ class Wiring:
     lessons: int = 450_000  # the tokens that the mixer learns from; twice as many without recency
     matches: tuple[tuple[int, int], ...] = ()  # each match model's order, and its index's stride
     plain_hidden: tuple[int, ...] = ()  # the layers of the mixer without recency, if they differ
+    tallies: int = 2  # from each neuron but the caches, which always give two
 
     @classmethod
     def restore(cls, stored: Mapping[str, Any]) -> "Wiring":
         """Take a wiring from a file. `ValueError` says what is wrong with it."""
-        defaults = {"recent": [], "vectors": 0, "matches": [], "plain_hidden": []}
+        defaults = {"recent": [], "vectors": 0, "matches": [], "plain_hidden": [], "tallies": 2}
         match {**defaults, "lessons": cls.lessons, **stored}:
             case {
                 "counted": [*counted],
@@ -57,13 +60,14 @@ class Wiring:
                 "lessons": int(lessons),
                 "matches": [*matches],
                 "plain_hidden": [*plain_hidden],
+                "tallies": 1 | 2 as tallies,
                 **rest,
             } if not rest:
                 pass
             case _:
                 raise ValueError(
                     "it takes the lists counted, recent, matches, hidden and plain_hidden, "
-                    "vectors and lessons"
+                    "the numbers vectors and lessons, and 1 or 2 tallies"
                 )
         if not (counted and len(counted) + len(recent) + len(matches) < MAX_NEURONS):
             raise ValueError(f"it needs a counted neuron, and fewer than {MAX_NEURONS} in all")
@@ -84,6 +88,7 @@ class Wiring:
             lessons,
             tuple(map(_match, matches)),
             tuple(map(int, plain_hidden)),
+            int(tallies),
         )
 
     @property
@@ -94,6 +99,13 @@ class Wiring:
     @property
     def neurons(self) -> int:
         return self.lasting + len(self.recent)
+
+    def mixer(self, recency: bool, coarse: bool = True) -> Mixer:
+        """One of the right shape, with weights of zero."""
+        single = self.lasting * (self.tallies == 1)
+        if recency:
+            return Mixer.shaped(self.neurons, self.hidden, single, coarse)
+        return Mixer.shaped(self.lasting, self.plain_hidden or self.hidden, single, coarse)
 
     @property
     def reach(self) -> int:
@@ -113,6 +125,10 @@ class Wiring:
     def once_within(self, table: int) -> int:
         """The distance within which a table does not count the same thing again."""
         return self._setting(table, "once", _ONCE_WITHIN)
+
+    def continuation(self, table: int) -> int:
+        """If not 0, a table counts a token once for each distinct run of so many before it."""
+        return min(self._setting(table, "continuation", 1), MAX_DISTANCE)
 
     def count_limits(self, table: int) -> tuple[int, int]:
         """The least total of a row that a table keeps, and the most; 0 for no limit."""

@@ -21,7 +21,8 @@ from tallylm.models.ram_transformer.blend import CELLS, Paths, correct, first_be
 from tallylm.models.ram_transformer.forward import Layers, Reader
 from tallylm.models.ram_transformer.wiring import Head, Wiring
 from tallylm.tables.counts import Counts
-from tallylm.tables.packed import Tables, pack
+from tallylm.tables.packed import Tables
+from tallylm.tables.packing import pack
 from tallylm.text.documents import Documents
 
 _ALIKE_WORDS = Similarity(neighbours=(1, -1, 2, -2), passages=0.5, spelling=0.7)

@@ -18,7 +18,7 @@ from tallylm._kernels.integer_lanes import (
 from tallylm._kernels.jit import inlined, int64
 from tallylm._kernels.lanes import WIDTH, load, splat, store
 from tallylm._kernels.memory import keep_rolled, read, write
-from tallylm.models.ram.features import HORIZON, ContextFeatures
+from tallylm.models.ram.features import COUNTS, HORIZON, NEW_TOKEN, ContextFeatures
 from tallylm.models.ram.mixer import Mixer, tally_rows
 from tallylm.models.ram.workspace import (
     LIMIT,
@@ -32,7 +32,8 @@ from tallylm.models.ram.workspace import (
 )
 from tallylm.tables.counts import Taps
 
-LEARNED = 48  # the latest occurrences that an adapting table adds to its row
+LEARNED = 24  # the latest occurrences that an adapting table adds to its row
+_LINKS_A_TURN = 4
 _FULL_LIST = 2.0**29  # the fixed-point sum of a full list with weights of 1
 
 
@@ -95,8 +96,9 @@ def list_learned(features: ContextFeatures, work: Workspace, position: int) -> N
         for i in range(capacity + read(lists, at + START), capacity + read(lists, at + STOP)):
             keep_rolled()
             earlier = position - read(successors, i)
-            write(successors, i, 1)
-            write(successors, capacity + i, read(features.novel, table * length + earlier))
+            flags = read(features.novel, table * length + earlier)
+            write(successors, i, flags & COUNTS)
+            write(successors, capacity + i, flags >= NEW_TOKEN)
 
 
 @inlined
@@ -142,15 +144,23 @@ def _chase(
     while chains:
         count, chains = chains, int64(0)
         for turn in range(count):
+            keep_rolled()
             number = read(chasing, turn)
             earlier, size = read(lists, 4 * number + LINK), read(lists, 4 * number + STOP)
-            write(successors, size, read(leaves, earlier))
-            write(successors, successors.shape[1] + size, position - earlier)
-            earlier = int64(read(links, (number - first) * links.shape[1] + earlier))
+            row, at, limit = (
+                (number - first) * links.shape[1],
+                size,
+                read(lists, 4 * number + LIMIT),
+            )
+            for i in range(_LINKS_A_TURN):  # a list has room for those past its end
+                write(successors, at + i, read(leaves, max(earlier, 0)))
+                write(successors, successors.shape[1] + at + i, position - earlier)
+                size += earlier >= oldest
+                earlier = int64(read(links, row + max(earlier, 0)))
             write(lists, 4 * number + LINK, earlier)
-            write(lists, 4 * number + STOP, size + 1)
+            write(lists, 4 * number + STOP, min(size, limit))
             write(chasing, chains, number)
-            chains += (earlier >= oldest) & (size + 1 < read(lists, 4 * number + LIMIT))
+            chains += (earlier >= oldest) & (size < limit)
 
 
 @inlined

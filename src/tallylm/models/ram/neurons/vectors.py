@@ -15,7 +15,7 @@ from tallylm._kernels.lanes import WIDTH, lane_sum, load, splat, store, where_le
 from tallylm._kernels.memory import prefetch, read, write
 from tallylm.models.ram.mixer import Mixer, tally_rows
 from tallylm.models.ram.tree import Tree
-from tallylm.models.ram.workspace import NODE, Workspace
+from tallylm.models.ram.workspace import NODES, Workspace, column_of, pattern_of
 
 MAX_WIDTH = 512
 SILENT = -1  # the row of a node that has too little text under it
@@ -206,12 +206,13 @@ def _share_right(vectors: Vectors, row: int, context: Array) -> float:
 
 @inlined
 def tally_vectors(
-    vectors: Vectors, neuron: int, mixer: Mixer, work: Workspace, first: int, last: int
+    vectors: Vectors, neuron: int, mixer: Mixer, work: Workspace, group: int, columns: int
 ) -> None:
-    """Fill the columns `first:last`, from the embedding of their position."""
+    """Fill a group's columns, from the embedding of its position."""
     rows = tally_rows(mixer, neuron)
-    for column in range(first, last):
-        row = int64(vectors.node_rows[work.columns[NODE, column]])
+    for lane in range(columns):
+        node = read(work.patterns, pattern_of(work, group) + NODES + lane)
+        row, column = int64(vectors.node_rows[node]), column_of(work, group) + lane
         left = right = 0.0
         if row != SILENT:
             right = _share_right(vectors, row, work.embedding)
