@@ -9,12 +9,13 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
+from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import orjson
 import xxhash
@@ -163,8 +164,24 @@ def _write(annotator: Annotator, job: Job, reading: Reading) -> None:
         else:
             writer = JsonWriter(keeps_array=path is not None and suffix_of(path) == ".json")
         render = partial(_render, annotator.columns, writer)
-        rendered = map_anywhere(render, read_sources(sources, reading, annotator.activity))
-        writer.write(stack.enter_context(open_output(path)), rendered)
+        file = stack.enter_context(open_output(path))
+        is_awaited = path is None or (path.exists() and not path.is_file())
+        if is_awaited and any(source.is_pipe for source in sources):
+            batches = read_sources([replace(each, is_live=True) for each in sources], reading)
+            writer.write(file, _flushing(render, batches, file))
+        else:
+            batches = read_sources(sources, reading, annotator.activity)
+            writer.write(file, map_anywhere(render, batches))
+
+
+def _flushing(
+    render: Callable[[Batch], Any], batches: Iterable[Batch], file: BinaryIO
+) -> Iterator[Any]:
+    """Wherever the input pauses, see every answer out before waiting for more."""
+    for has_records, run in groupby(batches, lambda batch: len(batch.texts) > 0):
+        if has_records:
+            yield from map_anywhere(render, run)
+            file.flush()
 
 
 def _render(columns: Callable[[Batch], Columns], writer: Writer, batch: Batch) -> Any:

@@ -46,6 +46,14 @@ class _Lines:
             self.held += chunk.splitlines(keepends=True)
         return index < len(self.held)
 
+    def read_on(self) -> bool:
+        """Take the next chunk, if no line is held. At a pipe's pause, that has none either."""
+        if not self.held:
+            if (chunk := next(self._chunks, None)) is None:
+                return False
+            self.held += chunk.splitlines(keepends=True)
+        return True
+
     def drop(self, lines: int) -> None:
         del self.held[:lines]
         self.first_number += lines
@@ -103,7 +111,7 @@ def read_delimited(source: Source, reading: Reading) -> Iterator[Batch]:
         records = partial(_as_records, header.names, rows)
         starts = np.array(numbers, np.int64)
         yield Batch(texts, True, source, starts, Texts.of_bytes(raw), False, records, header)
-        if not lines.has(0):
+        if not lines.read_on():
             break
     if empty_rows and not reading.quiet:
         progress.notice(f"Passed over {empty_rows:,} empty rows in {source.name}.")

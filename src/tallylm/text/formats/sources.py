@@ -10,7 +10,8 @@ import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
+from io import BufferedReader, FileIO
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -22,6 +23,7 @@ from tallylm._base.plugins import Registry
 from tallylm._io import store
 from tallylm._io.files import STANDARD_STREAM, replacing
 from tallylm.text.documents import count_newlines
+from tallylm.text.formats.pipes import PAUSE, live_blocks
 
 if sys.version_info >= (3, 14):
     from compression.zstd import ZstdError
@@ -165,6 +167,7 @@ class Source:
     format_is_named: bool = True  # by its suffix or by an option
     is_linked: bool = False  # a link in a folder led to it
     may_hold_secrets: bool = False  # it is in a folder, and was too large to search ahead
+    is_live: bool = False  # a pipe's lines are wanted as they come, with an empty batch at a pause
 
     @property
     def file(self) -> Path:
@@ -294,7 +297,7 @@ def _refuse_foreign(source: Source, head: bytes) -> None:
 def read_blocks(
     source: Source, encoding: str, keep_mark: bool = False, lenient: bool = False
 ) -> Iterator[bytes]:
-    """The file in UTF-8, in blocks of whole characters.
+    """The file in UTF-8, in blocks of whole characters. Only a `PAUSE` is empty.
 
     If `lenient`, undecodable bytes come through as invalid UTF-8, for the reader to set aside.
     """
@@ -303,17 +306,17 @@ def read_blocks(
     decoder = codecs.getincrementaldecoder(encoding)(errors)
     lines = 0
     with open_source(source) as stream:
-        block = stream.read(CHUNK_BYTES)
-        head = block[:HEAD_BYTES]
+        blocks = _raw_blocks(stream, source)
+        opening = next(blocks, b"")
+        head = opening[:HEAD_BYTES]
         _refuse_foreign(source, head)
         is_wide = head.startswith(WIDE_MARKS) or (len(head) > 16 and head.count(0) > len(head) / 3)
         if as_utf8 and is_wide:
             raise InputError(f"{source.name}, line 1: {undecodable(encoding)}")
         first, by_returns = True, False
-        while block:
-            following = stream.read(CHUNK_BYTES)
+        for block in chain([opening], blocks, [None]):
             try:
-                text = decoder.decode(block, final=not following)
+                text = decoder.decode(block or b"", final=block is None)
             except UnicodeError as error:
                 if isinstance(error, UnicodeDecodeError):
                     lines += error.object[: error.start].count(b"\n")
@@ -325,9 +328,17 @@ def read_blocks(
             data = text.encode(errors="surrogateescape")
             by_returns |= first and b"\n" not in data and b"\r" in data[:-1]  # as old Macs save
             data = data.replace(b"\r", b"\n") if by_returns else data
-            yield data
-            lines += count_newlines(data) if following else 0
-            block, first = following, False
+            if data or (block == PAUSE and not first):
+                yield data
+                lines += count_newlines(data)
+            first = False
+
+
+def _raw_blocks(stream: BinaryIO, source: Source) -> Iterator[bytes]:
+    is_unpacked = isinstance(getattr(stream, "raw", None), FileIO)
+    if source.is_live and is_unpacked and not stream.seekable():
+        return live_blocks(cast(BufferedReader, stream), CHUNK_BYTES)
+    return iter(partial(stream.read, CHUNK_BYTES), b"")
 
 
 def read_chunks(
@@ -352,7 +363,8 @@ def at_line_ends(blocks: Iterator[bytes], source: Source) -> Iterator[bytes]:
             lines += count_newlines(data)
             held, unended = [], len(data) - cut
         held.append(data[cut:])
-        data = following
+        if (data := following) == PAUSE:
+            yield PAUSE
 
 
 def undecodable(encoding: str) -> str:
