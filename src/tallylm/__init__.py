@@ -47,8 +47,9 @@ if TYPE_CHECKING:
     from tallylm.decoding.regulators.settings import Regulation, prompt_rules
     from tallylm.decoding.regulators.trace import read_trace, trace_lines
     from tallylm.evaluation.labels import LabelEvaluation, Separation
-    from tallylm.evaluation.metrics import Evaluation, Scores
+    from tallylm.evaluation.metrics import Evaluation
     from tallylm.evaluation.predictions import Predictions
+    from tallylm.evaluation.scores import Scores
     from tallylm.evaluation.token_scores import Alternative, ScoredToken
     from tallylm.server import serve, serving
     from tallylm.tasks import TaskResult, list_tasks, task
@@ -125,8 +126,9 @@ _NAMES_BY_MODULE = {
     "decoding.regulators.settings": ["Regulation", "prompt_rules"],
     "decoding.regulators.trace": ["read_trace", "trace_lines"],
     "evaluation.labels": ["LabelEvaluation", "Separation"],
-    "evaluation.metrics": ["Evaluation", "Scores"],
+    "evaluation.metrics": ["Evaluation"],
     "evaluation.predictions": ["Predictions"],
+    "evaluation.scores": ["Scores"],
     "evaluation.token_scores": ["Alternative", "ScoredToken"],
     "server": ["serve", "serving"],
     "tasks": ["TaskResult", "list_tasks", "task"],

@@ -8,17 +8,20 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 Array = NDArray[Any]
 
+_ZERO = np.zeros(1, np.int64)
+
 
 def frozen(values: ArrayLike, dtype: DTypeLike) -> Array:
     """A contiguous read-only view. Kernels then compile once for fitted and mapped arrays."""
     view = np.ascontiguousarray(values, dtype).view()
-    view.flags.writeable = False
+    view.setflags(False)  # by position, since every short call pays for this a dozen times
     return view
 
 
 def offsets_of(lengths: ArrayLike) -> Array:
     """`[2, 3]` gives `[0, 2, 5]`."""
-    return np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths, dtype=np.int64)])
+    sums = np.asarray(lengths).cumsum(dtype=np.int64)
+    return np.concatenate([_ZERO, sums])
 
 
 def ranges(starts: Array, lengths: Array) -> Array:

@@ -17,7 +17,7 @@ from tallylm._base import progress
 from tallylm._base.arrays import Array
 from tallylm._runtime.parallel import map_shards
 from tallylm.analysis.alignment import align, compacted, cut_at, cuts_in
-from tallylm.evaluation.metrics import score_batch
+from tallylm.evaluation.scores import score_batch
 from tallylm.interface import LanguageModel
 from tallylm.text.documents import Texts
 from tallylm.text.formats.records import Batch

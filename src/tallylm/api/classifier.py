@@ -24,7 +24,7 @@ from tallylm.api.options.corpus import (
     ExplainLabelOptions,
     FilterByLabelOptions,
 )
-from tallylm.api.reading import paths_among, reading_with
+from tallylm.api.reading import paths_among, reading_with, short_call
 from tallylm.api.storage import (
     CLASSIFIER,
     Labelling,
@@ -121,8 +121,12 @@ class Classifier(Opened):
             >>> found.label.tolist(), bool(found.probability[0] > 0.5)
             (['pets', 'money'], True)
         """
+        if not keywords and (batch := short_call(texts, keywords, self.origin.docs)):
+            return self._predict(None, (), batch)
         options = ClassifyOptions(texts=texts, **keywords)
         work = partial(self._predict, options.top, self._ids(options.among))
+        if batch := short_call(texts, keywords, self.origin.docs):
+            return work(batch)
         with reading_with(options, self.origin.docs, texts) as reading, on_cluster(options.cluster):
             batches = read_inputs(texts, replace(reading, string_bytes=_BATCH_BYTES), "Classifying")
             parts = list(map_anywhere(work, batches))

@@ -23,7 +23,7 @@ from tallylm.api.options.corpus import (
 )
 from tallylm.api.reading import as_paths, paths_among, reading_with
 from tallylm.corpus.score import Annotator, clear_stale, plan_scoring, write_scores
-from tallylm.evaluation.metrics import Scorer
+from tallylm.evaluation.scores import Scorer
 from tallylm.text.formats.folders import list_sources
 from tallylm.text.formats.outputs import Job, Kind, check_output
 from tallylm.text.formats.readers import Inputs, column_values, is_table, read_inputs, rows_of

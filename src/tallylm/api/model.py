@@ -39,10 +39,11 @@ from tallylm.api.storage import (
     write_wiring,
 )
 from tallylm.corpus.score import Annotator
-from tallylm.evaluation.metrics import Evaluation, Scorer, Scores, adaptation_of, evaluate
+from tallylm.evaluation.metrics import Evaluation, adaptation_of, evaluate
+from tallylm.evaluation.scores import Scorer, Scores, score_line
 from tallylm.interface import LanguageModel, State, Stored
 from tallylm.text.documents import Documents
-from tallylm.text.formats.readers import Inputs, read_inputs
+from tallylm.text.formats.readers import Inputs, only_string, read_inputs
 from tallylm.text.framing import check_window, last_window, prompt_tokens
 from tallylm.text.tokenizers import Tokenizer
 
@@ -141,8 +142,12 @@ class Model(Opened):
             >>> model.score([" sat", " ran"], context="the dog", end=False).log_prob.argmax().item()
             0
         """
+        if not keywords and (text := only_string(texts)) is not None:
+            with self._unchanged():
+                if scores := score_line(self._scorer(None).running, text):
+                    return scores
         options = ScoreOptions(texts=texts, **keywords)
-        return score(self._paired(options.against, options.recency), options)
+        return score(self._paired(options.against, options.recency), options, keywords)
 
     @method_takes(TokenScoresOptions)
     def token_scores(self, text: str, **keywords: Any) -> "list[ScoredToken]":
@@ -315,9 +320,8 @@ class Model(Opened):
             >>> bool(np.isclose(model.log_probs(docs)[1], model.next_log_probs("the")[ids[1]]))
             True
         """
-        tokens, size = docs.tokens, len(self.tokenizer)
-        inside = tokens.min(initial=0) >= 0 and tokens.max(initial=0) < size
-        require(inside, f"a token is outside the vocabulary of {size}")
+        if not docs.are_within(size := len(self.tokenizer)):
+            raise OptionError(f"a token is outside the vocabulary of {size}")
         with self._unchanged():
             return self.running.log_probs(docs)
 

@@ -1,7 +1,7 @@
 """What a language model and a classifier share: the file that they were loaded from."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,9 +23,20 @@ class Opened:
         for watch in self.watches:
             watch.check()
 
-    @contextmanager
-    def _unchanged(self) -> Iterator[None]:
+    def _unchanged(self) -> AbstractContextManager[None]:
         """Let no result out that was read from a file while it was being overwritten."""
-        self.check_files()
-        yield
-        self.check_files()
+        return _Unchanged(self)
+
+
+class _Unchanged:
+    """A class, since a generator would add some microseconds to each short call."""
+
+    def __init__(self, opened: Opened) -> None:
+        self._opened = opened
+
+    def __enter__(self) -> None:
+        self._opened.check_files()
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        if not error_type:
+            self._opened.check_files()

@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import cast
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from tallylm._base.arrays import Array
 from tallylm._base.errors import InputError, require
+from tallylm._base.options import options_of
 from tallylm._io.files import Output
 from tallylm._runtime import scratch
 from tallylm._runtime.budget import MEGABYTE, Size, limit_memory, too_little, working_bytes
@@ -22,7 +24,7 @@ from tallylm.api.storage import Origin
 from tallylm.interface import LanguageModel, ModelKind
 from tallylm.text.documents import Documents, Texts
 from tallylm.text.formats.outputs import check_rejects, setting_aside
-from tallylm.text.formats.readers import Inputs, is_table, read_inputs
+from tallylm.text.formats.readers import Inputs, is_table, read_inputs, short_batch
 from tallylm.text.formats.records import Batch, Reading
 from tallylm.text.framing import frame, in_form
 from tallylm.text.sketch import Sketch
@@ -33,6 +35,7 @@ from tallylm.text.tokenizers.words import TooManyWords, WordTokenizer
 _UNSPACED = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uff01-\uff1f]{4,}")
 _SAMPLED_BYTES, _ESTIMATE_MARGIN = 1 << 22, 1.03
 _BYTES_FOR_A_THREAD = 24 * MEGABYTE
+_READING_KEYWORDS = frozenset([*options_of(ReadOptions), "cluster"])
 
 
 def paths_among(texts: Inputs | None) -> list[Path]:
@@ -53,6 +56,20 @@ def as_paths(files: Inputs) -> list[Path]:
         "`score`, `classify`, or `filter` with no output",
     )
     return list(map(Path, names))
+
+
+def short_call(
+    texts: Inputs, keywords: Collection[str], docs: str, keeps_line_ends: bool = False
+) -> Batch | None:
+    """The one batch of a few strings, if no keyword bears on how or where they are read."""
+    if not _READING_KEYWORDS.isdisjoint(keywords):
+        return None
+    return short_batch(texts, _plain_reading(docs, keeps_line_ends))
+
+
+@cache
+def _plain_reading(docs: str, keeps_line_ends: bool) -> Reading:
+    return Reading(docs, keeps_line_ends=keeps_line_ends)
 
 
 @contextmanager

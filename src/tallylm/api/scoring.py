@@ -1,6 +1,6 @@
 """Scoring what a call of `Model.score` is given, with or without contexts."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice, repeat
 from typing import Any
@@ -8,9 +8,9 @@ from typing import Any
 from tallylm._base.errors import InputError, require
 from tallylm._runtime.parallel import map_anywhere, on_cluster
 from tallylm.api.options.scoring import ScoreOptions
-from tallylm.api.reading import reading_with
+from tallylm.api.reading import reading_with, short_call
 from tallylm.evaluation.conditional import Conditions
-from tallylm.evaluation.metrics import Scorer, Scores
+from tallylm.evaluation.scores import Scorer, Scores
 from tallylm.text.formats.readers import items_of, read_inputs
 from tallylm.text.formats.records import Batch
 
@@ -18,16 +18,25 @@ _CONTEXT_AT_ONCE = 1 << 18  # characters, since each text is scored after a copy
 _CONTEXTS = "context takes one string, or a list with a string for each text"
 
 
-def score(scorer: Scorer, options: ScoreOptions) -> Scores:
+def score(scorer: Scorer, options: ScoreOptions, keywords: Collection[str]) -> Scores:
+    """`keywords` names the options that were given."""
     texts, context, end = options.texts, options.context, options.end
-    with reading_with(options, "line", texts) as reading, on_cluster(options.cluster):
-        if context is None and end:
-            parts = list(map_anywhere(scorer, read_inputs(texts, reading, "Scoring")))
-        else:
-            require(not scorer.against, "against compares whole texts, with no context or end")
+    is_whole = context is None and end
+    require(is_whole or not scorer.against, "against compares whole texts, with no context or end")
+    if batch := short_call(texts, keywords, "line", keeps_line_ends=not end):
+        parts = (
+            [scorer(batch)]
+            if is_whole
+            else [*map(scorer.after, _with_contexts([batch], context, end))]
+        )
+    else:
+        with reading_with(options, "line", texts) as reading, on_cluster(options.cluster):
             batches = read_inputs(texts, replace(reading, keeps_line_ends=not end), "Scoring")
-            parts = list(map_anywhere(scorer.after, _with_contexts(batches, context, end)))
-    return Scores.join(parts) if parts else scorer.of_nothing()
+            if is_whole:
+                parts = list(map_anywhere(scorer, batches))
+            else:
+                parts = list(map_anywhere(scorer.after, _with_contexts(batches, context, end)))
+    return parts[0] if len(parts) == 1 else Scores.join(parts or [scorer.of_nothing()])
 
 
 def _with_contexts(

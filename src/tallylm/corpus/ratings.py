@@ -12,7 +12,7 @@ import numpy as np
 from tallylm._base.arrays import Array
 from tallylm._base.errors import InputError
 from tallylm.corpus.report import Decision
-from tallylm.evaluation.metrics import Scorer, score_batch
+from tallylm.evaluation.scores import Scorer, score_batch
 from tallylm.interface import BatchScorer
 from tallylm.text.documents import Texts
 from tallylm.text.formats.records import Batch, RecordError, find_field

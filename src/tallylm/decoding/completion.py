@@ -8,13 +8,17 @@ from typing import NamedTuple
 import numpy as np
 
 from tallylm._base.arrays import Array
-from tallylm.decoding.words import APOSTROPHES, NO_WORD, UNSEEN, Place, Speller, Stage, Table
+from tallylm._kernels.jit import exclusive_kernel
+from tallylm._kernels.memory import read
+from tallylm.decoding.words import APOSTROPHES, NO_WORD, Place, Speller, Stage, Table
 from tallylm.evaluation.stepping import Path, Stepper, spell_tail
 from tallylm.interface import ALL_TOKENS, Groups
 
-_MIN_PROBS = (3e-3, 1e-6, 0.0)  # how far a state's groups are opened, each time that more is needed
+_MIN_PROBS = (5e-4, 1e-5, 1e-7, 0.0)  # how far groups are opened, each time that more is needed
 _TOLERANCE = 1e-3  # the share of a word's probability that may be left in groups
 _STEPS, _STEPS_FOR_A_WORD = 200, 60  # at most, since a poor model would lead the search everywhere
+_TAKEN = -1.0  # the weight of a branch that has been followed
+_IN_ORDER = np.zeros(0, np.int64)  # stands for the ids 0, 1, 2, ...
 _SURE = 0.5
 _LONGEST_UNSPACED, _LONGEST_IDEOGRAPHS = 12, 4  # characters
 
@@ -41,14 +45,13 @@ class Completion(NamedTuple):
 class _Node:
     """Some tokens after the context, and the probability of each branch that is yet to be taken."""
 
-    __slots__ = ("level", "path", "prob", "table", "taken", "text", "unseen", "weights")
-    weights: Array
-    unseen: float
+    __slots__ = ("level", "path", "prob", "table", "text", "unseen", "weights")
+    unseen: float  # the probability of the tokens that are still in groups
 
     def __init__(self, path: Path, text: str, prob: float, table: Table) -> None:
         self.path, self.text, self.prob, self.table = path, text, prob, table
+        self.weights = np.zeros(len(table.branches))
         self.level = 0  # in `_MIN_PROBS`
-        self.taken = [UNSEEN, NO_WORD]
 
 
 class WordSearch:
@@ -61,7 +64,7 @@ class WordSearch:
         self._stepper, self._speller = stepper, speller
         state = stepper.state
         self._outcomes = state.outcomes if isinstance(state, Groups) else None
-        self._heap: list[tuple[float, int, int, _Node | str]] = []
+        self._heap: list[tuple[float, int, int, float, _Node | str]] = []
         self._order = count()
 
     def best(self, prompt: str, tail: bytes, k: int, gap: str = "") -> list[Completion]:
@@ -72,9 +75,9 @@ class WordSearch:
         found: dict[str, Completion] = {}
         steps = _STEPS + _STEPS_FOR_A_WORD * k
         while self._heap and len(found) < k:
-            priority, _, number, node = heappop(self._heap)
+            priority, _, number, weight, node = heappop(self._heap)
             if not isinstance(node, str):
-                steps -= self._take(node, number, steps > 0)
+                steps -= self._take(node, number, weight, steps > 0)
                 continue
             rest = node.rstrip(APOSTROPHES)
             added = rest.lstrip()
@@ -95,37 +98,31 @@ class WordSearch:
 
     def _expand(self, node: _Node, probs: Array | None = None) -> None:
         """Weigh a node's branches, by its next tokens' `probs` if those are known."""
-        tokens, numbers, _ = node.table
+        (tokens, numbers, _), ids = node.table, _IN_ORDER
         if probs is None:
             self._stepper.go(node.path)
-        if probs is None and self._outcomes and tokens is None:
-            ids, probs = self._outcomes(ALL_TOKENS, _MIN_PROBS[node.level])
-            node.weights = weights = np.bincount(numbers.take(ids + 1, mode="clip"), probs, 2)
-        else:
-            probs = np.exp(self._stepper.state.next_log_probs()) if probs is None else probs
-            probs = probs if tokens is None else probs[tokens]
-            node.weights = weights = np.bincount(numbers[1:], probs, 2).astype(float, copy=False)
-        node.unseen = weights.item(UNSEEN)
-        for number in node.taken:
-            weights[number] = 0
-        self._queue(node)
+            if self._outcomes and tokens is None:
+                ids, probs = self._outcomes(ALL_TOKENS, _MIN_PROBS[node.level])
+            else:
+                probs = np.exp(self._stepper.state.next_log_probs(), dtype=np.float64)
+        if tokens is not None:
+            probs = probs[tokens]
+        node.unseen = _weigh(ids, probs, numbers, node.weights)
+        self._queue(node, NO_WORD)
 
-    def _queue(self, node: _Node) -> None:
-        number = int(node.weights.argmax())
-        if bound := node.prob * (node.weights.item(number) + node.unseen):
-            heappush(self._heap, (-bound, next(self._order), number, node))
+    def _queue(self, node: _Node, taken: int) -> None:
+        number, weight = _best_but(node.weights, taken)
+        if bound := node.prob * (weight + node.unseen):
+            heappush(self._heap, (-bound, next(self._order), number, weight, node))
 
-    def _take(self, node: _Node, number: int, may_step: bool) -> bool:
+    def _take(self, node: _Node, number: int, weight: float, may_step: bool) -> bool:
         """Follow a node's best branch, and say whether that took a step of the model."""
-        weight = node.weights.item(number)
         text, place, token = node.table.branches[number]
         if node.unseen > (weight if place else _TOLERANCE * weight):
             node.level += 1
             self._expand(node)
             return True
-        node.weights[number] = 0
-        node.taken.append(number)
-        self._queue(node)
+        self._queue(node, number)
         text, prob = node.text + text, node.prob * weight
         if place is None:
             self._finish(text, prob)
@@ -137,7 +134,7 @@ class WordSearch:
 
     def _finish(self, text: str, prob: float) -> None:
         if prob:
-            heappush(self._heap, (-prob, next(self._order), 0, text))
+            heappush(self._heap, (-prob, next(self._order), 0, 0.0, text))
 
     def _extended(self, path: Path, text: str, prob: float, place: Place) -> tuple[str, float]:
         """A word of a script without spaces, with each further character that the model expects."""
@@ -156,3 +153,29 @@ class WordSearch:
                 break
             path, place = (*path, token), branch.place
         return text, prob
+
+
+@exclusive_kernel
+def _weigh(ids: Array, probs: Array, numbers: Array, weights: Array) -> float:
+    """Sum the probabilities of each branch that is not taken, and return that of the groups."""
+    for number in range(len(weights)):
+        weights[number] = min(weights[number], 0.0)
+    unseen = 0.0
+    for i in range(min(len(probs), len(ids) or len(numbers))):
+        token = read(ids, i) if len(ids) else i
+        if token < 0:
+            unseen += probs[i]
+        elif token < len(numbers) and weights[numbers[token]] != _TAKEN:
+            weights[numbers[token]] += probs[i]
+    return unseen
+
+
+@exclusive_kernel
+def _best_but(weights: Array, taken: int) -> tuple[int, float]:
+    """Mark a branch as taken, and find the best of those that are left."""
+    weights[taken] = _TAKEN
+    best, most = NO_WORD, 0.0
+    for number in range(len(weights)):
+        if read(weights, number) > most:
+            best, most = number, read(weights, number)
+    return best, most

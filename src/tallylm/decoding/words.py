@@ -6,7 +6,7 @@ Chinese and Thai mark no end, so a word of theirs ends where the model is no lon
 
 import codecs
 from collections.abc import Sequence
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -19,8 +19,8 @@ from tallylm.text.prefixes import TokenIndex
 from tallylm.text.tokenizers import Tokenizer
 
 APOSTROPHES = "'’"
-UNSEEN, NO_WORD = 0, 1
-"""The first two branches of any table: tokens still in groups, and those that lead to no word."""
+NO_WORD = 0
+"""The first branch of any table, for the tokens that lead to no word."""
 
 # Complex_Context is Thai, Lao, Khmer, Burmese and their like.
 _UNSPACED = r"[\w&&[\p{Han}\p{Hiragana}\p{Katakana}ー\p{Line_Break=Complex_Context}]]"
@@ -29,7 +29,7 @@ _LONGEST_BEGUN = 256  # characters
 _spellers: "WeakKeyDictionary[Tokenizer, Speller]" = WeakKeyDictionary()
 
 
-class Stage(Enum):
+class Stage(IntEnum):
     BEFORE = auto()
     INSIDE = auto()
     AFTER_APOSTROPHE = auto()
@@ -56,7 +56,7 @@ class Table(NamedTuple):
     """The branches from one place."""
 
     tokens: Array | None  # the only ones that have a branch, if that is not all
-    numbers: Array  # `UNSEEN`, then the branch of each of those
+    numbers: Array  # int64: the branch of each
     branches: Sequence[Branch]
 
 
@@ -117,11 +117,11 @@ class Speller:
             tokens = self.index.starting_with(place.missing)
         elif place.pending:
             tokens = self.index.between(b"\x80", b"\xc0")
-        numbers, found = [UNSEEN], dict[Branch, int]()
+        numbers, found = [], dict[Branch, int]()
         for token in range(len(self._bytes)) if tokens is None else tokens.tolist():
             branch = self.branch(place, token)
-            numbers.append(found.setdefault(branch, 2 + len(found)) if branch else NO_WORD)
-        return Table(tokens, np.array(numbers), [Branch(""), Branch(""), *found])
+            numbers.append(found.setdefault(branch, 1 + len(found)) if branch else NO_WORD)
+        return Table(tokens, np.array(numbers, np.int64), [Branch(""), *found])
 
 
 def _stage_after(word: str) -> Stage:

@@ -32,6 +32,10 @@ class Conditions(NamedTuple):
     contexts: Sequence[str]
     end: bool
 
+    def with_copies(self, texts: Sequence[int]) -> "Conditions":
+        """For the batch with these texts once more at its end."""
+        return Conditions([*self.contexts, *(self.contexts[text] for text in texts)], self.end)
+
 
 class Continued(NamedTuple):
     """Texts after their contexts. The arrays have an entry for each document."""
@@ -47,40 +51,44 @@ class Continued(NamedTuple):
 
 
 def continued(model: BatchScorer, texts: Sequence[str], conditions: Conditions) -> Continued:
-    tokenizer = model.tokenizer
+    tokenizer, end = model.tokenizer, conditions.end
     read = {context: as_context(context, tokenizer) for context in conditions.contexts}
     contexts = [read[context] for context in conditions.contexts]
-    pairs = zip(contexts, texts, strict=True)
-    lines = [_lines_of(context, text, tokenizer) for context, text in pairs]
-    offsets = offsets_of(list(map(len, lines)))
-    joined = [line for each in lines for line in each]
-    docs, oov, spelling = _encoded(tokenizer, joined, offsets, conditions.end)
-    given, known = docs.given.copy(), np.zeros(len(docs))
-    distinct = {context: number for number, context in enumerate(filter(None, read.values()))}
-    if not distinct:
-        return Continued(joined, Encoded(docs, oov, spelling), known, offsets)
+    joined, firsts = [], [0]
+    for context, text in zip(contexts, texts, strict=True):
+        joined += _lines_of(context, text, tokenizer)
+        firsts.append(len(joined))
+    lines, known = np.array(firsts), np.zeros(len(joined))
+    docs, oov, spelling = encoded = _encoded(tokenizer, joined, lines, end)
+    if not any(contexts):
+        return Continued(joined, encoded, known, lines)
 
-    alone = tokenizer.encode(Framed(Texts.of(filter(None, read.values())), opened=True))
-    tokens_alone = [tokens.tolist() for tokens in alone.documents]
-    tails = _Tails(model)
-    for context, first in zip(contexts, offsets.tolist(), strict=False):
+    alone, tails = _alone(tokenizer, contexts), _Tails(model)
+    given, offsets = docs.given.copy(), docs.offsets.tolist()
+    for context, first in zip(contexts, firsts, strict=False):
         if not context:
             continue
-        number, start = distinct[context], docs.offsets[first]
-        before = tokens_alone[number]
-        stop = min(start + len(before), docs.offsets[first + 1])
-        given[first] = shared = shared_length(before, docs.tokens[start:stop].tolist())
-        oov[first] -= alone.oov[number]
-        spelling[first] -= alone.spelling[number]
-        if shared < len(before) or _splits_word(context, joined[first], tokenizer, conditions.end):
-            given[first], tail = tail_of(before, context, tokenizer, shared)
-            given[first] = min(given[first], shared)
-            known[first] = tails.log_prob(before[: given[first]], tail)
-            if not tokenizer.by_subwords and tokenizer.unknown in before[given[first] :]:
-                oov[first] += 1
-                spelling[first] += tokenizer.spelling_cost(tail)
+        before, unknown, spelled = alone[context]
+        start, stop = offsets[first : first + 2]
+        kept = shared_length(before, docs.tokens[start:stop][: len(before)].tolist())
+        if kept < len(before) or _splits_word(context, joined[first], tokenizer, end):
+            kept, tail = tail_of(before, context, tokenizer, kept)
+            known[first] = tails.log_prob(before[:kept], tail)
+            if again := before[kept:].count(tokenizer.unknown):
+                unknown, spelled = unknown - again, spelled - again * tokenizer.spelling_cost(tail)
+        given[first] = kept
+        if unknown or spelled:
+            oov[first], spelling[first] = oov[first] - unknown, max(spelling[first] - spelled, 0)
     docs = Documents(docs.tokens, docs.offsets, given)
-    return Continued(joined, Encoded(docs, oov, spelling.clip(0)), known, offsets)
+    return Continued(joined, Encoded(docs, oov, spelling), known, lines)
+
+
+def _alone(tokenizer: Tokenizer, contexts: list[str]) -> dict[str, tuple[list[int], int, float]]:
+    """Each context's tokens, with how many are unknown and what it costs to spell those."""
+    distinct = dict.fromkeys(contexts)
+    docs, oov, spelling = tokenizer.encode(Framed(Texts.of(distinct), opened=True))
+    facts = zip((each.tolist() for each in docs), oov.tolist(), spelling.tolist(), strict=True)
+    return dict(zip(distinct, facts, strict=True))
 
 
 def _lines_of(context: str, text: str, tokenizer: Tokenizer) -> list[str]:

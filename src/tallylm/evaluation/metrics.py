@@ -1,203 +1,32 @@
-"""Measuring a model on text.
+"""Measuring a model on a whole text, as one token-weighted result.
 
-`score_batch` gives a score for each document. `evaluate` gives one token-weighted result for a
-whole text, from the model as it is or from an adaptation that goes on learning from that text.
+It comes from the model as it is, or from an adaptation that goes on learning from that text.
 """
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tallylm._base import progress
-from tallylm._base.arrays import Array, offsets_of, sums_between
+from tallylm._base.arrays import offsets_of
 from tallylm._base.errors import InputError, OptionError
-from tallylm._kernels.jit import kernel
-from tallylm._kernels.memory import read
 from tallylm._runtime.parallel import map_shards
-from tallylm.evaluation.conditional import Conditions, continued
-from tallylm.interface import Adaptation, BatchScorer, LanguageModel, TokenScores
+from tallylm.interface import Adaptation, LanguageModel, TokenScores
 from tallylm.text.documents import Documents, Texts
-from tallylm.text.filler import blank, find_filler, padding_of
+from tallylm.text.filler import padding_of
 from tallylm.text.formats.records import Batch
 from tallylm.text.framing import as_scored, check_window, frame, windows
 from tallylm.text.sketch import Sketch, leak_warning
-from tallylm.text.tokenizers import SharedVocabulary, Tokenizer
+from tallylm.text.tokenizers import Tokenizer
 
 _MERGED_BYTES = 1 << 18
 # How much `_ByUpdates` reads between updates, each of which costs as much as the model is large.
 _FEWEST_TOKENS, _SHARE_OF_TRAINING = 256, 1 / 128
 _CONTEXT = 1024
-
-
-@dataclass(frozen=True)
-class Scores:
-    """What `Model.score` gives: arrays with one entry for each document.
-
-    A blank document has NaN for both rates. Each field also answers to the name that
-    `tallylm score` gives it, such as `lm_tokens`.
-
-    Examples:
-        >>> scores = model.score(["the cat sat", "a zebra"])
-        >>> scores.tokens.tolist(), scores.oov.tolist()
-        ([4, 3], [0, 2])
-    """
-
-    tokens: Array
-    oov: Array
-    log_prob: Array
-    """The summed natural log."""
-    perplexity: Array
-    bits_per_byte: Array
-    """What `filter` ranks by. Padding and repetition do not lower it."""
-    difference: Array | None = None
-    """With `against`: bits a byte less that model's, which `filter` then ranks by."""
-
-    @classmethod
-    def join(cls, parts: Iterable["Scores"]) -> "Scores":
-        none = cls(*np.zeros((2, 0), np.int64), *np.zeros((3, 0)))
-        columns = zip(*(part.columns().values() for part in [*parts] or [none]), strict=True)
-        return cls(*map(np.concatenate, columns))
-
-    def columns(self, prefix: str = "") -> dict[str, Array]:
-        return {prefix + name: value for name, value in vars(self).items() if value is not None}
-
-    def __len__(self) -> int:
-        return len(self.tokens)
-
-    def __getattr__(self, name: str) -> Array:
-        if not name.startswith("lm_"):
-            raise AttributeError(name)
-        column: Array = getattr(self, name.removeprefix("lm_"))
-        return column
-
-
-def score_batch(
-    model: BatchScorer,
-    batch: Batch,
-    vocabulary: SharedVocabulary | None = None,
-    conditions: Conditions | None = None,
-    *,
-    lenient: bool = False,
-) -> Scores:
-    """Filler cannot lower `bits_per_byte`: its bytes are not counted.
-
-    A text with much of it gets the worse of its rates with and without it, or if `lenient` the
-    better. With a `vocabulary`, unknown words cost what they cost its other models.
-    """
-    batch = as_scored(batch, model.tokenizer)
-    filler, count = find_filler(batch.texts), len(batch.texts)
-    both = replace(batch, texts=batch.texts + filler.remainders)
-    stuffed = filler.stuffed
-    if conditions:
-        contexts = [*conditions.contexts, *(conditions.contexts[i] for i in stuffed.tolist())]
-        totals = _totals_after(model, both, Conditions(contexts, conditions.end))
-    else:
-        totals = _totals(model, both, vocabulary)
-    tokens, oov, log_prob, bits, sizes = (column[:count] for column in totals)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        rates = bits / (sizes - filler.sizes)
-        if len(stuffed):
-            without = totals.bits[count:] / (totals.sizes[count:] - filler.padding)
-            choose = np.minimum if lenient else np.maximum
-            rates[stuffed] = choose(without, bits[stuffed] / sizes[stuffed])
-        perplexity = np.exp(np.minimum(-log_prob / tokens, 700))
-    blanks = blank(batch.texts)
-    perplexity[blanks] = rates[blanks] = np.nan
-    return Scores(tokens, oov, log_prob, perplexity, rates)
-
-
-@dataclass(frozen=True, eq=False)
-class Scorer:
-    """`score_batch`, with the difference from a second model if there is one."""
-
-    model: BatchScorer
-    against: BatchScorer | None = None
-
-    @cached_property
-    def vocabulary(self) -> SharedVocabulary | None:
-        return SharedVocabulary.of([each.tokenizer for each in (self.model, self.against) if each])
-
-    def after(self, conditioned: tuple[Batch, Conditions]) -> Scores:
-        """The first model's scores for texts that follow contexts or have no end marker."""
-        batch, conditions = conditioned
-        return score_batch(self.model, batch, conditions=conditions)
-
-    def __call__(self, batch: Batch) -> Scores:
-        scores = score_batch(self.model, batch)
-        if not self.against:
-            return scores
-        return replace(scores, difference=self.rates(batch, scores.bits_per_byte))
-
-    def columns(self, prefix: str, batch: Batch) -> dict[str, Array]:
-        return self(batch).columns(prefix)
-
-    def of_nothing(self) -> Scores:
-        return replace(Scores.join([]), difference=np.zeros(0) if self.against else None)
-
-    def rates(self, batch: Batch, known: Array | None = None) -> Array:
-        """What `filter` ranks by. `known` has the first model's own bits a byte."""
-        if known is None or self.vocabulary:  # its own charge unknown words by its vocabulary alone
-            known = score_batch(self.model, batch, self.vocabulary).bits_per_byte
-        if not self.against:
-            return known
-        # Filler that the second model finds dear must not count in a record's favour.
-        rates: Array = (
-            known - score_batch(self.against, batch, self.vocabulary, lenient=True).bits_per_byte
-        )
-        return rates
-
-
-class _Totals(NamedTuple):
-    """One entry for each document."""
-
-    tokens: Array
-    oov: Array
-    log_prob: Array
-    bits: Array  # with the cost of unknown words
-    sizes: Array
-
-
-def _totals(model: BatchScorer, batch: Batch, vocabulary: SharedVocabulary | None) -> _Totals:
-    tokenizer = model.tokenizer
-    framing = frame(batch, tokenizer.unit)
-    docs, oov, spelling = tokenizer.encode(framing.framed)
-    if vocabulary and vocabulary.holds(tokenizer):
-        spelling = vocabulary.cost_of_unknowns(tokenizer, framing.framed, oov)
-    log_prob = _log_prob_of_each(model, docs)
-    bits = (spelling - log_prob) / math.log(2)
-    columns = [docs.lengths - docs.given, oov, log_prob, bits, framing.sizes]
-    if framing.offsets is not None:
-        columns = [sums_between(column, framing.offsets, column.dtype) for column in columns]
-    return _Totals(*columns)
-
-
-def _totals_after(model: BatchScorer, batch: Batch, conditions: Conditions) -> _Totals:
-    _, (docs, oov, spelling), known, lines = continued(model, batch.texts.strings(), conditions)
-    log_prob = np.minimum(_log_prob_of_each(model, docs) - known, 0)
-    columns = [docs.lengths - docs.given, oov, log_prob, (spelling - log_prob) / math.log(2)]
-    if len(docs) > len(batch.texts):
-        columns = [sums_between(column, lines, column.dtype) for column in columns]
-    return _Totals(*columns, batch.texts.sizes + conditions.end)  # type: ignore[call-arg]
-
-
-def _log_prob_of_each(model: BatchScorer, docs: Documents) -> Array:
-    logs, sums = np.asarray(model.log_probs(docs), np.float64), np.empty(len(docs))
-    _sum_predicted(logs, docs.offsets, docs.given, sums)
-    return sums
-
-
-@kernel
-def _sum_predicted(values: Array, offsets: Array, given: Array, sums: Array) -> None:
-    for document in range(len(sums)):
-        total = 0.0
-        for i in range(offsets[document] + given[document], offsets[document + 1]):
-            total += read(values, i)
-        sums[document] = total
 
 
 @dataclass(frozen=True)

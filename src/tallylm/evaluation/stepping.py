@@ -34,9 +34,9 @@ class Stepper:
             self.state.push(token)
 
     def go(self, path: Path) -> None:
-        state, kept = self.state, shared_length(self._path, path)
-        if kept < len(self._path):
-            state.rewind(len(self._path) - kept)
+        state, old = self.state, self._path
+        if (kept := shared_length(old, path)) < len(old):
+            state.rewind(len(old) - kept)
         for token in path[kept:]:
             state.push(token)
         self._path = path
@@ -67,7 +67,7 @@ def spell_tail(stepper: Stepper, index: TokenIndex, tail: bytes) -> tuple[list[O
                 break
             stepper.go(path)
             logs = stepper.state.next_log_probs()
-            probs = np.exp(logs)
+            probs = np.exp(logs, dtype=np.float64)
             if mass := probs[index.starting_with(missing)].sum():
                 openings.append(Opening(path, log_prob, missing, probs))
                 total = float(np.logaddexp(total, log_prob + math.log(mass)))

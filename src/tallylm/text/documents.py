@@ -5,7 +5,8 @@ The functions after the two classes find and cut the lines of `Texts`.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import cached_property
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from tallylm._kernels.jit import kernel
 from tallylm._runtime import scratch
 
 _NEWLINE, _RETURN = ord("\n"), ord("\r")
+_FEW = 32  # texts, up to which Python is done before NumPy has started
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,10 @@ class Texts:
 
     @classmethod
     def of_bytes(cls, pieces: Sequence[bytes]) -> "Texts":
-        offsets = offsets_of(np.fromiter(map(len, pieces), np.int64, len(pieces)))
+        if len(pieces) <= _FEW:
+            offsets = np.array([0, *accumulate(map(len, pieces))], np.int64)
+        else:
+            offsets = offsets_of(np.fromiter(map(len, pieces), np.int64, len(pieces)))
         return cls(b"".join(pieces), offsets[:-1], offsets[1:])
 
     def __len__(self) -> int:
@@ -63,15 +68,25 @@ class Texts:
         return sizes
 
     @property
+    def total_size(self) -> int:
+        if len(self.starts) <= _FEW:
+            return int(sum(self.stops.tolist()) - sum(self.starts.tolist()))
+        return int(self.sizes.sum())
+
+    @cached_property
     def arrays(self) -> tuple[Array, Array, Array]:
         """The texts as kernels take them."""
         return self.array, frozen(self.starts, np.int64), frozen(self.stops, np.int64)
+
+    def __reduce__(self) -> tuple[type, tuple[bytes, Array, Array]]:
+        """Without `arrays`, which would be a second copy."""
+        return Texts, (self.data, self.starts, self.stops)
 
     def strings(self) -> list[str]:
         return [text.decode() for text in self]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Documents:
     """Token ids. Document `i` is `tokens[offsets[i]:offsets[i + 1]]`.
 
@@ -83,10 +98,12 @@ class Documents:
     offsets: Array  # int64[documents + 1]
     given: Array  # int64[documents]
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "tokens", frozen(self.tokens, np.int32))
-        object.__setattr__(self, "offsets", frozen(self.offsets, np.int64))
-        object.__setattr__(self, "given", frozen(self.given, np.int64))
+    def __init__(self, tokens: Array, offsets: Array, given: Array) -> None:
+        vars(self).update(
+            tokens=frozen(tokens, np.int32),
+            offsets=frozen(offsets, np.int64),
+            given=frozen(given, np.int64),
+        )
 
     @classmethod
     def of(cls, documents: Sequence[Sequence[int] | Array]) -> "Documents":
@@ -112,7 +129,12 @@ class Documents:
 
     @property
     def lengths(self) -> Array:
-        return np.diff(self.offsets)
+        lengths: Array = self.offsets[1:] - self.offsets[:-1]
+        return lengths
+
+    def are_within(self, vocabulary: int) -> bool:
+        """Whether every token is one of so many."""
+        return _count_outside(self.tokens, vocabulary) == 0
 
     def predicted(self) -> Array:
         """A mask of the tokens that are not given."""
@@ -153,6 +175,14 @@ class Documents:
         offsets = np.clip(self.offsets[first : last + 1], begin, stop)
         predicted_from = np.clip(self.offsets[first:last] + self.given[first:last], start, stop)
         return Documents(self.tokens[begin:stop], offsets - begin, predicted_from - offsets[:-1])
+
+
+@kernel
+def _count_outside(tokens: Array, vocabulary: int) -> int:
+    count = 0
+    for i in range(len(tokens)):
+        count += (tokens[i] < 0) | (tokens[i] >= vocabulary)
+    return count
 
 
 @kernel

@@ -38,6 +38,7 @@ _SLOT_BITS = 12
 _LOW_BITS = ~HIGH_BITS
 _SPACE, _NEWLINE, _BRACE = b" \n}"
 _SPACES = frozen([chr(point).isspace() for point in range(ord("\u3000") + 2)], np.bool_)
+_NO_TEXTS = Texts.of([])
 # For degenerate text:
 _SHORTEST, _LONGEST_SPAN, _NEW_SHARE = 10, 16, 0.25
 _SAMPLED_BYTES = 1 << 14
@@ -58,10 +59,10 @@ class Filler(NamedTuple):
 
 def find_filler(texts: Texts) -> Filler:
     sizes, repeats = _surveyed(texts)
-    indices = np.flatnonzero(repeats)
-    suspects = texts[indices]
+    (indices,) = repeats.nonzero()
     if not len(indices):
-        return Filler(sizes, indices, suspects, indices)
+        return Filler(sizes, indices, _NO_TEXTS, indices)
+    suspects = texts[indices]
     longest = int(suspects.sizes.max())
     kept, offsets = np.empty(suspects.sizes.sum(), np.uint8), np.zeros(len(indices) + 1, np.int64)
     _drop_filler(*suspects.arrays, _new_slots(), np.empty(longest, np.uint8), kept, offsets)
@@ -70,6 +71,12 @@ def find_filler(texts: Texts) -> Filler:
     sizes[indices] = dropped + padding
     stuffed = dropped > _STUFFED_SHARE * suspects.sizes
     return Filler(sizes, indices[stuffed], remainders[stuffed], padding[stuffed])
+
+
+def may_have_filler(text: Texts) -> bool:
+    """For a single text. If not, `find_filler` would find nothing."""
+    padding, repeats = _surveyed(text)
+    return bool(padding.item() or repeats.item())
 
 
 def padding_of(texts: Texts) -> Array:

@@ -94,7 +94,7 @@ class Framing(NamedTuple):
     @property
     def sizes(self) -> Array:
         """Bytes, and one more for an end marker."""
-        sizes: Array = self.framed.texts.sizes + self.framed.closed
+        sizes: Array = self.framed.texts.sizes + int(self.framed.closed)
         return sizes
 
 

@@ -43,10 +43,10 @@ def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
     """How many tokens two sequences have in common at their start."""
     if one == other[: len(one)]:
         return len(one)
-    for position, (a, b) in enumerate(zip(one, other, strict=False)):
-        if a != b:
-            return position
-    return len(other)
+    length, most = 0, min(len(one), len(other))
+    while length < most and one[length] == other[length]:
+        length += 1
+    return length
 
 
 def last_word(text: str) -> bytes:
@@ -58,13 +58,14 @@ def tail_of(
     tokens: Sequence[int], text: str, tokenizer: Tokenizer, most: int | None = None
 ) -> tuple[int, bytes]:
     """How many of an opened text's tokens stay, at `most`, and the tail that the rest become."""
-    kept = len(tokens)
+    kept, most = len(tokens), len(tokens) if most is None else most
     if tokenizer.by_letters:
-        return kept, b""
+        return most, b""
     if not tokenizer.by_subwords:
         tail = last_word(text)
-        return kept - len(tokens_of(tail.decode(), tokenizer)), tail
-    tail, most = b"", kept if most is None else most
+        is_token = bool(tail) and len(tokenizer.token_stops(tail)) > 0  # and no skipped marker
+        return min(kept - is_token, most), tail * is_token
+    tail = b""
     while kept > tokenizer.leads and (
         not tail or kept > most or (_INSIDE_WORD.match(tail) and len(tail) < _LONGEST_TAIL)
     ):

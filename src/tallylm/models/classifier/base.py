@@ -26,7 +26,7 @@ class TopLabels(NamedTuple):
             ids = probabilities.argmax(axis=1)[:, None]
         else:
             ids = np.argsort(-probabilities, axis=1, kind="stable")[:, :k]
-        return cls(ids.astype(np.int32), np.take_along_axis(probabilities, ids, axis=1))
+        return cls(ids.astype(np.int32), probabilities[np.arange(len(ids))[:, None], ids])
 
 
 class WordWeights(NamedTuple):
@@ -63,6 +63,8 @@ class Labeller(ABC):
     def top_labels(self, texts: Texts, k: int) -> TopLabels:
         """`k` is from 1 to the number of labels."""
         parts = [TopLabels.of(self.probabilities(part), k) for part in self.portions(texts)]
+        if len(parts) == 1:
+            return parts[0]
         return TopLabels(*map(np.concatenate, zip(*parts, strict=True)))
 
     def top_among(self, texts: Texts, k: int, among: Sequence[int]) -> TopLabels:
@@ -84,4 +86,6 @@ class Labeller(ABC):
     def portions(self, texts: Texts) -> list[Texts]:
         """The texts in one or more runs, each with few enough probabilities to hold at once."""
         size = 1 + _PROBABILITIES_AT_ONCE // len(self.labels)
-        return [texts[start:stop] for start, stop in spans(len(texts), size)] or [texts]
+        if len(texts) <= size:
+            return [texts]
+        return [texts[start:stop] for start, stop in spans(len(texts), size)]

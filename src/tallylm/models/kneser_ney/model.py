@@ -157,6 +157,10 @@ class KneserNeyModel(ModelKind):
 
     def log_probs(self, docs: Documents) -> Array:
         logs = np.empty(len(docs.tokens))
+        if len(logs) <= _SHARD:
+            block = ScoringBlock.for_trie(self.trie)
+            score_tokens(self.trie, docs.tokens, docs.offsets, self._lead, 0, block, logs)
+            return logs
 
         def score(span: tuple[int, int]) -> None:
             self._score(docs, span[0], ScoringBlock.for_trie(self.trie), logs[slice(*span)])

@@ -38,7 +38,7 @@ from tallylm.text.formats.sources import COLUMNAR, Source
 _ROWS_AT_ONCE = 4096
 _LISTING_METHODS = ("to_pylist", "to_list", "tolist")
 _FILE_NAME = re.compile(r".{1,1000}\.\w{1,8}")
-_MANY_STRINGS = 1024
+_FIRST_STRINGS, _MANY_STRINGS = 16, 1024  # in a batch
 _RECORD_READERS: dict[str, Callable[[Source, Reading], Iterator[Batch]]] = {
     "jsonl": read_jsonl,
     "csv": read_delimited,
@@ -59,16 +59,41 @@ Inputs = str | os.PathLike[str] | Iterable[Any] | Table
 
 
 def read_inputs(inputs: Inputs, reading: Reading, label: str | None = None) -> Iterator[Batch]:
-    if isinstance(inputs, str) and _FILE_NAME.fullmatch(inputs) and os.path.isfile(inputs):  # noqa: PTH113
+    if _names_file(inputs):
         warnings.warn(f"{inputs!r} is read as text; pass a Path to read the file", stacklevel=2)
     return _read_inputs(inputs, reading, label, set())
+
+
+def only_string(inputs: Inputs) -> str | None:
+    """The document of an input that is one string, alone or in a list."""
+    only = inputs[0] if type(inputs) is list and len(inputs) == 1 else inputs
+    return only if type(only) is str and not _names_file(inputs) else None
+
+
+def short_batch(inputs: Inputs, reading: Reading) -> Batch | None:
+    """The one batch of a string or a short list of them, or None for any other input.
+
+    It spares a short call the threads and generators, which take longer than its work.
+    """
+    strings = [inputs] if type(inputs) is str else inputs
+    if type(strings) is not list or not 0 < len(strings) <= _FIRST_STRINGS or _names_file(inputs):
+        return None
+    try:
+        return _batch_of(strings, reading)
+    except (TypeError, UnicodeEncodeError):  # not all are well-formed strings
+        return None
+
+
+def _names_file(inputs: Inputs) -> bool:
+    is_name = isinstance(inputs, str) and "." in inputs and _FILE_NAME.fullmatch(inputs)
+    return bool(is_name) and os.path.isfile(cast(str, inputs))  # noqa: PTH113
 
 
 def _read_inputs(
     inputs: Inputs, reading: Reading, label: str | None, seen: set[Hashable]
 ) -> Iterator[Batch]:
     remaining = iter(values_of(inputs, reading.field))
-    count = 16
+    count = _FIRST_STRINGS
     while group := list(islice(remaining, count)):
         try:
             batches: Iterable[Batch] = [_batch_of(group, reading)]

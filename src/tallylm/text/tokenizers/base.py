@@ -66,7 +66,8 @@ class TokenBuffers(NamedTuple):
         )
 
     def encoded(self, framed: Framed) -> Encoded:
-        given = np.full(len(self.oov), framed.opened, np.int64)
+        given = np.empty(len(self.oov), np.int64)
+        given.fill(framed.opened)
         documents = Documents(self.tokens[: self.offsets[-1]], self.offsets, given)
         return Encoded(documents, self.oov, self.spelling)
 
@@ -280,8 +281,8 @@ class CharacterTokenizer(Tokenizer):
 
     def encode(self, framed: Framed) -> Encoded:
         texts = framed.texts
-        buffers = TokenBuffers.allocate(int(texts.sizes.sum()) + 2 * len(texts), len(texts))
-        lead, end = (self.end if marked else NO_TOKEN for marked in (framed.opened, framed.closed))
+        buffers = TokenBuffers.allocate(texts.total_size + 2 * len(texts), len(texts))
+        lead, end = self.end if framed.opened else NO_TOKEN, self.end if framed.closed else NO_TOKEN
         _encode(*texts.arrays, self._ids, self._spelling_costs, self.unknown, lead, end, buffers)
         return buffers.encoded(framed)
 

@@ -96,7 +96,7 @@ class WordTokenizer(Tokenizer):
 
     def _scan(self, framed: Framed) -> _Scan:
         texts = framed.texts
-        capacity = int(texts.sizes.sum()) + 2 * len(texts) + 1
+        capacity = texts.total_size + 2 * len(texts) + 1
         scan = _Scan(
             np.empty(capacity, np.uint64),
             np.empty(capacity, np.int64),
@@ -109,8 +109,8 @@ class WordTokenizer(Tokenizer):
 
     def encode(self, framed: Framed) -> Encoded:
         scan = self._scan(framed)
-        buffers = TokenBuffers.allocate(len(scan.keys), len(framed.texts))
-        buffers = buffers._replace(offsets=scan.offsets)
+        tokens, _, oov, spelling = TokenBuffers.allocate(len(scan.keys), len(framed.texts))
+        buffers = TokenBuffers(tokens, scan.offsets, oov, spelling)
         data, _, stops = framed.texts.arrays
         _look_up(scan, data, stops, self.slots, self._spelling_costs, buffers)
         return buffers.encoded(framed)
