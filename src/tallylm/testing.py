@@ -27,6 +27,7 @@ from tallylm.interface import (
     distributions,
 )
 from tallylm.text.documents import Documents, Texts
+from tallylm.text.prefixes import tokens_of
 from tallylm.text.tokenizers import NO_TOKEN, Framed, Tokenizer
 
 _WORDS = ("the", "a", "cat", "dog", "sat", "ran", "on", "under", "mat", "tree", "café", "and", ".")
@@ -61,6 +62,8 @@ def check_model(
         checks.both_paths()
         checks.independence(bulk)
         checks.token_scores()
+        checks.contexts()
+        checks.completions()
         checks.evidence()
         checks.state_protocols()
         checks.settings_and_facts()
@@ -176,6 +179,42 @@ class _Checks:
         for asked in (None, _TOP_K):
             with _rule("score_tokens takes a text with no tokens"):
                 _holds(not len(self.core.score_tokens(Documents.of([[]]), asked).log_probs))
+
+    def contexts(self) -> None:
+        model, tokenizer = self.model, self.model.tokenizer
+        context, text = "the cat", " sat on"
+        with _rule("a score after a context is the sum of the step path"):
+            before = tokens_of(context, tokenizer, opened=True)
+            state, steps = state_after(self.core.with_options(recency=False), before), []
+            for token in tokens_of(context + text, tokenizer, opened=True)[len(before) :]:
+                steps.append(state.next_log_probs()[token])
+                state.push(token)
+            scores = model.score([text, "r"], context=[context, "the ca"], end=False, recency=False)
+            self.same(scores.log_prob[0], np.sum(steps), self.tolerance * len(steps))
+        with _rule("a score after part of a word is a probability"):
+            _holds(-np.inf < scores.log_prob[1] <= 0)
+        with _rule("token_scores cover the string, and add up to its score"):
+            text = "a cafe\u0301 ☃\r\nmat"
+            tokens = model.token_scores(text)
+            _holds(
+                "".join(token.text for token in tokens).replace(" ", "") == text.replace(" ", "")
+            )
+            total = np.sum([token.log_prob for token in tokens])
+            self.same(total, model.score(text, end=False).log_prob[0], self.tolerance * len(tokens))
+
+    def completions(self) -> None:
+        prompt = self.probes[0].lstrip()[:12].rstrip()
+        with _rule("complete gives a whole word that continues the prompt"):
+            words = self.model.complete(prompt, k=1)
+            for word in words:
+                _holds(word.log_prob <= 0 and (prompt + word.rest)[word.start :] == word.text)
+        with _rule("a cursor gives what complete gives, whatever was typed before"):
+            cursor = self.model.cursor(prompt + " the")
+            cursor.next_log_probs()
+            cursor.backspace(4)
+            self.same(
+                *(np.array([w.log_prob for w in each]) for each in (cursor.complete(1), words))
+            )
 
     def evidence(self) -> None:
         with _rule("evidence has a row for each position and a column for each source"):

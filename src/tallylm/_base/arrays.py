@@ -14,7 +14,7 @@ _ZERO = np.zeros(1, np.int64)
 def frozen(values: ArrayLike, dtype: DTypeLike) -> Array:
     """A contiguous read-only view. Kernels then compile once for fitted and mapped arrays."""
     view = np.ascontiguousarray(values, dtype).view()
-    view.setflags(False)  # by position, since every short call pays for this a dozen times
+    view.setflags(False)  # type: ignore[call-arg]  # a keyword would double this function's time
     return view
 
 

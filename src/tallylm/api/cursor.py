@@ -1,7 +1,9 @@
 """`Cursor`: a text that is being typed, and a model that has read it."""
 
 import re
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 from tallylm._base.arrays import Array
 from tallylm._base.errors import require
@@ -17,6 +19,8 @@ from tallylm.text.prefixes import as_context, tail_of, tokens_of
 
 _UNSETTLED = 256  # characters at the end of a long text, which are tokenized at each keystroke
 _WORD_BETWEEN_SPACES = re.compile(r"(?<=\S) [^\W\d_]+(?= \w)")
+
+Result = TypeVar("Result")
 
 
 class Cursor:
@@ -107,7 +111,7 @@ class Cursor:
             >>> [word.text for word in model.cursor("the ").complete(2)]
             ['cat', 'dog']
         """
-        return self._guarded(self._complete, WordCountOptions(k).k)  # type: ignore[no-any-return]
+        return self._guarded(partial(self._complete, WordCountOptions(k).k))
 
     def next_log_probs(self) -> Array:
         """Natural logs over the model's `vocabulary`, for the token after the text's.
@@ -116,13 +120,13 @@ class Cursor:
             >>> model.vocabulary[model.cursor("the dog").next_log_probs().argmax()]
             'sat'
         """
-        return self._guarded(self._next_log_probs)  # type: ignore[no-any-return]
+        return self._guarded(self._next_log_probs)
 
-    def _guarded(self, call: Any, *arguments: Any) -> Any:
+    def _guarded(self, call: Callable[[], Result]) -> Result:
         """An interrupt may leave the state half moved, so it is then made anew."""
         self._files.check_files()
         try:
-            result = call(*arguments)
+            result = call()
         except BaseException:
             self._start()
             raise
@@ -150,16 +154,23 @@ class Cursor:
             text = text[text.rfind("\n") + 1 :]
         if len(text) < len(self._settled) + _UNSETTLED // 2 or not text.startswith(self._settled):
             self._unsettle()
-        start, rest = len(self._settled), len(text) - _UNSETTLED
-        if rest - start > _UNSETTLED and (
-            word := _WORD_BETWEEN_SPACES.search(text, rest - _UNSETTLED // 2, rest)
+        stop = len(text) - _UNSETTLED
+        if stop - len(self._settled) > _UNSETTLED and (
+            word := _WORD_BETWEEN_SPACES.search(text, stop - _UNSETTLED // 2, stop)
         ):
+            self._settle(text, word)
+        return self._unsettled(text)
+
+    def _settle(self, text: str, word: re.Match[str]) -> None:
+        """Up to the end of a word, unless a token spans the space after it."""
+        parts = (as_context(part, self._tokenizer) for part in (word[0], text[word.start() :]))
+        alone, followed = (tokens_of(part, self._tokenizer) for part in parts)
+        if alone == followed[: len(alone)]:
             tokens = self._unsettled(text[: word.end()])[1]
             self._stepper.set_context(tokens, self._settled_tokens)
             self._settled, self._overlap = text[: word.end()], word[0]
             self._settled_tokens += len(tokens)
-            self._overlap_tokens = len(tokens_of(as_context(word[0], tokenizer), tokenizer))
-        return self._unsettled(text)
+            self._overlap_tokens = len(alone)
 
     def _unsettled(self, text: str) -> tuple[str, list[int]]:
         read = as_context(self._overlap + text[len(self._settled) :], self._tokenizer)

@@ -83,11 +83,19 @@ def reported(
 
 def ended(pieces: Iterator[str], options: GenerateOptions, by_lines: bool = False) -> Iterator[str]:
     """The pieces as far as the options' `stop` and `sentences` allow."""
-    if options.stops:
-        pieces = until_stop(pieces, options.stops)
+    kept = until_stop(pieces, options.stops) if options.stops else pieces
     if options.sentences:
-        pieces = until_sentences(pieces, options.sentences, options.prompt, by_lines)
-    return pieces
+        kept = until_sentences(kept, options.sentences, options.prompt, by_lines)
+    return pieces if kept is pieces else _then_closing(kept, pieces)
+
+
+def _then_closing(kept: Iterator[str], source: Iterator[str]) -> Iterator[str]:
+    """A source that is cut short still has a trace to write or a connection to close."""
+    try:
+        yield from kept
+    finally:
+        if isinstance(source, Generator):
+            source.close()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -53,7 +53,8 @@ def _with_contexts(
         start = size = 0
         for stop, each in enumerate(contexts, 1):
             if (size := size + len(each)) >= _CONTEXT_AT_ONCE or stop == len(contexts):
-                yield Batch(batch.texts[start:stop], True), Conditions(contexts[start:stop], end)
+                conditions = Conditions(contexts[start:stop], end and batch.closed)
+                yield Batch(batch.texts[start:stop], True), conditions
                 start, size = stop, 0
     if not is_shared and list(islice(remaining, 1)):
         raise InputError(f"there are more contexts than texts; {_CONTEXTS}")

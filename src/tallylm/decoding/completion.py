@@ -16,7 +16,8 @@ from tallylm.interface import ALL_TOKENS, Groups
 
 _MIN_PROBS = (5e-4, 1e-5, 1e-7, 0.0)  # how far groups are opened, each time that more is needed
 _TOLERANCE = 1e-3  # the share of a word's probability that may be left in groups
-_STEPS, _STEPS_FOR_A_WORD = 200, 60  # at most, since a poor model would lead the search everywhere
+_STEPS, _STEPS_FOR_A_WORD = 96, 32  # at most, since a poor model would lead the search everywhere
+_MOST_WEIGHTS = 1 << 26  # of all nodes together
 _TAKEN = -1.0  # the weight of a branch that has been followed
 _IN_ORDER = np.zeros(0, np.int64)  # stands for the ids 0, 1, 2, ...
 _SURE = 0.5
@@ -73,7 +74,7 @@ class WordSearch:
         self._heap = []
         self._open(stage, tail, gap)
         found: dict[str, Completion] = {}
-        steps = _STEPS + _STEPS_FOR_A_WORD * k
+        steps = min(_STEPS + _STEPS_FOR_A_WORD * k, _MOST_WEIGHTS // len(self._speller))
         while self._heap and len(found) < k:
             priority, _, number, weight, node = heappop(self._heap)
             if not isinstance(node, str):
@@ -98,7 +99,7 @@ class WordSearch:
 
     def _expand(self, node: _Node, probs: Array | None = None) -> None:
         """Weigh a node's branches, by its next tokens' `probs` if those are known."""
-        (tokens, numbers, _), ids = node.table, _IN_ORDER
+        (tokens, numbers, _, _), ids = node.table, _IN_ORDER
         if probs is None:
             self._stepper.go(node.path)
             if self._outcomes and tokens is None:
@@ -118,6 +119,10 @@ class WordSearch:
     def _take(self, node: _Node, number: int, weight: float, may_step: bool) -> bool:
         """Follow a node's best branch, and say whether that took a step of the model."""
         text, place, token = node.table.branches[number]
+        if place and not may_step:
+            node.weights[node.table.go_on] = _TAKEN
+            self._queue(node, number)
+            return False
         if node.unseen > (weight if place else _TOLERANCE * weight):
             node.level += 1
             self._expand(node)
@@ -126,9 +131,9 @@ class WordSearch:
         text, prob = node.text + text, node.prob * weight
         if place is None:
             self._finish(text, prob)
-        elif may_step and place.stage is Stage.UNSPACED:
+        elif place.stage is Stage.UNSPACED:
             self._finish(*self._extended((*node.path, token), text, prob, place))
-        elif may_step:
+        else:
             self._expand(_Node((*node.path, token), text, prob, self._speller.table(place)))
         return place is not None
 

@@ -6,7 +6,7 @@ The result does not depend on how the text is cut into pieces.
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-_ABBREVIATIONS = "Mr Mrs Ms Dr Prof St Jr Sr Mt No vs cf Fig e.g i.e".split()  # noqa: SIM905
+_ABBREVIATIONS = "Mr Mrs Ms Dr Prof St Jr Sr Mt vs cf Fig e.g i.e".split()  # noqa: SIM905
 _NOT_ABBREVIATED = "".join(rf"(?<!\b{word})" for word in ["[A-Z]", *map(re.escape, _ABBREVIATIONS)])
 _CLOSERS = "[\"'”’»)\\]*」』）]*"
 _SENTENCE_END = re.compile(

@@ -58,6 +58,7 @@ class Table(NamedTuple):
     tokens: Array | None  # the only ones that have a branch, if that is not all
     numbers: Array  # int64: the branch of each
     branches: Sequence[Branch]
+    go_on: Array  # bool: the branches after which the word has not ended
 
 
 class Speller:
@@ -81,6 +82,9 @@ class Speller:
         if tokenizer not in _spellers:
             _spellers[tokenizer] = cls(tokenizer)
         return _spellers[tokenizer]
+
+    def __len__(self) -> int:
+        return len(self._bytes)
 
     def word_begun(self, text: str) -> tuple[str, Stage]:
         """The part of a word that ends the text."""
@@ -121,7 +125,9 @@ class Speller:
         for token in range(len(self._bytes)) if tokens is None else tokens.tolist():
             branch = self.branch(place, token)
             numbers.append(found.setdefault(branch, 1 + len(found)) if branch else NO_WORD)
-        return Table(tokens, np.array(numbers, np.int64), [Branch(""), *found])
+        branches = [Branch(""), *found]
+        go_on = np.array([branch.place is not None for branch in branches])
+        return Table(tokens, np.array(numbers, np.int64), branches, go_on)
 
 
 def _stage_after(word: str) -> Stage:

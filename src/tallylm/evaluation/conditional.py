@@ -13,11 +13,11 @@ import numpy as np
 from tallylm._base.arrays import Array, offsets_of
 from tallylm.evaluation.stepping import Stepper, spell_tail
 from tallylm.interface import BatchScorer
-from tallylm.text.documents import Documents, Texts
+from tallylm.text.documents import Documents, Texts, utf8
 from tallylm.text.prefixes import (
     TokenIndex,
     as_context,
-    as_read,
+    composed,
     last_word,
     shared_length,
     tail_of,
@@ -93,16 +93,16 @@ def _alone(tokenizer: Tokenizer, contexts: list[str]) -> dict[str, tuple[list[in
 
 def _lines_of(context: str, text: str, tokenizer: Tokenizer) -> list[str]:
     gap = " " if tokenizer.spec == "word" and _are_two_words(context, text, tokenizer) else ""
-    joined = as_read(context + gap + text, tokenizer)
+    joined = composed(context + gap + text, tokenizer)
     return joined.split("\n") if tokenizer.unit == "line" else [joined]
 
 
 def _are_two_words(context: str, text: str, tokenizer: Tokenizer) -> bool:
     """With no space between them, two words are one only if that alone makes them known."""
-    left, right = last_word(context), (b"_" + text.encode()).split(None, 1)[0][1:]
+    left, right = last_word(context), (b"_" + utf8(text)).split(None, 1)[0][1:]
     if not (left and right):
         return False
-    words = as_read(b" ".join([left, right, left + right]).decode(), tokenizer)
+    words = composed(b" ".join([left, right, left + right]).decode(), tokenizer)
     *halves, whole = tokens_of(words, tokenizer) or [tokenizer.unknown]
     return whole == tokenizer.unknown or tokenizer.unknown not in halves
 

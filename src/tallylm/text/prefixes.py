@@ -24,7 +24,10 @@ _indexes: "WeakKeyDictionary[Tokenizer, TokenIndex]" = WeakKeyDictionary()
 
 def as_read(text: str, tokenizer: Tokenizer) -> str:
     """The text with LF for CRLF, with no byte-order mark, and in the tokenizer's Unicode form."""
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+    return composed(text.removeprefix("\ufeff").replace("\r\n", "\n"), tokenizer)
+
+
+def composed(text: str, tokenizer: Tokenizer) -> str:
     return text if tokenizer.normalization == "none" else unicodedata.normalize("NFC", text)
 
 

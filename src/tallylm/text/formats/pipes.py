@@ -27,7 +27,7 @@ def live_blocks(pipe: BufferedReader, size: int) -> Iterator[bytes]:
             target=_pump, args=(os.dup(pipe.fileno()), size, reads, unwanted), daemon=True
         ).start()
     try:
-        data: bytes | OSError = held[0]
+        data = held[0]
         filled, has_line = len(held[0]), b"\n" in held[0]
         is_answered = True
         while data:
@@ -35,17 +35,17 @@ def live_blocks(pipe: BufferedReader, size: int) -> Iterator[bytes]:
                 yield b"".join(held)
                 held, filled, has_line, is_answered = [], 0, False, False
             try:
-                data = reads.get(timeout=0 if data.endswith(b"\n") else _REST_OF_LINE_SECONDS)
+                read = reads.get(timeout=0 if data.endswith(b"\n") else _REST_OF_LINE_SECONDS)
             except Empty:
                 if has_line:
                     yield b"".join(held)
                     held, filled, has_line, is_answered = [], 0, False, False
                 if not is_answered:
                     yield PAUSE
-                data, is_answered = reads.get(), True
-            if isinstance(data, OSError):
-                raise data
-            held.append(data)
+                read, is_answered = reads.get(), True
+            if isinstance(read, OSError):
+                raise read
+            held.append(data := read)
             filled, has_line = filled + len(data), has_line or b"\n" in data
         if filled:
             yield b"".join(held)
