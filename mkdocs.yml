@@ -29,6 +29,7 @@ nav:
       - Generating: generating.md
       - Explaining and comparing: explaining.md
       - Python: python.md
+      - A model in a program: programs.md
       - Large corpora and clusters: scale.md
       - Speech recognition: speech.md
   - Models:

@@ -13,7 +13,7 @@ RAM = ["ram_stages", "ram_versions"]
 SEARCH = ["efforts", "neurons", "frontier", "searching", "population", "ram_transformer_text"]
 WEIGHTLESS = ["reasoning", "chomsky", "ramnet", "string_programs"]
 OTHERS = ["against_fasttext", "classifying", "drift", "scale", "serving", "threads", "everything"]
-SUITES = [*DEFAULT, *RAM, *NEURAL, *WEIGHTLESS, *SEARCH, *OTHERS]
+SUITES = [*DEFAULT, "short_calls", *RAM, *NEURAL, *WEIGHTLESS, *SEARCH, *OTHERS]
 
 
 def main():
