@@ -62,11 +62,11 @@ def check_model(
         checks.both_paths()
         checks.independence(bulk)
         checks.token_scores()
-        checks.contexts()
-        checks.completions()
         checks.evidence()
         checks.state_protocols()
         checks.settings_and_facts()
+        checks.contexts()
+        checks.completions()
         checks.learning()
         checks.files()
         if not isinstance(model, Model):

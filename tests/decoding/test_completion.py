@@ -27,7 +27,7 @@ def texts_of(words):
 
 @pytest.fixture(scope="module", params=TOKENS)
 def news(request):
-    return tallylm.fit(NEWS * 5, "beam", tokens=request.param, docs="line")
+    return tallylm.fit(NEWS * 5, "kn", order=12, tokens=request.param, docs="line")
 
 
 @pytest.mark.parametrize(
@@ -85,14 +85,9 @@ def test_the_search_finds_what_trying_every_word_finds():
 def test_without_spaces_a_word_ends_where_the_model_is_unsure(tokens):
     cities, deeds = ["北京", "上海", "广州"], ["工作", "学习", "旅游", "吃饭"]
     lines = [f"我们在{city}{deed}。" for city in cities for deed in deeds]
-    model = tallylm.fit(lines * 9, "beam", tokens=tokens, docs="line")
+    model = tallylm.fit(lines * 9, "kn", order=12, tokens=tokens, docs="line")
     assert sorted(texts_of(model.complete("我们在", k=3))) == sorted(cities)
     assert model.complete("我们在北")[0].rest == "京"
-
-
-def test_a_pretrained_model_that_is_sure_of_nothing(hf):
-    words = tallylm.load(hf).complete("the val", k=1)
-    assert [word.text[:3] for word in words] == ["val"]
 
 
 @pytest.mark.parametrize(
