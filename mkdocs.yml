@@ -42,6 +42,7 @@ nav:
       - Mixing: mixing.md
   - Research:
       - The regulators: regulators.md
+      - Models on a server: remote.md
       - Tasks: tasks.md
       - Weightless networks: ramnet.md
   - Extending:

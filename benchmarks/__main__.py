@@ -13,7 +13,7 @@ RAM = ["ram_stages", "ram_versions"]
 SEARCH = ["efforts", "neurons", "frontier", "searching", "population", "ram_transformer_text"]
 WEIGHTLESS = ["reasoning", "chomsky", "ramnet", "string_programs"]
 OTHERS = ["against_fasttext", "classifying", "drift", "scale", "serving", "threads", "everything"]
-SUITES = [*DEFAULT, "short_calls", *RAM, *NEURAL, *WEIGHTLESS, *SEARCH, *OTHERS]
+SUITES = [*DEFAULT, "short_calls", "remote", *RAM, *NEURAL, *WEIGHTLESS, *SEARCH, *OTHERS]
 
 
 def main():
@@ -34,6 +34,7 @@ def main():
     parser.add_argument(
         "--baseline", type=Path, help="for ram_versions, the src of another version"
     )
+    parser.add_argument("--server", help="for remote, the address of a running llama-server")
     parser.add_argument("--repeats", type=int, default=3, help="a time is the median of so many")
     parser.add_argument("--keep", type=Path, help="a folder to keep the tasks' plots in")
     parser.add_argument(

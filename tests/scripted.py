@@ -72,7 +72,7 @@ class State:
         begun, logs = begun.split(), np.full(len(names), -3000.0)
         for rank, words in reversed(list(enumerate(script[min(len(done), len(script) - 1)]))):
             if words[: len(begun)] == begun:
-                logs[names.index(words[len(begun)])] = -400.0 * rank
+                logs[names.index(words[len(begun)])] = -2.0 * rank
         if logs.max() == -3000:
             logs[names.index(".")] = 0
         return logs - logs.max()

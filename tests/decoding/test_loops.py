@@ -26,8 +26,8 @@ FORMS = {
     "code": "self.assertEqual(invoices.get_status('NAME'), expected_values['STATE'])",
 }
 MODELS = {
-    "characters": ("ram", {"docs": "file", "seed": 3}),
-    "records": ("ram", {"docs": "paragraph", "seed": 1}),
+    "characters": ("ram", {"docs": "file"}),
+    "records": ("ram", {"docs": "paragraph"}),
     "words": ("kn", {}),
     "subwords": ("ram", {"tokens": "bpe:300", "docs": "line"}),
 }
@@ -55,6 +55,18 @@ def test_records_stay_whole_and_do_not_loop(form, model):
         assert len(lines) > 15
         assert set(lines) <= valid
         assert len(set(lines)) >= 4  # a loop has one
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_gates_keep_records_whole_even_where_they_all_fire(form):
+    """With its thresholds given, the model is not sampled and found to write records."""
+    model, valid = fitted(FORMS[form], "kn", {"tokens": "char", "order": 24})
+    strict = {"delta_risk": 0, "mu_wdt": 0.05, "kappa_wri": 5}
+    for seed, temperature in enumerate([0, 0.3, 0.8]):
+        options = {"seed": seed, "temperature": temperature, "allow_loops": True}
+        lines = whole_lines(model.generate(length=900, regulate=strict, anchors="zebra", **options))
+        assert len(lines) > 8
+        assert set(lines) <= valid
 
 
 def test_a_rare_value_stays_rare():

@@ -110,6 +110,17 @@ def test_a_retry_counts_in_the_usage_and_keeps_to_the_limit(serve):
     assert server.requests[1]["max_completion_tokens"] == 99 - len(pieces_of(FIRST))
 
 
+def test_a_sampled_reply_needs_no_pretrained_embedder(serve):
+    _, model = serve([f"{FIRST} {FIRST}", GOOD])
+    assert model.generate(REQUEST, regulate={"embedder": "tfidf"}, seed=0) == GOOD
+
+
+def test_a_bridge_is_asked_for_in_a_request_of_its_own(serve):
+    server, model = serve([FIRST + JUMP, GOOD])
+    assert text_of(model.reply(CHAT, GATES | {"bridges": True})) == GOOD
+    assert "bears on the request" in server.requests[1]["messages"][0]["content"]
+
+
 def test_a_reply_may_be_about_an_earlier_turn(serve):
     _, model = serve([GOOD, FIRST + JUMP])
     turns = [("user", REQUEST), ("assistant", FIRST), ("user", "And in rain or cloud?")]
@@ -121,9 +132,10 @@ def test_a_reply_may_be_about_an_earlier_turn(serve):
 @pytest.mark.parametrize("regulate", [False, GATES])
 def test_reasoning_and_calls_of_tools_pass_through(serve, regulate):
     thought, call = {"reasoning_content": "Hm."}, {"tool_calls": [{"index": 0, "id": "a"}]}
-    _, model = serve(faults=[{"before": [thought], "after": [call], "reason": "tool_calls"}])
+    fault = {"before": [thought], "after": [call], "reason": "tool_calls"}
+    _, model = serve([FIRST + JUMP, GOOD], faults=[fault])
     chunks = list(reply := model.reply(CHAT, regulate))
-    assert (chunks[0].other, text_of(chunks), chunks[-1].other) == (thought, GOOD, call)
+    assert (chunks[0].other, text_of(chunks), chunks[-1].other) == (thought, FIRST + JUMP, call)
     assert reply.finish_reason == "tool_calls"
 
 

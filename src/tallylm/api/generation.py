@@ -37,7 +37,7 @@ def generate(model: LanguageModel, name: str, options: GenerateOptions) -> Itera
         tokens = Continuation(model, context, options, seed).plain(length)
         return map(model.tokenizer.printer("" if chat else prompt), tokens)
 
-    from tallylm.decoding.regulators.regulator import regulator_for
+    from tallylm.decoding.regulators.setup import regulator_for
 
     seed = secrets.randbits(32) if seed is None else seed  # so that the trace can repeat the run
     sampling = options.values_of(Sampling)

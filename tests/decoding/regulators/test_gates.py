@@ -1,5 +1,6 @@
 import math
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,7 +9,12 @@ from tallylm import OptionError, Regulation, prompt_rules
 from tallylm.decoding.regulators import gates
 from tallylm.decoding.regulators.embedders import anchors_of, are_formulaic, grams, repeated_share
 from tallylm.decoding.regulators.gates import Goal, Measure, assess
-from tallylm.decoding.regulators.nodes import ends_node, entropy_of, temperature_for
+from tallylm.decoding.regulators.nodes import ends_node
+from tallylm.decoding.regulators.steering import (
+    entropy_of,
+    literal_temperature_for,
+    temperature_for,
+)
 
 GOAL = Goal(np.array([1.0, 0]), anchors_of("", ["tomato", "olive oil"]))
 
@@ -64,23 +70,26 @@ def test_a_truth_that_flips_turns_the_coupler():
 
 def test_no_anchors_loosen_the_guard_and_fix_the_entropy():
     assert signals(0.7, goal=GOAL._replace(anchors=())).fired == []
-    assert gates.wanted_entropy(Regulation(), 0.2, False, 4, 50_257) == 2.5
-    assert gates.wanted_entropy(Regulation(), 0.2, True, 4, 50_257) == pytest.approx(4.024)
-    assert gates.wanted_entropy(Regulation(), 0.2, True, 9, 256) == pytest.approx(
-        5 * math.log(256) / 10.8
-    )
+    wanted = partial(gates.wanted_entropy, Regulation(), signals(0.3))
+    assert wanted(False, 4, 50_257) == 2.5
+    assert wanted(True, 4, 50_257) == pytest.approx(4.024)
+    assert wanted(True, 9, 256) == pytest.approx(5 * math.log(256) / 10.8)
 
 
 def test_the_literal_profile_has_the_notes_defects():
     literal = Regulation.of("literal")
     healthy = signals((0.3, "tomato olive oil and salad leaves"), 0.305, settings=literal)
-    assert healthy.fired == ["wri", "wdt"]
+    assert healthy.fired == ["wri", "way", "wdt"]
     assert healthy.tau >= 0.9
-    assert "way" not in signals((0.3, "", {"repeat": True}), settings=literal).fired
+    assert "way" not in signals(0.5, (0.3, "", {"repeat": True}), settings=literal).fired
+    assert signals(0.9, 0.5, 0.6, 0.54, 0.54, settings=literal).progress == pytest.approx(0.02)
     assert signals(0.3, settings=literal, cycles=1).w < 0
     logs = -np.log(np.arange(1, 201.0)) * 2
     assert entropy_of(logs / temperature_for(logs, 3)) == pytest.approx(3, abs=1e-3)
-    assert abs(entropy_of(logs / temperature_for(logs, 3, backward=True)) - 3) > 2
+    step = (10 - 0.01) / 2**5  # the search runs away from the entropy that it wants
+    assert literal_temperature_for(logs, 3) == pytest.approx(10 - step)
+    assert literal_temperature_for(logs, 5.29) == pytest.approx(0.01 + step)
+    assert literal_temperature_for(logs, entropy_of(logs / 5.005)) == pytest.approx(5.005)
 
 
 def test_anchors_are_stemmed_content_words():

@@ -42,12 +42,23 @@ def test_a_loop_fires_way():
     assert trace[3]["entropy"] is not None
 
 
-def test_records_share_their_words_and_only_a_cycle_of_them_repeats():
-    first, second = (f'{{"fruit": "{name}", "is_red": true, "in_stock": 1}} .' for name in "ab")
-    script = [[first], [second], [first], [first, second]]
-    text, trace = Scripted(script).run(gates="way")
-    assert [node["repeat"] for node in trace[1:5]] == [False, False, False, True]
-    assert text.startswith(f"{first} {second} {first}")
+def test_the_notes_way_keeps_a_stalled_sentence_and_heats_the_next():
+    options = {"profile": "literal", "gates": "way", "stop_when_close": False, "t_max": 3}
+    _, *nodes, _ = Scripted([[line] for line in GOOD]).run(**options)[1]
+    assert fates([None, *nodes[:2], None]) == [([], None, True), (["way"], None, True)]
+    assert [node["entropy"] is not None for node in nodes] == [False, False, True]
+
+
+def test_a_retry_parts_from_the_failed_sentence_where_the_model_has_a_choice():
+    other = "A tomato grows well in a kitchen garden with its fruit ."
+    text, _ = Scripted([[GOOD[0]], [GOOD[0], other]]).run(40, t_max=2)
+    assert text == f"{GOOD[0]} {other}"
+
+
+def test_a_trace_is_written_when_the_reader_stops_early(ram):
+    trace = []
+    ram.generate("The value", length=2000, stop="e", regulate=True, trace=trace, seed=0)
+    assert trace[-1]["stop"] == "interrupted"
 
 
 def test_a_jump_fires_wdt():
@@ -98,6 +109,12 @@ def test_a_retry_may_end_the_text():
     assert (text, trace[-1]["stop"]) == (GOOD[0], "end of text")
 
 
+def test_ending_is_no_way_out_of_a_repeat():
+    model = Scripted([[GOOD[0]], [GOOD[0], "END", GOOD[1]]])
+    model.stop_tokens = {model.tokenizer.vocabulary.index("END")}
+    assert model.run(60, t_max=2)[0] == " ".join(GOOD[:2])
+
+
 def test_a_gate_that_keeps_firing_ends_within_the_budget():
     again = [f"{word} {GOOD[0]}" for word in ("And", "So", "Yes")]
     text, trace = Scripted([[GOOD[0]], again]).run(500, bar_repeats=False)
@@ -128,7 +145,7 @@ def test_a_checker_marks_contradictions():
 def test_a_bridge_keeps_a_jump_only_if_it_joins_both():
     from tallylm.decoding import Sampling
     from tallylm.decoding.generation import Continuation, opening_tokens
-    from tallylm.decoding.regulators.regulator import regulator_for
+    from tallylm.decoding.regulators.setup import regulator_for
 
     joining = "Traders set the tomato and fruit prices ."
     for bridge, kept in ((joining, True), (GOOD[2], False)):

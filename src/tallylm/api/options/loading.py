@@ -13,7 +13,8 @@ class LoadOptions(Options):
     """The options of `load`.
 
     Attributes:
-        path: A .tally, ARPA or fastText file, or hf:NAME for a Hugging Face model or folder.
+        path: A .tally, ARPA or fastText file, hf:NAME for a Hugging Face model or folder, or
+            api:URL for an OpenAI-compatible server.
         tokens: For an ARPA file, how to cut text. By default, into words.
         threads: How many threads to use. By default, one for each core.
     """

@@ -5,12 +5,12 @@ are the good text on which thresholds are calibrated.
 """
 
 import re
-import string
+import threading
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -26,8 +26,6 @@ from tallylm.text.tokenizers import Framed
 FEWEST_WORDS, MOST_WORDS = 6, 36  # in a Node
 _MOST_ANCHORS = 12
 REPEATED_SHARE = 0.3  # of its word 4-grams, above which a Node is a repeat
-_SYMBOL_SHARE = 0.2  # English prose has about 0.03
-_SYMBOLS = frozenset(string.punctuation + string.digits)
 _UNSPACED = r"\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # each such character counts as a word
 _WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W{_UNSPACED}]|[\u0300-\u036f\u0900-\u0963])+")
 _CONTENT = re.compile(rf"[\u3400-\u9fff]{{2}}|[\u30a1-\u30ff]{{2,}}|[^\W{_UNSPACED}]{{3,}}")
@@ -51,6 +49,7 @@ _LETTER_WEIGHT = 0.25  # of a letter triple, beside 1 for the stem
 _PASSAGES, PASSAGE_NODES = 24, 6
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])|\n\s*\n")
 
+_loading = threading.Lock()  # the threads of a proxy may all want an embedder at once
 
 Embedder = Callable[[Sequence[str]], Array]
 """A unit vector for each text."""
@@ -110,11 +109,6 @@ def repeated_share(words: Sequence[str], earlier: Counter[tuple[str, ...]]) -> f
     return 1 - sum(earlier[gram] <= 0 for gram in set(found)) / len(found) if found else 0.0
 
 
-def is_symbolic(text: str) -> bool:
-    """Whether it has the digits and punctuation of data or code, not of prose."""
-    return sum(letter in _SYMBOLS for letter in text) > _SYMBOL_SHARE * len(text.strip())
-
-
 def are_formulaic(passages: Sequence[Sequence[str]]) -> bool:
     """Whether Nodes such as these repeat or open alike as a rule, as records and logs do."""
     repeats, openings = 0, Counter[str]()
@@ -143,32 +137,41 @@ class _TfIdf:
     """Hashed stems and their letter triples. A word's weight is the model's surprise at it
     with no context, which is its inverse frequency in whatever language the model knows."""
 
-    def __init__(self, model: LanguageModel | None) -> None:
-        self._model = model and model.with_options(recency=False)
+    def __init__(self, model: LanguageModel) -> None:
+        self._model = model.with_options(recency=False)
         self._weights: dict[str, float] = {}
 
     def __call__(self, texts: Sequence[str]) -> Array:
         words = [words_of(text)[-2000:] for text in texts]
         self._weigh({word for listed in words for word in listed})
-        vectors = np.zeros((len(texts), _FEATURES), np.float32)
-        for vector, listed in zip(vectors, words, strict=True):
-            for word in listed:
-                positions, shares = _features(word)
-                vector[positions] += self._weights[word] * shares
-        vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-9)
-        return vectors
+        return _bags(words, self._weights.__getitem__)
 
     def _weigh(self, words: set[str]) -> None:
-        new = sorted(words - self._weights.keys())
-        if self._model is None:  # a server's model cannot be asked, and rare words are long
-            nats = [_COMMON_NATS + len(word) * bool(content_words(word)) for word in new]
-            self._weights.update(zip(new, np.minimum(nats, _MOST_NATS) ** 2, strict=True))
-        elif new:
+        if new := sorted(words - self._weights.keys()):
             spaced = Texts.of([f" {word[:32]}" for word in new])
             docs, oov, _ = self._model.tokenizer.encode(Framed(spaced))
-            logs = sums_between(self._model.log_probs(docs), docs.offsets, np.float64)
-            weights = np.where(oov, _MOST_NATS, np.minimum(-logs, _MOST_NATS)) ** 2
+            nats = -sums_between(self._model.log_probs(docs), docs.offsets, np.float64)
+            weights = np.where(oov, _MOST_NATS, np.minimum(nats, _MOST_NATS)) ** 2
             self._weights.update(zip(new, weights.tolist(), strict=True))
+
+
+def _tfidf_by_length(texts: Sequence[str]) -> Array:
+    """For a model on a server, which cannot be asked for its surprise. Rare words are long."""
+
+    def weight(word: str) -> float:
+        return min(_MOST_NATS, _COMMON_NATS + len(word) * bool(content_words(word))) ** 2
+
+    return _bags([words_of(text)[-2000:] for text in texts], weight)
+
+
+def _bags(words: Sequence[Sequence[str]], weight: Callable[[str], float]) -> Array:
+    vectors = np.zeros((len(words), _FEATURES), np.float32)
+    for vector, listed in zip(vectors, words, strict=True):
+        for word in listed:
+            positions, shares = _features(word)
+            vector[positions] += weight(word) * shares
+    vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-9)
+    return vectors
 
 
 @lru_cache(1 << 14)
@@ -186,12 +189,20 @@ def open_embedder(name: object, model: LanguageModel | None) -> NamedEmbedder:
     if callable(name):
         return NamedEmbedder("custom", name)
     if name == "tfidf":
-        return NamedEmbedder("tfidf", _TfIdf(model))
+        return NamedEmbedder("tfidf", _TfIdf(model) if model else _tfidf_by_length)
     if not (isinstance(name, str) and name.startswith("hf:")):
         raise OptionError(f"--embedder takes tfidf or hf:NAME, not {name!r}")
-    with needing_extra("neural", f"--embedder {name}"):
+    with _loading:
+        return _pretrained_embedder(name)
+
+
+@cache
+def _pretrained_embedder(name: str) -> NamedEmbedder:
+    with needing_extra("neural", f"the embedder {name!r}, unlike tfidf,"):
         from tallylm.models.neural.pretrained import sentence_embedder
-    return NamedEmbedder(name, sentence_embedder(name.removeprefix("hf:")))
+    embedder = NamedEmbedder(name, sentence_embedder(name.removeprefix("hf:")))
+    embedder(["a"])  # its tokenizer changes its own settings on first use
+    return embedder
 
 
 def open_checker(name: object) -> Checker | None:

@@ -19,6 +19,7 @@ from tallylm.decoding.regulators.embedders import Anchor, Embedder, content_word
 from tallylm.decoding.regulators.settings import Regulation
 
 _RESIDUE_NODES, _ANCHOR_NODES = 5, 3  # the last Nodes over which E and S are taken
+_STALL_NODES = 3
 _RISE = 0.02  # the least growth of δ or E that counts as drift
 _UNANCHORED_SLACK = 1.25  # loosens WDT's limit when there are no anchors
 _GPT2_NATS = 10.8  # the log of the vocabulary for which h_min and h_max are given
@@ -40,6 +41,7 @@ class Measure(NamedTuple):
     truths: Array | None = None  # of each anchor
     heads: Array | None = None  # [heads, keys]
     whole: bool = True  # a scrap of a few words tells nothing of the topic
+    prose: bool = True  # nor does a list, data or code, or the line that leads into one
 
 
 @dataclass
@@ -56,6 +58,7 @@ class Signals:
     r: float | None = None  # how alike the attention heads are
     q: float | None = None  # how like themselves one Node earlier
     redundancy: Array | None = None  # each head's mean cosine with the others
+    progress: float = 0.0  # the mean fall in δ over the last Nodes, which only the note's WAY tests
     alt: int = 1  # a sign that turns when an anchor's truth flips
     w: float = 0.0  # the coupler: δ times the progress toward the request, plus φ alt
     gain: float = 0.0  # |w| squashed to below 1; it tightens the limits
@@ -88,17 +91,22 @@ def assess(
     margin = 0.0 if settings.literal else _RISE
     drifts = last is not None and now.delta > last.delta + margin
     strays = last is not None and now.e > last.e + margin
-    risky = measure.whole and (settings.literal or now.delta > settings.risk)
-    now.chi = risky * (drifts + strays) + (measure.repeat or measure.contradiction)
-    loses_hold = (drifts or strays) if settings.literal else risky or (drifts and strays)
-    stalls = progress < settings.eta_prog if settings.literal else measure.repeat
+    risky = measure.whole and measure.prose and (settings.literal or now.delta > settings.risk)
+    if settings.literal:
+        falls = -np.diff([each.delta for each in (*kept[-_STALL_NODES:], now)])
+        now.progress = float(falls.clip(0).mean()) if last else settings.zeta_min
+        stalls, loses_hold = now.progress < settings.eta_prog, drifts or strays
+    else:
+        stalls, loses_hold = measure.repeat, measure.prose and (risky or (drifts and strays))
+    faulty = measure.contradiction or (measure.repeat and not settings.literal)
+    now.chi = risky * (drifts + strays) + (faulty and measure.prose)
     alike = now.r is not None and now.r > settings.rho_wai
     fires = {
         "wri": bool(goal.anchors) and now.s < now.tau and loses_hold,
         "wai": alike and now.q is not None and now.q < settings.sigma_wai,
         "way": stalls and not measure.contradiction,
         "wdt": risky and now.d > mu * (1 - settings.gamma_wdt * now.gain),
-        "wtf": last is not None and now.chi + last.chi >= 3,
+        "wtf": last is not None and now.chi + last.chi >= 3 and measure.prose,
     }
     now.fired = [gate for gate in settings.gates if fires[gate]]
     return now
@@ -179,11 +187,12 @@ def flatness(settings: Regulation, signals: Signals | None) -> float:
 
 
 def wanted_entropy(
-    settings: Regulation, w: float, anchored: bool, now: float, vocabulary: int
+    settings: Regulation, stall: Signals, anchored: bool, now: float, vocabulary: int
 ) -> float:
     """H*: the entropy at which to retry a repeat. `now` is that of the next token."""
     scale = min(1.0, math.log(vocabulary) / _GPT2_NATS)
-    step = settings.xi * settings.eta_prog * (1 + settings.gamma_way * abs(w))
+    step = settings.xi * (settings.eta_prog - stall.progress)
+    step *= 1 + settings.gamma_way * abs(stall.w)
     raised = now + step if anchored else 0.0
     return min(settings.h_max * scale, max(settings.h_min * scale, raised))
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from tallylm._base.errors import require
 from tallylm.decoding.generation import Reshape
-from tallylm.decoding.regulators.regulator import regulator_for
 from tallylm.decoding.regulators.settings import Regulation
+from tallylm.decoding.regulators.setup import regulator_for
 from tallylm.decoding.regulators.trace import Record, write_trace
 from tallylm.models.neural.causal import Follower
 from tallylm.models.neural.hugging_face import NetworkReader, context_of, rope_settings

@@ -1,37 +1,26 @@
 """Writing one Node: tokens up to the end of a sentence.
 
-A `Pen` draws the tokens. The gates shape them through a `Steering`, which may boost anchors, ban
-the openings that failed, and *pump* the first tokens: draw them at a raised entropy.
+A `Pen` draws the tokens from a `TokenWriter`, and the gates shape them through a `Steering`.
 """
 
-import math
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import numpy as np
-
-from tallylm._base.arrays import Array
-from tallylm.decoding import Sampling
-from tallylm.decoding.generation import Dry, Reshape
+from tallylm.decoding.generation import Reshape
 from tallylm.decoding.regulators.embedders import (
     FEWEST_WORDS,
     MOST_WORDS,
     REPEATED_SHARE,
-    Anchor,
     repeated_share,
-    stems_of,
     words_of,
 )
-from tallylm.decoding.remote.writer import Pieces
-from tallylm.text.documents import Texts
-from tallylm.text.tokenizers import Framed, Tokenizer
+from tallylm.decoding.regulators.spelling import Pieces, Spelling
+from tallylm.decoding.regulators.steering import Steering
+from tallylm.text.tokenizers import Tokenizer
 
-_PUMPED_TOKENS, _PUMP_POOL = 3, 200
-_BARRED = 1e4  # nats; finite, so that a model with nothing else to say still has a token
-_NO_REPEAT = Sampling(dry=8.0, dry_allowed=2)
 _MOST_WORDLESS = 48  # tokens in a row that start no word
 _ENDED = re.compile(r"(?<!\b[A-Z])(?<!\b(?:Mr|Dr|St|vs))(?<!\bMrs)[.!?…।] ?[\"'”’)\]*]*$")
 _ENDED_AT_ONCE = re.compile(r"(?:\n|[。！？][」』”）]?)$")
@@ -40,9 +29,11 @@ _ENDED_AT_ONCE = re.compile(r"(?:\n|[。！？][」』”）]?)$")
 class TokenWriter(Protocol):
     """A `Continuation`, or whatever else can draw, push and rewind."""
 
-    tokenizer: Tokenizer
     tokens: list[int]  # the context, then what was pushed
     stops: Collection[int]
+
+    @property
+    def tokenizer(self) -> Tokenizer | Pieces: ...
 
     @property
     def state(self) -> Any:
@@ -61,12 +52,17 @@ class Node:
     tokens: list[int] = field(default_factory=list)
     text: str = ""
     opening: tuple[int, str] | None = None  # its first token that is not white space
+    lead: int = 0  # the tokens before that
     stuck: bool = False  # it went round and round without a new word
     end_token: int | None = None  # the model's end of text, if that follows
 
     @property
     def stop(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def from_opening(self) -> list[int]:
+        return self.tokens[self.lead :] if self.opening else []
 
 
 def ends_node(text: str, following: str) -> bool:
@@ -76,112 +72,6 @@ def ends_node(text: str, following: str) -> bool:
     closes = _ENDED.search(text[-10:]) or _ENDED_AT_ONCE.search(text[-2:])
     least = FEWEST_WORDS if closes else MOST_WORDS
     return len(text) >= least and len(words_of(text)) >= least
-
-
-class Spelling:
-    """How a tokenizer starts words."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self.by_letters = tokenizer.by_letters
-        self.repeats = Dry(tokenizer, _NO_REPEAT, across_lines=True)
-
-    def tokens_of(self, text: str) -> list[int]:
-        if isinstance(self._tokenizer, Pieces):
-            return self._tokenizer.tokens_of(text)
-        docs = self._tokenizer.encode(Framed(Texts.of([text]))).documents
-        tokens: list[int] = docs.tokens.tolist()
-        return tokens
-
-    def word(self, text: str) -> list[int]:
-        """As it stands after another word. Letter by letter, that is with its space."""
-        tokens = self.tokens_of(" " + text)
-        return [] if self._tokenizer.unknown in tokens else tokens
-
-    def variants(self, token: int, text: str) -> set[int]:
-        """The token, and the same word with and without a space in front."""
-        spelled = (self.tokens_of(lead + text.strip()) for lead in ("", " "))
-        return {token, *(tokens[0] for tokens in spelled if len(tokens) == 1)}
-
-
-@dataclass
-class Steering:
-    """How the gates shape the tokens of one Node."""
-
-    spelling: Spelling
-    boost: float = 0.0
-    anchors: Sequence[Anchor] = ()
-    banned: set[int] = field(default_factory=set)
-    pump: Callable[[float, int], float] | None = None  # H*, from the entropy and the vocabulary
-    backward: bool = False
-    bars_repeats: bool = False
-    temperatures: Array | None = None
-    entropy: float | None = None  # what the pump last reached
-    _spelled: dict[Anchor, list[int]] = field(default_factory=dict)
-
-    @property
-    def shapes_tokens(self) -> bool:
-        return bool(self.boost and self.anchors) or bool(self.banned or self.pump)
-
-    def for_token(
-        self, text: str, since_opening: int, history: Sequence[int]
-    ) -> tuple[Reshape | None, bool]:
-        """What shapes the token after `text`, and whether to draw from just what that gives."""
-        changes: dict[int, float] = {}
-        if self.boost and self.anchors:
-            stems = stems_of(text)
-            self.anchors = [anchor for anchor in self.anchors if not anchor.stands_in(stems)]
-            boosted = (self._next_of(anchor, history) for anchor in self.anchors)
-            changes = {token: self.boost for token in boosted if token is not None}
-        if self.bars_repeats:
-            tokens, nats = self.spelling.repeats.penalties(history)
-            changes |= dict(zip(tokens.tolist(), (-nats).tolist(), strict=True))
-        if not since_opening:
-            changes |= dict.fromkeys(self.banned, -_BARRED)
-        in_first_word = len(text.split()) <= 1 and not (since_opening and text[-1].isspace())
-        opening = in_first_word if self.spelling.by_letters else since_opening < _PUMPED_TOKENS
-        pumped = self.pump is not None and opening
-
-        def reshape(logs: Array) -> Array:
-            logs = logs.copy()
-            logs[list(changes)] += list(changes.values())
-            return self._pumped(logs) if pumped else logs
-
-        return reshape if changes or pumped else None, pumped
-
-    def _next_of(self, anchor: Anchor, history: Sequence[int]) -> int | None:
-        if anchor not in self._spelled:
-            self._spelled[anchor] = self.spelling.word(anchor.text)
-        tokens = self._spelled[anchor]
-        if not self.spelling.by_letters:
-            return tokens[0] if tokens else None
-        begun = (size for size in range(len(tokens) - 1, 0, -1) if history[-size:] == tokens[:size])
-        return next((tokens[size] for size in begun), None)
-
-    def _pumped(self, logs: Array) -> Array:
-        assert self.pump
-        wanted = self.pump(entropy_of(logs), len(logs))
-        pool = np.argpartition(-logs, min(_PUMP_POOL, len(logs)) - 1)[:_PUMP_POOL]
-        heated = logs[pool] / temperature_for(logs[pool], wanted, self.backward)
-        self.entropy, shaped = entropy_of(heated), np.full(len(logs), -np.inf)
-        shaped[pool] = heated
-        return shaped
-
-
-def entropy_of(logs: Array) -> float:
-    weights = np.exp(logs - logs.max())
-    probs = weights[weights > 0] / weights.sum()
-    return float(-(probs * np.log(probs)).sum())
-
-
-def temperature_for(logs: Array, entropy: float, backward: bool = False) -> float:
-    """By bisection. The note's five steps run `backward`, away from the entropy that it wants."""
-    low, high = math.log(0.01), math.log(10)
-    for _ in range(5 if backward else 20):
-        middle = (low + high) / 2
-        too_high = entropy_of(logs / math.exp(middle)) > entropy
-        low, high = (low, middle) if too_high != backward else (middle, high)
-    return math.exp((low + high) / 2)
 
 
 class Pen:
@@ -200,11 +90,11 @@ class Pen:
         return len(self.writer.tokens) - self._context
 
     def write(self, steering: Steering, capacity: int) -> Node:
-        node, since_opening, wordless = Node(self.length), 0, 0
+        node, wordless = Node(self.length), 0
         if self._held and steering.shapes_tokens:
             self.go_back(self.length, self._before)
         while len(node.tokens) < capacity:
-            token, piece = self._held or self._draw(steering, node.text, since_opening)
+            token, piece = self._held or self._draw(steering, node)
             self._held = token, piece
             node.end_token = token if token in self.writer.stops else None
             inside_word = piece[:1].isalnum() and node.text[-1:].isalnum() and piece < "\u0e00"
@@ -221,8 +111,7 @@ class Pen:
             node.tokens.append(token)
             node.text += piece
             if not node.opening and piece.strip():
-                node.opening = token, piece
-            since_opening += bool(node.opening)
+                node.opening, node.lead = (token, piece), len(node.tokens) - 1
         self._before = self._before[-200:] + node.text
         return node
 
@@ -239,9 +128,10 @@ class Pen:
         self._before, self._held = before, None
         self._print = self.writer.tokenizer.printer(before[-200:])
 
-    def _draw(self, steering: Steering, text: str, since_opening: int) -> tuple[int, str]:
+    def _draw(self, steering: Steering, node: Node) -> tuple[int, str]:
         if steering.shapes_tokens:
-            token = self.writer.draw(*steering.for_token(text, since_opening, self.writer.tokens))
+            written = self.writer.tokens[self._context :]
+            token = self.writer.draw(*steering.for_token(node, written))
         else:
             token = self.writer.draw()
         return token, "" if token in self.writer.stops else self._print(token)

@@ -1,41 +1,31 @@
-"""The regulators' loop: write a Node, run the gates, and keep it or roll back.
-
-`regulator_for` sets a `Regulator` up for a model and a request, and calibrates its thresholds.
-"""
+"""The regulators' loop: write a Node, run the gates, and keep it or roll back."""
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator
 from contextlib import closing
-from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from tallylm._base import progress
-from tallylm.decoding import Sampling
-from tallylm.decoding.generation import Continuation, opening_tokens
-from tallylm.decoding.regulators import embedders, gates
+from tallylm.decoding.regulators import gates
 from tallylm.decoding.regulators.embedders import (
     FEWEST_WORDS,
-    REPEATED_SHARE,
     Checker,
     Embedder,
-    anchors_of,
-    are_formulaic,
     grams,
-    is_symbolic,
-    open_checker,
-    open_embedder,
-    repeated_share,
     words_of,
 )
 from tallylm.decoding.regulators.gates import Goal, Measure, Signals
-from tallylm.decoding.regulators.nodes import Node, Pen, Spelling, Steering, TokenWriter
-from tallylm.decoding.regulators.settings import MINILM, Regulation
+from tallylm.decoding.regulators.layout import Form, Layout, is_symbolic
+from tallylm.decoding.regulators.nodes import Node, Pen
+from tallylm.decoding.regulators.repeats import data_repeats, list_repeats, prose_repeats
+from tallylm.decoding.regulators.settings import Regulation
+from tallylm.decoding.regulators.spelling import Spelling
+from tallylm.decoding.regulators.steering import Steering
 from tallylm.decoding.regulators.trace import Trace
-from tallylm.interface import Attends, LanguageModel
+from tallylm.interface import Attends
 
 _BUDGET = 2.5  # tokens that may be generated for each one of the limit
 _USUAL_LENGTH = 256  # tokens
@@ -43,13 +33,11 @@ _RETRIES = 2  # at one position
 _REACH = 3  # the most Nodes that a rollback drops
 _ASK_AFTER = 2  # recoveries by WTF, after which the user is told what keeps getting lost
 _CONTRADICTED = -0.8  # on the checker's scale from -1 to 1
-_CYCLIC_SHARE = 0.6  # of the 4-grams within a Node of data or code, above which it repeats
+_RESERVE = 0.25  # of the limit: what retries of drift leave of the budget, for those of repeats
+_RECENT = 32  # the Nodes that are searched for a cycle or a rewording
+_REPEAT_IN_RETRY, _REPEAT_LATER = 2, 4  # the longest repeat, in tokens, once WAY has fired
+_ENDLESS = 64  # Nodes of data that go round, after which a text with no limit is ended
 _BRIDGE_TOKENS = 60
-_BRIDGE_REQUEST = (
-    "Request: {request}\n\nAnswer so far: {answer}\n\n"
-    "In one sentence, say how the last sentence of that answer bears on the request."
-)
-_SAMPLED, _SAMPLED_FROM_NETWORKS = (12, 256), (4, 128)  # passages, and the most tokens in a Node
 
 
 Bridge = Callable[[str, int], tuple[str, int]]
@@ -62,14 +50,8 @@ class _Attempt:
     signals: Signals
     number: int  # in the trace
     grams: list[tuple[str, ...]]
-
-
-@dataclass
-class _Position:
-    """What was tried after the same kept Nodes."""
-
-    attempts: list[_Attempt] = field(default_factory=list)
-    banned: set[int] = field(default_factory=set)
+    form: Form
+    layout: Layout  # after it
 
 
 @dataclass
@@ -84,16 +66,18 @@ class Regulator:
     bridge: Bridge | None
     trace: Trace
     formulaic: bool = False  # the model writes records or the like, whose repeats are no fault
+    binding_stops: Collection[int] = ()  # a Node that ends in one of these is never dropped
     assess: Callable[..., Signals] = gates.assess
 
     def __post_init__(self) -> None:
         self.kept: list[_Attempt] = []
         self.end_token: int | None = None  # if the model ended the text itself
-        self._positions = [_Position()]  # one more than the kept Nodes
+        self._tried: list[list[_Attempt]] = [[]]  # at each position: one more than the kept Nodes
+        self._opening_layout = Layout().after(self.before[-10_000:])
         self._grams = Counter[tuple[str, ...]]()
         self._spelling = Spelling(self.pen.writer.tokenizer)
         self._yielded = self._rollbacks = self._recoveries = 0
-        self._tightening, self._only_repeats = 1.0, False
+        self._tightening, self._only_repeats, self._has_looped = 1.0, False, False
         state, watched = self.pen.writer.state, "wai" in self.settings.gates or self.settings.bbam
         self._heads = state if watched and isinstance(state, Attends) else None
 
@@ -104,7 +88,7 @@ class Regulator:
     def run(self, limit: int | None) -> Generator[Node, None, None]:
         """Yield each Node once no rollback can reach it."""
         self._limit = sys.maxsize if limit is None else limit
-        steering, reason = Steering(self._spelling), None
+        steering, reason = self._steering(), None
         try:
             while not (reason := self._reason_to_stop()):
                 steering = self._step(steering)
@@ -120,7 +104,7 @@ class Regulator:
     def _settled(self) -> int:
         """How many Nodes are final. WTF goes back to the closest of the last, and never past it."""
         kept = self.kept
-        if "wtf" not in self.settings.gates or not kept:
+        if "wtf" not in self.settings.gates or not (kept and kept[-1].signals.measure.prose):
             return len(kept)
         reachable = range(max(1, self._yielded, len(kept) - _REACH + 1), len(kept) + 1)
         return min(reversed(reachable), key=lambda at: kept[at - 1].signals.delta)
@@ -157,7 +141,7 @@ class Regulator:
 
     def _step(self, steering: Steering) -> Steering:
         """Try one Node. Return how to steer the next."""
-        settings, pen, here = self.settings, self.pen, self._positions[-1]
+        settings, pen, tried = self.settings, self.pen, self._tried[-1]
         if self._heads:
             last = self.kept[-1].signals if self.kept else None
             self._heads.steer_heads(steering.temperatures, gates.flatness(settings, last))
@@ -165,38 +149,49 @@ class Regulator:
         if not node.tokens:
             if self.kept or not self._keep_best():
                 self.end_token = node.end_token
-            return Steering(self._spelling)
+            return self._steering()
         attempt = self._attempt(node, entropy=steering.entropy)
-        here.attempts.append(attempt)
+        tried.append(attempt)
         signals, self._tightening = attempt.signals, 1.0
-        for gate in (gate for gate in ("wtf", "way", "wdt") if gate in signals.fired):
-            if gate == "wdt" and self._spare(node) >= 0 and self._bridged(attempt):
+        for gate in filter(partial(self._may_drop, attempt), ("wtf", "way", "wdt")):
+            if gate == "wdt" and self._bridged(attempt):
                 return self._after(self.kept[-1].signals)
-            if gate != "way" and self._spare(node) < 0:  # a text that drifts beats a short one
-                continue
             if gate == "wtf" and (target := self._recovery_point(attempt)) is not None:
                 return self._recover(attempt, target)
-            if len(here.attempts) <= _RETRIES or settings.literal:
+            if len(tried) <= _RETRIES or settings.literal:
                 return self._retry(attempt, gate, len(self.kept))
             self.trace.act(attempt.number, "drop", gate, len(self.kept))
             self._roll_back(len(self.kept))
             self._only_repeats = not self._keep_best()
             return steering if self._only_repeats else self._after(self.kept[-1].signals)
         self._keep(attempt)
+        if self._limit == sys.maxsize and len(self.kept) >= _ENDLESS:
+            self._only_repeats = all("way" in each.signals.fired for each in self.kept[-_ENDLESS:])
         return self._after(signals)
 
-    def _spare(self, node: Node) -> int:
-        """What would be left of the budget if the text were written again from this Node on."""
-        return self._budget - self.pen.generated - (self._horizon - node.start)
+    def _may_drop(self, attempt: _Attempt, gate: str) -> bool:
+        if gate not in attempt.signals.fired or attempt.node.end_token in self.binding_stops:
+            return False
+        if gate != "way":
+            return self._can_spare(attempt.node)  # a text that drifts beats a short one
+        if attempt.form is Form.DATA:  # if a retry finds no way out, it repeats with reason
+            return len(self._tried[-1]) == 1 and self._can_spare(attempt.node)
+        return not self.settings.literal  # the note's WAY only heats what follows
+
+    def _can_spare(self, node: Node) -> bool:
+        """Whether the budget allows for writing the text again from this Node on."""
+        needed = (1 + _RESERVE) * self._horizon - node.start
+        return self.pen.generated + needed <= self._budget
 
     def _attempt(self, node: Node, entropy: float | None = None, heads: bool = True) -> _Attempt:
-        words = words_of(node.text)
-        whole = len(words) >= FEWEST_WORDS
+        whole, (layout, form) = len(words_of(node.text)) >= FEWEST_WORDS, self._read(node)
+        prose = self.settings.literal or not (form or node.text.rstrip().endswith(":"))
         embedding = self.embedder([node.text.strip()])[0]
-        measure = Measure(node.text, embedding, self._repeats(node, words), whole=whole)
+        repeat = not self.formulaic and (node.stuck or self._repeats(node.text, form))
+        measure = Measure(node.text, embedding, repeat, whole=whole, prose=prose)
         if self._heads and heads:
             measure = measure._replace(heads=self._heads.attention(self.settings.literal))
-        if self.checker and whole:
+        if self.checker and whole and prose:
             claims = [anchor.text for anchor in self.goal.anchors]
             truths = self.checker([self.request, *[node.text] * len(claims)], [node.text, *claims])
             contradicts = bool(self.request and truths[0] < _CONTRADICTED)
@@ -205,28 +200,36 @@ class Regulator:
         signals = self.assess(
             self.settings, self.goal, kept, measure, self._tightening, self._rollbacks
         )
-        number = self.trace.add(len(self.kept), node, signals, entropy)
-        earlier = words_of(self.kept[-1].node.text)[-3:] if self.kept else []
-        return _Attempt(node, signals, number, list(grams(earlier + words)))
+        number = self.trace.add(len(self.kept), node, signals, entropy, form.name.lower())
+        earlier = self.kept[-1].signals.stems[-3:] if self.kept else []
+        phrases = [] if form else list(grams(earlier + signals.stems))  # prose may quote the rest
+        return _Attempt(node, signals, number, phrases, form, layout)
 
-    def _repeats(self, node: Node, words: list[str]) -> bool:
-        """Data and code share most of their words from line to line, so only a cycle counts."""
-        if self.formulaic:
-            return False
-        if is_symbolic(node.text):
-            copies = sum(each.node.text.strip() == node.text.strip() for each in self.kept[-8:])
-            return node.stuck or copies >= 2 or repeated_share(words, Counter()) > _CYCLIC_SHARE
-        return node.stuck or repeated_share(words, self._grams) > REPEATED_SHARE
+    @property
+    def _layout(self) -> Layout:
+        return self.kept[-1].layout if self.kept else self._opening_layout
+
+    def _read(self, node: Node) -> tuple[Layout, Form]:
+        layout, form = self._layout.read(node.text)
+        return layout, form or (Form.DATA if is_symbolic(node.text) else Form.PROSE)
+
+    def _repeats(self, text: str, form: Form) -> bool:
+        recent = self.kept[-_RECENT:]
+        if form is Form.PROSE:
+            prose = [each.node.text for each in recent if each.form is Form.PROSE]
+            return prose_repeats(text, prose, self._grams)
+        before = "".join(each.node.text for each in recent)
+        return (list_repeats if form is Form.LIST else data_repeats)(text, before)
 
     def _keep(self, attempt: _Attempt) -> None:
         self.kept.append(attempt)
-        self._positions.append(_Position())
+        self._tried.append([])
         self._grams.update(attempt.grams)
         self.end_token = attempt.node.end_token
 
     def _keep_best(self) -> bool:
         """Put back the closest Node that was tried here and does not repeat, if there is one."""
-        fresh = [each for each in self._positions[-1].attempts if not each.signals.measure.repeat]
+        fresh = [each for each in self._tried[-1] if not each.signals.measure.repeat]
         if fresh:
             best = min(fresh, key=lambda each: (not each.signals.measure.whole, each.signals.delta))
             self.pen.go_back(best.node.start, self._text() + best.node.text, best.node.tokens)
@@ -238,34 +241,44 @@ class Regulator:
         """To just before the Node at `position`. Bans and budgets stay."""
         for attempt in self.kept[position:]:
             self._grams.subtract(attempt.grams)
-        del self.kept[position:], self._positions[position + 1 :]
+        del self.kept[position:], self._tried[position + 1 :]
         self.pen.go_back(self.kept[-1].node.stop if self.kept else 0, self._text())
         self._rollbacks += 1
 
+    def _steering(self) -> Steering:
+        """A model that has looped will loop again, and barring that is cheaper than retries."""
+        steering = Steering(self._spelling, self._layout, self.formulaic, self.settings.literal)
+        if self.before:  # an answer may well end where it began to loop, but not a continuation
+            steering.stops = self.pen.writer.stops
+        if self._has_looped and self.settings.bar_repeats and self._layout.form is Form.PROSE:
+            steering.repeats = self._spelling.repeats_beyond(_REPEAT_LATER)
+        return steering
+
     def _after(self, signals: Signals, armed: bool = False) -> Steering:
-        """What WRI and WAI ask of the Node after this one."""
-        settings, steering = self.settings, Steering(self._spelling)
+        """What WRI, WAI and WAY ask of the Node after this one."""
+        settings, steering = self.settings, self._steering()
         if "wri" in signals.fired or (armed and "wri" in settings.gates):
             steering.boost = gates.anchor_boost(settings, signals)
             steering.anchors = self.goal.anchors if settings.literal else signals.missing
         if "wai" in signals.fired:
             steering.temperatures = gates.head_temperatures(settings, signals)
+        if "way" in signals.fired and signals.measure.prose:
+            anchored = bool(self.goal.anchors)
+            steering.pump = partial(gates.wanted_entropy, settings, signals, anchored)
         return steering
 
     def _retry(self, failed: _Attempt, gate: str, position: int) -> Steering:
-        settings, here = self.settings, self._positions[position]
         self.trace.act(failed.number, "drop", gate, position)
-        opening = (*self.kept, failed)[position].node.opening
-        here.banned |= self._spelling.variants(*opening) if opening else set(failed.node.tokens[:1])
         self._roll_back(position)
         steering = self._after(failed.signals, armed=gate != "way")
-        structured = self.formulaic or is_symbolic(failed.node.text)  # its opening is syntax
-        steering.banned = set() if structured and not failed.signals.measure.repeat else here.banned
-        steering.backward = settings.literal
-        if "way" in failed.signals.fired:
-            anchored = bool(self.goal.anchors)
-            steering.pump = partial(gates.wanted_entropy, settings, failed.signals.w, anchored)
-            steering.bars_repeats = settings.bar_repeats
+        steering.failed = [each.node for each in self._tried[position]]
+        repeated = sum(each.signals.measure.repeat for each in self._tried[position])
+        # An unlikely word is still a word, but an unlikely letter is a misspelling.
+        steering.is_last_resort = repeated >= _RETRIES and not self._spelling.by_letters
+        steering.is_data |= failed.form is Form.DATA
+        if "way" in failed.signals.fired and self.settings.bar_repeats:
+            self._has_looped |= failed.form is Form.PROSE
+            steering.repeats = self._spelling.repeats_beyond(_REPEAT_IN_RETRY)
         return steering
 
     def _recovery_point(self, failed: _Attempt) -> int | None:
@@ -277,8 +290,8 @@ class Regulator:
             for position in reachable
             if literal
             or (
-                len(self._positions[position].attempts) <= _RETRIES
-                and self._spare(nodes[position].node) >= 0
+                len(self._tried[position]) <= _RETRIES
+                and self._can_spare(nodes[position].node)
                 and nodes[position].node.opening  # a bridge has none, and stays with its jump
             )
         ]
@@ -300,7 +313,7 @@ class Regulator:
         """Keep a jump if the model can tie it to the request, in a sentence that is near both."""
         settings, pen, signals = self.settings, self.pen, jump.signals
         capacity = min(self._limit - pen.length, self._budget - pen.generated, _BRIDGE_TOKENS)
-        tried = len(self._positions[-1].attempts) > 1
+        tried = len(self._tried[-1]) > 1
         fits = jump.node.end_token is None and capacity >= 2 * FEWEST_WORDS
         if tried or not (self.bridge and settings.bridges and fits):
             return False
@@ -318,12 +331,12 @@ class Regulator:
         if closer and sound and new.w < settings.theta_c / 2:
             self.trace.act(attempt.number, "bridge", "wdt")
             pen.go_back(pen.length, self._text() + text, node.tokens)
-            self._positions[-1].attempts.append(attempt)
+            self._tried[-1].append(attempt)
             self._keep(attempt)
             return True
         self.trace.act(attempt.number, "failed bridge", "wdt")
         self._grams.subtract(self.kept.pop().grams)
-        self._positions.pop()
+        self._tried.pop()
         return False
 
     def _text(self, with_before: bool = True) -> str:
@@ -331,73 +344,3 @@ class Regulator:
         nodes = self.kept[-8:]
         lead = self.before if with_before and len(nodes) == len(self.kept) else ""
         return lead + "".join(attempt.node.text for attempt in nodes)
-
-
-def regulator_for(
-    model: LanguageModel | None,
-    writer: TokenWriter,
-    request: str,
-    chat: bool,
-    settings: Regulation,
-    anchors: Sequence[str],
-    facts: dict[str, Any],
-    earlier: Sequence[str] = (),
-) -> Regulator:
-    """`model` is None if it is on a server. `facts` go into the trace's header."""
-    pretrained = model is None or model.pretrained
-    embedder = open_embedder(settings.embedder or (MINILM if pretrained else "tfidf"), model)
-    calibrates = embedder.name != MINILM and None in (settings.delta_risk, settings.mu_wdt)
-    samples = calibrates and not pretrained
-    sampled = list(_sampled_passages(model, request)) if model and samples else []
-    if formulaic := bool(sampled) and are_formulaic(sampled):
-        progress.notice("This model's text repeats by nature, as records do; WRI and WAY are off.")
-        settings = replace(settings, gates=set(settings.gates) - {"wri", "way"})
-    if calibrates:
-        if settings.good_text is not None or pretrained:
-            limits = _thresholds_on(embedder, settings.good_text)
-        else:
-            lead = [request] if request.strip() else []
-            limits = gates.thresholds(embedder, ([*lead, *texts] for texts in sampled))
-        settings = settings.calibrated(*limits)
-    goal = Goal(embedder([request])[0] if request.strip() else None, anchors_of(request, anchors))
-    if earlier:
-        goal = goal._replace(others=list(embedder(earlier)))
-    if not goal.anchors and "wri" in settings.gates:
-        progress.notice("The prompt gives no anchors, so WRI is off; --anchor TEXT sets some.")
-    header = facts | {"embedder": embedder.name, "profile": settings.profile}
-    header |= {"settings": settings.numbers(), "prompt": request, "chat": chat}
-    trace = Trace(header | {"anchors": [anchor.text for anchor in goal.anchors]})
-    before = "" if chat else request
-    bridge = partial(bridge_from, partial(_aside, model), request) if chat and model else None
-    checker, pen = open_checker(settings.checker), Pen(writer, before)
-    return Regulator(
-        settings, pen, request, before, goal, embedder, checker, bridge, trace, formulaic
-    )
-
-
-@lru_cache(8)
-def _thresholds_on(embedder: Embedder, text: str | None) -> tuple[float, float]:
-    passages = embedders.built_in_passages() if text is None else embedders.passages_in(text)
-    return gates.thresholds(embedder, passages)
-
-
-def _sampled_passages(model: LanguageModel, request: str) -> Iterator[list[str]]:
-    """Text to calibrate on. A small model always wanders, so it is held to its usual distances."""
-    passages, capacity = _SAMPLED_FROM_NETWORKS if isinstance(model.start(), Attends) else _SAMPLED
-    for seed in range(passages):
-        pen = _pen(model, request, False, Sampling(), seed)
-        yield [pen.sentence(capacity)[0] for _ in range(embedders.PASSAGE_NODES - 1)]
-
-
-def bridge_from(ask: Bridge, request: str, answer: str, capacity: int) -> tuple[str, int]:
-    """`ask` gives the first sentence of the model's reply to a prompt."""
-    return ask(_BRIDGE_REQUEST.format(request=request[-1000:], answer=answer.strip()), capacity)
-
-
-def _aside(model: LanguageModel, prompt: str, capacity: int) -> tuple[str, int]:
-    return _pen(model, prompt, True, Sampling(temperature=0), 0).sentence(capacity)
-
-
-def _pen(model: LanguageModel, prompt: str, chat: bool, sampling: Sampling, seed: int) -> Pen:
-    context = opening_tokens(model, prompt, chat)[0][-2048:]
-    return Pen(Continuation(model, context, sampling, seed), "" if chat else prompt)

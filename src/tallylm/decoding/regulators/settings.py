@@ -32,13 +32,15 @@ class Regulation(Options):
     Attributes:
         profile: A named set of settings.
         gates: Some of wri, wai, way, wdt and wtf, or none.
-        embedder: tfidf or hf:NAME. By default MiniLM for hf: models, and else tfidf. Python may
-            give a function from strings to unit vectors.
+        embedder: tfidf or hf:NAME. By default MiniLM for hf: and api: models, and else tfidf.
+            Python may give a function from strings to unit vectors.
         checker: An entailment model, hf:NAME, to notice contradictions. Python may give a function
             from premises and claims to truths from -1 to 1.
         good_text: Calibrate the gates on this text.
         mu_wdt: The distance of a detour. By default 0.65 for MiniLM, and else calibrated.
         delta_risk: The distance of drift. By default 0.60 for MiniLM, and else calibrated.
+        bridges: Let a chat model justify a jump. On by default, but not on a server, where each
+            costs a request with a new prompt.
         constant_w: A number to use in place of the coupler.
 
     Examples:
@@ -84,7 +86,7 @@ class Regulation(Options):
     constant_w: Annotated[float | None, Setting(-1.5, 1.5)] = None
     stop_when_close: Annotated[bool, Setting()] = False
     bbam: Annotated[bool, Setting()] = False
-    bridges: Annotated[bool, Setting()] = True
+    bridges: Annotated[bool | None, Setting()] = None
     bar_repeats: Annotated[bool, Setting()] = True
 
     def check(self) -> None:

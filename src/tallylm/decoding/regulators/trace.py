@@ -50,7 +50,9 @@ class Trace:
         self.records: list[Record] = [{"type": "header", "tallylm_trace": 1, **header}]
         self._began = time.perf_counter()
 
-    def add(self, position: int, node: "Node", now: "Signals", entropy: float | None) -> int:
+    def add(
+        self, position: int, node: "Node", now: "Signals", entropy: float | None, form: str
+    ) -> int:
         """Record an attempt, and return its number."""
         numbers = {"delta": now.delta, "E": now.e, "S": now.s, "R": now.r, "Q": now.q, "d": now.d}
         numbers |= {"W": now.w, "entropy": entropy}
@@ -59,6 +61,7 @@ class Trace:
                 "type": "node",
                 "position": position,
                 "text": node.text,
+                "form": form,
                 "span": [node.start, node.stop],
                 "kept": False,
                 **{name: x if x is None else round(x, 4) for name, x in numbers.items()},

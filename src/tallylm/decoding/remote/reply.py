@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 
 from tallylm._base import progress
 from tallylm.decoding.regulators.nodes import Pen
-from tallylm.decoding.regulators.regulator import Regulator, bridge_from, regulator_for
+from tallylm.decoding.regulators.regulator import Regulator
 from tallylm.decoding.regulators.settings import Regulation
+from tallylm.decoding.regulators.setup import bridge_from, regulator_for
 from tallylm.decoding.regulators.trace import Record
 from tallylm.decoding.remote.client import Cancellation, CancelledError, Chunk, Json
 from tallylm.decoding.remote.turn import Turn, tokens_in
 from tallylm.decoding.remote.writer import RemoteWriter
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")  # the fields that a trace records
+_BINDING = ("tool_calls", "content_filter")  # finish reasons that a retry must not undo
 
 
 class Usage(NamedTuple):
@@ -115,11 +117,9 @@ class Reply:
             writer.finish()
         footer = self.trace[-1]
         kept, dropped = footer["tokens_kept"], footer["tokens_generated"] - footer["tokens_kept"]
-        prompt = 0
-        if writer.usage:  # its last prompt held all of the reply but what it then wrote
-            whole = writer.usage["completion_tokens"] if turn.requests == 1 else kept
-            prompt, kept = max(0, sum(writer.usage.values()) - whole), whole
-        self.usage = Usage(prompt, kept, kept + dropped, turn.requests)
+        counts = writer.usage or {"prompt_tokens": 0, "completion_tokens": kept}
+        kept = counts["completion_tokens"] if turn.requests == 1 and not dropped else kept
+        self.usage = Usage(counts["prompt_tokens"], kept, kept + dropped, turn.requests)
         footer["requests"] = turn.requests
         if "wri" in footer["gates"] and (found := turn.found_abilities) and not found.logprobs:
             footer["gates"]["wri"] = "not applicable"
@@ -137,6 +137,7 @@ def _regulator(
     sampling = {field: request[field] for field in _SAMPLING if field in request}
     facts = {"model": name, "seed": request.get("seed"), "length": turn.limit, "sampling": sampling}
     regulator = regulator_for(None, writer, prompt, turn.is_chat, settings, anchors, facts, earlier)
+    regulator.binding_stops = [writer.pieces.number(x, is_ending=True) for x in _BINDING]
     if turn.is_chat:
         regulator.bridge = partial(bridge_from, partial(_aside, turn), prompt)
     return regulator

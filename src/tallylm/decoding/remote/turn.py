@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tallylm._base import progress
 from tallylm._base.errors import ServerError
+from tallylm.decoding.regulators.spelling import pieces_in
 from tallylm.decoding.remote.client import (
     Cancellation,
     Chunk,
@@ -193,7 +194,7 @@ def tokens_in(chunk: Chunk) -> list[Token]:
             return [token for token in listed if token.text]
     except (LookupError, TypeError, ValueError, AttributeError):
         pass
-    return list(map(Token, re.findall(r"\s*\S+\s*$|\s*\S+|\s+", chunk.text)))
+    return list(map(Token, pieces_in(chunk.text)))
 
 
 def _listed(logprobs: Json) -> list[Token]:

@@ -8,48 +8,18 @@ rollback, the stream is closed, and the next draw asks the server to go on from 
 import random
 import re
 from collections import deque
-from collections.abc import Callable, Collection, Generator, Iterator
-from typing import Any, cast
+from collections.abc import Collection, Generator, Iterator
 
 import numpy as np
 
 from tallylm.decoding.generation import Reshape
+from tallylm.decoding.regulators.spelling import Pieces
 from tallylm.decoding.remote.client import Chunk, Ending, Json
 from tallylm.decoding.remote.turn import Token, Turn, tokens_in
-from tallylm.text.tokenizers import NO_TOKEN
 
 _END_OF_TEXT = re.compile(r"(<\|[\w|]+\|>|</s>|<eos>|<end_of_turn>|<｜.+｜>)?")
-_USUAL_VOCABULARY = 50_000  # the regulators scale their entropies to it, and a server does not say
 _RETRY_TEMPERATURE = 1.0
 _HEATED_TOKENS = 4
-
-
-class Pieces:
-    """The pieces of text that have been seen, numbered as they come. It stands for a tokenizer."""
-
-    by_letters, unknown, end = False, NO_TOKEN, NO_TOKEN
-
-    def __init__(self) -> None:
-        self.texts: list[str] = []
-        self.endings: set[int] = set()  # those that stand for a finish reason
-        self._numbers: dict[tuple[str, bool], int] = {}
-
-    def __len__(self) -> int:
-        return max(_USUAL_VOCABULARY, len(self.texts))
-
-    def number(self, text: str, is_ending: bool = False) -> int:
-        number = self._numbers.setdefault((text, is_ending), len(self.texts))
-        if number == len(self.texts):
-            self.texts.append(text)
-        if is_ending:
-            self.endings.add(number)
-        return number
-
-    def tokens_of(self, text: str) -> list[int]:
-        return [self.number(token.text) for token in tokens_in(Chunk(text))]
-
-    def printer(self, prompt: str) -> Callable[[int], str]:
-        return self.texts.__getitem__
 
 
 class RemoteWriter:
@@ -59,10 +29,11 @@ class RemoteWriter:
 
     def __init__(self, turn: Turn) -> None:
         self._turn, self.pieces = turn, Pieces()
-        self.tokenizer = cast(Any, self.pieces)
+        self.tokenizer = self.pieces
         self.tokens: list[int] = []
         self.stops: Collection[int] = self.pieces.endings
-        self.usage: Json | None = None  # of the last stream to end
+        self.usage: Json | None = None  # of the last stream to end, less what it went on from
+        self._opened_at = 0
         self._others: list[Chunk] = []  # what the open stream has held that is no text
         self._stream: Generator[Chunk | Ending, None, None] | None = None
         self._ahead: deque[Token | Ending] = deque()
@@ -127,7 +98,9 @@ class RemoteWriter:
         self._stream = self._stream or self._opened(steered)
         item = next(self._stream)
         if isinstance(item, Ending):
-            self.usage = item.usage
+            if item.usage:
+                prompt = max(0, item.usage["prompt_tokens"] - self._opened_at)
+                self.usage = item.usage | {"prompt_tokens": prompt}
             self._ahead.append(item)
             return
         self._ahead.extend(tokens_in(item))
@@ -144,6 +117,7 @@ class RemoteWriter:
             if turn.abilities.open_turn is not None:
                 self._heated_until = len(self.tokens) + _HEATED_TOKENS
         self._lists_alternatives, self._was_rewound = steered, False
+        self._opened_at = len(self.tokens)
         text = "".join(self.pieces.texts[token] for token in self.tokens)
         return turn.stream(text, len(self.tokens), **changes)
 

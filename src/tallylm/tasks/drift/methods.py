@@ -21,9 +21,9 @@ from tallylm.decoding import Sampling
 from tallylm.decoding.generation import Continuation, Reshape, opening_tokens, state_after
 from tallylm.decoding.regulators import gates
 from tallylm.decoding.regulators.embedders import Embedder, anchors_of, sentences_of
-from tallylm.decoding.regulators.nodes import Spelling
-from tallylm.decoding.regulators.regulator import regulator_for
 from tallylm.decoding.regulators.settings import Regulation
+from tallylm.decoding.regulators.setup import regulator_for
+from tallylm.decoding.regulators.spelling import Spelling
 from tallylm.interface import LanguageModel
 from tallylm.tasks.drift.prompts import Figures, Output, Prompt, TopicJudge
 
