@@ -15,6 +15,7 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
+import httpx2
 import numpy as np
 
 import tallylm
@@ -92,8 +93,9 @@ def request_for(prompt, method, seed=None):
 class Replies:
     """Each is generated once, and kept in a file."""
 
-    def __init__(self, address, path):
-        self._model, self._path, self._lock = tallylm.load(f"api:{address}"), path, threading.Lock()
+    def __init__(self, server, proxy, path):
+        self._server, self._proxy, self._path, self._lock = server, proxy, path, threading.Lock()
+        self._http = httpx2.Client(timeout=None, trust_env=False)
         lines = path.read_text().splitlines() if path.exists() else []
         self._rows = {(each["method"], each["prompt"]): each for each in map(json.loads, lines)}
 
@@ -104,13 +106,17 @@ class Replies:
         return [self._rows[method, prompt] for prompt in prompts]
 
     def _generate(self, method, prompt, seed):
-        reply = self._model.reply(request_for(prompt, method, seed), method.endswith(REGULATED))
-        found = {"method": method, "prompt": prompt, "text": "".join(c.text for c in reply)}
-        _, tokens, generated, requests = reply.usage
-        found |= {"tokens": tokens, "generated": generated, "requests": requests}
+        url = self._proxy if method.endswith(REGULATED) else self._server
+        body = request_for(prompt, method, seed) | {"model": "any"}
+        reply = self._http.post(f"{url}/chat/completions", json=body).raise_for_status().json()
+        usage, text = reply["usage"], reply["choices"][0]["message"]["content"]
+        tokens = usage["completion_tokens"]
+        found = {"method": method, "prompt": prompt, "text": text, "tokens": tokens}
+        found["generated"] = usage.get("generated_tokens", tokens)
+        found["requests"] = usage.get("requests", 1)
         with self._lock, self._path.open("a") as file:
             self._rows[method, prompt] = found
-            print(json.dumps(found | {"trace": reply.trace}), file=file)
+            print(json.dumps(found), file=file)
 
 
 def topics(replies):
@@ -130,15 +136,11 @@ def topics(replies):
         return figures
 
     tried = judged("Tuning", SAMPLERS, tuning[TUNING], seed=0)
-    finalists = sorted(tried, key=lambda name: tried[name]["off_topic"].mean())[:2]
-    ours = finalists[0] + REGULATED
-    figures = judged("Test", [*finalists, ours], test[TEST])
-    best = min(finalists, key=lambda name: figures[name]["off_topic"].mean())
+    best = min(tried, key=lambda name: tried[name]["off_topic"].mean())
+    plain, ours = judged("Test", [best, best + REGULATED], test[TEST]).values()
     for name in ("off_topic", "tokens", "passes"):
-        print(
-            f"{name}, over {best}:", paired(figures[ours][name], figures[best][name], compare=ratio)
-        )
-    return finalists[0]
+        print(f"{name}, over the server's:", paired(ours[name], plain[name], compare=ratio))
+    return best
 
 
 def structures(replies):
@@ -158,11 +160,10 @@ def proxy_before(address):
     command = [*TALLYLM, "serve", f"api:{address}", "--regulate", "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            found = (
-                re.search(r"http://127\.0\.0\.1:\d+", line.replace(address, ""))
-                for line in process.stderr
-            )
-            yield next(filter(None, found))[0]
+            found = (re.search(r"Serving at (\S+/v1)", line) for line in process.stderr)
+            url = next(filter(None, found))[1]
+            threading.Thread(target=process.stderr.read, daemon=True).start()
+            yield url
         finally:
             process.terminate()
 
@@ -174,22 +175,23 @@ def first_word(model, prompt, method):
         return time.perf_counter() - started
 
 
-def delays(address, method):
-    """One client at a time. Only the chat template's start is cached, since the prompts differ."""
+def delays(server, proxy, method):
+    """One client at a time. A first call puts the prompt in the server's cache for both."""
+    models = [tallylm.load(f"api:{url}") for url in (server, server, proxy)]
     prompts = [prompt.text for prompt in open_prompts(None).test[TIMED]]
+    seconds = [[first_word(model, prompt, method) for model in models] for prompt in prompts]
     table("Seconds to the first word", "From", "Median", "Longest")
-    with proxy_before(address) as proxy:
-        for name, url in (("the server", address), ("the proxy", proxy)):
-            model = tallylm.load(f"api:{url}")
-            _, *seconds = (first_word(model, p, method) for p in ["Say yes.", *prompts])
-            row(name, f"{statistics.median(seconds):.2f}", f"{max(seconds):.2f}")
+    names = "the server, with a new prompt", "the server, cached", "the proxy, cached"
+    for name, column in zip(names, zip(*seconds, strict=True), strict=True):
+        row(name, f"{statistics.median(column):.2f}", f"{max(column):.2f}")
 
 
 def run(options, folder):
     if not options.server:
-        raise SystemExit("remote needs --server URL")
+        raise SystemExit("remote needs --server URL, which ends in /v1")
     (folder := options.keep or folder).mkdir(exist_ok=True)
-    replies = Replies(options.server, folder / "replies.jsonl")
-    best = topics(replies)
-    structures(replies)
-    delays(options.server, best)
+    with proxy_before(options.server) as proxy:
+        replies = Replies(options.server, proxy, folder / "replies.jsonl")
+        best = topics(replies)
+        structures(replies)
+        delays(options.server, proxy, best)

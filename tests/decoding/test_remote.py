@@ -116,7 +116,7 @@ def test_a_sampled_reply_needs_no_pretrained_embedder(serve):
 
 
 def test_a_bridge_is_asked_for_in_a_request_of_its_own(serve):
-    server, model = serve([FIRST + JUMP, GOOD])
+    server, model = serve([FIRST + JUMP + SECOND, GOOD])
     assert text_of(model.reply(CHAT, GATES | {"bridges": True})) == GOOD
     assert "bears on the request" in server.requests[1]["messages"][0]["content"]
 
