@@ -8,8 +8,8 @@ import numpy as np
 from tallylm._base.arrays import Array
 from tallylm.decoding import Sampling
 from tallylm.decoding.generation import Continuation, Reshape
-from tallylm.decoding.regulators.regulator import regulator_for
 from tallylm.decoding.regulators.settings import Regulation
+from tallylm.decoding.regulators.setup import regulator_for
 from tallylm.decoding.stopping import until_stop
 from tallylm.evaluation.token_scores import Alternative, text_of
 from tallylm.interface import LanguageModel
