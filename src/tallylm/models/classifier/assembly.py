@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tallylm._base.arrays import Array
-from tallylm._kernels.packed_lanes import to_bfloat16
+from tallylm._kernels.bfloat16 import to_bfloat16
 from tallylm._runtime import scratch
 from tallylm.models.classifier import scoring
 from tallylm.models.classifier.examples import Tokens

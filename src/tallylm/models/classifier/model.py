@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from tallylm._base.arrays import Array, frozen
-from tallylm._kernels.packed_lanes import to_bfloat16
+from tallylm._kernels.bfloat16 import to_bfloat16
 from tallylm.interface import Stored
 from tallylm.models.classifier import scoring
 from tallylm.models.classifier.base import NO_LABEL, Labeller, WordWeights

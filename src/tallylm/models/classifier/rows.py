@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tallylm._base.arrays import Array
+from tallylm._kernels.bfloat16 import load_floats
+from tallylm._kernels.integer_lanes import lane_numbers, store_integers
 from tallylm._kernels.jit import inlined, int64, kernel, subroutine
 from tallylm._kernels.lanes import WIDTH, lane_sum, load, splat, store
 from tallylm._kernels.memory import choose, keep_rolled, prefetch, read, write
-from tallylm._kernels.packed_lanes import load_floats, store_ramp
 from tallylm.models.classifier.features import KINDS, LABEL_BITS
 from tallylm.tables.counts import Counts
 
@@ -99,7 +100,7 @@ def list_row(
     sparse, done = choose(size == labels, 0, size), 0
     while True:
         keep_rolled()
-        store_ramp(listed.entries, entries + done, start + done)
+        store_integers(listed.entries, entries + done, lane_numbers() + (start + done))
         store(listed.entry_values, entries + done, splat(value))
         done += WIDTH
         if done >= sparse:

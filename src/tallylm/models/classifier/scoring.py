@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tallylm._base.arrays import Array
+from tallylm._kernels.bfloat16 import high_half
 from tallylm._kernels.jit import inlined, int64, kernel
 from tallylm._kernels.lanes import WIDTH, splat, store
 from tallylm._kernels.memory import choose, keep_rolled, prefetch, read, write
-from tallylm._kernels.packed_lanes import high_half
 from tallylm.models.classifier.features import (
     ENDING_PAIR,
     FACTS,

@@ -123,6 +123,17 @@ _FAST_LETTERS = Wiring(
     lessons=150_000,
     tallies=1,
 )
+_FAST_SYLLABLES = Wiring(
+    counted=(
+        *SYLLABLES.counted[:3],
+        *("1-4 min max", "word 1 min max:2047", "line_shapes:12 line_brackets:4 max:8191"),
+    ),
+    matches=SYLLABLES.matches,
+    recent=_NEAR_WORDS,
+    hidden=(8,),
+    lessons=150_000,
+    tallies=1,
+)
 _FAST_WORDS = Wiring(("", "1", "1-2", "1-3", "1:8"), _NEAR_WORDS, (12,), lessons=300_000)
 _FEW_LETTERS, _MANY_LETTERS = 300_000, 2_000_000
 _FEW_FOR_VECTORS = 150_000
@@ -177,7 +188,7 @@ _WORD_TREES = (
 )
 _PLANS = {
     "letters": (Plan(_FAST_LETTERS), Plan(LETTERS), Plan(_MAX_LETTERS, _LETTER_TREES)),
-    "syllables": (Plan(_FAST_WORDS), Plan(SYLLABLES), Plan(_MAX_SYLLABLES, _WORD_TREES)),
+    "syllables": (Plan(_FAST_SYLLABLES), Plan(SYLLABLES), Plan(_MAX_SYLLABLES, _WORD_TREES)),
     "words": (Plan(_FAST_WORDS), Plan(WORDS, (_WORD_TREE,)), Plan(_MAX_WORDS, _WORD_TREES)),
 }
 

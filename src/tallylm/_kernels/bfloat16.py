@@ -1,4 +1,4 @@
-"""Vectors of integers and of bfloat16, which is the high half of a float32, held in a uint16."""
+"""bfloat16, which is the high half of a float32, held in a uint16."""
 
 from typing import Any
 
@@ -8,24 +8,8 @@ from numba import types
 from numba.extending import intrinsic
 
 from tallylm._base.arrays import Array
-from tallylm._kernels.lanes import _LANES, WIDTH
 from tallylm._kernels.memory import element_pointer
-
-
-@intrinsic
-def store_ramp(typing: Any, array: Any, index: Any, first: Any) -> Any:
-    """Write `first`, `first + 1` and so on over `WIDTH` int32 from `array[index]`."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector = ir.VectorType(number := ir.IntType(32), WIDTH)
-        head = builder.insert_element(vector(None), builder.trunc(args[2], number), number(0))
-        ramp = builder.add(
-            builder.shuffle_vector(head, head, vector(None)), vector([*range(WIDTH)])
-        )
-        pointer = element_pointer(context, builder, signature, args, WIDTH)
-        builder.store(ramp, builder.bitcast(pointer, vector.as_pointer()), align=4)
-
-    return types.void(array, index, types.int64), generate
+from tallylm._kernels.vector_types import FLOAT_LANES, WIDTH
 
 
 def to_bfloat16(values: Array) -> Array:
@@ -45,7 +29,7 @@ def load_floats(typing: Any, array: Any, index: Any) -> Any:
             bits = builder.shl(builder.zext(bits, words), words([16] * WIDTH))
         return builder.bitcast(bits, ir.VectorType(ir.FloatType(), WIDTH))
 
-    return _LANES(array, index), generate
+    return FLOAT_LANES(array, index), generate
 
 
 @intrinsic
