@@ -31,6 +31,7 @@ nav:
       - Python: python.md
       - A model in a program: programs.md
       - Large corpora and clusters: scale.md
+      - Deploying: deploying.md
       - Speech recognition: speech.md
   - Models:
       - Count models: models.md

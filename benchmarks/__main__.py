@@ -13,7 +13,8 @@ RAM = ["ram_stages", "ram_versions"]
 SEARCH = ["efforts", "neurons", "frontier", "searching", "population", "ram_transformer_text"]
 WEIGHTLESS = ["reasoning", "chomsky", "ramnet", "string_programs"]
 OTHERS = ["against_fasttext", "classifying", "drift", "scale", "serving", "threads", "everything"]
-SUITES = [*DEFAULT, "short_calls", "remote", *RAM, *NEURAL, *WEIGHTLESS, *SEARCH, *OTHERS]
+IN_A_PROGRAM = ["short_calls", "remote", "starting"]
+SUITES = [*DEFAULT, *IN_A_PROGRAM, *RAM, *NEURAL, *WEIGHTLESS, *SEARCH, *OTHERS]
 
 
 def main():

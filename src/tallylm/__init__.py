@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from tallylm.evaluation.predictions import Predictions
     from tallylm.evaluation.scores import Scores
     from tallylm.evaluation.token_scores import Alternative, ScoredToken
+    from tallylm.precompile import Compiled, compile
     from tallylm.server import serve, serving
     from tallylm.tasks import TaskResult, list_tasks, task
 
@@ -62,6 +63,7 @@ __all__ = [
     "ClassifierComparison",
     "ClusterError",
     "Comparison",
+    "Compiled",
     "Completion",
     "Cursor",
     "Evaluation",
@@ -85,6 +87,7 @@ __all__ = [
     "TallyWarning",
     "TaskResult",
     "compare",
+    "compile",
     "demo",
     "filter_scored",
     "fit",
@@ -130,6 +133,7 @@ _NAMES_BY_MODULE = {
     "evaluation.predictions": ["Predictions"],
     "evaluation.scores": ["Scores"],
     "evaluation.token_scores": ["Alternative", "ScoredToken"],
+    "precompile": ["Compiled", "compile"],
     "server": ["serve", "serving"],
     "tasks": ["TaskResult", "list_tasks", "task"],
 }

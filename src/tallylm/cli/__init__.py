@@ -26,6 +26,8 @@ def run(arguments: list[str]) -> int:
         message = error.format_message()
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    except ModuleNotFoundError as error:  # an image may leave out what scoring does not need
+        message = f"this needs the module {error.name}, which is not installed"
     except MemoryError:
         message = "there is not enough memory for this input"
     except TallyError as error:

@@ -35,6 +35,7 @@ from tallylm.cli.terminal import (
 _FILES = Argument(["files"], metavar="FILE...", nargs=-1, required=True, type=PATH)
 _ANY_FILES = Argument(["files"], metavar="FILE...", nargs=-1, type=PATH)
 _MODELS = Argument(["models"], metavar="MODEL...", nargs=-1, required=True)
+_ANY_MODELS = Argument(["models"], metavar="[MODEL or KIND]...", nargs=-1)
 _MODEL = Argument(["model"]), flags("LoadOptions", "tokens")
 _UPDATING = flags("UpdateFileOptions", required="output", without="model")
 _EVALUATING = flags("EvaluateOptions"), flags("EvaluateLabelsOptions", "cluster")
@@ -259,6 +260,13 @@ def rules(**options: Any) -> None:
 def info(model: str, as_json: bool, **options: Any) -> None:
     """Describe a model."""
     show(load(model, options).info(), as_json)
+
+
+@app.command("compile", params=[_ANY_MODELS, flags("CompileOptions"), _JSON])
+def compile_(as_json: bool, **options: Any) -> None:
+    """Compile kernels ahead of time, as when building an image."""
+    compiled = tallylm.compile(**given(options))
+    show(asdict(compiled) | {"folder": str(compiled.folder)}, as_json)
 
 
 @app.command(params=[Argument(["name"], required=False), _LIST, flags("TaskOptions"), _JSON])

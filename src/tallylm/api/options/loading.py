@@ -1,8 +1,8 @@
 """The options for opening a model and running it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from tallylm._base.options import Options
 from tallylm.api.options.common import FileName, Threads
@@ -39,3 +39,19 @@ class RunOptions(Options):
     loops: int | None = None
     device: str | None = None
     settings: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class CompileOptions(Options):
+    """The options of `compile`.
+
+    Attributes:
+        models: Model files or kinds. By default, every kind that needs no PyTorch.
+        cpu: The instructions to use: a level that many CPUs have, or native for this CPU model
+            alone. By default, the highest of these levels that this machine has.
+        threads: How many processes to use. By default, one for each core.
+    """
+
+    models: FileName | Sequence[FileName] = field(default=(), kw_only=False)
+    cpu: Literal["x86-64-v3", "x86-64-v2", "generic", "native"] | None = None
+    threads: Threads = None
