@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import random
@@ -5,14 +6,17 @@ import re
 import secrets
 import sys
 
+# Test processes share the cores, and on tiny matrices more threads only wait for each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import numpy as np
 import pytest
 import tokenizers
 
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # test processes share the cores
-
 import tallylm
 from tallylm import cli as command_line
+from tallylm._runtime import parallel
 
 from support import SMALL_WIRING, prose, sentences
 
@@ -44,6 +48,7 @@ SLOW = (
     "tests/test_cli.py::test_a_pipe_in_any_locale",
     "tests/test_cli.py::test_demo",
     "tests/test_cluster.py",
+    "tests/test_compile.py",
     "tests/test_contract.py::test_with_rows_too_wide_to_scan",
     "tests/test_docs.py",
     "tests/test_fuzz.py",
@@ -60,6 +65,14 @@ def pytest_collection_modifyitems(items):
             first_cases.setdefault(item.nodeid.partition("[")[0], item)
     for item in first_cases.values():
         item.add_marker("quick")
+
+
+def pytest_collection_finish():
+    # PyTorch gets one thread, unless a test asks for more.
+    if devices := sys.modules.get("tallylm._runtime.devices"):
+        devices.thread_count = lambda: parallel._threads.get() or 1
+    gc.set_threshold(50_000)
+    gc.freeze()  # or each full collection would go through the objects of every import
 
 
 def pytest_configure(config):

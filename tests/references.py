@@ -25,8 +25,11 @@ def kneser_ney(sentences, order, prune=None):
     for gram in adjusted:
         rows[gram[:-1]].append(gram)
     probs, backoffs = {(): 1 / sum(map(kept, rows[()]))}, {}
+    counts_of_counts = defaultdict(Counter)
+    for gram, count in adjusted.items():
+        counts_of_counts[len(gram)][count] += 1
     for context in sorted(rows, key=len):
-        t = Counter(count for gram, count in adjusted.items() if len(gram) == len(context) + 1)
+        t = counts_of_counts[len(context) + 1]
         cuts = [0, 0.5, 1, 1.5]
         if t[1] and t[2] and t[3]:
             found = [k - (k + 1) * t[1] / (t[1] + 2 * t[2]) * t[k + 1] / t[k] for k in (1, 2, 3)]

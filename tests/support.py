@@ -35,6 +35,11 @@ def prose():
     return "\n\n".join(dict.fromkeys(parts))
 
 
+def briefly(kind, **settings):
+    """Options that keep a network's training short. Other kinds need none."""
+    return TINY | settings if kind in ("gpt", "looped") else {}
+
+
 def held_out_prose():
     return prose()[70_000:80_000]
 

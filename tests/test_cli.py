@@ -159,14 +159,12 @@ def test_a_kind_in_the_current_folder_is_found(cli):
     assert sys.path == before
 
 
-@pytest.mark.parametrize(
-    "kind", ["ram", "kn", "beam", "ram-transformer", "token-clusters", "bit-clusters"]
-)
-def test_a_count_model_imports_no_slow_library(kind):
-    code = f"""
+def test_a_count_model_imports_no_slow_library():
+    code = """
 import sys, tallylm.cli.commands, tallylm.api.trainer
-tallylm.interface.find_kind({kind!r})
-print(*{{"matplotlib", "torch", "transformers", "pyarrow", "dask", "jinja2"}} & sys.modules.keys())
+for kind in "ram", "kn", "beam", "ram-transformer", "token-clusters", "bit-clusters":
+    tallylm.interface.find_kind(kind)
+print(*{"matplotlib", "torch", "transformers", "pyarrow", "dask", "jinja2"} & sys.modules.keys())
 """
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert not run.stdout.split()

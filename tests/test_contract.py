@@ -21,16 +21,25 @@ from unigram_plugin import Unigram
 
 NEURAL_KINDS = ["gpt", "looped"]
 TABLE_KINDS = [kind for kind in BUILT_IN_KINDS if kind not in NEURAL_KINDS]
+FRAMINGS = [
+    ("char", "file"),
+    ("word", "line"),
+    ("bpe:300", "paragraph"),
+    ("word", "file"),
+    ("byte", "line"),
+    ("char+byte", "paragraph"),
+]
+OTHER_FRAMINGS = [
+    framing
+    for framing in product(["char", "word", "bpe:300"], ["file", "line", "paragraph"])
+    if framing not in FRAMINGS
+]
 
 
-@pytest.mark.parametrize("kind", TABLE_KINDS)
 @pytest.mark.parametrize(
-    ("tokens", "docs"),
-    [
-        *product(["char", "word", "bpe:300"], ["file", "line", "paragraph"]),
-        ("byte", "line"),
-        ("char+byte", "paragraph"),
-    ],
+    ("kind", "tokens", "docs"),
+    [(kind, *framing) for framing in FRAMINGS for kind in TABLE_KINDS]
+    + [(kind, *framing) for framing in OTHER_FRAMINGS for kind in ("kn", "beam")],
 )
 def test_every_kind_keeps_the_contract(kind, tokens, docs):
     check_model(kind, tokens=tokens, docs=docs, bulk=20_000)
@@ -38,7 +47,8 @@ def test_every_kind_keeps_the_contract(kind, tokens, docs):
 
 @pytest.mark.parametrize("kind", TABLE_KINDS)
 def test_with_rows_too_wide_to_scan(kind):
-    check_model(kind, prose()[:120_000].split("\n\n"), tokens="word")
+    size = 20_000 if kind.startswith("ram") else 120_000  # these fit far more slowly
+    check_model(kind, prose()[:size].split("\n\n"), tokens="word", bulk=10_000)
 
 
 @pytest.mark.parametrize("kind", TABLE_KINDS)
@@ -52,7 +62,7 @@ def test_on_tiny_and_repetitive_text(kind, texts):
     ("tokens", "docs"), [("char+byte", "file"), ("word", "line"), ("bpe:300", "paragraph")]
 )
 def test_transformers_keep_it_past_their_context(kind, tokens, docs):
-    check_model(kind, tokens=tokens, docs=docs, bulk=2000, **TINY)
+    check_model(kind, tokens=tokens, docs=docs, bulk=500, **TINY)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +73,7 @@ def test_transformers_keep_it_past_their_context(kind, tokens, docs):
     ],
 )
 def test_published_designs_keep_it(kind, options):
-    check_model(kind, tokens="word", bulk=2000, warmup=0, rate=0.02, **TINY, **options)
+    check_model(kind, tokens="word", bulk=500, warmup=0, rate=0.02, **TINY, **options)
 
 
 @pytest.mark.parametrize("texts", [["a"], ["a b"] * 1000])

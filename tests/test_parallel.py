@@ -80,6 +80,7 @@ def test_each_process_takes_its_share_of_the_cores(monkeypatch, quota, processes
 
     from tallylm._runtime.devices import torch_threads
 
+    monkeypatch.setattr("tallylm._runtime.devices.thread_count", thread_count)  # as users have it
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
     monkeypatch.setattr(budget, "cpu_quota", lambda: quota)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(processes))

@@ -15,6 +15,7 @@ from support import jsonl, prose, write
 HOSTILE = "</script><img src=x onerror=\"document.title='run'\"> {{ 1 + 1 }} &amp; <!-- </span>\n"
 PHONE = {"viewport": {"width": 390, "height": 700}, "has_touch": True, "is_mobile": True}
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+_QUICK = ["--disable-gpu"]  # or Chromium emulates one
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +24,7 @@ def browser():
     if not (program := next(filter(None, map(shutil.which, names)), None)):
         pytest.skip("there is no Chromium on the path or in $CHROMIUM")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=_QUIET)
+        yield playwright.chromium.launch(executable_path=program, args=_QUIET + _QUICK)
 
 
 @pytest.fixture

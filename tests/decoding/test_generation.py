@@ -9,7 +9,7 @@ from tallylm.decoding.generation import Continuation, Dry
 from tallylm.decoding.sampler import Sampler, WholeVocabulary
 from tallylm.interface import ALL_TOKENS, BUILT_IN_KINDS
 
-from support import prose, sentences
+from support import briefly, prose, sentences
 
 SEQUENCE_KINDS = [kind for kind in BUILT_IN_KINDS if "clusters" not in kind]
 PROBS = np.random.default_rng(0).dirichlet(np.full(64, 0.7))
@@ -65,9 +65,14 @@ def test_draws_follow_the_definition(outcomes, settings):
     assert_draws_follow(outcomes, PROBS, settings, 6000)
 
 
+@pytest.fixture(scope="module")
+def tree():
+    return tallylm.fit(sentences(800, words=300), tokens="word")
+
+
 @pytest.mark.parametrize("settings", SETTINGS)
-def test_drawing_down_the_tree_follows_the_whole_distribution(settings):
-    state = tallylm.fit(sentences(800, words=300), tokens="word").start()
+def test_drawing_down_the_tree_follows_the_whole_distribution(tree, settings):
+    state = tree.start()
     assert_draws_follow(state.outcomes, np.exp(state.next_log_probs()), settings, 3000)
 
 
@@ -79,7 +84,7 @@ def test_grouping_a_large_vocabulary_changes_no_draw(settings):
 
 @pytest.mark.parametrize("kind", BUILT_IN_KINDS)
 def test_a_seed_repeats_and_a_stream_is_the_same_text(kind):
-    model = tallylm.fit(prose()[:1500], kind, tokens="char")
+    model = tallylm.fit(prose()[:1500], kind, tokens="char", **briefly(kind))
     text = model.generate("The ", length=80, seed=1)
     assert len(text) == 80
     assert (
@@ -95,14 +100,14 @@ def test_a_stream_is_lazy(ram):
 
 @pytest.mark.parametrize("kind", BUILT_IN_KINDS)
 def test_an_unknown_prompt_carries_on_and_unknown_is_never_written(kind):
-    assert set(
-        tallylm.fit("abc", kind, tokens="char").generate("a?", temperature=3, seed=0)
-    ) <= set("abc\n")
+    model = tallylm.fit("abc", kind, tokens="char", **briefly(kind))
+    assert set(model.generate("a?", length=60, temperature=3, seed=0)) <= set("abc\n")
 
 
 @pytest.mark.parametrize("kind", SEQUENCE_KINDS)
 def test_words_are_spaced_and_lines_start_afresh(kind):
-    model = tallylm.fit((["w0 b c"] * 3 + ["w1 b c"]) * 40, kind, tokens="word", docs="line")
+    lines = (["w0 b c"] * 3 + ["w1 b c"]) * 40
+    model = tallylm.fit(lines, kind, tokens="word", docs="line", **briefly(kind, steps=40))
     assert model.generate("w0", length=6, temperature=0) == " b c\nw0 b c"
 
 
@@ -135,7 +140,9 @@ def test_bad_settings_are_refused_at_once(ram, option):
 
 @pytest.mark.parametrize("kind", SEQUENCE_KINDS)
 def test_a_pattern_is_continued(kind):
-    model = tallylm.fit("the cat sat on a mat. " * 200, kind, tokens="char")
+    model = tallylm.fit(
+        "the cat sat on a mat. " * 200, kind, tokens="char", **briefly(kind, steps=80)
+    )
     assert (
         model.generate("the cat", length=37, temperature=0, seed=np.int64(1))
         == " sat on a mat. the cat sat on a mat. "

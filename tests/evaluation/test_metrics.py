@@ -6,7 +6,7 @@ import pytest
 import tallylm
 from tallylm.interface import BUILT_IN_KINDS
 
-from support import encode, held_out_prose, jsonl, prose, write
+from support import briefly, encode, held_out_prose, jsonl, prose, write
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,7 @@ def test_a_stream_model_scores_a_record_between_newlines(ram):
 
 @pytest.mark.parametrize("kind", BUILT_IN_KINDS)
 def test_a_line_model_scores_a_record_as_the_sum_of_its_lines(kind):
-    model = tallylm.fit(prose()[:5000], kind, docs="line")
+    model = tallylm.fit(prose()[:5000], kind, docs="line", **briefly(kind))
     whole, parts = model.score(["the name\n\nis bound"]), model.score(["the name", "", "is bound"])
     assert whole.log_prob == pytest.approx(parts.log_prob.sum())
     assert whole.tokens == parts.tokens.sum()
@@ -77,7 +77,7 @@ def test_records_have_an_end_marker_of_their_own(here):
 
 @pytest.mark.parametrize("kind", BUILT_IN_KINDS)
 def test_a_small_vocabulary_is_not_rewarded(kind):
-    scores = tallylm.fit(["a"], kind, tokens="word").score(["x y z"])
+    scores = tallylm.fit(["a"], kind, tokens="word", **briefly(kind)).score(["x y z"])
     assert scores.oov == 3
     assert np.isfinite(scores.log_prob)
     assert 6 < scores.bits_per_byte < np.inf

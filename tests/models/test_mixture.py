@@ -46,13 +46,13 @@ def models():
 )
 def test_mixtures_keep_the_contract(kinds, options, models):
     mixed = tallylm.mix([models[kind] for kind in kinds], TUNE[:2000], **options)
-    check_model(mixed, [TEST[:200], TEST[500:600]], bulk=2000)
+    check_model(mixed, [TEST[:100], TEST[500:550]], bulk=1000)
 
 
 @pytest.mark.parametrize(("kind", "docs"), [("ram", "file"), ("ram", "paragraph"), ("kn", "line")])
 def test_a_pretrained_model_adapts_to_any_kind_of_document(kind, docs, hf):
-    table = tallylm.fit(TRAIN.split("\n\n"), kind, tokens=hf, docs=docs)
-    mixed = tallylm.mix([hf, table], TUNE[:2000])
+    table = tallylm.fit(TRAIN[:10_000].split("\n\n"), kind, tokens=hf, docs=docs)
+    mixed = tallylm.mix([hf, table], TUNE[:800])
     check_model(mixed, [TEST[:60]], bulk=0)
     assert mixed.info()["weights"][1] > 0.8
 

@@ -2,6 +2,7 @@
 
 import pickle
 import re
+from functools import cache
 from itertools import accumulate
 from random import Random
 
@@ -84,9 +85,14 @@ def fitted(prompts, answers, **options):
     return model
 
 
+@cache
+def grown(name):
+    return fitted(*examples(name))
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program_holds_on_longer_prompts_and_after_saving(name, here):
-    model = fitted(*examples(name))
+    model = grown(name)
     prompts, answers = examples(name, 40, (60, 120), seed=1)
     model.save("program.tally")
     for each in (model, ramnet.load("program.tally"), pickle.loads(pickle.dumps(model))):
@@ -177,7 +183,7 @@ def test_mistakes_are_named():
     ],
 )
 def test_a_file_that_would_send_a_head_astray_is_refused(name, pattern, damage, here):
-    fitted(*examples(name)).save("program.tally")
+    grown(name).save("program.tally")
     settings, arrays, _ = store.read(here / "program.tally")
     changed, count = re.subn(pattern, damage, repr(settings))
     assert count

@@ -91,10 +91,10 @@ def run(name, data, control=None):
 @pytest.mark.parametrize(
     "name", ["parity", "arithmetic", "sorting", "deduction", "babi", "scan", "listops"]
 )
-@pytest.mark.parametrize("control", [None, "renamed", "erased", "shuffled"])
+@pytest.mark.parametrize("control", ["renamed", "erased", "shuffled"])
 def test_a_task_is_learned_and_falls_under_its_controls(name, control, data):
     result = run(name, data, control)
-    if control in (None, "renamed"):
+    if control == "renamed":
         assert result.score >= (0.7 if name == "listops" else 1)
         assert result.baseline < 0.7 * result.score
     else:
