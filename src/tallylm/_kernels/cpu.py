@@ -43,7 +43,7 @@ def own_target() -> str:
 
 
 def use_portable_lanes() -> None:
-    """Have `lanes.py` take the width that it takes for a level, whatever this CPU has.
+    """Have `vector_types.py` take the width that it takes for a level, whatever this CPU has.
 
     It does so when the features are named. These are the ones that Numba would use anyway.
     """
