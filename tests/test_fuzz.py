@@ -113,7 +113,9 @@ def with_damaged_header(data, rng):
 def unreleased():
     """A file with the parts that none in `RELEASED` has yet."""
     lines = sentences(30, words=6)
-    tallylm.fit(lines, wiring=SMALL_WIRING | {"plain_hidden": [4]}, output="good.tally")
+    tallylm.fit(
+        lines, wiring=SMALL_WIRING | {"plain_hidden": [4], "tallies": 1}, output="good.tally"
+    )
     return Path("good.tally").read_bytes()
 
 

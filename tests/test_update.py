@@ -37,7 +37,7 @@ def test_the_same_scores_as_fitting_both(kind, options, here):
 
 @pytest.mark.parametrize("tokens", ["word", "char", "bpe:400"])
 def test_ram_takes_in_new_tokens_and_keeps_its_gate(tokens):
-    old = tallylm.fit(OLD + prose()[80_000:220_000], tokens=tokens)
+    old = tallylm.fit(OLD + prose()[80_000:220_000], tokens=tokens, effort="fast")
     new = old.update(NEW)
     check_model(new, [NEW, "naïve 中中"], bulk=1000)
     assert np.array_equal(*(model.core.members[0].network.mixer.weights for model in (new, old)))

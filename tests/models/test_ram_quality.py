@@ -8,10 +8,16 @@ import tallylm
 from support import held_out_prose, prose, public, shakespeare
 
 
+@pytest.fixture
+def one_pass(monkeypatch):
+    """For tests that compare two fits, and need neither to be at its best."""
+    monkeypatch.setattr("tallylm.models.ram.fitting._MOST_PASSES", 1)
+
+
 def test_tiny_shakespeare():
     train, test = shakespeare()
     model = tallylm.fit(train, tokens="char")
-    assert model.evaluate(test, window=256).cross_entropy <= 1.42
+    assert model.evaluate(test, window=256).cross_entropy <= 1.415
     assert model.evaluate(test).cross_entropy <= 1.30
 
 
@@ -56,6 +62,7 @@ def test_the_reported_held_out_loss_is_near_that_on_new_text(ram):
 
 
 @pytest.mark.parametrize(("tokens", "docs"), [("char", "file"), ("word", "file"), ("char", "line")])
+@pytest.mark.usefixtures("one_pass")
 def test_every_file_twice_changes_nothing(tokens, docs):
     files = [prose()[start : start + 3000] for start in range(0, 60_000, 3000)]
     once, twice = (
@@ -66,6 +73,7 @@ def test_every_file_twice_changes_nothing(tokens, docs):
 
 
 @pytest.mark.parametrize("docs", ["file", "line"])
+@pytest.mark.usefixtures("one_pass")
 def test_small_files_twice_in_any_order_change_little(docs):
     files = [prose()[start : start + 300] for start in range(0, 60_000, 300)]
     shuffled = [files[n % len(files)] for n in np.random.default_rng(0).permutation(2 * len(files))]
@@ -77,6 +85,7 @@ def test_small_files_twice_in_any_order_change_little(docs):
 
 
 @pytest.mark.parametrize("tokens", ["char", "word"])
+@pytest.mark.usefixtures("one_pass")
 def test_short_lines_twice_in_any_order_change_little(tokens):
     lines = [line[:22] for line in prose()[:70_000].split("\n")]
     twice = [*lines, *np.random.default_rng(0).permutation(lines).tolist()]
