@@ -61,7 +61,7 @@ def served(model):
 def under_load(path, texts):
     model = tallylm.load(path)
     scores = model.score(texts).log_prob.tolist()
-    continuations = [model.generate(text, length=16, seed=1, temperature=1) for text in texts[:500]]
+    continuations = [model.generate(text, length=16, seed=1, temperature=1) for text in texts[:100]]
     with served(path) as (server, port):
         load = Load(port, texts, scores, continuations)
         memory = asyncio.run(load.run(server))

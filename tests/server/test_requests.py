@@ -101,7 +101,7 @@ def test_a_large_request_is_refused_before_it_has_arrived(kn, serve):
 def test_endless_headers_are_refused(client):
     with socket.create_connection(client.address, timeout=60) as connection:
         connection.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\nA: " + b"a" * 70_000)
-        assert connection.recv(100).split()[1] in (b"400", b"431")
+        assert status_of(connection) == 431
 
 
 def test_a_request_that_never_ends_gives_up_its_place(client, monkeypatch):

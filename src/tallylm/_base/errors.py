@@ -16,7 +16,7 @@ from types import FrameType
 _EXTRAS = {
     "neural": ("torch", "transformers"),
     "cluster": ("dask", "distributed"),
-    "server": ("starlette", "uvicorn", "pydantic"),
+    "server": ("starlette", "uvicorn", "httptools", "pydantic"),
     "sklearn": ("sklearn",),
 }
 

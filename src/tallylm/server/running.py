@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tallylm._base import progress
 from tallylm._base.errors import OptionError, require
@@ -15,6 +16,29 @@ from tallylm.server.app import build_app
 
 _SECONDS_TO_FINISH = 5  # for the requests under way when the server is stopped
 _SECONDS_IDLE = 75  # longer than clients keep a connection, so that none is closed as they reuse it
+_MOST_HEADER_BYTES = 1 << 16
+_HEADERS_TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\nContent-Length: 0\r\n\r\n"
+
+
+class _BoundedProtocol(HttpToolsProtocol):
+    """uvicorn's fast parser, which by itself would collect headers of any size."""
+
+    _header_bytes = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._header_bytes += len(data)
+        super().data_received(data)
+        if self._header_bytes > _MOST_HEADER_BYTES:
+            self.transport.write(_HEADERS_TOO_LARGE)
+            self.transport.close()
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        super().on_body(body)
 
 
 def run(options: ServeOptions) -> None:
@@ -47,16 +71,19 @@ def _listening(options: ServeOptions) -> socket.socket:
     )
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=2048)
+        listener = socket.create_server((host, port), family=family, backlog=2048)
     except (OSError, TypeError) as error:  # the second is for a name that cannot be encoded
         reason = str(getattr(error, "strerror", error)).partition(" (")[0]
         raise OptionError(f"cannot listen on port {port} of {host!r}: {reason}") from None
+    # asyncio sets this only on its own sockets. Without it, a reply's body waits 40 ms for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def _server(options: ServeOptions) -> uvicorn.Server:
     config = uvicorn.Config(
         build_app(options, [options.host.lower()]),
-        http="h11",  # unlike httptools, it limits the size of headers
+        http=_BoundedProtocol,
         ws="none",
         log_config=None,
         access_log=False,
