@@ -27,6 +27,7 @@ nav:
       - Scoring and filtering: filtering.md
       - Classifying and selecting: classifying.md
       - Generating: generating.md
+      - Serving: serving.md
       - Explaining and comparing: explaining.md
       - Python: python.md
       - A model in a program: programs.md
