@@ -54,6 +54,7 @@ def status_of(connection):
         ("/v1/completions", {"prompt": [""] * 17, "n": 128}, "2,048 choices"),
         ("/v1/completions", {"top_p": 2}, "top_p must be above 0"),
         ("/v1/completions", {"temperature": "hot"}, "temperature takes a number"),
+        ("/v1/completions", {"top_k": 10**400}, "top_k is too large"),
         ("/v1/completions", {"logprobs": 21}, "logprobs: "),
         ("/v1/completions", {"suffix": "end"}, "no suffix"),
         ("/v1/completions", {"regulate": True}, "without --regulate"),

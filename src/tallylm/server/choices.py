@@ -86,11 +86,11 @@ class Choice:
     def _regulated(self, writer: Continuation, settings: Regulation) -> Iterator[str]:
         prompt = self._prompt
         regulator = regulator_for(
-            self._model, writer, prompt.text, prompt.is_turn, settings, (), {}
+            self._model, writer, prompt.text, prompt.is_turn, settings, (), {}, prompt.earlier
         )
         for node in regulator.run(self._plan.length):
             self._usage["completion_tokens"] += len(node.tokens)
-            self._usage["generated_tokens"] = regulator.pen.generated
+            self._usage["generated_tokens"] = regulator.pen.generated  # a stop string may end it
             yield node.text
         self._usage["generated_tokens"] = regulator.pen.generated
         if regulator.trace.records[-1]["stop"] in ("length", "budget"):

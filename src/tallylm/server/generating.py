@@ -93,6 +93,8 @@ class GeneratingRoutes:
         self._check_tokens(tokens, "max_tokens")
         sampling = {name: extra[name] for name in options_of(Sampling) if name in extra}
         sampling.setdefault("temperature", 1.0)  # OpenAI's default
+        for name, value in sampling.items():
+            check(not isinstance(value, int) or abs(value) < 2**63, f"{name} is too large", name)
         if sampling.get("top_k") in (0, -1):  # how other servers' clients turn it off
             del sampling["top_k"]
         settings = request.regulation(self._regulation)

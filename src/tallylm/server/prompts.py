@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tallylm.decoding.generation import opening_tokens
+from tallylm.decoding.remote.reply import asked_in
 from tallylm.evaluation.token_scores import Alternative, alternatives_at, token_scores
 from tallylm.interface import LanguageModel
 from tallylm.server.errors import check
@@ -33,6 +34,8 @@ class Prompt(NamedTuple):
     is_ids: bool = False
     is_turn: bool = False
     """Whether the model answers it, and does not continue it."""
+    earlier: Sequence[str] = ()
+    """The other turns of a chat that a regulated reply may be about."""
 
 
 def tokenize(model: LanguageModel, text: str) -> list[int]:
@@ -70,9 +73,9 @@ def chat_prompt(model: LanguageModel, messages: Sequence[Message]) -> Prompt:
     if not model.chats:
         return prompt_of(model, "\n\n".join(message.content for message in messages))
     turns = [("system" if m.role == "developer" else m.role, m.content) for m in messages]
-    asked = next((text for role, text in reversed(turns) if role == "user"), "")
+    asked, earlier = asked_in([dict(message) for message in messages])
     context = model.conversation_tokens(turns)
-    return Prompt(asked, context, context, is_turn=True)
+    return Prompt(asked, context, context, is_turn=True, earlier=earlier)
 
 
 def _documents(tokenizer: Tokenizer, tokens: list[int]) -> list[list[int]]:

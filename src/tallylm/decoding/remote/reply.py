@@ -133,7 +133,7 @@ def _regulator(
     name: str, turn: Turn, writer: RemoteWriter, settings: Regulation, anchors: Sequence[str]
 ) -> Regulator:
     request = turn.request
-    prompt, earlier = _asked(request["messages"]) if turn.is_chat else (request["prompt"], [])
+    prompt, earlier = asked_in(request["messages"]) if turn.is_chat else (request["prompt"], [])
     sampling = {field: request[field] for field in _SAMPLING if field in request}
     facts = {"model": name, "seed": request.get("seed"), "length": turn.limit, "sampling": sampling}
     regulator = regulator_for(None, writer, prompt, turn.is_chat, settings, anchors, facts, earlier)
@@ -153,7 +153,7 @@ def _aside(turn: Turn, prompt: str, capacity: int) -> tuple[str, int]:
     return sentence
 
 
-def _asked(messages: Sequence[Json]) -> tuple[str, list[str]]:
+def asked_in(messages: Sequence[Json]) -> tuple[str, list[str]]:
     """The user's last message, and the others near it, which a reply may also be about."""
     texts = [_text_in(message.get("content")) for message in messages]
     users = [at for at, message in enumerate(messages) if message.get("role") == "user"]
