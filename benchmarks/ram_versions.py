@@ -55,7 +55,8 @@ def run(options, folder):
         fits = in_turns(both, 1, "fit", {})
         sizes = in_turns(both, 1, "size", folder / "model.tally")
         scores, evaluations, generations = (
-            in_turns(both, options.repeats, job) for job in ("score", "evaluate", "generate")
+            in_turns(both, turns * options.repeats, job)
+            for job, turns in (("score", 4), ("evaluate", 1), ("generate", 4))
         )
         row(
             text.name,
@@ -75,7 +76,7 @@ def run(options, folder):
         in_turns(both, 1, "read", text)
         both[0].ask("fit", {"effort": "fast"})
         both[1].ask("fit", _KN)
-        fast, kn = scores = in_turns(both, 3 * options.repeats, "score")
+        fast, kn = scores = in_turns(both, 8 * options.repeats, "score")
         row(text.name, f"{fast[0] / kn[0]:.1f}×", loss_change(scores))
     for version in both:
         version.close()
