@@ -211,9 +211,8 @@ class _Checks:
             cursor = self.model.cursor(prompt + " the")
             cursor.next_log_probs()
             cursor.backspace(4)
-            self.same(
-                *(np.array([w.log_prob for w in each]) for each in (cursor.complete(1), words))
-            )
+            found = np.array([word.log_prob for word in cursor.complete(1)])
+            self.same(found, np.array([word.log_prob for word in words]))
 
     def evidence(self) -> None:
         with _rule("evidence has a row for each position and a column for each source"):
