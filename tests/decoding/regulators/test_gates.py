@@ -72,6 +72,7 @@ def test_no_anchors_loosen_the_guard_and_fix_the_entropy():
     assert signals(0.7, goal=GOAL._replace(anchors=())).fired == []
     wanted = partial(gates.wanted_entropy, Regulation(), signals(0.3))
     assert wanted(False, 4, 50_257) == 2.5
+    assert gates.wanted_entropy(Regulation(), None, True, 4, 50_257) == pytest.approx(4.024)
     assert wanted(True, 4, 50_257) == pytest.approx(4.024)
     assert wanted(True, 9, 256) == pytest.approx(5 * math.log(256) / 10.8)
 

@@ -187,12 +187,12 @@ def flatness(settings: Regulation, signals: Signals | None) -> float:
 
 
 def wanted_entropy(
-    settings: Regulation, stall: Signals, anchored: bool, now: float, vocabulary: int
+    settings: Regulation, stall: Signals | None, anchored: bool, now: float, vocabulary: int
 ) -> float:
     """H*: the entropy at which to retry a repeat. `now` is that of the next token."""
+    progress, w = (stall.progress, stall.w) if stall else (0.0, 0.0)  # training has no Nodes
     scale = min(1.0, math.log(vocabulary) / _GPT2_NATS)
-    step = settings.xi * (settings.eta_prog - stall.progress)
-    step *= 1 + settings.gamma_way * abs(stall.w)
+    step = settings.xi * (settings.eta_prog - progress) * (1 + settings.gamma_way * abs(w))
     raised = now + step if anchored else 0.0
     return min(settings.h_max * scale, max(settings.h_min * scale, raised))
 

@@ -89,7 +89,8 @@ class Regulariser:
         chosen = logs[repeats]
         entropy = -(chosen.exp() * chosen).sum(2).mean(1)
         wanted = [
-            wanted_entropy(self.settings, 0, True, now, logs.shape[3]) for now in entropy.tolist()
+            wanted_entropy(self.settings, None, True, now, logs.shape[3])
+            for now in entropy.tolist()
         ]
         return relu(entropy.new_tensor(wanted) - entropy).sum() / repeats.numel()
 
