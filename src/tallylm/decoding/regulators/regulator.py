@@ -36,6 +36,7 @@ _CONTRADICTED = -0.8  # on the checker's scale from -1 to 1
 _RESERVE = 0.25  # of the limit: what retries of drift leave of the budget, for those of repeats
 _RECENT = 32  # the Nodes that are searched for a cycle or a rewording
 _REPEAT_IN_RETRY, _REPEAT_LATER = 2, 4  # the longest repeat, in tokens, once WAY has fired
+_BLANK_RUN = 24  # characters
 _ENDLESS = 64  # Nodes of data that go round, after which a text with no limit is ended
 _BRIDGE_TOKENS = 60
 
@@ -211,6 +212,8 @@ class Regulator:
 
     def _read(self, node: Node) -> tuple[Layout, Form]:
         layout, form = self._layout.read(node.text)
+        if node.stuck and node.text[-_BLANK_RUN:].isspace():  # blanks hold no structure to protect
+            return layout, Form.PROSE
         return layout, form or (Form.DATA if is_symbolic(node.text) else Form.PROSE)
 
     def _repeats(self, text: str, form: Form) -> bool:
