@@ -57,6 +57,13 @@ def test_structure_is_left_alone_though_it_repeats_far_from_the_request(name):
     assert trace[-1]["rollbacks"] == 0 or name == "zeros"  # which is retried, to no effect
 
 
+@pytest.mark.parametrize("opening", ["I'm sorry, but I can’t give", "Sadly, I do not know"])
+def test_a_refusal_is_not_replaced_by_an_answer(opening):
+    topic = " the prices of the shares that traders sell on the stock market."
+    assert regulated(opening + topic, FIRST)[0] == opening + topic
+    assert regulated("Here are" + topic, FIRST)[0] == FIRST
+
+
 def test_a_list_that_loops_keeps_its_numbers():
     item = "Cooks use the tomato for its taste.\n"
     good = f"1. {item}2. Botany says that the tomato is a fruit.\n"

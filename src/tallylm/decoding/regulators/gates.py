@@ -8,6 +8,7 @@ WTF  Two Nodes in a row have drifted or repeated: roll back to the best recent o
 """
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -20,6 +21,10 @@ from tallylm.decoding.regulators.settings import Regulation
 
 _RESIDUE_NODES, _ANCHOR_NODES = 5, 3  # the last Nodes over which E and S are taken
 _STALL_NODES = 3
+_DECLINES = re.compile(
+    r"\bI(?:['’]m| am)? (?:\w+ )?(?:sorry|afraid|unable|not (?:able|sure|aware)|apologi[sz]e|"
+    r"can(?:not|['’]t)|w(?:ill not|on['’]t)|do(?: not|n['’]t) (?:know|have)|have no|must decline)\b"
+)
 _RISE = 0.02  # the least growth of δ or E that counts as drift
 _UNANCHORED_SLACK = 1.25  # loosens WDT's limit when there are no anchors
 _GPT2_NATS = 10.8  # the log of the vocabulary for which h_min and h_max are given
@@ -91,22 +96,24 @@ def assess(
     margin = 0.0 if settings.literal else _RISE
     drifts = last is not None and now.delta > last.delta + margin
     strays = last is not None and now.e > last.e + margin
-    risky = measure.whole and measure.prose and (settings.literal or now.delta > settings.risk)
+    # A refusal is unlike any request, and a retry would put a made-up answer in its place.
+    topical = measure.prose and (settings.literal or not _DECLINES.search(measure.text))
+    risky = measure.whole and topical and (settings.literal or now.delta > settings.risk)
     if settings.literal:
         falls = -np.diff([each.delta for each in (*kept[-_STALL_NODES:], now)])
         now.progress = float(falls.clip(0).mean()) if last else settings.zeta_min
         stalls, loses_hold = now.progress < settings.eta_prog, drifts or strays
     else:
-        stalls, loses_hold = measure.repeat, measure.prose and (risky or (drifts and strays))
+        stalls, loses_hold = measure.repeat, topical and (risky or (drifts and strays))
     faulty = measure.contradiction or (measure.repeat and not settings.literal)
-    now.chi = risky * (drifts + strays) + (faulty and measure.prose)
+    now.chi = risky * (drifts + strays) + (faulty and topical)
     alike = now.r is not None and now.r > settings.rho_wai
     fires = {
         "wri": bool(goal.anchors) and now.s < now.tau and loses_hold,
         "wai": alike and now.q is not None and now.q < settings.sigma_wai,
         "way": stalls and not measure.contradiction,
         "wdt": risky and now.d > mu * (1 - settings.gamma_wdt * now.gain),
-        "wtf": last is not None and now.chi + last.chi >= 3 and measure.prose,
+        "wtf": last is not None and now.chi + last.chi >= 3 and topical,
     }
     now.fired = [gate for gate in settings.gates if fires[gate]]
     return now
