@@ -51,7 +51,7 @@ def test_a_compiled_image_scores_at_once_after_a_copy_and_with_another_home(here
     write("new.txt", held_out_prose())
     scored = run(copied, "score", "m.tally", "new.txt", HOME=str(here / "nowhere"))
     assert (scored.returncode, scored.stderr) == (0, "")
-    totals = [json.loads(line)["log_prob"] for line in scored.stdout.splitlines()]
+    totals = [json.loads(line)["lm_log_prob"] for line in scored.stdout.splitlines()]
     assert totals == pytest.approx(model.score(Path("new.txt")).log_prob, rel=1e-5)
     assert before == {path: path.stat().st_mtime_ns for path in copied.glob("tallylm/**/*.*")}
 

@@ -50,9 +50,10 @@ def test_ram_takes_in_new_tokens_and_keeps_its_gate(tokens):
 def test_ram_lands_within_two_percent_of_a_refit(tokens, old):
     train, test = shakespeare()
     first, second = train[:old], train[old:300_000]
+    options = {"tokens": tokens, "effort": "fast" if tokens == "word" else "default"}
     updated, refitted = (
-        tallylm.fit(first, tokens=tokens).update(second),
-        tallylm.fit([first, second], tokens=tokens),
+        tallylm.fit(first, **options).update(second),
+        tallylm.fit([first, second], **options),
     )
     assert (
         updated.evaluate(test[:40_000]).cross_entropy

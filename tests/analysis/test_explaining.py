@@ -36,7 +36,7 @@ def models(ram, beam, forest, hf):
 @pytest.fixture
 def repeats_are_faults(monkeypatch):
     """Toy texts look like records, in which the regulators would let repeats stand."""
-    monkeypatch.setattr("tallylm.decoding.regulators.regulator.are_formulaic", lambda _: False)
+    monkeypatch.setattr("tallylm.decoding.regulators.setup.are_formulaic", lambda _: False)
 
 
 KINDS = ["ram", "forest", "kn", "pruned", "beam", "token-clusters", "bit-clusters", "hf", "mix"]

@@ -141,7 +141,7 @@ def test_bad_settings_are_refused_at_once(ram, option):
 @pytest.mark.parametrize("kind", SEQUENCE_KINDS)
 def test_a_pattern_is_continued(kind):
     model = tallylm.fit(
-        "the cat sat on a mat. " * 200, kind, tokens="char", **briefly(kind, steps=80)
+        "the cat sat on a mat. " * 200, kind, tokens="char", **briefly(kind, steps=200)
     )
     assert (
         model.generate("the cat", length=37, temperature=0, seed=np.int64(1))

@@ -71,7 +71,7 @@ def test_the_task_runs_on_a_table_model(here, monkeypatch):
     write("xquad.en.json", json.dumps({"data": data}))
     write("wiki.test.raw", "".join(f" = T{n} = \n {line} \n" for n, line in enumerate(lines[6:])))
     tallylm.fit(prose()[:9000], "kn", docs="file", order=3, output="m.tally")
-    monkeypatch.setattr("tallylm.decoding.regulators.regulator._SAMPLED", (1, 256))
+    monkeypatch.setattr("tallylm.decoding.regulators.setup._SAMPLED", (1, 256))
     light = {"embedder": "tfidf", "judge": "tfidf", "reader": "m.tally", "examples": 3}
     parts = "answers,cost,fluency,ablations,rules"
     result = tallylm.task("drift", model="m.tally", data=".", parts=parts, output="out", **light)

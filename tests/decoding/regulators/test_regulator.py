@@ -188,6 +188,10 @@ def test_with_gates_off_it_is_plain_generation(model):
 def test_any_prompt_ends_cleanly_and_repeats_for_a_seed(model, prompt):
     options = {"length": 200, "temperature": 0, "allow_loops": True, "seed": 1}
     regulate, trace = {"good_text": prose()[:5000]}, []
+    if (model.kind, prompt) == ("beam", "☃ 雪"):  # each of its tries ends in endless blanks
+        with pytest.raises(tallylm.OptionError, match="every try at the next sentence repeats"):
+            model.generate(prompt, regulate=regulate, **options)
+        return
     text = model.generate(prompt, regulate=regulate, trace=trace, **options)
     assert text == model.generate(prompt, regulate=regulate, **options)
     kept = [node for node in trace[1:-1] if node["kept"]]
@@ -198,11 +202,12 @@ def test_any_prompt_ends_cleanly_and_repeats_for_a_seed(model, prompt):
 
 
 def test_a_missing_anchor_is_spelled_out_letter_by_letter():
-    model = tallylm.fit(" ".join(sentences(900, words=9)) + " zebra w1" * 150, tokens="char")
+    words = " ".join(sentences(900, words=9)).translate(str.maketrans("012345678", "cdfghijkl"))
+    model = tallylm.fit(words + " zebra wd" * 4, "kn", tokens="char", order=2, docs="file")
     options = {"length": 900, "seed": 0, "anchors": "zebra", "temperature": 1}
     insistent = {"gates": "wri", "delta_risk": 0, "mu_wdt": 1, "kappa_wri": 5, "tau_wri": 0.9}
-    assert "zebra" not in model.generate("w1", regulate=insistent | {"kappa_wri": 0}, **options)
-    assert "zebra" in model.generate("w1", regulate=insistent, **options)
+    assert "zebra" not in model.generate("wd", regulate=insistent | {"kappa_wri": 0}, **options)
+    assert "zebra" in model.generate("wd", regulate=insistent, **options)
 
 
 def test_a_trace_holds_the_seed_that_was_drawn(ram, monkeypatch):

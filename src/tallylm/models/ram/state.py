@@ -1,5 +1,6 @@
 """The step path of `ram`."""
 
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -72,6 +73,13 @@ class RamState(FeatureState):
     def _allocate(self, capacity: int) -> None:
         super()._allocate(capacity)
         self._bind()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "RamState":
+        """The copy shares the model."""
+        shared = self._network, self._traits, self._taps, self._leaves
+        twin = RamState.__new__(RamState)
+        twin.__setstate__(deepcopy(self.__getstate__(), memo | {id(each): each for each in shared}))
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         """A bundle holds the addresses of this state's arrays, so a copy needs a new one."""

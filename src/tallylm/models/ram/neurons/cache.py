@@ -32,7 +32,7 @@ from tallylm.models.ram.workspace import (
 )
 from tallylm.tables.counts import Taps
 
-LEARNED = 24  # the latest occurrences that an adapting table adds to its row
+LEARNED = 48  # the latest occurrences that an adapting table adds to its row
 _LINKS_A_TURN = 4
 _FULL_LIST = 2.0**29  # the fixed-point sum of a full list with weights of 1
 
