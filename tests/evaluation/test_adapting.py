@@ -50,7 +50,7 @@ def test_overlapping_windows_cannot_leak():
 
 
 def test_lines_and_several_trees(forest):
-    text = [f"w{n % 5} w9 w8 w7" for n in range(200)]
+    text = [f"w{n % 5} w9 w8 w7" for n in range(1200)]
     for model in (forest, tallylm.fit(sentences(300), "kn")):
         frozen, adapted = (
             model.evaluate(text, adapt=adapt).cross_entropy for adapt in (False, True)

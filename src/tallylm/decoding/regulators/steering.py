@@ -60,11 +60,13 @@ class Steering:
         pumped = self.pump is not None and not in_syntax and self._is_opening(node)
         share = _PLAUSIBLE_AT_LAST if self.is_last_resort else _PLAUSIBLE
         share = _PLAUSIBLE_IN_SYNTAX if in_syntax else share
+        # A model that ran into endless blanks may find nothing else plausible.
+        is_free = self.literal or (not in_syntax and any(map(_ends_in_blanks, self.failed)))
 
         def reshape(logs: Array) -> Array:
             logs = logs.copy()
             logs[list(boosts)] += list(boosts.values())
-            if (penalties or pumped) and not self.literal:
+            if (penalties or pumped) and not is_free:
                 logs[logs < logs.max() + math.log(share)] = -np.inf
             if penalties and self.repeats and logs.argmax() not in self.stops:
                 logs[[stop for stop in self.stops if stop >= 0]] -= _BARRED / 2
@@ -122,6 +124,10 @@ class Steering:
         self.entropy, shaped = entropy_of(heated), np.full(len(logs), -np.inf)
         shaped[pool] = heated
         return shaped
+
+
+def _ends_in_blanks(node: "Node") -> bool:
+    return node.stuck and node.text[-2:].isspace()
 
 
 def entropy_of(logs: Array) -> float:
