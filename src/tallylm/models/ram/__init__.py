@@ -20,10 +20,10 @@ what it has seen under the left branch and under the right, L and R:
     fitting           fitting             the steps, which call the following
                       similarity, folds, counting, memory, training, adam, search
 
-In scoring letters, tallying takes about two fifths of the time, the mixer a fifth, and finding the
-rows a tenth. Tallying is bound by the widest rows, and by mispredicting each row's length. With
-recency, following the caches' links takes the most. `python -m benchmarks ram_stages` measures the
-stages. These did not pay:
+In scoring letters, walking the paths and tallying take over half of the time, and the mixer about a
+fifth. Tallying is bound by the widest rows, and by mispredicting each row's length. With recency,
+following the caches' links takes the most. `python -m benchmarks ram_stages` measures the stages.
+These did not pay:
 
 - Learned weights for each pair of a context and a node, as a last calibrating stage or as an
   input. They gained what one more table does, at more cost, and could not replace the wide tables.

@@ -53,11 +53,8 @@ def _taps() -> dict[str, float]:
         odds |= {f"1-{order}:{bits}": 0.12 for order in (2, 3, 4, 6, 10) if order * bits <= 24}
     odds |= {field.name.lower(): 1.5 for field in Field if field > Field.CODE}
     odds |= {f"shapes:{bits}": 0.8 for bits in (4, 8, 12, 16, 24)}
-    return (
-        odds
-        | {"word": 5, "brackets:4": 1, "brackets:8": 0.5, "once": 2, "once:256": 1}
-        | {f"continuation:{order}": 0.7 for order in (2, 4, 6, 8)}
-    )
+    odds |= {"word": 5, "brackets:4": 1, "brackets:8": 0.5, "once": 2, "once:256": 1}
+    return odds | {f"continuation:{order}": 0.7 for order in (2, 4, 6, 8)}
 
 
 def _implied(tap: str, others: str) -> bool:
@@ -180,10 +177,8 @@ class RamProblem:
         slots = self._genes.slots(genome)
         fixed = range(self._first_tables, self._first_tables + len(self._matches))
         tables = sum(isinstance(each, str) for each in slots.values())
-        known, traced = (
-            list(map(self._first_slots.get, slots)),
-            list(map_shards(self._tallies, slots.values())),
-        )
+        known = list(map(self._first_slots.get, slots))
+        traced = list(map_shards(self._tallies, slots.values()))
         single = (tables + len(fixed)) * (self._kinds == 1)
         mixer = self._first.rewired([*known[:tables], *fixed, *known[tables:]], single)
         tallies = [self._facts, *traced[:tables], *self._match_tallies, *traced[tables:]]
