@@ -1,64 +1,151 @@
-"""Variants, controls and open questions on the bracket task, on a short budget."""
+"""The open questions of the OpenMythos study: on `lookup`, where loops matter, and on text.
+
+`--only` takes `questions` or `text`.
+"""
+
+import time
 
 import numpy as np
 
 import tallylm
-from benchmarks.tools import row, table
-from tallylm.tasks.prompted import Addition
+from benchmarks.tools import row, shakespeare, table
+from tallylm._runtime.parallel import limit_threads
+from tallylm.models.neural.design import PRESETS
+from tallylm.tasks.addition import Addition
+from tallylm.tasks.composition import Lookup
 
-SHORT = {"steps": 1500, "seeds": 2, "examples": 100}
-SOFTMAX = {"variant": "three-errors", "attention": "softmax", "rotary_base": 100}
+SEEDS, EXAMPLES, STEPS = 4, 200, Lookup.defaults["steps"]
+SOLVED = 0.95
+WIDE = {"width": 160, "hidden": 320}
+# Compute is counted as parameters times passes through a block: 6 with 4 loops, and 10 with 8.
 STUDIES = {
-    "The default, trained on 1 to 4 loops": {},
-    "Trained on 4 loops only": {"vary_loops": False},
-    "Trained on 8 loops only": {"vary_loops": False, "loops": 8},
-    "Trained on 1 loop only": {"vary_loops": False, "loops": 1},
-    "4 unshared layers": {"shared": False},
-    "Ten times the parameters": {"width": 160, "hidden": 320},
-    "Learned halting, 4 loops": {"vary_loops": False, "halting": True},
-    "Balanced or not": {"variant": "balanced"},
-    "Three errors": {"variant": "three-errors"},
-    "Three errors, softmax attention": SOFTMAX,
-    "The same, trained on 4 loops only": SOFTMAX | {"vary_loops": False},
-    "The same, trained on 1 loop only": SOFTMAX | {"vary_loops": False, "loops": 1},
-    "`--model gpt`": {"model": "gpt", "batch_tokens": 512},
+    "The default, 4 loops": {},
+    "8 loops, as many steps": {"loops": 8},
+    "8 loops, as much compute": {"loops": 8, "steps": STEPS * 6 // 10},
+    "Ten times the parameters, as many steps": WIDE,
+    "Ten times the parameters, as much compute": WIDE | {"steps": STEPS // 10},
+    "Learned halting": {"halting": True},
+    "`--control one-loop`": {"control": "one-loop"},
+    "`--control unshared`": {"control": "unshared"},
 }
-SUMS = tuple(f"{digits} digits" for digits in range(2, 6))
-COLUMNS = ["1 loop", *(f"{count} loops" for count in (2, 4, 8, 32))]
+TEXT_LOOPS = (1, 2, 4, 8)
 
 
-def report(name, result, prefixes=("cap", "peak")):
-    splits = [split for split in result.table if split.startswith(prefixes)]
-    means = {
-        column: np.mean([result.table[split][column] for split in splits])
-        for column in result.table[splits[0]]
-    }
-    trained = result.detail["settings"]["loops"]
-    as_trained = list(means).index({0: "accuracy", 1: "1 loop"}.get(trained, f"{trained} loops"))
-    by_seed = (
-        np.mean([run["splits"][split]["accuracy"][as_trained] for split in splits])
-        for run in result.detail["runs"]
-    )
-    cells = [f"{100 * means[column]:.1f}" if column in means else "" for column in COLUMNS]
-    halts = result.detail["halts_after"]
-    notes = [
-        f"halts at {split} after {halts[split]:.1f}"
-        for split in halts
-        if split[-2:] in (" 2", "20")
-    ]
-    each = " / ".join(f"{100 * share:.1f}" for share in by_seed)
-    row(name, f"{result.detail['parameters']:,}", *cells, each, "; ".join(notes))
+class Depths(Lookup):
+    TESTED = (1, 5, 6, 7, 8, 16, 32)
+    loop_counts = (*range(1, 64), 64)
+
+
+class WithAddition(Depths):
+    """Sums have two thirds of the tokens, so `lookup` needs three times the steps for its own."""
+
+    symbols = tuple(sorted({*Lookup.symbols, *Addition.symbols}))
+    share_of_sums = 0.5
+
+    def __init__(self, **options):
+        self.addition = Addition(examples=EXAMPLES)
+        super().__init__(**options)
+
+    def draw(self, rng, level):
+        is_sum = rng.random() < self.share_of_sums
+        return self.addition.draw(rng, 1.0) if is_sum else super().draw(rng, level)
+
+    def placed(self, example, kind, rng):
+        is_sum = "+" in example.prompt
+        return (self.addition if is_sum else super()).placed(example, kind, rng)
+
+    def splits(self, rng):
+        sums = self.addition.splits(rng)
+        return super().splits(rng) | {name: sums[name] for name in ("5 digits", "15 digits")}
+
+
+class AdditionAlone(WithAddition):
+    share_of_sums = 1.0
 
 
 def run(options, folder):
-    table(
-        "Brackets, mean % over depths", "Run", "Parameters", *COLUMNS, "Each seed, as trained", ""
-    )
+    for name in options.only.split(",") if options.only else ("questions", "text"):
+        {"questions": questions, "text": text}[name]()
+
+
+def questions():
+    shown = [f"Depth {depth}" for depth in (5, 6, 8)]
+    deep = "Depth 32, best count", "Worst seed", "Fewest loops for 95%", "Loops spent at 1; 8; 32"
+    table("`lookup`, % right", "Run", "Parameters", *shown, *deep)
     for name, settings in STUDIES.items():
-        report(name, tallylm.task("brackets", **SHORT | settings))
-    # Brackets have 70% of the joint task's tokens, so each task gets what it gets alone.
-    joint = tallylm.task("joint", **SHORT | {"steps": 2150})
-    report("Brackets, trained with addition", joint)
-    report("Addition, trained with brackets", joint, SUMS)
-    alike = {name: joint.detail["settings"][name] for name in Addition.defaults} | {"steps": 650}
-    report("Addition alone", tallylm.task("addition", **SHORT | alike), SUMS)
+        report(name, study(Depths, **settings))
+    joint = study(WithAddition, steps=3 * STEPS)
+    report("Trained with addition", joint)
+    alone = study(AdditionAlone, steps=2 * STEPS)
+    table("Addition by the recipe of `lookup`, % right at 4 loops", "Run", "5 digits", "15 digits")
+    for name, result in (("Alone", alone), ("With `lookup`", joint)):
+        row(name, *(f"{100 * result.table[f'{n} digits']['4 loops']:.1f}" for n in (5, 15)))
+
+
+def study(task, **settings):
+    return tallylm.task(task, seeds=SEEDS, examples=EXAMPLES, **settings)
+
+
+def report(name, result):
+    """The first three depths are tested with the loops of training."""
+    loops, deepest = result.detail["settings"]["loops"], result.table["depth 32"]
+    as_trained = (result.table[f"depth {d}"][f"{loops} loop{'s' * (loops > 1)}"] for d in (5, 6, 8))
+    fixed = {column: share for column, share in deepest.items() if column != "settled"}
+    by_seed = [max(run["splits"]["depth 32"]["accuracy"]) for run in result.detail["runs"]]
+    shares = *as_trained, max(fixed.values()), min(by_seed)
+    fewest = next((column.split()[0] for column in fixed if fixed[column] >= SOLVED), "none")
+    halts = result.detail["halts_after"]
+    spent = "; ".join(f"{halts[f'depth {depth}']:.1f}" for depth in (1, 8, 32) if halts)
+    size = f"{result.detail['parameters']:,}"
+    row(name, size, *(f"{100 * share:.1f}" for share in shares), fewest, spent)
+
+
+def text():
+    """Time is that of one thread. A run gets the steps that a short trial says will fill it."""
+    train, test = shakespeare()
+    shape, recipe = PRESETS["gpt"]["default"]
+    # One block in the loop and one after it, so that only the looping differs.
+    alike = vars(shape) | vars(recipe) | {"layers": 1, "loop": "gated", "loops": 4}
+    alike |= {"vary_loops": True}
+
+    def fit(kind, settings, steps, seed=0):
+        started = time.process_time()
+        with limit_threads(1):
+            model = tallylm.fit(
+                train, kind, tokens="char", seed=seed, **settings | {"steps": steps}
+            )
+        return model, time.process_time() - started
+
+    def step_seconds(kind, settings):
+        _, few, many = (fit(kind, settings, steps)[1] for steps in (1, 20, 220))
+        return (many - few) / 200
+
+    budget = recipe.steps * step_seconds("gpt", {})
+    runs = {
+        "`gpt`": ("gpt", {}, recipe.steps),
+        "`looped` of `gpt`'s blocks, as many steps": ("looped", alike, recipe.steps),
+        "The same, as much time": ("looped", alike, round(budget / step_seconds("looped", alike))),
+        "The default `looped`, as much time": (
+            "looped",
+            {},
+            round(budget / step_seconds("looped", {})),
+        ),
+    }
+    columns = "Parameters", "Steps", "CPU-seconds", *(f"Loops: {n}" for n in TEXT_LOOPS)
+    table("Tiny Shakespeare in blocks of 64, nats a character", "Model", *columns, "Range of seeds")
+    for name, (kind, settings, steps) in runs.items():
+        models, times = zip(*(fit(kind, settings, steps, n) for n in range(SEEDS)), strict=True)
+        ways = [{"loops": loops} for loops in TEXT_LOOPS] if kind == "looped" else [{}]
+        with limit_threads(1):
+            losses = np.array(
+                [
+                    [
+                        model.with_options(**way).evaluate(test, window=65, stride=64).cross_entropy
+                        for model in models
+                    ]
+                    for way in ways
+                ]
+            )
+        cells = [f"{loss:.3f}" for loss in losses.mean(1)] + [""] * (len(TEXT_LOOPS) - len(ways))
+        size, spread = f"{models[0].info()['parameters']:,}", f"{np.ptp(losses, 1).max():.3f}"
+        row(name, size, f"{steps:,}", f"{np.mean(times):.0f}", *cells, spread)

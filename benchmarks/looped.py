@@ -12,7 +12,7 @@ from benchmarks.tools import row, table
 from tallylm._runtime.parallel import limit_threads
 from tallylm.models.neural.network import Transformer
 from tallylm.models.neural.trainer import summed_loss, train
-from tallylm.tasks.prompted import Brackets
+from tallylm.tasks.brackets import Brackets
 from tallylm.tasks.prompted_study import Coder, TaskBatches, by_length, length_of
 
 STEPS = 3

@@ -8,6 +8,7 @@ import numpy as np
 
 import tallylm
 from benchmarks.tools import GPT2, row, table, tokens_of, wikitext
+from tallylm._runtime.parallel import limit_threads
 from tallylm.models.options import ClustersOptions
 from tallylm.models.weightless import BitClusters
 from tallylm.models.weightless.search import BitClustersProblem
@@ -41,14 +42,23 @@ def run(options, folder):
     plain = plain_seconds(problem, neurons[:: len(neurons) // SAMPLED]) * len(neurons) / SAMPLED
     table("Bit clusters on GPT-2 tokens", "Genomes", "Genomes a second", "Against plain Python")
     row("plain Python, from a sample of the neurons", f"{1 / plain:.4f}", "")
-    runs = [("50 unrelated ones", problem, parents), ("50 of their children", problem, children)]
+    ways = {"compiled, on two threads": (None, 2)}
     if find_spec("torch"):
-        runs.append(("one, through PyTorch", problem_on("auto"), parents[:1]))
-    for name, scorer, genomes in runs:
-        started = time.perf_counter()
-        scorer.score(genomes)
-        each = (time.perf_counter() - started) / len(genomes)
-        row(name, f"{1 / each:.2f}", f"{plain / each:,.0f}×")
+        ways[f"through PyTorch, on {gpu_or_cpu()}"] = "auto", None
+    for way, (device, threads) in ways.items():
+        scorer = problem_on(device)
+        for name, genomes in (("unrelated ones", parents), ("their children", children)):
+            started = time.perf_counter()
+            with limit_threads(threads):
+                scorer.score(genomes)
+            each = (time.perf_counter() - started) / len(genomes)
+            row(f"{name}, {way}", f"{1 / each:.2f}", f"{plain / each:,.0f}×")
+
+
+def gpu_or_cpu():
+    import torch
+
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
 
 
 def plain_seconds(problem, neurons):

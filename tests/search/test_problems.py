@@ -18,15 +18,15 @@ from tallylm.search.genomes import crossover
 from support import encode, held_out_prose, prose, write
 
 
-@pytest.mark.parametrize("tallier", [CompiledTallier, lambda rows: TorchTallier(rows, "cpu")])
+@pytest.mark.parametrize("tallier", [CompiledTallier, lambda rows: TorchTallier(rows, "auto")])
 def test_sums_are_those_of_a_trained_layer(tallier):
     rng = np.random.default_rng(0)
-    x, labels = (rng.random((5000, 70)) < 0.04).astype(np.uint8), rng.integers(3, size=(2, 2500))
+    x, labels = (rng.random((5000, 70)) < 0.04).astype(np.uint8), rng.integers(3, size=(3, 2500))
     neurons = [tuple(rng.permutation(70)[:n].tolist()) for n in (0, 1, 8, 9, 20, 21, 25, 49, 64)]
     sums = tallier(PopulationData(x[:2500], labels, x[2500:], 3, LOG_TALLIES)).sums(
-        [(1, neurons), (0, neurons[4:5])]
+        jobs := [(1, neurons), (0, neurons[:5]), (2, neurons[:1]), (0, neurons[2:3])]
     )
-    for found, task, wiring in zip(sums, (1, 0), (neurons, neurons[4:5]), strict=True):
+    for found, (task, wiring) in zip(sums, jobs, strict=True):
         layer = RAMLayer(70, wiring, "counting", labels=3)
         layer.write(x[:2500], labels[task])
         assert np.array_equal(found, LOG_TALLIES[layer.tallies(x[2500:])].sum(axis=1))

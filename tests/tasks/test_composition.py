@@ -7,9 +7,10 @@ import torch
 
 import tallylm
 from tallylm.models.neural.network import LoopTrace, Transformer
+from tallylm.tasks.addition import Addition
 from tallylm.tasks.base import Example
+from tallylm.tasks.brackets import Brackets, first_error
 from tallylm.tasks.composition import TABLES, Hops, Lookup, hopped, looked_up
-from tallylm.tasks.prompted import Addition, Brackets, first_error
 from tallylm.testing import check_model
 
 from support import TINY
@@ -40,18 +41,18 @@ def test_each_batch_of_hops_runs_as_many_loops_as_it_has_hops():
         assert {task.study.rows(group).loops} == {each.prompt.count(">") for each in group}
 
 
+@pytest.mark.parametrize(("control", "lead"), [(None, ""), ("unshared", "--")])
+def test_hops_trains_on_each_prefix_and_tests_on_the_whole_alone(control, lead):
+    rows, group = Hops(control=control).study.rows, [Example(">>bdabca", "d")]
+    trained, tested = rows(group, Random(0)), rows(group)
+    spelled = {-1: "-", 2: "$"} | {token: symbol for symbol, token in rows.coder.ids.items()}
+    assert "".join(map(spelled.get, trained.targets[0])) == lead + "-----dd$"
+    assert "".join(map(spelled.get, tested.targets[0])) == "d$"
+
+
 def test_digits_of_one_place_value_share_a_position():
-    assert Addition().placed(Example("57+68", "521"), "coupled", None)[1] == [
-        2,
-        1,
-        0,
-        2,
-        1,
-        0,
-        1,
-        2,
-        3,
-    ]
+    _, positions = Addition().placed(Example("57+68", "521"), "coupled", None)
+    assert positions == [2, 1, 0, 2, 1, 0, 1, 2, 3]
 
 
 def test_brackets_are_renumbered_in_training_alone():

@@ -10,17 +10,10 @@ import torch
 import tallylm
 from tallylm.models.neural.network import Transformer
 from tallylm.tasks import prompted_study as study
-from tallylm.tasks.prompted import (
-    OPENERS,
-    Brackets,
-    Custom,
-    Example,
-    PromptTask,
-    Split,
-    addition_example,
-    balanced_string,
-    first_error,
-)
+from tallylm.tasks.addition import addition_example
+from tallylm.tasks.brackets import OPENERS, Brackets, balanced_string, first_error
+from tallylm.tasks.custom import Custom
+from tallylm.tasks.prompted import Example, PromptTask, Split
 from tallylm.tasks.prompted_study import Coder, measure
 
 from support import jsonl, write

@@ -10,7 +10,7 @@ import pytest
 import tallylm
 from tallylm.tasks import learners
 from tallylm.tasks.base import Example
-from tallylm.tasks.prompted import Brackets
+from tallylm.tasks.brackets import Brackets
 from tallylm.tasks.trials import flattened
 
 from support import jsonl, write

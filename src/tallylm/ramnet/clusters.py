@@ -267,16 +267,16 @@ def bit_shares(logits: Array, gain: float) -> Array:
 
 def id_log_probs(shares: Array, bits: Array, ids: int) -> Array:
     """The product of the `[bits, rows]` probabilities, renormalised over the first `ids`."""
-    return np.log(_product(shares, bits) / _over_ids(shares, ids, np.add))
+    return np.log(_product(shares, bits) / _over_ids(shares, ids)[0])
 
 
 def is_likeliest_id(shares: Array, bits: Array, ids: int) -> Array:
-    return _product(shares, bits) >= _over_ids(shares, ids, np.maximum) * (1 - 1e-9)
+    return _product(shares, bits) >= _over_ids(shares, ids)[1] * (1 - 1e-9)
 
 
 def likely_ids(shares: Array, ids: int, min_prob: float) -> tuple[Array, Array, Array]:
     """The rows and ids whose probabilities reach `min_prob`, and those. A bit only lowers one."""
-    rows, probs = np.arange(shares.shape[1]), 1 / _over_ids(shares, ids, np.add)
+    rows, probs = np.arange(shares.shape[1]), 1 / _over_ids(shares, ids)[0]
     found = np.zeros_like(rows)
     for position, one in zip(reversed(range(len(shares))), shares, strict=True):
         probs = np.append(probs * (1 - one[rows]), probs * one[rows])
@@ -291,12 +291,27 @@ def _product(shares: Array, bits: Array) -> Array:
     return product
 
 
-def _over_ids(shares: Array, ids: int, combine: np.ufunc) -> Array:
-    """The sum or the greatest of the products, a bit at a time from the lowest."""
-    bounded = free = np.ones(shares.shape[1])
-    for position, one in enumerate(shares[::-1]):
-        zero = 1 - one
-        may_be_one = (ids - 1) >> position & 1
-        bounded = combine(zero * free, one * bounded) if may_be_one else zero * bounded
-        free = free * combine(zero, one)
-    return bounded
+def _over_ids(shares: Array, ids: int) -> Array:
+    """`[2, rows]`: the sum and the greatest of the products."""
+    found = np.ones((3, shares.shape[1]))
+    _combine_bits(np.ascontiguousarray(shares, np.float64), int(ids) - 1, found)
+    return found[:2]
+
+
+@kernel
+def _combine_bits(shares: Array, last_id: int, found: Array) -> None:
+    """A bit at a time from the lowest. Where no id bounds the lower bits, they sum to 1."""
+    total, greatest, unbounded_greatest = found[0], found[1], found[2]
+    for position in range(len(shares)):
+        ones = shares[len(shares) - 1 - position]
+        may_be_one = last_id >> position & 1
+        for row in range(len(ones)):
+            one, unbounded = read(ones, row), read(unbounded_greatest, row)
+            zero = 1 - one
+            if may_be_one:
+                write(total, row, zero + one * read(total, row))
+                write(greatest, row, max(zero * unbounded, one * read(greatest, row)))
+            else:
+                write(total, row, zero * read(total, row))
+                write(greatest, row, zero * read(greatest, row))
+            write(unbounded_greatest, row, unbounded * max(zero, one))

@@ -23,12 +23,12 @@ from tallylm._runtime.parallel import limit_threads, on_cluster
 from tallylm.api.options.tasks import TaskOptions, TaskSettings
 
 BUILT_IN_TASKS = {
-    "brackets": "tallylm.tasks.prompted:Brackets",
-    "addition": "tallylm.tasks.prompted:Addition",
-    "joint": "tallylm.tasks.prompted:Joint",
+    "brackets": "tallylm.tasks.brackets:Brackets",
+    "addition": "tallylm.tasks.addition:Addition",
+    "joint": "tallylm.tasks.brackets:Joint",
     "lookup": "tallylm.tasks.composition:Lookup",
     "hops": "tallylm.tasks.composition:Hops",
-    "custom": "tallylm.tasks.prompted:Custom",
+    "custom": "tallylm.tasks.custom:Custom",
     "parity": "tallylm.tasks.solver_tasks:Parity",
     "sorting": "tallylm.tasks.solver_tasks:Sorting",
     "arithmetic": "tallylm.tasks.solver_tasks:Arithmetic",

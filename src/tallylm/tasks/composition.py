@@ -75,7 +75,9 @@ class Hops(PromptTask):
     TRAINED, TESTED = 4, (1, 2, 4, 6, 8, 12, 16)
     loop_counts = TESTED
     loop_rule = "tied"
-    defaults: ClassVar = {**_STEPWISE, "steps": 3000, "positions": "none"}
+    defaults: ClassVar = {**_STEPWISE, "steps": 2000, "positions": "none", "heads": 2}
+    # With one target a string, the network finds shortcuts that fit the trained hops alone.
+    trains_on_prefixes = True
 
     def example(self, rng: Random, hops: int) -> Example:
         """No letter follows itself, since a hop would then stay where it is."""
@@ -90,6 +92,11 @@ class Hops(PromptTask):
         """The loops then say how many hops to take, in place of the prompt."""
         hops = example.prompt.count(HOP)
         return Example(example.prompt[hops:], example.answer), hops
+
+    def prefix_answers(self, example: Example) -> list[str]:
+        hops = example.prompt.count(HOP)
+        text = str(example.prompt[hops:])
+        return [""] * hops + [hopped(text[: end + 1], hops) or "" for end in range(len(text))]
 
     def draw(self, rng: Random, level: float) -> Example:
         return self.example(rng, rng.randint(1, 1 + int(level * (self.TRAINED - 1))))

@@ -34,10 +34,14 @@ from tallylm.tasks.prompted import PromptTask
 _PADDING, _SEPARATOR, END = range(3)
 _POOL = 16  # steps whose examples are drawn and sorted together
 _LEVELS = 12  # of the curriculum
-_TOKENS_AT_ONCE = 1536  # in validation and tests
+_TOKENS_AT_ONCE = {"cpu": 1536, "gpu": 1 << 15}
 _MOST_TO_SETTLE = 256  # loops
 _LEAST_STEPS = 600  # however small the training set
 _ENOUGH_TO_CHOOSE = 50  # validation examples, for their accuracy to choose the weights
+
+
+def _tokens_at_once(device: torch.device) -> int:
+    return _TOKENS_AT_ONCE["cpu" if device.type == "cpu" else "gpu"]
 
 
 def length_of(example: Example) -> int:
@@ -46,8 +50,8 @@ def length_of(example: Example) -> int:
 
 class Coder:
     def __init__(self, symbols: Sequence[str]) -> None:
-        self._ids = {symbol: token for token, symbol in enumerate(symbols, END + 1)}
-        self._symbols, self.vocabulary = list(symbols), len(self._ids) + END + 1
+        self.ids = {symbol: token for token, symbol in enumerate(symbols, END + 1)}
+        self._symbols, self.vocabulary = list(symbols), len(self.ids) + END + 1
 
     def decoded(self, tokens: Sequence[int]) -> tuple[str, ...]:
         return tuple(self._symbols[token - END - 1] for token in tokens if token > END)
@@ -57,13 +61,13 @@ class Coder:
         longest = max(map(length_of, examples))
         require(longest <= context, f"an example passes the context of {context}")
         symbols = {symbol for example in examples for part in example for symbol in part}
-        unknown = symbols - self._ids.keys()
+        unknown = symbols - self.ids.keys()
         require(not unknown, f"the task's symbols lack {min(map(repr, unknown), default='')}")
 
     def rows(
         self, examples: Sequence[Example], places: Sequence[Sequence[int] | None] = ()
     ) -> TokenRows:
-        token_of = self._ids.__getitem__
+        token_of = self.ids.__getitem__
         inputs = np.full((len(examples), max(map(length_of, examples))), _PADDING)
         targets = np.full((len(examples), max(len(e.answer) for e in examples) + 1), IGNORED)
         for row, (prompt, answer) in enumerate(examples):
@@ -117,7 +121,20 @@ class TaskRows:
         given = (self._tied(example)[0] for example in group)
         placed = (self.task.placed(example, self._positions, rng) for example in given)
         rows = self.coder.rows(*zip(*placed, strict=True))
-        return rows._replace(loops=self._loops(group[0]) or None)
+        rows = rows._replace(loops=self._loops(group[0]) or None)
+        return self._with_prefixes(rows, group) if rng and self.task.trains_on_prefixes else rows
+
+    def _with_prefixes(self, rows: TokenRows, group: Sequence[Example]) -> TokenRows:
+        """With a target at each position of a prompt too."""
+        assert rows.wanted is not None
+        targets = np.full(rows.inputs.shape, IGNORED)
+        for row, example, given, wanted in zip(
+            targets, group, rows.targets, rows.wanted, strict=True
+        ):
+            row[wanted[given != IGNORED]] = given[given != IGNORED]
+            answers = self.task.prefix_answers(example)[-wanted[0] :]
+            row[: wanted[0]] = [self.coder.ids.get(answer, IGNORED) for answer in answers]
+        return rows._replace(targets=targets, wanted=None)
 
     def _loops(self, example: Example) -> int:
         return self._tied(example)[1]
@@ -170,7 +187,7 @@ def measure(
     A last accuracy is that under the task's rule for loops, if it has one.
     """
     right, cosines, halted, hard = [], [], [], []
-    for group in task_rows.groups(examples, _TOKENS_AT_ONCE):
+    for group in task_rows.groups(examples, _tokens_at_once(network.tokens.device)):
         rows, trace = task_rows(group), LoopTrace(counts)
         inputs, targets, wanted, positions = rows.tensors(network.tokens.device)
         run = partial(network, inputs, wanted, positions=positions)
@@ -258,7 +275,8 @@ class Study:
         task, coder = self.task, self.rows.coder
         held_out = task.validation(Random(f"validate {seed}"))
         coder.check(held_out, self.shape.context)
-        validation = list(map(self.rows, self.rows.groups(held_out, _TOKENS_AT_ONCE)))
+        at_once = _tokens_at_once(self.device)
+        validation = list(map(self.rows, self.rows.groups(held_out, at_once)))
 
         def check(network: Transformer) -> dict[str, float]:
             figures = validate(network, validation)
@@ -268,7 +286,10 @@ class Study:
 
         checkpoint = self._checkpoint(folder, seed) if folder else None
         network = Transformer.seeded(self.shape, coder.vocabulary, seed)
-        batches = TaskBatches(self.rows, self.recipe, seed)
+        recipe = self.recipe
+        if recipe.batch and self.device.type != "cpu":  # padding costs it less than more passes
+            recipe = replace(recipe, batch_tokens=at_once)
+        batches = TaskBatches(self.rows, recipe, seed)
         state = train(network, self.recipe, batches, check, seed, self.device, checkpoint)
         return network.to(Team.join(self.device).device), state
 
@@ -346,6 +367,7 @@ class Study:
             "attention to neighbouring positions alone": shape.positions == "coupled",
             "attention that finds the nearest or first match": sticks,
             "attention that counts": sticks and shape.counting,
+            "a loss on each prefix of a prompt": self.task.trains_on_prefixes,
             "short examples first": self.recipe.curriculum and not self.task.training_size,
         }
         return "; ".join(part for part, present in parts.items() if present) or "none"

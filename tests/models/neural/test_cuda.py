@@ -54,3 +54,15 @@ def test_a_search_finds_the_same_wiring():
         for device in ("cuda", None)
     )
     assert gpu.wiring() == cpu.wiring()
+
+
+@pytest.mark.parametrize("preset", ["default", "reference"])
+def test_replayed_steps_learn_what_the_cpu_learns(preset):
+    settings = {"preset": preset, "steps": 24, "warmup": 20, "batch": 6, "precision": "float32"}
+    gpu, cpu = (
+        tallylm.task("brackets", seeds=1, examples=4, device=device, **settings).detail["runs"][0]
+        for device in ("cuda", "cpu")
+    )
+    for figure in ("loss", "training_loss"):
+        losses = [[point[figure] for point in run["curve"][1:]] for run in (gpu, cpu)]
+        assert losses[0] == pytest.approx(losses[1], rel=0.02)

@@ -2,16 +2,19 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import linear, rms_norm, silu
 from torch.testing import assert_close
 
 from tallylm import OptionError
+from tallylm.models.neural import network as network_module
 from tallylm.models.neural.attention import Cache, _StickBreaking
 from tallylm.models.neural.design import design_of
 from tallylm.models.neural.network import LoopTrace, Transformer
-from tallylm.models.neural.trainer import Optimizer
+from tallylm.models.neural.optimizer import Optimizer
+from tallylm.models.neural.trainer import TokenRows, summed_loss
 
 NARROW = {"width": 48, "heads": 4, "hidden": 24}
 DESIGNS = {
@@ -147,6 +150,22 @@ def test_halting_weights_sum_to_one(loops, eagerness):
     close(sum(trace.weights), torch.ones(TOKENS.shape))
 
 
+@pytest.mark.parametrize("name", ["looped", "halting", "reference"])
+def test_a_gpus_way_of_padding_and_skipping_nothing_changes_no_gradient(name, monkeypatch):
+    rows = TokenRows(TOKENS.numpy(), np.array([[3, 4], [5, -1], [6, 7]]), np.array([[5, 6]] * 3))
+
+    def learned(rows):
+        network = scrambled(name).requires_grad_().train()
+        inputs, targets, wanted, _ = rows.tensors(torch.device("cpu"))
+        summed_loss(network(inputs, wanted), targets).backward()
+        return [torch.zeros_like(p) if p.grad is None else p.grad for p in network.parameters()]
+
+    skipping = learned(rows)
+    monkeypatch.setattr(network_module, "_skips_work", lambda x: False)
+    assert rows.padded(128).inputs.shape == (4, 16)
+    assert_close(learned(rows.padded(128)), skipping, rtol=1e-3, atol=1e-3)
+
+
 def test_the_state_always_decays():
     loop = scrambled("reference").loop
     loop.keep[:] = torch.linspace(-200, 200, 48)
@@ -183,7 +202,7 @@ def test_an_idle_expert_is_brought_back():
     loads = []
     for _ in range(60):
         network(TOKENS, loops=1)
-        loads.append(experts.rebalance()[0])
+        loads.append(experts.rebalance()[0].item())
     assert loads[0] == 0
     assert loads[-1] > 0.15
 

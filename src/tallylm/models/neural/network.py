@@ -28,6 +28,11 @@ _SIGNAL_PAIRS = 16  # sines and cosines that tell the block which loop it is in
 _LEAST_DECAY = -12.0  # below this, the share of the state that is kept rounds to 1
 
 
+def _skips_work(x: Tensor) -> bool:
+    """Whether to pick out the tokens that need a layer. A GPU would stand idle for the answer."""
+    return x.device.type == "cpu"
+
+
 def _new_norm(shape: Shape) -> nn.Module:
     if shape.norm == "rms":
         return nn.RMSNorm(shape.width, 1e-6)
@@ -68,25 +73,32 @@ class Experts(nn.Module):
         self.register_buffer("balance", torch.zeros(shape.experts))
         self.register_buffer("load", torch.zeros(shape.experts), persistent=False)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, counted: Tensor | None = None) -> Tensor:
+        """`counted` masks the tokens that add to an expert's load."""
         tokens = x.flatten(0, -2)
         scores = self.router(tokens).float()
         chosen = (scores + self.balance).topk(_EXPERTS_A_TOKEN).indices
-        weights = scores.gather(1, chosen).softmax(1).flatten()
-        order, sizes = chosen.flatten().argsort(stable=True), chosen.flatten().bincount()
+        weights = scores.gather(1, chosen).softmax(1)
         if self.training:
-            self.load[: len(sizes)] += sizes
+            uses = torch.zeros_like(scores).scatter_(1, chosen, 1.0)
+            self.load += (uses if counted is None else uses * counted.reshape(-1, 1)).sum(0)
         output: Tensor = self.always(tokens).to(x.dtype)
+        if not _skips_work(x):
+            gates = torch.zeros_like(scores).scatter(1, chosen, weights).to(x.dtype)
+            for expert, gate in zip(self.routed, gates.split(1, 1), strict=True):
+                output = output.addcmul(gate, expert(tokens))
+            return output.view(x.shape)
+        order, sizes = chosen.flatten().argsort(stable=True), chosen.flatten().bincount()
         for expert, slots in zip(self.routed, order.split(sizes.tolist()), strict=False):
             rows = slots // _EXPERTS_A_TOKEN
-            added = expert(tokens.index_select(0, rows)) * weights[slots, None]
+            added = expert(tokens.index_select(0, rows)) * weights.view(-1, 1)[slots]
             output = output.index_add(0, rows, added.to(x.dtype))
         return output.view(x.shape)
 
-    def rebalance(self) -> list[float]:
+    def rebalance(self) -> Tensor:
         """Nudge the choice toward idle experts. Return each one's share since the last call."""
         self.balance += _BALANCING_STEP * (self.load.mean() - self.load).sign()
-        shares: list[float] = (self.load / self.load.sum().clamp(min=1)).tolist()
+        shares = self.load / self.load.sum().clamp(min=1)
         self.load.zero_()
         return shares
 
@@ -100,10 +112,11 @@ class _Block(nn.Module):
         self.feed = Experts(shape) if experts else _FeedForward(shape, shape.hidden)
 
     def forward(self, x: Tensor, view: View, loop: int = 0, needed: Tensor | None = None) -> Tensor:
-        """`needed` masks the positions whose output is read. The rest skip the feed-forward."""
+        """`needed` masks the positions whose output is read. Others may skip the feed-forward."""
         x = pick(x, view.wanted) + self._dropped(self.attention(self.attention_norm(x), view, loop))
-        if needed is None:
-            return x + self._dropped(self.feed(self.feed_norm(x)))
+        if needed is None or not _skips_work(x):
+            counted = [needed] * isinstance(self.feed, Experts)
+            return x + self._dropped(self.feed(self.feed_norm(x), *counted))
         rows, tokens = needed.flatten().nonzero()[:, 0], x.flatten(0, 1)
         if not len(rows):
             return x
@@ -167,7 +180,7 @@ class _Loop(nn.Module):
             # A cache or a trace needs even the states that no token here will read.
             if halting and not trace and (last or not view.cache):
                 needed = halting.needed(last)
-                if not view.cache and not needed.any():
+                if not view.cache and _skips_work(x) and not needed.any():
                     break
             # However deep a run is, gradients go through as many loops as the shape has.
             learns = torch.is_grad_enabled() and loops - loop <= self.shape.loops

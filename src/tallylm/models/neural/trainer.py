@@ -9,9 +9,10 @@ import random
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from llvmlite.binding import get_host_cpu_features
 from torch import Tensor
@@ -25,14 +26,14 @@ from tallylm._runtime.devices import Team, seed_device, torch_threads
 from tallylm.models.neural.causal import Probe
 from tallylm.models.neural.design import Recipe
 from tallylm.models.neural.network import Experts, Transformer
+from tallylm.models.neural.optimizer import Optimizer
+from tallylm.models.neural.replay import Replayer
 
 IGNORED = -1  # a target on which no loss falls
 _DEEP_SHARE = 0.04  # of late steps run extra loops, which teaches the state to settle
-_BFLOAT_WIDTH = 256  # on a CPU, narrower networks lose more by casting than they gain
+_BFLOAT_WIDTH = 256  # narrower networks lose more by casting than they gain
 _TICKS = 1000  # of the progress bar
-_BETA1 = 0.9
-_COUNTING_BOOST = 5.0  # `Layout.steps` must grow to several times the size of other weights
-_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Jordan et al., 2024
+_ROWS_STEP, _LENGTH_STEP = 4, 8  # a GPU's batches are padded to multiples, so that shapes recur
 
 
 class TokenRows(NamedTuple):
@@ -47,6 +48,19 @@ class TokenRows(NamedTuple):
     def tensors(self, device: torch.device, rows: slice = slice(None)) -> list[Any]:
         arrays = self.inputs, self.targets, self.wanted, self.positions
         return [a if a is None else torch.tensor(a[rows], device=device).long() for a in arrays]
+
+    def padded(self, context: int) -> "TokenRows":
+        """With more padding, which changes no loss."""
+
+        def grown(array: Any, value: int = 0) -> Any:
+            if array is None:
+                return None
+            rows, length = array.shape
+            more = (0, -rows % _ROWS_STEP), (0, min(-length % _LENGTH_STEP, context - length))
+            return np.pad(array, more, constant_values=value)
+
+        inputs, wanted, positions = map(grown, (self.inputs, self.wanted, self.positions))
+        return TokenRows(inputs, grown(self.targets, IGNORED), wanted, positions, self.loops)
 
 
 Batches = Callable[[int, float], Sequence[TokenRows]]
@@ -154,7 +168,10 @@ class _Trainer:
         self.half = _trains_in_bfloat(recipe, network.shape.width, team.device)
         self.diverged = False
         self.losses: list[Tensor] = []
-        self.loads: list[list[float]] = []
+        self.loads: list[Tensor] = []
+        self.loss = torch.zeros((), device=team.device)  # of the step so far
+        self.replays = team.device.type == "cuda" and not self.extra_loss
+        self.backward = Replayer(self._backward, team.device) if self.replays else self._backward
         self.state = team.agree(RunState.load(self.checkpoint))
         if self.state.step:
             network.load_arrays(under("network/", self.state.arrays))
@@ -201,21 +218,28 @@ class _Trainer:
             seed_device(team.device, rng.getrandbits(62) + team.rank)
         count = max(1, sum(int((rows.targets != IGNORED).sum()) for rows in batch))
         all_rows = sum(len(rows.inputs) for rows in batch)
-        total = torch.zeros((), device=team.device)
         for rows in batch:
-            share = slice(team.rank, None, team.size)
-            inputs, targets, wanted, positions = rows.tensors(team.device, share)
+            rows = rows.padded(network.shape.context) if self.replays else rows
+            inputs, *rest = rows.tensors(team.device, slice(team.rank, None, team.size))
             if len(inputs):
-                with torch.autocast(team.device.type, torch.bfloat16, self.half):
-                    logits, extra = self._forward(inputs, wanted, rows.loops or loops, positions)
-                    loss: Any = summed_loss(logits, targets) / count
-                (loss + extra * len(inputs) / all_rows if self.extra_loss else loss).backward()
-                total += loss.detach()
-        for tensor in (self.optimizer.gradient, total, *(part.load for part in self.experts)):
+                weights = torch.tensor([1 / count, len(inputs) / all_rows], device=team.device)
+                self.backward(rows.loops or loops, weights, inputs, *rest)
+        for tensor in (self.optimizer.gradient, self.loss, *(part.load for part in self.experts)):
             team.add_up(tensor)
         self.optimizer.step(step + 1, self.recipe.rate_share(step, done))
-        self.losses.append(total)
+        self.losses.append(self.loss.clone())
+        self.loss.zero_()
         self.loads += [part.rebalance() for part in self.experts]
+
+    def _backward(self, loops: int, weights: Tensor, *rows: Any) -> None:
+        """Add to the gradient. `weights` are those of a target's loss and of the extra loss."""
+        inputs, targets, wanted, positions = rows
+        # A cached cast, made in a loop that keeps no gradient, would lose that of the later loops.
+        with torch.autocast(self.team.device.type, torch.bfloat16, self.half, cache_enabled=False):
+            logits, extra = self._forward(inputs, wanted, loops, positions)
+            loss: Any = summed_loss(logits, targets) * weights[0]
+        (loss + extra * weights[1] if self.extra_loss else loss).backward()
+        self.loss += loss.detach()
 
     def _forward(
         self, inputs: Tensor, wanted: Tensor | None, loops: int, positions: Tensor | None
@@ -241,7 +265,7 @@ class _Trainer:
         if self.losses:
             point["training_loss"] = torch.stack(self.losses).mean().item()
         if self.loads:
-            point["expert_load"] = torch.tensor(self.loads).mean(0).tolist()
+            point["expert_load"] = torch.stack(self.loads).mean(0).tolist()
         state.curve.append(point)
         if state.best is point:
             state.keep("best/", self.network.arrays())
@@ -252,84 +276,7 @@ def _trains_in_bfloat(recipe: Recipe, width: int, device: torch.device) -> bool:
     if recipe.precision != "auto":
         return recipe.precision == "bfloat16"
     if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    native = device.type == "cpu" and get_host_cpu_features().get("avx512bf16")
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and get_host_cpu_features().get("avx512bf16")
     return bool(native) and width >= _BFLOAT_WIDTH
-
-
-class _Group(NamedTuple):
-    matrix: tuple[int, ...]  # the shape of each, if Muon moves them
-    rate: float
-    decay: float
-
-
-class Optimizer:
-    """AdamW and Muon over one flat vector of weights.
-
-    For a small network a step costs mostly its number of calls, so weights, gradients and moments
-    are each one tensor. Clipping, summing across processes and checkpoints are then one call too.
-    """
-
-    def __init__(self, network: Transformer, recipe: Recipe) -> None:
-        self._recipe = recipe
-        listed = [(_group(*named, recipe), named[1]) for named in network.named_parameters()]
-        listed.sort(key=lambda pair: pair[0])
-        self.weights = torch.cat([weights.detach().flatten() for _, weights in listed])
-        self.gradient, self.first, self.second = self.weights.new_zeros(3, len(self.weights))
-        self._groups: list[tuple[_Group, slice]] = []
-        stop = 0
-        for group, members in groupby(listed, lambda pair: pair[0]):
-            begin = stop
-            for _, weights in members:
-                start, stop = stop, stop + weights.numel()
-                weights.data = self.weights[start:stop].view(weights.shape)
-                weights.grad = self.gradient[start:stop].view(weights.shape)
-            self._groups.append((group, slice(begin, stop)))
-
-    def arrays(self) -> dict[str, Array]:
-        return {"moments": torch.stack([self.first, self.second]).cpu().numpy()}
-
-    def load_arrays(self, arrays: Mapping[str, Array]) -> None:
-        self.first[:], self.second[:] = torch.tensor(arrays["moments"])
-
-    def step(self, count: int, rate_share: float) -> None:
-        """Take step number `count`, from 1, and clear the gradient."""
-        recipe, gradient = self._recipe, self.gradient
-        if recipe.clip:
-            gradient *= (recipe.clip / (gradient.norm() + 1e-6)).clamp(max=1)
-        self.first.lerp_(gradient, 1 - _BETA1)
-        for group, part in self._groups:
-            weights, rate = self.weights[part], group.rate * rate_share
-            weights *= 1 - rate * group.decay
-            if group.matrix:
-                ahead = gradient[part].lerp(self.first[part], _BETA1).view(-1, *group.matrix)
-                scale = max(1, group.matrix[0] / group.matrix[1]) ** 0.5
-                weights.view(ahead.shape).sub_(_orthogonalised(ahead), alpha=rate * scale)
-            else:
-                second = self.second[part].lerp_(gradient[part].square(), 1 - recipe.beta2)
-                spread = (second / (1 - recipe.beta2**count)).sqrt_().add_(1e-8)
-                weights.addcdiv_(self.first[part], spread, value=-rate / (1 - _BETA1**count))
-        gradient.zero_()
-
-
-def _group(name: str, weights: Tensor, recipe: Recipe) -> _Group:
-    if name.startswith("layout."):
-        return _Group((), recipe.rate * _COUNTING_BOOST, 0.0)
-    if weights.dim() < 2 or name.endswith("lora_gains"):
-        return _Group((), recipe.rate, 0.0)
-    in_block = (".attention." in name or ".feed." in name) and ".router." not in name
-    if recipe.matrix_rate and in_block:
-        return _Group(tuple(weights.shape), recipe.matrix_rate, recipe.weight_decay)
-    return _Group((), recipe.rate, recipe.weight_decay)
-
-
-def _orthogonalised(matrices: Tensor) -> Tensor:
-    """Each matrix with its singular values brought near 1."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return _orthogonalised(matrices.mT).mT
-    a, b, c = _NEWTON_SCHULZ
-    x: Tensor = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
-    for _ in range(5):
-        gram = x @ x.mT
-        x = x.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), x, beta=a)
-    return x

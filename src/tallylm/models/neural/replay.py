@@ -1,0 +1,44 @@
+"""CUDA graphs for training. A step is a thousand short kernels, which Python launches more slowly
+than a GPU runs them. So the launches are recorded once for each shape of batch, and replayed.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+_RECORD_AT = 3  # the call with the same shapes that is recorded; rarer ones would not repay it
+_MOST_GRAPHS = 512
+
+
+class Replayer:
+    """Runs a function that adds its results to tensors made beforehand.
+
+    The function must never wait for the GPU, as `item`, `nonzero` or an `if` on a tensor would.
+    """
+
+    def __init__(self, function: Callable[..., None], device: torch.device) -> None:
+        self._function, self._device = function, device
+        self._calls = Counter[Hashable]()
+        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Sequence[Tensor | None]]] = {}
+        self._pool = torch.cuda.graph_pool_handle()  # nothing in it outlives a replay
+        self._stream = torch.cuda.Stream(device)
+
+    def __call__(self, setting: Hashable, *tensors: Tensor | None) -> None:
+        key = setting, *(None if tensor is None else tensor.shape for tensor in tensors)
+        self._calls[key] += 1
+        with torch.cuda.device(self._device):
+            if self._calls[key] == _RECORD_AT and len(self._graphs) < _MOST_GRAPHS:
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+                    self._function(setting, *tensors)
+                self._graphs[key] = graph, tensors
+            if key not in self._graphs:
+                self._function(setting, *tensors)
+                return
+            graph, recorded = self._graphs[key]
+            for kept, given in zip(recorded, tensors, strict=True):
+                if kept is not None and given is not None:
+                    kept.copy_(given)
+            graph.replay()
