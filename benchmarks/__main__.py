@@ -40,7 +40,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=3, help="a time is the median of so many")
     parser.add_argument("--keep", type=Path, help="a folder to keep the tasks' plots in")
     parser.add_argument(
-        "--seeds", type=int, default=5, help="for reasoning, chomsky and string_programs"
+        "--seeds", type=int, default=5, help="for reasoning, chomsky, string_programs and reference"
     )
     parser.add_argument("--seconds", type=float, default=60, help="for chomsky, of each fit")
     parser.add_argument(

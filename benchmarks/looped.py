@@ -1,4 +1,7 @@
-"""The tasks with default settings, and the reference preset's speed against OpenMythos."""
+"""The tasks with default settings, and the reference preset beside OpenMythos.
+
+`--only` takes tasks, or `reference` for that preset's whole run on brackets, which needs a GPU.
+"""
 
 import time
 from importlib.util import find_spec
@@ -19,15 +22,18 @@ STEPS = 3
 
 
 def run(options, folder):
-    for name in ("brackets", "addition", "lookup", "hops"):
-        result = tallylm.task(name, output=(options.keep or folder) / name)
+    for name in (options.only or "brackets,addition,lookup,hops").split(","):
+        task, settings = name, {}
+        if name == "reference":
+            task, settings = "brackets", {"preset": name, "seeds": options.seeds}
+        result = tallylm.task(task, output=(options.keep or folder) / name, **settings)
         columns = list(next(iter(result.table.values())))
         table(f"{name}, %, in {result.seconds:.0f} s", "Split", *columns, "Hard ones, 4 loops")
         for split, shares in result.table.items():
             hard = result.detail["accuracy_where_baseline_fails"][split]["4 loops"]
             row(split, *(f"{100 * share:.2f}" for share in (*shares.values(), hard)))
         print({name: result.detail[name] for name in ("worst_seed", "most_lost_to_more_loops")})
-    if find_spec("open_mythos"):
+    if find_spec("open_mythos") and not options.only:
         reference_speed()
 
 

@@ -2,12 +2,11 @@
 
 import math
 import time
-from importlib.util import find_spec
 
 import numpy as np
 
 import tallylm
-from benchmarks.tools import GPT2, row, table, tokens_of, wikitext
+from benchmarks.tools import GPT2, gpu_name, row, table, tokens_of, wikitext
 from tallylm._runtime.parallel import limit_threads
 from tallylm.models.options import ClustersOptions
 from tallylm.models.weightless import BitClusters
@@ -43,8 +42,8 @@ def run(options, folder):
     table("Bit clusters on GPT-2 tokens", "Genomes", "Genomes a second", "Against plain Python")
     row("plain Python, from a sample of the neurons", f"{1 / plain:.4f}", "")
     ways = {"compiled, on two threads": (None, 2)}
-    if find_spec("torch"):
-        ways[f"through PyTorch, on {gpu_or_cpu()}"] = "auto", None
+    if gpu := gpu_name():
+        ways[f"on {gpu}"] = "cuda", None
     for way, (device, threads) in ways.items():
         scorer = problem_on(device)
         for name, genomes in (("unrelated ones", parents), ("their children", children)):
@@ -53,12 +52,6 @@ def run(options, folder):
                 scorer.score(genomes)
             each = (time.perf_counter() - started) / len(genomes)
             row(f"{name}, {way}", f"{1 / each:.2f}", f"{plain / each:,.0f}×")
-
-
-def gpu_or_cpu():
-    import torch
-
-    return torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
 
 
 def plain_seconds(problem, neurons):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,15 @@ def describe_machine():
     )
     cpu = names[0].partition(":")[2].strip() if names else platform.machine()
     return f"{cpu}, {thread_count()} cores, {platform.system()}, Python {platform.python_version()}"
+
+
+def gpu_name():
+    """Of the first CUDA device, or None."""
+    if not find_spec("torch"):
+        return None
+    import torch
+
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else None
 
 
 def shakespeare():

@@ -10,6 +10,7 @@ import tallylm
 from tallylm import ramnet
 from tallylm._io import store
 from tallylm._io.store import FORMAT_VERSION
+from tallylm.interface import ASSEMBLED_KINDS, BUILT_IN_KINDS
 
 RELEASED = Path(__file__).parent / "released"
 PART_CALLS = json.loads((RELEASED / "1" / "ramnet.json").read_text())
@@ -43,6 +44,12 @@ def test_a_released_part_gives_the_output_that_it_gave(name):
     method, given, expected = PART_CALLS[name]
     part = ramnet.load(RELEASED / "1" / f"{name}.tally")
     assert np.array(getattr(part, method)(given)).tolist() == expected
+
+
+def test_every_kind_of_model_is_in_a_file_of_the_newest_format():
+    paths = (RELEASED / str(FORMAT_VERSION)).glob("*.tally")
+    stored = {store.read(path).settings.get("kind") for path in paths}
+    assert {*BUILT_IN_KINDS, *ASSEMBLED_KINDS, "classifier"} - stored == {"hf"}  # it holds a name
 
 
 def test_every_kind_of_part_is_in_a_released_file():

@@ -8,7 +8,7 @@ import tallylm
 from tallylm._runtime.parallel import limit_threads
 from tallylm.models.weightless import BitClusters
 from tallylm.models.weightless.search import BitClustersProblem
-from tallylm.ramnet import RAMLayer
+from tallylm.ramnet import RAMLayer, population
 from tallylm.ramnet.clusters import LOG_TALLIES
 from tallylm.ramnet.population import CompiledTallier, PopulationData
 from tallylm.ramnet.population_torch import TorchTallier
@@ -32,7 +32,7 @@ def test_sums_are_those_of_a_trained_layer(tallier):
         assert np.array_equal(found, LOG_TALLIES[layer.tallies(x[2500:])].sum(axis=1))
 
 
-def test_inheriting_and_the_device_change_no_score(beam):
+def test_inheriting_and_the_device_change_no_score(beam, monkeypatch):
     docs, rng = encode(beam, prose()[:4000]), np.random.default_rng(0)
     wiring = BitClusters.wiring_for(docs, beam.tokenizer, 0, BitClusters.Options(neurons=6))
 
@@ -44,7 +44,8 @@ def test_inheriting_and_the_device_change_no_score(beam):
     children = [warm.space.mutated(crossover(*parents, rng), 4, rng) for _ in range(4)]
     warm.score(parents)
     assert warm.score(children) == [problem().score([child])[0] for child in children]
-    assert warm.score(children) == problem("cpu").score(children)
+    monkeypatch.setattr(population, "CompiledTallier", lambda rows: TorchTallier(rows, "cpu"))
+    assert warm.score(children) == problem("auto").score(children)
 
 
 def test_a_layer_finds_the_inputs_that_matter():

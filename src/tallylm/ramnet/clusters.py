@@ -267,16 +267,16 @@ def bit_shares(logits: Array, gain: float) -> Array:
 
 def id_log_probs(shares: Array, bits: Array, ids: int) -> Array:
     """The product of the `[bits, rows]` probabilities, renormalised over the first `ids`."""
-    return np.log(_product(shares, bits) / _over_ids(shares, ids)[0])
+    return np.log(_product(shares, bits) / _over_ids(shares, ids).total)
 
 
 def is_likeliest_id(shares: Array, bits: Array, ids: int) -> Array:
-    return _product(shares, bits) >= _over_ids(shares, ids)[1] * (1 - 1e-9)
+    return _product(shares, bits) >= _over_ids(shares, ids).greatest * (1 - 1e-9)
 
 
 def likely_ids(shares: Array, ids: int, min_prob: float) -> tuple[Array, Array, Array]:
     """The rows and ids whose probabilities reach `min_prob`, and those. A bit only lowers one."""
-    rows, probs = np.arange(shares.shape[1]), 1 / _over_ids(shares, ids)[0]
+    rows, probs = np.arange(shares.shape[1]), 1 / _over_ids(shares, ids).total
     found = np.zeros_like(rows)
     for position, one in zip(reversed(range(len(shares))), shares, strict=True):
         probs = np.append(probs * (1 - one[rows]), probs * one[rows])
@@ -291,11 +291,17 @@ def _product(shares: Array, bits: Array) -> Array:
     return product
 
 
-def _over_ids(shares: Array, ids: int) -> Array:
-    """`[2, rows]`: the sum and the greatest of the products."""
+class _OverIds(NamedTuple):
+    """For each row, of the products of the first so many ids."""
+
+    total: Array
+    greatest: Array
+
+
+def _over_ids(shares: Array, ids: int) -> _OverIds:
     found = np.ones((3, shares.shape[1]))
     _combine_bits(np.ascontiguousarray(shares, np.float64), int(ids) - 1, found)
-    return found[:2]
+    return _OverIds(found[0], found[1])
 
 
 @kernel

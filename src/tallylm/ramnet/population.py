@@ -264,8 +264,10 @@ class Population:
 
 def _on(device: str, rows: PopulationData) -> Tallier:
     with needing_extra("neural", "--device"):
+        from tallylm._runtime.devices import choose_device
         from tallylm.ramnet.population_torch import TorchTallier
-    return TorchTallier(rows, device)
+    on_cpu = choose_device(device).type == "cpu"  # where the kernels are many times faster
+    return CompiledTallier(rows) if on_cpu else TorchTallier(rows, device)
 
 
 class _LayerProblem:
@@ -320,7 +322,7 @@ def search_layer(
         labels: A whole number below 1,024 for each row.
         neurons: About how many random neurons to start from.
         bits: How many inputs each of those reads.
-        device: A PyTorch device to score on, in place of the compiled kernels.
+        device: A GPU to score on, such as `cuda`, or `auto` for one if there is one.
         checkpoint: A file in which the run is saved now and then, and from which it resumes.
         **settings: The fields of `Settings`. With no budget, it runs for a minute.
 

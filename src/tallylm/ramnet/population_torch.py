@@ -18,7 +18,7 @@ from tallylm.ramnet.layers import padded_wiring
 from tallylm.ramnet.population import PopulationData
 from tallylm.search.genomes import Neuron
 
-_NUMBERS_AT_ONCE = {"cpu": 1 << 22, "gpu": 1 << 28}
+_NUMBERS_AT_ONCE = 1 << 28
 _EXACT_BITS = 24  # of a float32
 _WIDEST_DIRECTORY = 21
 _UNUSED = 1024  # cells that take turns with the rows that no held-out row shares an address with
@@ -50,7 +50,7 @@ class TorchTallier:
     def _at_once(self, neurons: Sequence[Neuron]) -> int:
         directory = 1 << min(max(map(len, neurons), default=0), _WIDEST_DIRECTORY)
         each = directory + 4 * len(self._unused) + 4 * (_UNUSED + self._held) * self._labels
-        return max(1, _NUMBERS_AT_ONCE["cpu" if self._device.type == "cpu" else "gpu"] // each)
+        return max(1, _NUMBERS_AT_ONCE // each)
 
     def _respond(self, wiring: Tensor, task: int) -> Tensor:
         """`[neurons, held-out rows, labels]`."""
@@ -69,7 +69,7 @@ class TorchTallier:
             weights = wires.new_zeros(len(wires), len(bits))
             return (weights.scatter_add_(1, wires.clamp(min=0), values).float() @ bits).long()
 
-        addresses, *others = map(part, wiring.split(_EXACT_BITS, 1))
+        addresses, *others = map(part, torch.split(wiring, _EXACT_BITS, 1))
         for number, other in enumerate(others, 1):
             addresses |= other << number * _EXACT_BITS
         return addresses

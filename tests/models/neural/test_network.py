@@ -1,6 +1,7 @@
 """The parts, against plain statements of their formulas and the known pitfalls of looping."""
 
 import math
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -164,6 +165,15 @@ def test_a_gpus_way_of_padding_and_skipping_nothing_changes_no_gradient(name, mo
     monkeypatch.setattr(network_module, "_skips_work", lambda x: False)
     assert rows.padded(128).inputs.shape == (4, 16)
     assert_close(learned(rows.padded(128)), skipping, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", DESIGNS)
+def test_a_training_step_on_a_gpu_never_waits_for_a_value(name, monkeypatch):
+    """A CUDA graph could not record it. Tensors on the device `meta` have no values to give."""
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
+    network, tokens = scrambled(name).requires_grad_().train().to("meta"), TOKENS.to("meta")
+    summed_loss(network(tokens, tokens[:, :2]), tokens[:, :2]).backward()
+    assert network.tokens.grad.shape == network.tokens.shape
 
 
 def test_the_state_always_decays():

@@ -129,7 +129,7 @@ class SearchOptions(TrainOptions, RamOptions, ClustersOptions):
         save_wiring: Write the wiring that was found to this .toml file.
         plot: Draw the run in this .png file.
         checkpoint: Where a killed run resumes from. By default, beside the model file.
-        device: For bit-clusters, use PyTorch on cuda, mps or cpu.
+        device: For bit-clusters, a GPU to score on: auto, cuda, cuda:N or mps.
     """
 
     passed_on = names_in(RamOptions, ClustersOptions)

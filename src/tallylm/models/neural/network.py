@@ -85,7 +85,7 @@ class Experts(nn.Module):
         output: Tensor = self.always(tokens).to(x.dtype)
         if not _skips_work(x):
             gates = torch.zeros_like(scores).scatter(1, chosen, weights).to(x.dtype)
-            for expert, gate in zip(self.routed, gates.split(1, 1), strict=True):
+            for expert, gate in zip(self.routed, gates.T[..., None], strict=True):
                 output = output.addcmul(gate, expert(tokens))
             return output.view(x.shape)
         order, sizes = chosen.flatten().argsort(stable=True), chosen.flatten().bincount()

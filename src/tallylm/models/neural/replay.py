@@ -23,7 +23,7 @@ class Replayer:
         self._calls = Counter[Hashable]()
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Sequence[Tensor | None]]] = {}
         self._pool = torch.cuda.graph_pool_handle()  # nothing in it outlives a replay
-        self._stream = torch.cuda.Stream(device)
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
     def __call__(self, setting: Hashable, *tensors: Tensor | None) -> None:
         key = setting, *(None if tensor is None else tensor.shape for tensor in tensors)
