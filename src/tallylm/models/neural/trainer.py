@@ -9,6 +9,7 @@ import random
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -170,8 +171,8 @@ class _Trainer:
         self.losses: list[Tensor] = []
         self.loads: list[Tensor] = []
         self.loss = torch.zeros((), device=team.device)  # of the step so far
-        self.replays = team.device.type == "cuda" and not self.extra_loss
-        self.backward = Replayer(self._backward, team.device) if self.replays else self._backward
+        replays = team.device.type == "cuda" and not self.extra_loss
+        self.replayer = Replayer(team.device) if replays else None
         self.state = team.agree(RunState.load(self.checkpoint))
         if self.state.step:
             network.load_arrays(under("network/", self.state.arrays))
@@ -218,12 +219,13 @@ class _Trainer:
             seed_device(team.device, rng.getrandbits(62) + team.rank)
         count = max(1, sum(int((rows.targets != IGNORED).sum()) for rows in batch))
         all_rows = sum(len(rows.inputs) for rows in batch)
+        backward = partial(self.replayer, self._backward) if self.replayer else self._backward
         for rows in batch:
-            rows = rows.padded(network.shape.context) if self.replays else rows
+            rows = rows.padded(network.shape.context) if self.replayer else rows
             inputs, *rest = rows.tensors(team.device, slice(team.rank, None, team.size))
             if len(inputs):
                 weights = torch.tensor([1 / count, len(inputs) / all_rows], device=team.device)
-                self.backward(rows.loops or loops, weights, inputs, *rest)
+                backward(rows.loops or loops, weights, inputs, *rest)
         for tensor in (self.optimizer.gradient, self.loss, *(part.load for part in self.experts)):
             team.add_up(tensor)
         self.optimizer.step(step + 1, self.recipe.rate_share(step, done))
