@@ -81,6 +81,40 @@ def test_the_search_finds_what_trying_every_word_finds():
     assert [word.log_prob for word in words] == pytest.approx(logs[best], abs=0.01)
 
 
+@pytest.fixture(scope="module", params=["char+byte", "byte", "bpe:300"])
+def holder(request):
+    """A model that holds its text."""
+    return tallylm.fit(NEWS * 5, tokens=request.param, docs="line")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "words"),
+    [
+        ("the United Sta", {"States", "Stars"}),
+        ("the United States", {"States"}),
+        ("the United Zz", set()),
+        ("THE UNITED KIN", {"KINGDOM"}),
+        ("Shi", {"Shine"}),
+        ("and don’", {"don’t"}),
+        ("Stars (cafe\u0301", {"cafe\u0301"}),
+        ("мы живём в Мо", {"Москве"}),
+        ("Stan and the United Sta", {"States", "Stars", "Stan"}),
+        ("Stan, " + "the United Kingdom, " * 60 + "Sta", {"States", "Stars", "Stan"}),
+    ],
+    ids=lambda value: ascii(value)[:24] if isinstance(value, str) else "",
+)
+def test_ram_makes_up_no_word(holder, prompt, words):
+    assert set(texts_of(holder.complete(prompt, k=8))) == words
+
+
+def test_words_with_the_rarest_letters_are_known():
+    rare = [f"qu{chr(0xAC00 + n)}z" for n in range(300)]  # more than the held text tells apart
+    words = random.Random(0).choices(["the", "cat", "sat", "on", "mat"], k=5000)
+    model = tallylm.fit(" ".join([*words, *rare, "left—right", *rare[::-1], "so—so"]))
+    assert all(texts_of(model.complete(word[:3])) == [word] for word in rare[::37] + rare[-1:])
+    assert texts_of(model.complete("the rig")) == ["right"]
+
+
 @pytest.mark.parametrize("tokens", ["char", "byte", "bpe:270"])
 def test_without_spaces_a_word_ends_where_the_model_is_unsure(tokens):
     cities, deeds = ["北京", "上海", "广州"], ["工作", "学习", "旅游", "吃饭"]

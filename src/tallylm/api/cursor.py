@@ -11,6 +11,7 @@ from tallylm._base.options import method_takes
 from tallylm.api.opened import Opened
 from tallylm.api.options.generating import WordCountOptions
 from tallylm.decoding.completion import Completion, WordSearch
+from tallylm.decoding.lexicon import KnownWords
 from tallylm.decoding.words import Speller
 from tallylm.evaluation.stepping import Stepper
 from tallylm.interface import LanguageModel
@@ -44,7 +45,8 @@ class Cursor:
 
     def _start(self) -> None:
         self._stepper = Stepper(self._model.start())
-        self._search = WordSearch(self._stepper, Speller.of(self._tokenizer))
+        known = KnownWords.of(self._model)
+        self._search = WordSearch(self._stepper, Speller.of(self._tokenizer), known)
         self._unsettle()
 
     def _unsettle(self) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from tallylm._base.arrays import Array
 from tallylm._kernels.jit import exclusive_kernel
 from tallylm._kernels.memory import read
+from tallylm.decoding.lexicon import KnownWords
 from tallylm.decoding.words import APOSTROPHES, NO_WORD, Place, Speller, Stage, Table
 from tallylm.evaluation.stepping import Path, Stepper, spell_tail
 from tallylm.interface import ALL_TOKENS, Groups
@@ -46,13 +47,14 @@ class Completion(NamedTuple):
 class _Node:
     """Some tokens after the context, and the probability of each branch that is yet to be taken."""
 
-    __slots__ = ("level", "path", "prob", "table", "text", "unseen", "weights")
+    __slots__ = ("left", "level", "path", "prob", "table", "text", "unseen", "weights")
     unseen: float  # the probability of the tokens that are still in groups
 
     def __init__(self, path: Path, text: str, prob: float, table: Table) -> None:
         self.path, self.text, self.prob, self.table = path, text, prob, table
         self.weights = np.zeros(len(table.branches))
         self.level = 0  # in `_MIN_PROBS`
+        self.left = len(table.branches)  # no fewer than those that are yet to be taken
 
 
 class WordSearch:
@@ -61,8 +63,9 @@ class WordSearch:
     A word that can be spelled in several ways gets the probability of the likeliest.
     """
 
-    def __init__(self, stepper: Stepper, speller: Speller) -> None:
-        self._stepper, self._speller = stepper, speller
+    def __init__(self, stepper: Stepper, speller: Speller, known: KnownWords | None) -> None:
+        self._stepper, self._speller, self._known = stepper, speller, known
+        self._begun = ""
         state = stepper.state
         self._outcomes = state.outcomes if isinstance(state, Groups) else None
         self._heap: list[tuple[float, int, int, float, _Node | str]] = []
@@ -71,7 +74,9 @@ class WordSearch:
     def best(self, prompt: str, tail: bytes, k: int, gap: str = "") -> list[Completion]:
         """The stepper's context is the prompt less its `tail`. A last `gap` is not typed yet."""
         begun, stage = self._speller.word_begun(prompt)
-        self._heap = []
+        self._heap, self._begun = [], begun
+        if self._known:
+            self._known.set_typed(prompt.removesuffix(begun))
         self._open(stage, tail, gap)
         found: dict[str, Completion] = {}
         steps = min(_STEPS + _STEPS_FOR_A_WORD * k, _MOST_WEIGHTS // len(self._speller))
@@ -90,16 +95,31 @@ class WordSearch:
 
     def _open(self, stage: Stage, tail: bytes, gap: str) -> None:
         if not tail:
-            self._expand(_Node((), gap, 1.0, self._speller.table(Place(stage))))
+            self._visit((), gap, 1.0, Place(stage))
             return
         openings, total = spell_tail(self._stepper, self._speller.index, tail)
         for path, log_prob, missing, probs in openings:
-            table = self._speller.table(Place(stage, missing=missing))
-            self._expand(_Node(path, "", math.exp(log_prob - total), table), probs)
+            self._visit(path, "", math.exp(log_prob - total), Place(stage, missing=missing), probs)
+
+    def _visit(
+        self, path: Path, text: str, prob: float, place: Place, probs: Array | None = None
+    ) -> bool:
+        """Expand a new node, with only the branches that may spell a known word, if it has any."""
+        node = _Node(path, text, prob, self._speller.table(place))
+        if self._known and place.stage is not Stage.BEFORE:
+            if not (numbers := node.table.leading_to(self._known.following(self._word(text)))):
+                return False
+            node.weights[:] = _TAKEN
+            node.weights[numbers], node.left = 0.0, len(numbers)
+        self._expand(node, probs)
+        return True
+
+    def _word(self, text: str) -> str:
+        return self._begun + text.lstrip()
 
     def _expand(self, node: _Node, probs: Array | None = None) -> None:
         """Weigh a node's branches, by its next tokens' `probs` if those are known."""
-        (tokens, numbers, _, _), ids = node.table, _IN_ORDER
+        tokens, numbers, ids = node.table.tokens, node.table.numbers, _IN_ORDER
         if probs is None:
             self._stepper.go(node.path)
             if self._outcomes and tokens is None:
@@ -127,15 +147,23 @@ class WordSearch:
             node.level += 1
             self._expand(node)
             return True
-        self._queue(node, number)
+        node.left -= 1
+        if node.left:
+            self._queue(node, number)
         text, prob = node.text + text, node.prob * weight
         if place is None:
-            self._finish(text, prob)
-        elif place.stage is Stage.UNSPACED:
-            self._finish(*self._extended((*node.path, token), text, prob, place))
-        else:
-            self._expand(_Node((*node.path, token), text, prob, self._speller.table(place)))
-        return place is not None
+            if self._may_offer(self._word(text).rstrip(APOSTROPHES)):
+                self._finish(text, prob)
+            return False
+        if place.stage is not Stage.UNSPACED:
+            return self._visit((*node.path, token), text, prob, place)
+        self._finish(*self._extended((*node.path, token), text, prob, place))
+        return True
+
+    def _may_offer(self, word: str) -> bool:
+        """In a script without spaces, no word is known or unknown."""
+        known = self._known
+        return not known or "" in known.following(word) or not self._speller.words_in(word)
 
     def _finish(self, text: str, prob: float) -> None:
         if prob:

@@ -5,7 +5,7 @@ Chinese and Thai mark no end, so a word of theirs ends where the model is no lon
 """
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import IntEnum, auto
 from functools import lru_cache
 from typing import NamedTuple
@@ -59,6 +59,17 @@ class Table(NamedTuple):
     numbers: Array  # int64: the branch of each
     branches: Sequence[Branch]
     go_on: Array  # bool: the branches after which the word has not ended
+    # The branches by the first character that they add, or "" if they end the word at once.
+    by_initial: Mapping[str, list[int]]
+    by_pending: Mapping[bytes, list[int]]  # the others, by the bytes that they leave pending
+
+    def leading_to(self, initials: Collection[str]) -> list[int]:
+        """The branches that may add one of these characters next."""
+        numbers = [number for each in initials for number in self.by_initial.get(each, ())]
+        wide = [each.encode() for each in initials if each > "\x7f"]
+        for start in {b"", *(each[:size] for each in wide for size in range(1, len(each)))}:
+            numbers += self.by_pending.get(start, ())
+        return numbers
 
 
 class Speller:
@@ -71,6 +82,7 @@ class Speller:
         letter = rf"[\w--{unspaced}]"
         rest = rf"(?:{letter}|[{APOSTROPHES}](?={letter}|\Z))*"
         self._begun = regex.compile(rf"(?V1r){letter}{rest}\Z")
+        self.words_in = regex.compile(rf"(?V1){letter}+(?:[{APOSTROPHES}]{letter}+)*").findall
         self._start = regex.compile(rf"(?V1)(\s*)(?:({unspaced}+)|({letter}{rest}))?")
         self._rest = regex.compile(rf"(?V1){rest}")
         self._after_apostrophe = regex.compile(rf"(?V1)(?:{letter}{rest})?")
@@ -127,7 +139,13 @@ class Speller:
             numbers.append(found.setdefault(branch, 1 + len(found)) if branch else NO_WORD)
         branches = [Branch(""), *found]
         go_on = np.array([branch.place is not None for branch in branches])
-        return Table(tokens, np.array(numbers, np.int64), branches, go_on)
+        by_initial, by_pending = dict[str, list[int]](), dict[bytes, list[int]]()
+        for (text, after, _), number in found.items():
+            if text or not after:
+                by_initial.setdefault(text[:1], []).append(number)
+            else:
+                by_pending.setdefault(after.pending, []).append(number)
+        return Table(tokens, np.array(numbers, np.int64), branches, go_on, by_initial, by_pending)
 
 
 def _stage_after(word: str) -> Stage:

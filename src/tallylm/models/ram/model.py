@@ -157,6 +157,10 @@ class RamModel(ModelKind):
         states = [RamState(each.network, each.traits) for each in self.running]
         return ForestState(states, len(self.tokenizer)) if len(states) > 1 else states[0]
 
+    def training_tokens(self) -> Array:
+        """For `complete`, which offers only the words of this text."""
+        return self.members[0].network.text_index.tokens()
+
     def adapting(self) -> RamAdaptation:
         return RamAdaptation(self.wiring, self.running)
 
