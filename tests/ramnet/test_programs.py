@@ -5,6 +5,7 @@ import re
 from functools import cache
 from itertools import accumulate
 from random import Random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,10 +13,10 @@ import pytest
 from tallylm import ModelFileError, OptionError, ramnet
 from tallylm._io import store
 from tallylm._runtime.parallel import limit_threads
-from tallylm.ramnet.programs import columns, links
+from tallylm.ramnet.programs import annealing, columns, links
 from tallylm.ramnet.programs.heads import POP, PUSH, Rule, Steered
 from tallylm.ramnet.programs.program import Form, Program
-from tallylm.ramnet.programs.stream import NO_SYMBOL, TOKEN, Stream
+from tallylm.ramnet.programs.stream import EDGE, NO_SYMBOL, TOKEN, Stream
 
 LETTERS = "abcdefghij"
 
@@ -240,3 +241,16 @@ def test_a_program_that_explains_little_gives_up_on_an_answer_soon():
     assert program.most_steps == 81
     assert program.wrong(stream).all()
     assert program.answers([[1] * 400], None) == [None]
+
+
+def test_annealing_keeps_no_detour_to_a_heads_start():
+    """Here the last space is also the second, which a longer prompt would belie."""
+    space, prompts = 1, [[2, 1, 3, 3, 1, 2], [3, 3, 1, 2, 1, 2, 2, 3]]
+    stream = Stream.of(prompts, prompts)
+    ahead, back, end = links.Seek(space, True), links.Seek(space, False), links.Seek(EDGE, True)
+    rows = [links.STAY, links.Offset(1), ahead, back, end]
+    prices = np.array([0.0, 1, 5, 2, 1])
+    problem = SimpleNamespace(offsets=stream.offsets, link_prices=prices)
+    for start, cheapest in [([1, 2, 2], [4, 3, 0]), ([0, 2, 0], [0, 2, 0])]:
+        found = annealing._cheapest_start(np.array(start), stream.table(rows), problem)
+        assert found.tolist() == cheapest

@@ -127,7 +127,24 @@ def anneal(
         jobs = [(run, _FIRST_WORK * 3**heat, int(rng.integers(2**62))) for run in field]
         by_cost = {round(run.cost, 3): run for run in map_shards(went_on, deadline.cut(jobs))}
         field = [by_cost[cost] for cost in sorted(by_cost)][: max(2, len(field) // 3)]
+    field = [run._replace(start=_cheapest_start(run.start, columns[0], problem)) for run in field]
     return [_decoded(machine_of(run), problem, link_rows, key_rows, stream) for run in field]
+
+
+def _cheapest_start(start: Array, links: Array, problem: _Problem) -> Array:
+    """Two links that lead to the same places in every example, if they cost less.
+
+    Annealing changes one link at a time, so it may keep a detour that holds only by chance.
+    """
+    edges = places = problem.offsets[:-1]
+    for link in start:
+        places = links[link, places]
+    prices = np.append(0.0, problem.link_prices[1:] + 0.5)
+    arrives = (links[:, links[:, edges]] == places).all(axis=2).T
+    costs = np.where(arrives, prices[:, None] + prices, np.inf)
+    pair = np.unravel_index(costs.argmin(), costs.shape)
+    is_cheaper = costs[pair] < prices[start].sum() - 1e-9
+    return np.pad(pair, (0, LONGEST_START - 2)) if is_cheaper else start
 
 
 def _draws(prices: Array, rng: np.random.Generator) -> Array:
