@@ -38,6 +38,7 @@ nav:
   - Models:
       - Count models: models.md
       - How ram works: ram.md
+      - Teaching a task from a file: teaching.md
       - The RAM Transformer: ram-transformer.md
       - The RAM Transformer on text: ram-transformer-text.md
       - Wiring search: search.md

@@ -12,7 +12,12 @@ from tallylm._io.files import Output, refuse_overwriting
 from tallylm._io.urls import AnyPath, as_path, size_of_file
 from tallylm.api.corpus import annotate_files, by_bits, filtered
 from tallylm.api.opened import Opened
-from tallylm.api.options.corpus import FilterOptions, ScoreFilesOptions
+from tallylm.api.options.corpus import (
+    AnswerFilesOptions,
+    AnswerOptions,
+    FilterOptions,
+    ScoreFilesOptions,
+)
 from tallylm.api.options.fitting import UpdateOptions
 from tallylm.api.options.generating import (
     CompleteOptions,
@@ -242,6 +247,39 @@ class Model(Opened):
         typical = scorer.of_nothing().columns(prefix)
         annotator = Annotator(partial(scorer.columns, prefix), typical, "Scoring")
         annotate_files(options, annotator, partial(_identity_of, scorer))
+
+    @method_takes(AnswerOptions)
+    def answer(self, texts: Inputs, **keywords: Any) -> list[str | None]:
+        """What the program of `fit(answer=...)` gives for each text, or None where it has nothing.
+
+        Examples:
+            >>> words = "stone paper scissors lizard well fire water sponge".split()
+            >>> pairs = [{"text": word, "back": word[::-1]} for word in words]
+            >>> tallylm.fit(pairs, answer="back").answer(["spock", ""])
+            ['kcops', None]
+        """
+        from tallylm.api.answering import answers
+
+        with self._unchanged():
+            return answers(self.core, AnswerOptions(texts=texts, **keywords))
+
+    @method_takes(AnswerFilesOptions)
+    def answer_files(self, files: Inputs, output: Output | None = None, **keywords: Any) -> None:
+        r"""Write each record with its `answer`. In a folder, a rerun skips the finished files.
+
+        Examples:
+            >>> pairs = [{"text": word, "twice": 2 * word} for word in ("ab", "cde", "fghi", "j")]
+            >>> _ = Path("lines.txt").write_text("cab\n")
+            >>> tallylm.fit(pairs, answer="twice").answer_files("lines.txt", "answered.jsonl")
+            >>> json.loads(Path("answered.jsonl").read_text())["lm_answer"]
+            'cabcab'
+        """
+        from tallylm.api.answering import write_answers
+
+        options = AnswerFilesOptions(files=files, output=output, **keywords)
+        refuse_overwriting([self.path] if self.path else [], [as_path(output) if output else None])
+        with self._unchanged():
+            write_answers(self.core, options, self._identity)
 
     @method_takes(FilterOptions)
     def filter(

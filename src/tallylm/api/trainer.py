@@ -54,8 +54,17 @@ def fit(texts: Inputs, model: str | type = FitOptions.model, **keywords: Any) ->
 
         problem = "labels fit a classifier, and not --model " + str(model)
         require(options.model in (CLASSIFIER, FitOptions.model), problem)
+        require(options.answer is None, "--answer is not an option of a classifier")
         return fit_classifier(options)
-    return fit_plan(options, plan_of(options, options.regulate))
+    return _fit_model(options)
+
+
+def _fit_model(options: FitOptions) -> Model:
+    if options.answer is None:
+        return fit_plan(options, plan_of(options, options.regulate))
+    from tallylm.api.program import fit_program
+
+    return fit_program(options, options.answer)
 
 
 class FitPlan(NamedTuple):

@@ -89,7 +89,7 @@ def demo(**options: Any) -> None:
 
 @app.command(params=[_FILES, flags("FitOptions", required="output"), *_GATES, _JSON])
 def fit(files: "list[AnyPath]", as_json: bool, **options: Any) -> None:
-    """Fit a language model on text, or with --label a classifier."""
+    """Fit a language model on text, with --label a classifier, or with --answer a program."""
     started = time.perf_counter()
     fitted = tallylm.fit(files, **with_settings(regulation(options)))
     _show_written(fitted, options["output"], started, as_json)
@@ -159,6 +159,12 @@ def classify(model: str, files: "list[AnyPath]", **options: Any) -> None:
     """Add a classifier's label and its probability to each line or record."""
     loaded = load_for(model, options, None, "ClassifyFilesOptions")
     loaded.classify_files(files, **given(options))
+
+
+@app.command(params=[Argument(["model"]), _FILES, flags("AnswerFilesOptions")])
+def answer(model: str, files: "list[AnyPath]", **options: Any) -> None:
+    """Add a learned program's answer to each line or record."""
+    load_for(model, options, "AnswerFilesOptions", None).answer_files(files, **given(options))
 
 
 @app.command(

@@ -43,6 +43,18 @@ class ScoreFilesOptions(AnnotateOptions):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class AnswerOptions(ReadOptions):
+    """The options of `Model.answer`."""
+
+    texts: "Inputs" = field(kw_only=False)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class AnswerFilesOptions(AnnotateOptions):
+    """The options of `answer`."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class _ChoiceOptions(ReadOptions):
     """Which labels a classifier gives.
 

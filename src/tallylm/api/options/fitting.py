@@ -93,6 +93,7 @@ class FitOptions(
         label: Fit a classifier, on this field of the records. For plain text, `folder` or `file`
             takes each label from a name, and `__label__` reads fastText's lines.
         labels: Fit a classifier, on one label or a list of them for each text.
+        answer: Learn a program that gives this field of the records from their text, or --field.
         seconds: For gpt and looped, train for so long. For ram-transformer, the most time for
             finding a program.
         regulate: For gpt and looped, add the regulators' terms to the loss.
@@ -109,6 +110,7 @@ class FitOptions(
 
     label: str | None = None
     labels: Labels = None
+    answer: str | None = None
     regulate: Regulate = False
 
 

@@ -123,8 +123,7 @@ class RamTransformerModel(ModelKind):
             "heads": len(wiring.heads),
             "layers": wiring.layers,
             **self.fitted.tables.describe(),
-            **(self.answerer.describe() if self.answerer else {}),
-            "text_program" if self.answerer else "program": wiring.in_words(),
+            **(self.answerer.describe() if self.answerer else {"program": wiring.in_words()}),
         }
 
     def answer(self, prompt: str) -> str | None:

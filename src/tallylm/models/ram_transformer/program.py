@@ -144,6 +144,15 @@ class Answerer:
             )
         return self._joined(answer[len(begun) :])
 
+    def answers(self, texts: Texts) -> list[str | None]:
+        """To each whole text, less any separator at its end. A blank one has none."""
+        lines = normalize(texts, self.tokenizer.normalization).strings()
+        prompts = [line.removesuffix(self.separator) for line in lines]
+        symbols = [prompt.split() if self._by_words else prompt for prompt in prompts]
+        found = self.learner.answers(symbols) if symbols else []
+        pairs = zip(prompts, found, strict=True)
+        return [self._joined(each) if text and each is not None else None for text, each in pairs]
+
     def proposals(self, docs: Documents) -> Proposals:
         proposals = Proposals.none(len(docs.tokens))
         for _, positions, tokens in self._proposed(docs):
