@@ -17,16 +17,12 @@ from tallylm.tasks.composition import Lookup
 SEEDS, EXAMPLES, STEPS = 4, 200, Lookup.defaults["steps"]
 SOLVED = 0.95
 WIDE = {"width": 160, "hidden": 320}
-# Compute is counted as parameters times passes through a block: 6 with 4 loops, and 10 with 8.
+# The steps that take as long as the default's, on one thread.
 STUDIES = {
     "The default, 4 loops": {},
-    "8 loops, as many steps": {"loops": 8},
-    "8 loops, as much compute": {"loops": 8, "steps": STEPS * 6 // 10},
-    "Ten times the parameters, as many steps": WIDE,
-    "Ten times the parameters, as much compute": WIDE | {"steps": STEPS // 10},
-    "Learned halting": {"halting": True},
-    "`--control one-loop`": {"control": "one-loop"},
-    "`--control unshared`": {"control": "unshared"},
+    "8 loops": {"loops": 8, "steps": 1400},
+    "Learned halting": {"halting": True, "steps": 1400},
+    "Ten times the parameters": WIDE | {"steps": 450},
 }
 TEXT_LOOPS = (1, 2, 4, 8)
 
@@ -37,10 +33,10 @@ class Depths(Lookup):
 
 
 class WithAddition(Depths):
-    """Sums have two thirds of the tokens, so `lookup` needs three times the steps for its own."""
+    """Sums have half of the tokens, so in twice the steps each task gets what it gets alone."""
 
     symbols = tuple(sorted({*Lookup.symbols, *Addition.symbols}))
-    share_of_sums = 0.5
+    share_of_sums = 1 / 3
 
     def __init__(self, **options):
         self.addition = Addition(examples=EXAMPLES)
@@ -60,6 +56,7 @@ class WithAddition(Depths):
 
 
 class AdditionAlone(WithAddition):
+    TESTED, loop_counts, loop_rule = (), (4,), "any"
     share_of_sums = 1.0
 
 
@@ -74,9 +71,10 @@ def questions():
     table("`lookup`, % right", "Run", "Parameters", *shown, *deep)
     for name, settings in STUDIES.items():
         report(name, study(Depths, **settings))
-    joint = study(WithAddition, steps=3 * STEPS)
+    joint = study(WithAddition, steps=2 * STEPS)
     report("Trained with addition", joint)
-    alone = study(AdditionAlone, steps=2 * STEPS)
+    alone = study(AdditionAlone)
+    report("Ten times the parameters, for as many steps", study(Depths, **WIDE))
     table("Addition by the recipe of `lookup`, % right at 4 loops", "Run", "5 digits", "15 digits")
     for name, result in (("Alone", alone), ("With `lookup`", joint)):
         row(name, *(f"{100 * result.table[f'{n} digits']['4 loops']:.1f}" for n in (5, 15)))

@@ -76,7 +76,7 @@ class Hops(PromptTask):
     loop_counts = TESTED
     loop_rule = "tied"
     defaults: ClassVar = {**_STEPWISE, "steps": 2000, "positions": "none", "heads": 2}
-    # With one target a string, the network finds shortcuts that fit the trained hops alone.
+    # With one target a string, what the network learns does not carry past the trained hops.
     trains_on_prefixes = True
 
     def example(self, rng: Random, hops: int) -> Example:
