@@ -197,6 +197,16 @@ def test_mistakes_are_named(arguments, cause, cli, here):
     assert not list(here.iterdir())
 
 
+def test_custom_takes_fields_by_name(cli):
+    path = write("io.csv", "Input,Output\nab,ba\ncd,dc\n")
+    files = "--train", path, "--test", path, "--model", "ram-transformer", "--seeds", 1
+    assert "--field" in cli.refuses("task", "custom", *files)
+    assert "--answer" in cli.refuses("task", "custom", *files, "--field", "input")
+    task = Custom(train=path, test=path, field="input", answer="output", model="ram-transformer")
+    assert task.test == [Example("ab", "ba"), Example("cd", "dc")]
+    assert "itself" in cli.refuses("task", "custom", *files, "--field", "a", "--answer", "A")
+
+
 def test_a_custom_prompt_keeps_its_final_newline(here):
     rows = [{"prompt": "ab\n", "answer": "\nba"}, {"prompt": "c", "answer": True}]
     path = write("rows.jsonl", "".join(json.dumps(row) + "\n" for row in rows))

@@ -9,13 +9,14 @@ import xxhash
 
 from tallylm._base.errors import InputError, require
 from tallylm._base.options import given, refuse_unknown
+from tallylm._io.urls import AnyPath, as_path
 from tallylm.api.program import model_of_program
 from tallylm.tasks.base import Example, TaskResult
 from tallylm.tasks.datasets import Location
 from tallylm.tasks.learners import NETWORKS
 from tallylm.tasks.prompted import ListedTask
 from tallylm.text.formats.readers import read_inputs
-from tallylm.text.formats.records import BadRecord, Reading, find_field
+from tallylm.text.formats.records import BadRecord, Reading, RecordError, find_field
 from tallylm.text.formats.sources import format_of
 
 MAX_SYMBOLS = 1024  # in one example
@@ -31,13 +32,16 @@ class Custom(ListedTask):
         train: Location | None = None,
         test: Location | None = None,
         tokens: str = "char",
+        field: str = "prompt",
+        answer: str = "answer",
         **options: Any,
     ) -> None:
         """`data` is a folder with `train.jsonl` and `test.jsonl`; or name each file."""
         require(tokens in ("char", "word"), "--tokens takes char or word here")
+        require(field.lower() != answer.lower(), f"--answer names the prompt itself, {field!r}")
         refuse_unknown(given(options).keys() & {"training_examples"}, "task custom")
         training, tested = (
-            _read(Path(path) if path else _named(data, name), tokens)
+            _read(as_path(path) if path else _named(data, name), tokens, field, answer)
             for name, path in (("train", train), ("test", test))
         )
         self.tokens: Literal["char", "word"] = "char" if tokens == "char" else "word"
@@ -74,23 +78,30 @@ def _refuse(record: BadRecord) -> None:
     raise InputError(f"{record.source.name}, line {record.line}: {record.reason}")
 
 
-def _read(path: Path, tokens: str) -> list[Example]:
+def _read(path: AnyPath, tokens: str, field: str, answer_field: str) -> list[Example]:
+    """Unlike `fit --answer`, this skips no record and keeps a prompt's final newline."""
+
     def symbols(value: str | float) -> Sequence[str]:
         text = value.replace("\r\n", "\n") if isinstance(value, str) else json.dumps(value)
         return text if tokens == "char" else tuple(text.split())
 
     form = "jsonl" if format_of(path) in (None, "text") else None
-    reading = Reading("line", "prompt", format=form, other_fields=["answer"], on_bad_record=_refuse)
+    reading = Reading(
+        "line", field, format=form, other_fields=[answer_field], on_bad_record=_refuse
+    )
     examples = []
     for batch in read_inputs(path, reading):
         assert batch.records
         assert batch.lines is not None
         prompts = batch.texts.strings()
         for prompt, record, line in zip(prompts, batch.records(), batch.lines, strict=True):
-            answer = find_field(record, "answer")
+            try:
+                answer = find_field(record, answer_field)
+            except RecordError as error:
+                raise InputError(f"{path}, line {line}: {error}; name it with --answer") from None
             if not isinstance(answer, str | int | float):
                 raise InputError(f"{path}, line {line}: the answer must be text or a number")
-            whole = find_field(record, "prompt")  # as a text, it has lost any final newline
+            whole = find_field(record, field)  # as a text, it has lost any final newline
             example = Example(symbols(whole if isinstance(whole, str) else prompt), symbols(answer))
             if len(example.prompt) + len(example.answer) > MAX_SYMBOLS:
                 raise InputError(f"{path}, line {line} passes the limit of {MAX_SYMBOLS:,} tokens")

@@ -194,7 +194,7 @@ def measure(
         run(max(counts), trace=trace)
         logits = [trace.logits[count] for count in counts]
         if task_rows.rule == "tied":
-            logits.append(trace.logits[rows.loops] if rows.loops in counts else run(rows.loops))
+            logits.append(trace.logits[n] if (n := rows.loops or 0) in counts else run(n))
         elif task_rows.rule == "settled":
             logits.append(run(_MOST_TO_SETTLE, trace=(settling := LoopTrace(settles=True))))
             halted.append(cast(Tensor, settling.spent).gather(1, wanted[:, :1]))

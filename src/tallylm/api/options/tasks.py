@@ -25,6 +25,8 @@ class TaskSettings(NetworkOptions):
         variant: For brackets: first-error (the default), balanced or three-errors.
         train: For custom, a file of records with a prompt and an answer.
         test: For custom, such a file to test on.
+        field: For custom, the field with the prompt. By default, prompt.
+        answer: For custom, the field with the answer. By default, answer.
         tokens: For custom, how to cut text: char (the default) or word.
         model: ram-transformer, gpt, looped, or specialist for a solver that is built for the task.
             By default, the task's choice. For drift, a model file or hf:NAME; GPT-2 by default.
@@ -40,6 +42,8 @@ class TaskSettings(NetworkOptions):
     variant: str | None = None
     train: FileName | None = None
     test: FileName | None = None
+    field: str | None = None
+    answer: str | None = None
     tokens: str | None = None
     model: str | None = None
 
