@@ -4,6 +4,7 @@ from typing import Any, Generic, TypeVar
 
 import numba
 import numpy as np
+import xxhash
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -13,6 +14,7 @@ from tallylm._kernels.jit import kernel
 
 Value = TypeVar("Value")
 _I64 = ir.IntType(64)
+_known_types: dict[tuple[type, int], Any] = {}  # working one out in Python takes a millisecond
 
 
 class Pinned(Generic[Value]):
@@ -23,8 +25,10 @@ class Pinned(Generic[Value]):
 
     def __init__(self, value: Value) -> None:
         self.value = value  # keeps the arrays alive
-        self.numba_type = _PinnedType(numba.typeof(value))
-        self._memory = np.empty(_copy_to(0, value), np.uint8)
+        size, fingerprint = _copy_to(0, value)
+        if (key := (type(value), fingerprint)) not in _known_types:
+            _known_types[key] = _PinnedType(numba.typeof(value))
+        self.numba_type, self._memory = _known_types[key], np.empty(size, np.uint8)
         self.address = self._memory.ctypes.data
         _copy_to(self.address, value)
 
@@ -69,12 +73,14 @@ def _store(typing: Any, address: Any, value: Any) -> Any:
         layout = args[1].type
         with builder.if_then(cgutils.is_not_null(builder, args[0])):
             builder.store(args[1], builder.inttoptr(args[0], layout.as_pointer()))
-        return _I64(context.get_abi_sizeof(layout))
+        fingerprint = xxhash.xxh3_64_intdigest(str(value).encode()) >> 1
+        facts = [_I64(context.get_abi_sizeof(layout)), _I64(fingerprint)]
+        return context.make_tuple(builder, signature.return_type, facts)
 
-    return types.int64(types.int64, value), generate
+    return types.UniTuple(types.int64, 2)(types.int64, value), generate
 
 
 @kernel
 def _copy_to(address: int, value: Any) -> Any:
-    """Return the size in bytes. An address of 0 only asks for that."""
+    """Return the size in bytes, and a fingerprint of the type. An address of 0 only asks."""
     return _store(address, value)

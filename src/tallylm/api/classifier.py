@@ -283,9 +283,9 @@ class Classifier(Opened):
     def __reduce__(self) -> tuple[Any, ...]:
         """A loaded classifier pickles as its path, which each process opens for itself."""
         if self.path:
-            from tallylm.api.model import _reload
+            from tallylm.api.pickling import reloaded
 
-            return _reload, (self.path, {}, self.checksum)
+            return reloaded, (self.path, self.checksum, {})
         return _unflatten, (flatten_classifier(self.core, self.origin),)
 
     def __repr__(self) -> str:

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from tallylm._base.arrays import Array
-from tallylm._base.errors import ModelFileError, OptionError, require
+from tallylm._base.errors import OptionError, require
 from tallylm._base.options import given, method_takes
 from tallylm._io.files import Output, refuse_overwriting
 from tallylm._io.urls import AnyPath, as_path, size_of_file
@@ -33,20 +33,18 @@ from tallylm.api.options.scoring import (
     TokenScoresOptions,
 )
 from tallylm.api.reading import learning_with, reading_with, updated
-from tallylm.api.scoring import score
+from tallylm.api.scoring import score, separation
 from tallylm.api.storage import (
     Origin,
     detached,
-    flatten,
     identity_of,
-    rebuild,
     write_model,
     write_wiring,
 )
 from tallylm.corpus.score import Annotator
 from tallylm.evaluation.metrics import Evaluation, adaptation_of, evaluate
 from tallylm.evaluation.scores import Scorer, Scores, score_line
-from tallylm.interface import LanguageModel, State, Stored
+from tallylm.interface import LanguageModel, State
 from tallylm.text.documents import Documents
 from tallylm.text.formats.readers import Inputs, only_string, read_inputs
 from tallylm.text.framing import check_same_folding, check_window, last_window, prompt_tokens
@@ -118,7 +116,7 @@ class Model(Opened):
         """
         options = EvaluateOptions(texts=texts, **keywords)
         if options.label is not None or options.labels is not None:
-            return self._separation(options)
+            return separation(self._paired(options.against, options.recency), options)
         with self._unchanged(), reading_with(options, self.origin.docs, texts) as reading:
             core = self._core(options.recency, True)
             batches, sketch = read_inputs(texts, reading, "Evaluating"), self.origin.sketch
@@ -126,16 +124,6 @@ class Model(Opened):
             return evaluate(
                 core, batches, reading.docs, options.window, options.stride, sketch, learner
             )
-
-    def _separation(self, options: EvaluateOptions) -> Any:
-        from tallylm.evaluation.labels import separation_by_rate
-        from tallylm.text.labels import read_labelled
-
-        rates, texts = self._paired(options.against, options.recency).rates, options.texts
-        with reading_with(options, "line", texts) as reading:
-            field, docs = options.label or "label", options.docs
-            batches = read_labelled(texts, reading, field, options.labels, docs)
-            return separation_by_rate(rates, batches, options.positive)
 
     @method_takes(ScoreOptions)
     def score(self, texts: Inputs, **keywords: Any) -> Scores:
@@ -503,10 +491,9 @@ class Model(Opened):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A loaded model pickles as its path, which each process opens for itself."""
-        if self.path:
-            opening = self.path, self.loaded_with, self.checksum
-            return _reload, (*opening, self.chosen, type(self.core))
-        return _unflatten, (flatten(self.core, self.origin), type(self.core), self.chosen)
+        from tallylm.api.pickling import reduced
+
+        return reduced(self)
 
     def __repr__(self) -> str:
         return f"<tallylm.Model {self.kind}, {len(self.tokenizer):,} {self.tokenizer.spec} tokens>"
@@ -514,23 +501,3 @@ class Model(Opened):
 
 def _identity_of(scorer: Any) -> object:
     return [model._identity() for model in (scorer.model, scorer.against) if model]
-
-
-def _reload(
-    path: AnyPath,
-    options: Mapping[str, Any],
-    checksum: str,
-    chosen: tuple[Any, ...] = (),
-    *kind: type,
-) -> Any:
-    """`kind` is there so that unpickling imports a plug-in's module."""
-    from tallylm.api.loading import load
-
-    model = load(path, **options)
-    if model.checksum != checksum:
-        raise ModelFileError(f"{path} has changed since the model was pickled")
-    return replace(model, chosen=chosen) if chosen else model
-
-
-def _unflatten(stored: Stored, kind: type, chosen: tuple[tuple[str, Any], ...]) -> Model:
-    return Model(*rebuild(stored), chosen=chosen)

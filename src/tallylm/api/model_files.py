@@ -74,7 +74,7 @@ def _read_model(path: Path, options: LoadOptions) -> Loaded:
     else:
         from tallylm.models.kneser_ney.arpa_reader import read_arpa
 
-        imported = read_arpa(path, options.tokens or "word", options.order)
+        imported = read_arpa(path, options.tokens, options.order)
         model, watches = KneserNeyModel.imported(*imported), []
     model = replace(model, tokenizer=model.tokenizer.normalizing(options.normalize or "none"))
     return Loaded(model, Origin(registered_name(type(model)), "line"), stamp, watches)

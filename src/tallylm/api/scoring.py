@@ -1,4 +1,4 @@
-"""Scoring what a call of `Model.score` is given, with or without contexts."""
+"""Scoring what a call is given: with or without contexts, or against its labels."""
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import Any
 
 from tallylm._base.errors import InputError, require
 from tallylm._runtime.parallel import map_anywhere, on_cluster
-from tallylm.api.options.scoring import ScoreOptions
+from tallylm.api.options.scoring import EvaluateOptions, ScoreOptions
 from tallylm.api.reading import reading_with, short_call
 from tallylm.evaluation.conditional import Conditions
 from tallylm.evaluation.scores import Scorer, Scores
@@ -37,6 +37,17 @@ def score(scorer: Scorer, options: ScoreOptions, keywords: Collection[str]) -> S
             else:
                 parts = list(map_anywhere(scorer.after, _with_contexts(batches, context, end)))
     return parts[0] if len(parts) == 1 else Scores.join(parts or [scorer.of_nothing()])
+
+
+def separation(scorer: Scorer, options: EvaluateOptions) -> Any:
+    """How well the scores tell the labels apart."""
+    from tallylm.evaluation.labels import separation_by_rate
+    from tallylm.text.labels import read_labelled
+
+    with reading_with(options, "line", options.texts) as reading:
+        field = options.label or "label"
+        batches = read_labelled(options.texts, reading, field, options.labels, options.docs)
+        return separation_by_rate(scorer.rates, batches, options.positive)
 
 
 def _with_contexts(

@@ -61,9 +61,10 @@ def shrink(model: Model | Output, **keywords: Any) -> Model:
 
     with limit_memory(None, None), limit_threads(options.threads):
         keeping, count = _shrinker(core, bits)
-        if size is not None:
-            count = _most_that_fit(lambda kept: file_size(keeping(kept)), count, size)
-        small = Model(keeping(count), origin)
+        chosen = (
+            keeping(count) if size is None else _largest_within(size, keeping, count, file_size)
+        )
+        small = Model(chosen, origin)
         loaded.check_files()
     if output:
         small.save(output)
@@ -88,9 +89,14 @@ def _shrinker(core: BackoffModel, bits: int) -> tuple[Callable[[int], KneserNeyM
     return keeping, total
 
 
-def _most_that_fit(size_with: Callable[[int], int], most: int, size: int) -> int:
+def _largest_within(
+    size: int,
+    keeping: Callable[[int], KneserNeyModel],
+    most: int,
+    file_size: Callable[[KneserNeyModel], int],
+) -> KneserNeyModel:
     """By the secant method, since the size is nearly linear in the count."""
-    least = low_size = size_with(0)
+    least = low_size = file_size(best := keeping(0))
     require(
         least <= size,
         f"its vocabulary alone needs --size {size_text(least)}; fit it with a lower --vocab-size",
@@ -101,10 +107,13 @@ def _most_that_fit(size_with: Callable[[int], int], most: int, size: int) -> int
         if high - low == 1 or (low and low_size >= _NEAR_ENOUGH * size):
             break
         count = min(low + math.ceil(max(aim - low_size, 1) / slope), high - 1)
-        found = size_with(count)
+        found = file_size(model := keeping(count))
         slope = max(found - low_size, 1) / (count - low)
-        low, low_size, high = (count, found, high) if found <= size else (low, low_size, count)
-    return low
+        if found <= size:
+            best, low, low_size = model, count, found
+        else:
+            high = count
+    return best
 
 
 class _ByteCounter(io.RawIOBase):

@@ -180,6 +180,17 @@ def test_raw_text_gets_ccnets_perplexity(cli):
     assert "not made with this" in cli.refuses("info", binary("pieces"), "--tokens", other)
 
 
+def test_an_arpa_file_of_pieces_is_not_taken_for_words(cli):
+    fitted = tallylm.fit(LINES, "kn", order=2, tokens=PIECES, output="m.arpa")
+    assert "name their file with --tokens" in cli.refuses("info", "m.arpa")
+    scores = tallylm.load("m.arpa", tokens=PIECES).score(LINES).log_prob
+    assert scores == pytest.approx(fitted.score(LINES).log_prob, rel=1e-5)
+    assert tallylm.load("m.arpa", tokens="word").vocabulary[2:] == fitted.vocabulary[2:]
+
+    tallylm.fit([" ".join(map(str, range(200))), "\u2581bar"], "kn", order=1, output="m.arpa")
+    assert tallylm.load("m.arpa").score("\u2581bar").oov == 0  # one such word is only a word
+
+
 @pytest.mark.parametrize("path", ["m.arpa", binary("markerless")])
 def test_with_no_sentence_markers_a_line_is_its_words_alone(path):
     write("m.arpa", MARKERLESS)

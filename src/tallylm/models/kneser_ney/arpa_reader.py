@@ -20,6 +20,7 @@ from tallylm.models.kneser_ney.arpa_syntax import (
     UNKNOWN_NAMES,
     Chunk,
     LineError,
+    ParsedLines,
     parse_lines,
     read_sections,
     symbols_of,
@@ -27,7 +28,12 @@ from tallylm.models.kneser_ney.arpa_syntax import (
 from tallylm.models.kneser_ney.block import START
 from tallylm.models.kneser_ney.ngrams import Ngrams, build_trie
 from tallylm.models.kneser_ney.trie import Trie
-from tallylm.models.kneser_ney.vocabulary import symbols_for, tokenizer_for
+from tallylm.models.kneser_ney.vocabulary import (
+    are_pieces,
+    pieces_need_tokens,
+    symbols_for,
+    tokenizer_for,
+)
 from tallylm.text.documents import Texts, count_newlines
 from tallylm.text.tokenizers import MAX_VOCABULARY, Tokenizer
 from tallylm.text.tokenizers.words import word_map
@@ -36,7 +42,9 @@ _NO_UNKNOWN_LOG10 = -100.0  # the score of an unknown word, if the file lists no
 _NOT_UTF8 = "the bytes are not UTF-8; convert the file first"
 
 
-def read_arpa(path: Path, spec: str, most_orders: int | None = None) -> tuple[Tokenizer, Trie]:
+def read_arpa(
+    path: Path, spec: str | None, most_orders: int | None = None
+) -> tuple[Tokenizer, Trie]:
     """`spec` says how text is to be cut into the file's tokens. Higher orders are left unread."""
     tokenizer = tokenizer_for(spec)
     counts, chunks = read_sections(path)
@@ -49,7 +57,10 @@ def read_arpa(path: Path, spec: str, most_orders: int | None = None) -> tuple[To
     chunks = iter(progress.track(chunks, "Reading ARPA", None))
     for order, section in groupby(chunks, lambda chunk: chunk.order):
         if order == 1:
-            tokenizer, slots, orders[0] = _read_unigrams(path, section, tokenizer, counts[0])
+            lines, words = _read_words(path, section, counts[0])
+            if not spec and are_pieces(words):
+                raise pieces_need_tokens(path)
+            tokenizer, slots, orders[0] = _unigrams_of(path, lines, list(words), tokenizer)
         elif slots is not None:
             parsed = list(map_shards(partial(_read_ngrams, path, slots), section))
             _check_count(path, order, sum(count for _, count in parsed), counts[order - 1])
@@ -77,17 +88,20 @@ def _naming_the_line(path: Path, chunk: Chunk) -> Iterator[None]:
         raise ModelFileError(f"{path}, line {line}: {reason}") from None
 
 
-def _read_unigrams(
-    path: Path, section: Iterable[Chunk], tokenizer: Tokenizer, promised: int
-) -> tuple[Tokenizer, Array, list[Ngrams]]:
-    """Return the tokenizer, the map from words to symbols, and a unigram for every symbol."""
+def _read_words(path: Path, section: Iterable[Chunk], promised: int) -> tuple[ParsedLines, Texts]:
     first, *rest = section
     chunk = first._replace(data=b"".join(part.data for part in (first, *rest)))
     with _naming_the_line(path, chunk):
         chunk.data.decode()
         lines = parse_lines(chunk.data, 1)
     _check_count(path, 1, len(lines.probs), promised)
-    names = list(Texts(chunk.data, *lines.spans.T))
+    return lines, Texts(chunk.data, *lines.spans.T)
+
+
+def _unigrams_of(
+    path: Path, lines: ParsedLines, names: list[bytes], tokenizer: Tokenizer
+) -> tuple[Tokenizer, Array, list[Ngrams]]:
+    """Return the tokenizer, the map from words to symbols, and a unigram for every symbol."""
     _check_markers(path, names)
     unknowns = [row for row, name in enumerate(names) if name in UNKNOWN_NAMES]
     names += UNKNOWN_NAMES if unknowns else ()  # longer n-grams may call it by either name

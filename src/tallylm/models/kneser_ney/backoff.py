@@ -6,7 +6,7 @@ from typing import BinaryIO, Self
 
 import numpy as np
 
-from tallylm._base.arrays import Array, spans
+from tallylm._base.arrays import Array, frozen, spans
 from tallylm._base.errors import ModelFileError, require
 from tallylm._runtime.parallel import map_shards
 from tallylm.interface import LanguageModel
@@ -69,6 +69,11 @@ class BackoffModel(LanguageModel):
     ) -> int:
         offsets = docs.offsets[np.searchsorted(docs.offsets, start - self.order) :]
         return score_tokens(ngrams, docs.tokens, offsets, self._lead, start, block, logs)
+
+    def _read_context(self, ngrams: Store, context: list[int], block: ScoringBlock) -> None:
+        """With one token more than the order reads, a cut context cannot seem to start at <s>."""
+        tokens, offsets = frozen(context, np.int32), frozen([0, len(context)], np.int64)
+        score_tokens(ngrams, tokens, offsets, self._lead, 0, block, np.empty(len(context)))
 
     def log_probs(self, docs: Documents) -> Array:
         ngrams, logs = self.ngrams, np.empty(len(docs.tokens))

@@ -21,8 +21,13 @@ from tallylm.models.kneser_ney.arpa_syntax import NEVER, SENTENCE_END, SENTENCE_
 from tallylm.models.kneser_ney.backoff import BackoffModel, checked
 from tallylm.models.kneser_ney.block import NODES, START
 from tallylm.models.kneser_ney.packed import BACKOFF, HASHED, PROB, Packed, extended
-from tallylm.models.kneser_ney.scoring import LN_10, score_tokens
-from tallylm.models.kneser_ney.vocabulary import symbols_for, tokenizer_for
+from tallylm.models.kneser_ney.scoring import LN_10
+from tallylm.models.kneser_ney.vocabulary import (
+    are_pieces,
+    pieces_need_tokens,
+    symbols_for,
+    tokenizer_for,
+)
 from tallylm.text.documents import Documents, Texts
 from tallylm.text.tokenizers import Tokenizer
 from tallylm.text.tokenizers.hashed_words import HashedWordTokenizer, murmur_keys
@@ -50,12 +55,9 @@ class KenlmModel(BackoffModel):
             data = np.frombuffer(mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
         try:
             file = binary.parse(data)
-            require(
-                spec or not _has_pieces(file),
-                f"{path} is a model of SentencePiece's pieces; name their file with --tokens, or "
-                "give --tokens word for text that is cut already",
-            )
-            return cls._of(data, file, *_matched(path, file, tokenizer_for(spec or "word")))
+            if not spec and _has_pieces(file):
+                raise pieces_need_tokens(path)
+            return cls._of(data, file, *_matched(path, file, tokenizer_for(spec)))
         except binary.UnreadableError as error:
             raise ModelFileError(f"{path} {error}") from None
         except OptionError:
@@ -98,10 +100,8 @@ class KenlmModel(BackoffModel):
         return self.ngrams.values(0, PROB, self.ngrams.ids[1:]).astype(np.float64)
 
     def _log_probs_after(self, context: list[int]) -> Array:
-        """With one token more than the order reads, a cut context cannot seem to start at <s>."""
         ngrams, block, logs = self.ngrams, self.ngrams.new_block(), self._unigrams.copy()
-        tokens, offsets = frozen(context, np.int32), frozen([0, len(context)], np.int64)
-        score_tokens(ngrams, tokens, offsets, self._lead, 0, block, np.empty(len(context)))
+        self._read_context(ngrams, context, block)
         contexts = block.rows[NODES:-1, len(context) - 1]
         earlier = block.rows[NODES, : len(context)][::-1]
         listed, nodes = np.arange(len(logs)), ngrams.ids[1:].astype(np.int64)
@@ -137,10 +137,9 @@ class KenlmModel(BackoffModel):
 
 def _has_pieces(file: binary.Binary) -> bool:
     """Whether the words are SentencePiece's, of which nearly every model has the bare mark."""
-    mark = SPACE_MARK.encode()
     if file.words is None:
-        return bool(_ids_of(Texts.of_bytes([mark]), file.hashes).any())
-    return 100 * file.words.data.count(b"\0" + mark) > len(file.words)
+        return bool(_ids_of(Texts.of([SPACE_MARK]), file.hashes).any())
+    return are_pieces(file.words)
 
 
 def _matched(path: Path, file: binary.Binary, tokenizer: Tokenizer) -> tuple[Tokenizer, Array]:

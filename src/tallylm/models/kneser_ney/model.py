@@ -28,7 +28,7 @@ from tallylm.models.kneser_ney.estimation import (
     tallies_of,
 )
 from tallylm.models.kneser_ney.packed import PROB as PACKED_PROB
-from tallylm.models.kneser_ney.scoring import LN_10, Store, score_tokens
+from tallylm.models.kneser_ney.scoring import LN_10, Store
 from tallylm.models.kneser_ney.successors import find_best_other, likeliest_children, spread_block
 from tallylm.models.kneser_ney.trie import PROB, Trie
 from tallylm.models.options import KneserNeyOptions
@@ -200,9 +200,7 @@ class KneserNeyModel(BackoffModel, ModelKind):
         block = self.trie.new_block()
 
         def predict(context: list[int]) -> Array:
-            # With one token more than the order reads, a cut context cannot seem to start at <s>.
-            tokens, offsets = frozen(context, np.int32), frozen([0, len(context)], np.int64)
-            score_tokens(self.trie, tokens, offsets, self._lead, 0, block, np.empty(len(context)))
+            self._read_context(self.trie, context, block)
             logs = np.empty(len(self.tokenizer))
             spread_block(self.trie, block, len(context) - 1, self._unigrams, logs)
             return logs

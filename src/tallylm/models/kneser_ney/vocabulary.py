@@ -21,12 +21,30 @@ from tallylm.models.kneser_ney.block import START
 from tallylm.text.documents import Texts
 from tallylm.text.tokenizers import NO_TOKEN, Tokenizer, new_tokenizer
 from tallylm.text.tokenizers.sentence_pieces import SentencePieceTokenizer
+from tallylm.text.tokenizers.word_cache import SPACE_MARK
 
 
-def tokenizer_for(spec: str) -> Tokenizer:
+def tokenizer_for(spec: str | None) -> Tokenizer:
     """The tokenizer that `--tokens` names, before it has the words of a file."""
+    spec = spec or "word"
     require(not spec.startswith("bpe:"), "this file holds no BPE merges; use --tokens hf:NAME")
     return new_tokenizer(spec, "line")
+
+
+def are_pieces(words: Texts) -> bool:
+    """Whether they are SentencePiece's: over one in a hundred opens with its mark for a space."""
+    data, starts, _ = words.arrays
+    for offset, byte in enumerate(SPACE_MARK.encode()):
+        starts = starts[data.take(starts + offset, mode="clip") == byte]
+    return 100 * len(starts) > len(words)
+
+
+def pieces_need_tokens(path: Path) -> OptionError:
+    """Raw text that is cut at its spaces would match few pieces, and get wrong scores."""
+    return OptionError(
+        f"{path} is a model of SentencePiece's pieces; name their file with --tokens, or "
+        "give --tokens word for text that is cut already"
+    )
 
 
 def symbols_for(path: Path, names: list[bytes], tokenizer: Tokenizer) -> tuple[Tokenizer, Array]:

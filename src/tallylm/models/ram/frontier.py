@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tallylm._base.arrays import Array
-from tallylm._kernels.bundles import unbundle
 from tallylm._kernels.jit import inlined, int64, kernel, subroutine
 from tallylm._kernels.lanes import WIDTH
 from tallylm._kernels.memory import choose, read, write
+from tallylm._kernels.pinned import Pinned, contents
 from tallylm.models.ram.features import ContextFeatures, extend_features
 from tallylm.models.ram.mixer import COLUMNS, forward, logit_row
 from tallylm.models.ram.network import Network
@@ -195,10 +195,10 @@ def list_likely(
 
 @kernel
 def next_outcomes(
-    words: Array, kind: Any, prepared: int, position: int, root: int, min_prob: float
+    pinned: Pinned[Any], prepared: int, position: int, root: int, min_prob: float
 ) -> int:
     """`_spread` at `position`. The features of so many positions are `prepared` already."""
-    network, traits, features, last_seen, run, work, frontier = unbundle(words, 0, kind)
+    network, traits, features, last_seen, run, work, frontier = contents(pinned)
     if prepared <= position:
         tokens, _, history, _, coded, matches, _, _, _ = features
         address = work.addresses[:1]

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from tallylm._base.arrays import Array
-from tallylm._kernels.bundles import Bundle
 from tallylm._kernels.hashing import slots_for
 from tallylm._kernels.jit import specialised
+from tallylm._kernels.pinned import Pinned
 from tallylm.interface import ALL_TOKENS
 from tallylm.models.common import check_rewind, check_token
 from tallylm.models.ram.features import ContextFeatures, unlink_addresses
@@ -82,8 +82,8 @@ class RamState(FeatureState):
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        """A bundle holds the addresses of this state's arrays, so a copy needs a new one."""
-        return {**vars(self), "_bundle": None, "_kernel": None}
+        """The kernel is bound to this state's arrays, so a copy needs its own."""
+        return {**vars(self), "_kernel": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -91,9 +91,8 @@ class RamState(FeatureState):
 
     def _bind(self) -> None:
         text = self._traits, self._features, self._last_seen, self._run
-        self._bundle = Bundle(self._network, *text, self._work, self._frontier)
-        arguments = self._bundle.arguments
-        self._kernel = partial(specialised(next_outcomes, *arguments, 0, 0, 0, 0.0), *arguments)
+        pinned = Pinned((self._network, *text, self._work, self._frontier))
+        self._kernel = partial(specialised(next_outcomes, pinned, 0, 0, 0, 0.0), pinned)
 
     def outcomes(self, group: int, min_prob: float) -> tuple[Array, Array]:
         size = self._kernel(self._prepared, self._length, ~group, min_prob)

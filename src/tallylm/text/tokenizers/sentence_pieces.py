@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import chain
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -39,6 +39,31 @@ _SAMPLED_NAMES, _MOST_FOREIGN = 1000, 0.05
 _NEWLINE, _MORE_UNKNOWN, _UNKNOWN_RUN = range(3)
 
 
+class _ModelFile(NamedTuple):
+    """A `.model` file, as the library reads it."""
+
+    definition: bytes
+    backend: Any
+    names: list[str]  # by the library's id, as are the masks
+    is_special: Array
+    is_byte: Array
+    added_bytes: int  # most put a space before a line
+
+    @classmethod
+    def parse(cls, definition: bytes) -> Self:
+        from sentencepiece import SentencePieceProcessor
+
+        try:
+            backend = SentencePieceProcessor.from_proto(definition)
+            ids = list(range(len(backend)))
+            tests = backend.is_control, backend.is_unknown, backend.is_unused, backend.is_byte
+            masks = np.array([test(ids) for test in tests], np.bool_)
+            names, added_bytes = backend.id_to_piece(ids), len(backend.normalize("a")) - 1
+        except (RuntimeError, ValueError, OSError):
+            raise ValueError("it is not a SentencePiece model") from None
+        return cls(definition, backend, names, masks.any(axis=0), masks[-1], added_bytes)
+
+
 class SentencePieceTokenizer(Tokenizer):
     """The library cuts each line into pieces, and a piece's token is found by its name.
 
@@ -49,21 +74,10 @@ class SentencePieceTokenizer(Tokenizer):
     spec, by_subwords = "sentencepiece", True
     unknown, end = 0, 1
 
-    def __init__(self, unit: Unit, definition: bytes, names: Sequence[str] | None = None) -> None:
-        from sentencepiece import SentencePieceProcessor
-
-        self.unit, self.definition = unit, definition
-        try:
-            self._backend = backend = SentencePieceProcessor.from_proto(definition)
-            ids = list(range(len(backend)))
-            self._own_names: list[str] = backend.id_to_piece(ids)
-            tests = backend.is_control, backend.is_unknown, backend.is_unused, backend.is_byte
-            self._special, self._bytes = np.any([t(ids) for t in tests], 0), np.array(tests[3](ids))
-            self._added_bytes = len(backend.normalize("a")) - 1  # most put a space before a line
-        except (RuntimeError, ValueError, OSError):
-            raise ValueError("it is not a SentencePiece model") from None
+    def __init__(self, unit: Unit, file: _ModelFile, names: Sequence[str] | None = None) -> None:
+        self.unit, self._file = unit, file
         if names is None:
-            usable = zip(self._own_names, self._bytes | ~self._special, strict=True)
+            usable = zip(file.names, file.is_byte | ~file.is_special, strict=True)
             names = [name for name, is_usable in usable if is_usable and name != "\n"]
         fixed = [UNKNOWN_PIECE.decode(), end_piece(unit).decode(), *"\n" * (unit == "record")]
         self.fixed, self._all_names = len(fixed), [*fixed, *names]
@@ -75,27 +89,32 @@ class SentencePieceTokenizer(Tokenizer):
         is_small = size_of_file(path) <= _LARGEST_FILE
         require(is_small, f"{path} is too large for a SentencePiece model")
         try:
-            return cls(unit, local_file(path).read_bytes())
+            return cls(unit, _ModelFile.parse(local_file(path).read_bytes()))
         except ValueError as error:
             raise OptionError(f"cannot use {path}: {error}") from None
 
     @classmethod
     def restore(cls, unit: Unit, arrays: dict[str, Array]) -> Self:
-        return cls(unit, arrays["definition"].tobytes(), stored_pieces(arrays).strings())
+        file = _ModelFile.parse(arrays["definition"].tobytes())
+        return cls(unit, file, stored_pieces(arrays).strings())
 
     def arrays(self) -> dict[str, Array]:
         names = Texts.of(self._all_names[self.fixed :])
         definition = np.frombuffer(self.definition, np.uint8)
         return {"definition": definition, "pieces": names.array, "sizes": names.sizes.astype("u4")}
 
+    @property
+    def definition(self) -> bytes:
+        return self._file.definition
+
     def with_names(self, names: Sequence[str]) -> Self:
-        return type(self)(self.unit, self.definition, names)
+        return type(self)(self.unit, self._file, names)
 
     def can_give(self, names: Sequence[str]) -> bool:
         """Whether nearly all are its pieces, or runs of characters that it does not know."""
-        own, sample = set(self._own_names), names[:: 1 + len(names) // _SAMPLED_NAMES]
+        own, sample = set(self._file.names), names[:: 1 + len(names) // _SAMPLED_NAMES]
         others = [name for name in sample if name not in own]
-        foreign = sum(name not in self._backend.encode_as_pieces(name) for name in others)
+        foreign = sum(name not in self._file.backend.encode_as_pieces(name) for name in others)
         return foreign <= _MOST_FOREIGN * len(sample)
 
     def cuts_like(self, other: Tokenizer) -> bool:
@@ -119,14 +138,14 @@ class SentencePieceTokenizer(Tokenizer):
 
     def _spelled(self, names: Sequence[str]) -> Texts:
         spelled = [name.replace(SPACE_MARK, " ").encode() for name in names]
-        for number, name in enumerate(names if self._bytes.any() else ()):
+        for number, name in enumerate(names if self._file.is_byte.any() else ()):
             if byte := _BYTE_NAME.fullmatch(name):
                 spelled[number] = bytes.fromhex(byte[1])
         return Texts.of_bytes(spelled)
 
     @cached_property
     def _own_pieces(self) -> Texts:
-        return self._spelled(self._own_names)
+        return self._spelled(self._file.names)
 
     @cached_property
     def _ids(self) -> dict[str, int]:
@@ -135,26 +154,28 @@ class SentencePieceTokenizer(Tokenizer):
     @cached_property
     def _tokens_and_costs(self) -> tuple[Array, Array]:
         """For each id below `_UNKNOWN_RUN`: its token, and the nats to spell it out."""
-        tokens = [self._ids.get(name, self.unknown) for name in self._own_names]
+        tokens = [self._ids.get(name, self.unknown) for name in self._file.names]
         pieces, costs = self._own_pieces, self._spelling_costs
         spelling = sums_between(costs[pieces.array], offsets_of(pieces.sizes), np.float64)
         return np.array([*tokens, self.fixed - 1, NO_TOKEN]), spelling + costs[SPELLING_STOP]
 
     @cached_property
     def _cache(self) -> WordCache:
-        may_cut = not _SPANS_WORDS.search("\n".join(self._own_names))
+        may_cut = not _SPANS_WORDS.search("\n".join(self._file.names))
         return WordCache(self._library_ids, by_lines=True, may_cut=may_cut)
 
     @cached_property
     def _unigrams(self) -> Unigrams | None:
         """None for a model of another kind, which shows in that it cuts words otherwise."""
-        names, pieces = self._own_names, self._own_pieces
+        names, pieces = self._file.names, self._own_pieces
         firsts = pieces.array.take(pieces.starts, mode="clip")
-        kinds = np.where(self._special, APART, np.where(firsts == ord(" "), OPENS, CONTINUES))
+        kinds = np.where(
+            self._file.is_special, APART, np.where(firsts == ord(" "), OPENS, CONTINUES)
+        )
         model = Unigrams.of(
             Texts.of([*names, "", "", ""]),
             np.append(kinds, [NEWLINE, APART, APART]),
-            np.append(self._backend.get_score(list(range(len(names)))), [0, 0, 0]),
+            np.append(self._file.backend.get_score(list(range(len(names)))), [0, 0, 0]),
             np.append(open_characters(firsts), [0, 1, 1]),
         )
         words = "".join(names[:: 1 + len(names) // _SAMPLED_NAMES]).replace(SPACE_MARK, "")
@@ -174,13 +195,13 @@ class SentencePieceTokenizer(Tokenizer):
 
     def _library_ids(self, lines: list[bytes]) -> Encoded:
         """With the cost of unknown runs, and of bytes that are erased, such as spaces in a row."""
-        backend, size = self._backend, len(self._own_names)
+        backend, size = self._file.backend, len(self._file.names)
         listed: list[list[int]] = backend.encode(lines, num_threads=1)
         typed, spelling = np.fromiter(map(len, lines), np.int64), np.zeros(len(lines))
         spelled, unknown = np.zeros_like(typed), backend.unk_id()
         for number in [n for n, ids in enumerate(listed) if unknown in ids or lines[n] == b"\n"]:
             if lines[number] == b"\n":
-                listed[number], spelled[number] = [size + _NEWLINE], 1 + self._added_bytes
+                listed[number], spelled[number] = [size + _NEWLINE], 1 + self._file.added_bytes
                 continue
             ids, listed[number] = listed[number], []
             for piece, name in zip(
@@ -197,7 +218,7 @@ class SentencePieceTokenizer(Tokenizer):
         flat = np.fromiter(chain.from_iterable(listed), np.int32, offsets[-1])
         (_, starts, stops), own = self._own_pieces.arrays, flat.clip(max=size - 1)
         spelled += sums_between((stops[own] - starts[own]) * (flat < size), offsets, np.int64)
-        added = self._added_bytes * np.fromiter((line[:1] != b" " for line in lines), np.bool_)
+        added = self._file.added_bytes * np.fromiter((line[:1] != b" " for line in lines), np.bool_)
         spelling += ERASED_BYTE * (typed + added - spelled).clip(0, typed)
         none = np.zeros_like(typed)
         return Encoded(Documents(flat, offsets, none), none, spelling)
@@ -205,7 +226,7 @@ class SentencePieceTokenizer(Tokenizer):
     def token_stops(self, text: bytes) -> Array:
         ends, origin = [], 0
         for line in text.decode().split("\n"):
-            found = self._backend.encode_as_offset_mapping(line)["offsets"]
+            found = self._file.backend.encode_as_offset_mapping(line)["offsets"]
             ends += [*(origin + stop for _, stop in found), origin := origin + len(line) + 1]
         stops = stops_in_bytes(text, ends[:-1])
         # One for each token, even if another version of the library settles a close call otherwise.
@@ -217,7 +238,7 @@ class SentencePieceTokenizer(Tokenizer):
 
         def print_piece(token: int) -> str:
             nonlocal after_space
-            text = spell(token).removeprefix(" " * (after_space * self._added_bytes))
+            text = spell(token).removeprefix(" " * (after_space * self._file.added_bytes))
             after_space = text.endswith("\n")
             return text
 
