@@ -14,6 +14,7 @@ import pytest
 import tallylm
 import tallylm.kenlm
 from tallylm.testing import check_model
+from tallylm.text.documents import Documents
 
 from references import ccnet_form
 from support import (
@@ -93,6 +94,21 @@ def test_each_structure_and_order_on_prose(order, structure):
 @pytest.mark.parametrize("name", ["probing-6", "compressed-5"])
 def test_it_keeps_the_contract(name):
     check_model(tallylm.load(binary(name)), LINES[:60], bulk=3000)
+
+
+@pytest.mark.parametrize("name", ["probing-6", "trie-2", "markerless"])
+def test_the_likeliest_words_are_those_that_score_best(name):
+    model = tallylm.load(binary(name))
+    for line in LINES[40:50]:
+        tokens = model.token_scores(line, top=4)
+        for number, token in enumerate(tokens):
+            before = [model.tokenizer.end, *(each.id for each in tokens[:number])]
+            docs = Documents.of([[*before, word] for word in range(len(model.tokenizer))])
+            logs = model.log_probs(docs)[docs.offsets[1:] - 1]
+            if not model.tokenizer.ends_lines:
+                logs = np.delete(logs, model.tokenizer.end)
+            best = [log for log in sorted(logs, reverse=True)[:4] if log > -60]
+            assert [each.log_prob for each in token.top] == pytest.approx(best, abs=1e-5)
 
 
 def test_states_merge_as_kenlms_do():

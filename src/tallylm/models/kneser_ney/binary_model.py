@@ -4,23 +4,25 @@ import mmap
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import compress
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from tallylm._base.arrays import Array, frozen
+from tallylm._base.arrays import Array, frozen, spans
 from tallylm._base.errors import ModelFileError, OptionError, require
 from tallylm._io import store
+from tallylm._runtime.parallel import map_shards
 from tallylm.interface import Stored, TokenScores, TopK
 from tallylm.models.common import TokenState
 from tallylm.models.kneser_ney import binary
-from tallylm.models.kneser_ney.arpa_syntax import NEVER, SENTENCE_END, SENTENCE_START, symbol_names
+from tallylm.models.kneser_ney.arpa_syntax import SENTENCE_END, SENTENCE_START, symbol_names
 from tallylm.models.kneser_ney.backoff import BackoffModel, checked
-from tallylm.models.kneser_ney.block import NODES, START
-from tallylm.models.kneser_ney.packed import BACKOFF, HASHED, PROB, Packed, extended
+from tallylm.models.kneser_ney.block import START
+from tallylm.models.kneser_ney.followers import Followers, Listed
+from tallylm.models.kneser_ney.packed import HASHED, Packed
 from tallylm.models.kneser_ney.scoring import LN_10
 from tallylm.models.kneser_ney.vocabulary import (
     are_pieces,
@@ -29,17 +31,18 @@ from tallylm.models.kneser_ney.vocabulary import (
     tokenizer_for,
 )
 from tallylm.text.documents import Documents, Texts
-from tallylm.text.tokenizers import Tokenizer
+from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
 from tallylm.text.tokenizers.hashed_words import HashedWordTokenizer, murmur_keys
 from tallylm.text.tokenizers.sentence_pieces import SentencePieceTokenizer
 from tallylm.text.tokenizers.word_cache import SPACE_MARK
 
 _LEAST_SHARED = 0.9  # of the smaller vocabulary, between a file and the tokenizer that made it
+_POSITIONS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True, eq=False)
 class KenlmModel(BackoffModel):
-    """Its n-grams are found from their last word, so it must try every word to rank them."""
+    """Ranking the next tokens costs far more than a score, so `eval` counts no hits."""
 
     scores_sparsely: ClassVar[bool] = True
     counts_hits = False
@@ -96,25 +99,15 @@ class KenlmModel(BackoffModel):
         return facts | {"ngrams": self.file.counts[: self.order]}
 
     @cached_property
-    def _unigrams(self) -> Array:
-        return self.ngrams.values(0, PROB, self.ngrams.ids[1:]).astype(np.float64)
+    def _followers(self) -> Followers:
+        return Followers(self.ngrams, self.tokenizer)
+
+    def _listed_after(self, context: list[int]) -> Listed:
+        self._read_context(self.ngrams, context, block := self.ngrams.new_block())
+        return self._followers.after(block, len(context) - 1)
 
     def _log_probs_after(self, context: list[int]) -> Array:
-        ngrams, block, logs = self.ngrams, self.ngrams.new_block(), self._unigrams.copy()
-        self._read_context(ngrams, context, block)
-        contexts = block.rows[NODES:-1, len(context) - 1]
-        earlier = block.rows[NODES, : len(context)][::-1]
-        listed, nodes = np.arange(len(logs)), ngrams.ids[1:].astype(np.int64)
-        for level, (node, word) in enumerate(zip(contexts, earlier, strict=False), 1):
-            if node < 0:
-                break
-            logs += ngrams.values(level - 1, BACKOFF, np.array([node]))
-            nodes = extended(ngrams, level, word, nodes)
-            listed, nodes = listed[nodes >= 0], nodes[nodes >= 0]
-            logs[listed] = ngrams.values(level, PROB, nodes)
-        if not self.tokenizer.ends_lines:  # or it would get the share of <unk>, whose id it has
-            logs[self.tokenizer.end] = NEVER
-        return checked(logs * LN_10)
+        return checked(self._followers.spread(self._listed_after(context)) * LN_10)
 
     def start(self) -> TokenState:
         return TokenState(self._log_probs_after, self.order, len(self.tokenizer))
@@ -124,14 +117,22 @@ class KenlmModel(BackoffModel):
             return super().score_tokens(docs)
         positions, history = top_k.positions_in(docs), docs.history()
         probs = np.zeros((len(positions), top_k.k), np.float32)
-        tokens, k = np.full(probs.shape, -1, np.int32), min(top_k.k, len(self.tokenizer))
-        for row, at in enumerate(positions.tolist() if k else ()):
-            logs = self._log_probs_after(
-                docs.tokens[at - min(history[at], self.order) : at].tolist()
-            )
-            best = np.argpartition(-logs, k - 1)[:k]
-            tokens[row, :k] = best = best[np.lexsort((best, -logs[best]))]
-            probs[row, :k] = np.exp(logs[best])
+        tokens = np.full(probs.shape, NO_TOKEN, np.int32)
+
+        @lru_cache(_POSITIONS_AT_ONCE)  # many lines open alike
+        def likeliest(*context: int) -> tuple[Array, Array]:
+            listed = self._listed_after(list(context))
+            best, logs = self._followers.likeliest(listed, top_k.k, top_k.min_prob)
+            return best, np.exp(checked(logs * LN_10))
+
+        def fill(span: tuple[int, int]) -> None:
+            for row, at in enumerate(positions[slice(*span)].tolist(), span[0]):
+                best, found = likeliest(
+                    *docs.tokens[at - min(history[at], self.order) : at].tolist()
+                )
+                tokens[row, : len(best)], probs[row, : len(best)] = best, found
+
+        list(map_shards(fill, spans(len(positions) if top_k.k else 0, _POSITIONS_AT_ONCE)))
         return TokenScores(self.log_probs(docs)[positions], top_probs=probs, top_tokens=tokens)
 
 
