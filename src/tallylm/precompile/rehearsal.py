@@ -18,6 +18,7 @@ from tallylm._kernels import cpu
 from tallylm.api.classifier import Classifier
 from tallylm.api.loading import load, load_among
 from tallylm.api.model import Model
+from tallylm.api.selection import select
 from tallylm.api.shrinking import shrink
 from tallylm.api.storage import CLASSIFIER, pretrained_kind
 from tallylm.api.trainer import fit
@@ -65,6 +66,8 @@ def rehearse(name: str, **reads_as: Any) -> Rehearsed:
                 _use_classifier(model, files, Path(tempfile.mkdtemp(dir=folder)))
             else:
                 _use_language_model(model, files, Path(tempfile.mkdtemp(dir=folder)))
+        if name == CLASSIFIER:  # `select` fits one of its own
+            select(texts := _sample_texts(), like=texts[:20], keep=0.5)
     import_module("tallylm.cli")  # for its bytecode
     modules = [getattr(module, "__dict__", {}) for module in [*sys.modules.values()]]
     paths = {str(module.get("__file__")) for module in modules}
