@@ -95,7 +95,7 @@ def test_contexts_must_match_the_texts(model, context):
 
 def test_one_line_scores_exactly_as_in_a_batch(model):
     lines = ["the value", "zzz ☃", "cafe\u0301", "<s> a </s>", "a" + " " * 40, "ab" * 90, " ", ""]
-    lines += ["a\nb", "a\tb\r\n", "\ufeffa"]
+    lines += ["a\nb", "a\tb\r\n", "\ufeffa", "\tthe\t\tvalue", "      the  value"]
     together = model.score(lines * 2).columns()
     for number, line in enumerate(lines):
         for name, column in model.score(line).columns().items():

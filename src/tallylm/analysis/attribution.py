@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -33,8 +34,12 @@ class Attributed:
     """What each word adds to the log odds of `label` over `against`."""
 
     @property
+    def _spans(self) -> Iterator[tuple[int, int]]:
+        return zip(self.starts.tolist(), self.stops.tolist(), strict=True)
+
+    @property
     def words(self) -> list[str]:
-        return [self.text[start:stop] for start, stop in zip(self.starts, self.stops, strict=True)]
+        return [self.text[start:stop] for start, stop in self._spans]
 
     @property
     def verdict(self) -> str:
@@ -53,9 +58,10 @@ class Attributed:
         """All of the text, each piece with its weight and a signed shade."""
         strongest, done = np.abs(self.weights).max(initial=0.05), 0
         shades = np.round(self.weights / strongest * _SHADES).astype(int).tolist()
-        for start, stop, *marks in zip(self.starts, self.stops, self.weights, shades, strict=True):
+        marks = zip(self._spans, self.weights.tolist(), shades, strict=True)
+        for (start, stop), weight, shade in marks:
             yield visible(self.text[done:start]), 0, 0
-            yield visible(self.text[start:stop]), marks[0], marks[1]
+            yield visible(self.text[start:stop]), weight, shade
             done = stop
         yield visible(self.text[done:]), 0, 0
 
@@ -124,11 +130,14 @@ def attribute(model: Labeller, name: str, parts: Iterable[Texts], label: int | N
             )
     if not texts:
         raise InputError("there is no text to explain")
-    return Attribution(name, [_attributed(model, text, label) for text in texts])
+    rows = chain.from_iterable(map(model.probabilities, model.portions(Texts.of_bytes(texts))))
+    pairs = zip(texts, rows, strict=True)
+    return Attribution(name, [_attributed(model, *pair, label) for pair in pairs])
 
 
-def _attributed(model: Labeller, text: bytes, label: int | None) -> Attributed:
-    [probabilities] = model.probabilities(Texts.of_bytes([text]))
+def _attributed(
+    model: Labeller, text: bytes, probabilities: Array, label: int | None
+) -> Attributed:
     ranked = np.argsort(-probabilities, kind="stable").tolist()
     label = ranked[0] if label is None else label
     rivals = [] if model.multilabel else [each for each in ranked[:2] if each != label]

@@ -15,10 +15,10 @@ from tallylm._kernels.memory import read
 from tallylm.evaluation.conditional import Conditions, continued
 from tallylm.interface import BatchScorer
 from tallylm.text.documents import Documents, Texts
-from tallylm.text.filler import blank, find_filler, may_have_filler
+from tallylm.text.filler import blank, find_filler
 from tallylm.text.formats.records import Batch
 from tallylm.text.framing import FOLDED_FORMS, as_scored, frame
-from tallylm.text.prefixes import as_read
+from tallylm.text.prefixes import composed
 from tallylm.text.tokenizers import Framed, SharedVocabulary
 
 _MOST_NATS = 700  # of a token, so that a perplexity stays finite
@@ -107,16 +107,16 @@ def score_line(model: BatchScorer, text: str) -> Scores | None:
     """What `score_batch` gives one ordinary line, in half the time. None for any other text."""
     tokenizer = model.tokenizer
     is_plain = tokenizer.ends_lines and tokenizer.normalization not in FOLDED_FORMS
-    if not (is_plain and text.isprintable() and text.strip()):
+    if not (is_plain and text.replace("\t", " ").isprintable() and text.strip()):
         return None
-    texts = Texts.of_bytes([as_read(text, tokenizer).encode()])
-    if tokenizer.without_skipped(texts) is not texts or may_have_filler(texts):
+    texts = Texts.of_bytes([composed(text, tokenizer).encode()])
+    if tokenizer.without_skipped(texts) is not texts or len((filler := find_filler(texts)).stuffed):
         return None
     docs, oov, spelling = tokenizer.encode(Framed(texts, True, True))
     logs = model.log_probs(docs).tolist()[docs.given.item() :]
     log_prob = reduce(add, logs)  # in the kernel's order, which `sum` need not keep
     perplexity = math.exp(min(-log_prob / len(logs), _MOST_NATS))
-    rate = (spelling.item() - log_prob) / math.log(2) / (len(texts.data) + 1)
+    rate = (spelling.item() - log_prob) / math.log(2) / (len(texts.data) + 1 - filler.sizes.item())
     floats = np.array([log_prob, perplexity, rate])
     return Scores(np.array([len(logs)]), oov, floats[:1], floats[1:2], floats[2:])
 

@@ -126,14 +126,15 @@ def alternatives_at(
     # The text's own token has its exact score here too, so that the two can be compared.
     is_own = tokens == docs.tokens[positions, None]
     top_logs = np.where(is_own, logs[:, None], np.log(probs.clip(1e-300, 1)))
-    return [
-        tuple(
-            Alternative(text_of(token, model.tokenizer), log_prob, token)
-            for log_prob, token in sorted(zip(*row, strict=True), reverse=True)
-            if token != NO_TOKEN
-        )
-        for row in zip(top_logs.tolist(), tokens.tolist(), strict=True)
-    ]
+    order = (
+        np.arange(len(tokens))[:, None],
+        np.lexsort((tokens, top_logs, tokens != NO_TOKEN))[:, ::-1],
+    )
+    ids, ranked = tokens[order].ravel().tolist(), top_logs[order].ravel().tolist()
+    texts = {token: text_of(token, model.tokenizer) for token in set(ids)}
+    flat = list(map(Alternative, map(texts.__getitem__, ids), ranked, ids))
+    sizes = (tokens != NO_TOKEN).sum(axis=1).tolist()
+    return [tuple(flat[k * row : k * row + size]) for row, size in enumerate(sizes)]
 
 
 def text_of(token: int, tokenizer: Tokenizer) -> str:

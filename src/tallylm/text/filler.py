@@ -73,12 +73,6 @@ def find_filler(texts: Texts) -> Filler:
     return Filler(sizes, indices[stuffed], remainders[stuffed], padding[stuffed])
 
 
-def may_have_filler(text: Texts) -> bool:
-    """For a single text. If not, `find_filler` would find nothing."""
-    padding, repeats = _surveyed(text)
-    return bool(padding.item() or repeats.item())
-
-
 def padding_of(texts: Texts) -> Array:
     """The bytes of white space that follow other white space, in texts with more than is usual."""
     return _surveyed(texts)[0]

@@ -61,6 +61,9 @@ class MixtureGate(NamedTuple):
         """For each position, from each model's highest probability there and the token before."""
         return self._forward(_features(max_probs), self._rows(last))[1]
 
+    def _as(self, dtype: type[np.floating]) -> "MixtureGate":
+        return self._make([*(weights.astype(dtype) for weights in self[:4]), self.common])
+
     def _rows(self, last: Array) -> Array:
         return np.searchsorted(self.common, last, "right") * np.isin(last, self.common)
 
@@ -72,6 +75,7 @@ class MixtureGate(NamedTuple):
 
 def log_sum(logs: Array) -> Array:
     """The log of each row's sum of probabilities."""
+    logs = np.asfortranarray(logs)  # NumPy is slow along short rows that lie together
     top = logs.max(1)
     sums: Array = top + np.log(np.exp(logs - top[:, None]).sum(1))
     return sums
@@ -101,7 +105,7 @@ def tune(logs: Array, max_probs: Array, last: Array, seed: int) -> MixtureGate:
     best = tune_fixed(logs)
     if len(logs) < _TOO_FEW:
         return best
-    rng, features = np.random.default_rng(seed), _features(max_probs)
+    rng, features = np.random.default_rng(seed), _features(max_probs).astype(np.float32)
     is_held = held_out_mask(len(logs), _HELD_BLOCKS, _HELD_SHARE)
     training, held = np.flatnonzero(~is_held), np.flatnonzero(is_held)
     tokens, counts = np.unique(last[training], return_counts=True)
@@ -113,12 +117,12 @@ def tune(logs: Array, max_probs: Array, last: Array, seed: int) -> MixtureGate:
         np.zeros((_HIDDEN, logs.shape[1])),
         common,
     )
-    rows = gate._rows(last)
+    gate, rows = gate._as(np.float32), gate._rows(last)  # whose tanh is many times as fast
     least = -log_sum(best.bias + logs[held]).mean()
-    moments = [np.zeros((2, *weights.shape)) for weights in gate[:4]]
+    moments = [np.zeros((2, *weights.shape), np.float32) for weights in gate[:4]]
     for step in range(1, _STEPS + 1):
         batch = rng.choice(training, _BATCH)
-        gradients = _gradients(gate, features[batch], rows[batch], logs[batch])
+        gradients = _gradients(gate, features[batch], rows[batch], logs[batch].astype(np.float32))
         rate = _RATE * (1 - step / _STEPS) * np.sqrt(1 - 0.999**step) / (1 - 0.9**step)
         for weights, gradient, (first, second) in zip(gate, gradients, moments, strict=False):
             first += 0.1 * (gradient - first)
@@ -127,7 +131,7 @@ def tune(logs: Array, max_probs: Array, last: Array, seed: int) -> MixtureGate:
         if step % _CHECK_EVERY == 0:
             loss = -log_sum(gate._forward(features[held], rows[held])[1] + logs[held]).mean()
             if loss < least:
-                least, best = loss, MixtureGate(*(array.copy() for array in gate))
+                least, best = loss, gate._as(np.float64)
     return best
 
 
@@ -136,8 +140,8 @@ def _gradients(gate: MixtureGate, features: Array, rows: Array, logs: Array) -> 
     joint = log_weights + logs
     at_logits = (np.exp(log_weights) - np.exp(joint - log_sum(joint)[:, None])) / len(logs)
     at_hidden = at_logits @ gate.outputs.T * (1 - hidden**2)
-    by_token = np.zeros_like(gate.by_token)
-    np.add.at(by_token, rows, at_hidden)
+    cells = (_HIDDEN * rows[:, None] + np.arange(_HIDDEN)).ravel()
+    by_token = np.bincount(cells, at_hidden.ravel(), gate.by_token.size).reshape(-1, _HIDDEN)
     return [at_logits.sum(0), features.T @ at_hidden, by_token, hidden.T @ at_logits]
 
 
