@@ -1,11 +1,13 @@
 import math
 from itertools import accumulate
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tallylm
 from tallylm.decoding.generation import state_after
+from tallylm.evaluation.stepping import Stepper
 from tallylm.text.prefixes import tokens_of
 
 from support import SMALL_ARPA, prose, write
@@ -128,3 +130,14 @@ def test_alternatives_are_the_likeliest_tokens(model, ram):
             assert listed == pytest.approx(logs[[other.id for other in token.top]], abs=1e-4)
             assert all(o.log_prob == token.log_prob for o in token.top if o.id == token.id)
             state.push(token.id)
+
+
+@pytest.mark.parametrize("name", ["ram", "ram-trees"])
+def test_a_few_next_tokens_score_as_in_the_whole_distribution(name):
+    model = tallylm.load(Path(__file__).parents[1] / "released" / "2" / f"{name}.tally")
+    assert len(model.tokenizer) > 100  # or even a few would come from the whole
+    stepper = Stepper(model.start())
+    stepper.set_context([model.tokenizer.end, 5, 9])
+    for tokens in ([], [7], [9, 3, 9], range(len(model.tokenizer))):
+        found = stepper.log_probs_of(chosen := np.array(tokens, np.int64))
+        assert found == pytest.approx(stepper.state.next_log_probs()[chosen], abs=1e-4)

@@ -118,16 +118,16 @@ class WordSearch:
         return self._begun + text.lstrip()
 
     def _expand(self, node: _Node, probs: Array | None = None) -> None:
-        """Weigh a node's branches, by its next tokens' `probs` if those are known."""
+        """Weigh a node's branches, by the `probs` of its table's tokens if those are known."""
         tokens, numbers, ids = node.table.tokens, node.table.numbers, _IN_ORDER
         if probs is None:
             self._stepper.go(node.path)
-            if self._outcomes and tokens is None:
+            if tokens is not None:
+                probs = np.exp(self._stepper.log_probs_of(tokens), dtype=np.float64)
+            elif self._outcomes:
                 ids, probs = self._outcomes(ALL_TOKENS, _MIN_PROBS[node.level])
             else:
                 probs = np.exp(self._stepper.state.next_log_probs(), dtype=np.float64)
-        if tokens is not None:
-            probs = probs[tokens]
         node.unseen = _weigh(ids, probs, numbers, node.weights)
         self._queue(node, NO_WORD)
 

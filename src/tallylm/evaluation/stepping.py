@@ -2,7 +2,7 @@
 
 import math
 from heapq import nlargest
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -17,6 +17,14 @@ _PATHS_FOR_AN_OFFSET = 2
 _NEGLIGIBLE = math.log(1e-4)
 
 
+@runtime_checkable
+class ScoresFewTokens(Protocol):
+    """A state that scores a few next tokens far sooner than all."""
+
+    def log_probs_of(self, tokens: Array) -> Array:
+        """`next_log_probs()[tokens]`."""
+
+
 class Stepper:
     """A state that goes to any context and any path after it, rewinding no more than it must."""
 
@@ -24,6 +32,7 @@ class Stepper:
         self.state = state
         self._context: list[int] = []
         self._path: Path = ()
+        self._of_few = state.log_probs_of if isinstance(state, ScoresFewTokens) else None
 
     def set_context(self, tokens: list[int], unchanged: int = 0) -> None:
         """The context becomes its first `unchanged` tokens and then these."""
@@ -41,6 +50,9 @@ class Stepper:
             state.push(token)
         self._path = path
 
+    def log_probs_of(self, tokens: Array) -> Array:
+        return self._of_few(tokens) if self._of_few else self.state.next_log_probs()[tokens]
+
 
 class Opening(NamedTuple):
     """Tokens that spell the start of a tail, from which one more may spell the rest."""
@@ -48,7 +60,7 @@ class Opening(NamedTuple):
     path: Path
     log_prob: float
     missing: bytes
-    next_probs: Array
+    next_probs: Array  # of the tokens that start with `missing`, in the index's order
 
 
 def spell_tail(stepper: Stepper, index: TokenIndex, tail: bytes) -> tuple[list[Opening], float]:
@@ -66,12 +78,19 @@ def spell_tail(stepper: Stepper, index: TokenIndex, tail: bytes) -> tuple[list[O
             if log_prob < max(total, *further) + _NEGLIGIBLE:
                 break
             stepper.go(path)
-            logs = stepper.state.next_log_probs()
-            probs = np.exp(logs, dtype=np.float64)
-            if mass := probs[index.starting_with(missing)].sum():
+            ending = index.starting_with(missing)
+            parts = [
+                (size, token)
+                for size in range(1, len(missing))
+                for token in index.spelling(missing[:size]).tolist()
+            ]
+            logs = stepper.log_probs_of(
+                np.append(ending, np.array([t for _, t in parts], np.int64))
+            )
+            probs = np.exp(logs[: len(ending)], dtype=np.float64)
+            if mass := probs.sum():
                 openings.append(Opening(path, log_prob, missing, probs))
                 total = float(np.logaddexp(total, log_prob + math.log(mass)))
-            for size in range(1, len(missing)):
-                for token in index.spelling(missing[:size]).tolist():
-                    reached[offset + size].append((log_prob + logs[token], (*path, token)))
+            for (size, token), log in zip(parts, logs[len(ending) :].tolist(), strict=True):
+                reached[offset + size].append((log_prob + log, (*path, token)))
     return openings, total

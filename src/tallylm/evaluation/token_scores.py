@@ -17,6 +17,7 @@ from tallylm.text.tokenizers import NO_TOKEN, Tokenizer
 from tallylm.text.tokenizers.base import NO_TEXT
 
 _MIN_PROBS = (1e-3, 1e-6, 1e-30)  # a model is asked for less likely tokens only where it must be
+_FINER_MIN_PROBS = (1e-3, 1e-4, 1e-5, 1e-6, 1e-8, 1e-30)  # where a pass costs only what is left
 _UNREAD = re.compile("^\ufeff|\r(?=\n)")
 _LAST_WORD = re.compile(r"(?:\S+|\n)\Z", re.ASCII)
 
@@ -117,7 +118,7 @@ def alternatives_at(
         return [()] * len(positions)
     tokens, probs = np.empty((len(positions), k), np.int64), np.empty((len(positions), k))
     rows = np.arange(len(positions))
-    for min_prob in _MIN_PROBS:
+    for min_prob in _FINER_MIN_PROBS if model.scores_sparsely else _MIN_PROBS:
         found = model.score_tokens(docs, TopK(k, min_prob, positions[rows]))
         tokens[rows], probs[rows] = found.top_tokens, found.top_probs
         rows = rows[(tokens[rows, -1] == NO_TOKEN) | (probs[rows, -1] < min_prob)]

@@ -62,7 +62,7 @@ class MixtureGate(NamedTuple):
         return self._forward(_features(max_probs), self._rows(last))[1]
 
     def _as(self, dtype: type[np.floating]) -> "MixtureGate":
-        return self._make([*(weights.astype(dtype) for weights in self[:4]), self.common])
+        return MixtureGate._make([*(weights.astype(dtype) for weights in self[:4]), self.common])
 
     def _rows(self, last: Array) -> Array:
         return np.searchsorted(self.common, last, "right") * np.isin(last, self.common)

@@ -34,6 +34,10 @@ class ForestState:
     def next_log_probs(self) -> Array:
         return floored_log(np.mean([np.exp(each.next_log_probs()) for each in self._states], 0))
 
+    def log_probs_of(self, tokens: Array) -> Array:
+        probs = [np.exp(each.log_probs_of(tokens)) for each in self._states]
+        return floored_log(np.mean(probs, 0))
+
     def outcomes(self, group: int, min_prob: float) -> tuple[Array, Array]:
         if group != ALL_TOKENS:
             return self._inside(group, min_prob)

@@ -20,6 +20,8 @@ from tallylm.models.ram.tree import Tree
 from tallylm.tables.counts import Taps, fill_addresses
 
 _FIRST_CAPACITY = 1024
+_PATH_COST = 16  # to walk to one token takes as long as spreading over so many
+_ROOT_ALONE = 2.0  # a probability that no node reaches
 
 
 class FeatureState:
@@ -105,6 +107,12 @@ class RamState(FeatureState):
         walk = Walk.plain(asked=self._network.tree.leaves[tokens])
         walk_paths(self._network, self._features, runs, self._work, probs, walk)
         return probs
+
+    def log_probs_of(self, tokens: Array) -> Array:
+        if _PATH_COST * len(tokens) > len(self._leaves):
+            return self.next_log_probs()[tokens]
+        self.outcomes(ALL_TOKENS, _ROOT_ALONE)
+        return floored_log(self.probabilities(tokens))
 
     def next_log_probs(self) -> Array:
         tokens, probs = self.outcomes(ALL_TOKENS, 0.0)

@@ -57,11 +57,11 @@ class _ModelFile(NamedTuple):
             backend = SentencePieceProcessor.from_proto(definition)
             ids = list(range(len(backend)))
             tests = backend.is_control, backend.is_unknown, backend.is_unused, backend.is_byte
-            masks = np.array([test(ids) for test in tests], np.bool_)
+            masks: Array = np.array([test(ids) for test in tests], np.bool_)
             names, added_bytes = backend.id_to_piece(ids), len(backend.normalize("a")) - 1
         except (RuntimeError, ValueError, OSError):
             raise ValueError("it is not a SentencePiece model") from None
-        return cls(definition, backend, names, masks.any(axis=0), masks[-1], added_bytes)
+        return cls(definition, backend, names, masks.max(axis=0), masks[-1], added_bytes)
 
 
 class SentencePieceTokenizer(Tokenizer):
