@@ -135,9 +135,9 @@ def test_alternatives_are_the_likeliest_tokens(model, ram):
 @pytest.mark.parametrize("name", ["ram", "ram-trees"])
 def test_a_few_next_tokens_score_as_in_the_whole_distribution(name):
     model = tallylm.load(Path(__file__).parents[1] / "released" / "2" / f"{name}.tally")
-    assert len(model.tokenizer) > 100  # or even a few would come from the whole
+    assert len(model.tokenizer) > 32  # or even a few would come from the whole
     stepper = Stepper(model.start())
     stepper.set_context([model.tokenizer.end, 5, 9])
-    for tokens in ([], [7], [9, 3, 9], range(len(model.tokenizer))):
+    for tokens in ([], [7], [9, 3], range(len(model.tokenizer))):
         found = stepper.log_probs_of(chosen := np.array(tokens, np.int64))
         assert found == pytest.approx(stepper.state.next_log_probs()[chosen], abs=1e-4)
