@@ -7,10 +7,12 @@ import torch
 
 import tallylm
 from tallylm.models.neural.network import LoopTrace, Transformer
+from tallylm.tasks import prompted_study
 from tallylm.tasks.addition import Addition
 from tallylm.tasks.base import Example
 from tallylm.tasks.brackets import Brackets, first_error
 from tallylm.tasks.composition import TABLES, Hops, Lookup, hopped, looked_up
+from tallylm.tasks.prompted import ListedTask
 from tallylm.testing import check_model
 
 from support import TINY
@@ -100,3 +102,35 @@ def test_columns_and_controls(name, control, columns, steps):
     assert list(next(iter(result.table.values())))[-2:] == columns
     assert result.detail["steps"] == steps
     assert bool(result.detail["halts_after"]) == ("settled" in columns)
+
+
+def test_one_loop_is_scored_at_one_loop(monkeypatch):
+    def measure(network, rows, examples, counts):
+        return {"accuracy": [1 / count for count in counts], "baseline": 0.0}
+
+    monkeypatch.setattr(prompted_study, "measure", measure)
+    result = tallylm.task("addition", control="one-loop", seeds=1, examples=1, steps=1, **SMALL)
+    assert (result.score, result.detail["control"]) == (1.0, "one-loop")
+    assert result.detail["most_lost_to_more_loops"] == 1 - 1 / 32
+    assert "positions that the task gives" in result.structure
+
+
+def test_one_loop_gets_its_further_steps_on_a_small_set_too():
+    examples = [Example("ab", "ba")]
+    tasks = (ListedTask(examples, examples, control=control) for control in (None, "one-loop"))
+    assert [task.study.recipe.steps for task in tasks] == [600, 1200]
+
+
+def test_an_unknown_control_is_told_of_all_the_others():
+    with pytest.raises(tallylm.OptionError, match="renamed, one-loop, unshared"):
+        Lookup(control="one")
+
+
+def test_a_gpu_gets_the_same_targets_in_fewer_shapes():
+    study = Brackets(batch=6).study
+    (ragged,) = study.batches(0)(0, 0.0)
+    study.device = torch.device("cuda")
+    (padded,) = study.batches(0)(0, 0.0)
+    assert (len(ragged.inputs), len(padded.inputs), padded.inputs.shape[1] % 8) == (6, 8, 0)
+    assert [*padded.targets[padded.targets >= 0]] == [*ragged.targets[ragged.targets >= 0]]
+    assert ragged.padded(1).inputs.shape[1] == ragged.inputs.shape[1]

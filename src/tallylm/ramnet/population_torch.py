@@ -33,6 +33,8 @@ class TorchTallier:
         self._responses = self._tensor(rows.responses)
         self._cells = self._tensor(_UNUSED + np.arange(self._held, dtype=np.int32))
         self._unused = self._tensor(np.arange(len(rows.written), dtype=np.int32) % _UNUSED)
+        # From NumPy, since an Apple GPU may round the powers of an integer.
+        self._powers = self._tensor(1 << np.arange(_EXACT_BITS, dtype=np.int64))
 
     def sums(self, jobs: Sequence[tuple[int, Sequence[Neuron]]]) -> list[Array]:
         by_task = sorted(range(len(jobs)), key=lambda job: jobs[job][0])
@@ -65,7 +67,7 @@ class TorchTallier:
 
     def _addresses(self, wiring: Tensor, bits: Tensor) -> Tensor:
         def part(wires: Tensor) -> Tensor:
-            values = 2 ** torch.arange(wires.shape[1], device=self._device) * (wires >= 0)
+            values = self._powers[: wires.shape[1]] * (wires >= 0)
             weights = wires.new_zeros(len(wires), len(bits))
             return (weights.scatter_add_(1, wires.clamp(min=0), values).float() @ bits).long()
 

@@ -16,7 +16,7 @@ from tallylm._base.errors import require
 from tallylm._base.options import given
 from tallylm.tasks.base import Example, Split, TaskResult
 from tallylm.tasks.learners import NETWORKS, Problem
-from tallylm.tasks.trials import TRAINING_EXAMPLES, ExampleTask, Trial, checked_count
+from tallylm.tasks.trials import CONTROLS, TRAINING_EXAMPLES, ExampleTask, Trial, checked_count
 
 _VALIDATION_EXAMPLES = 400
 LOOP_CONTROLS = ("one-loop", "unshared")
@@ -53,6 +53,8 @@ class PromptTask(ExampleTask):
         **settings: Any,
     ) -> None:
         """`examples` is the size of each generated split. `settings` are the model's."""
+        known = *CONTROLS, *LOOP_CONTROLS
+        require(control in (None, *known), f"--control takes {', '.join(known)}")
         ablation, control = (control, None) if control in LOOP_CONTROLS else (None, control)
         super().__init__(model=model, control=control, **settings)
         require(

@@ -25,7 +25,7 @@ from tallylm._runtime.parallel import cluster_size, map_processes
 from tallylm.models.neural.attention import pick
 from tallylm.models.neural.design import Recipe, Shape, design_of
 from tallylm.models.neural.network import LoopTrace, Transformer
-from tallylm.models.neural.trainer import IGNORED, RunState, TokenRows, summed_loss, train
+from tallylm.models.neural.trainer import IGNORED, Batches, RunState, TokenRows, summed_loss, train
 from tallylm.models.options import NetworkOptions
 from tallylm.tasks.base import Example, TaskResult
 from tallylm.tasks.learners import T
@@ -243,15 +243,15 @@ class Study:
         if preset == "default":  # an answer may name a position in the prompt
             design = design.changed(**{"positions": "digits", **task.defaults})
         shape, recipe = design.changed(**settings)
+        if task.training_size and not recipe.batch:
+            recipe = recipe.for_data(task.training_size / recipe.batch_tokens, _LEAST_STEPS)
         if ablation == "unshared":
             shape, recipe = replace(shape, shared=False), replace(recipe, vary_loops=False)
         elif ablation:  # it takes more steps, for as many passes through a block
             steps = recipe.steps * (shape.layers + shape.loops) // (shape.layers + 1)
             shape, recipe = replace(shape, loops=1), replace(recipe, steps=steps, vary_loops=False)
         require(shape.context >= task.context, f"this task needs a context of {task.context}")
-        if task.training_size and not recipe.batch:
-            recipe = recipe.for_data(task.training_size / recipe.batch_tokens, _LEAST_STEPS)
-        self.task, self.model, self.preset = task, model, preset
+        self.task, self.model, self.preset, self.ablation = task, model, preset, ablation
         self.shape, self.recipe, self.device = shape, recipe, choose_device(device)
         looped = shape.loop != "none" and shape.shared
         self.counts = sorted({shape.loops, *(task.loop_counts if looped else ())})
@@ -286,12 +286,19 @@ class Study:
 
         checkpoint = self._checkpoint(folder, seed) if folder else None
         network = Transformer.seeded(self.shape, coder.vocabulary, seed)
-        recipe = self.recipe
-        if recipe.batch and self.device.type != "cpu":  # padding costs it less than more passes
-            recipe = replace(recipe, batch_tokens=at_once)
-        batches = TaskBatches(self.rows, recipe, seed)
+        batches = self.batches(seed)
         state = train(network, self.recipe, batches, check, seed, self.device, checkpoint)
         return network.to(Team.join(self.device).device), state
+
+    def batches(self, seed: int) -> Batches:
+        """Padding costs a GPU less than more passes would, or shapes that never recur."""
+        recipe, context = self.recipe, self.shape.context
+        if self.device.type == "cpu":
+            return TaskBatches(self.rows, recipe, seed)
+        if recipe.batch:
+            recipe = replace(recipe, batch_tokens=_tokens_at_once(self.device))
+        ragged = TaskBatches(self.rows, recipe, seed)
+        return lambda step, done: [rows.padded(context) for rows in ragged(step, done)]
 
     def _trial(self, folder: Path | None, seed: int) -> dict[str, Any]:
         task, coder = self.task, self.rows.coder
@@ -329,16 +336,20 @@ class Study:
         scored = scored[:, :, self.counts.index(self.shape.loops) :]
         if self.rows.rule != "any":
             columns, scored = [*columns, self.rows.rule], scored[:, :, -1:]
+        lost = float(np.max((means := scored.mean(0))[:, :1] - means))
+        if self.shape.loops == 1:  # it never learned to loop, so more would only mark it down
+            scored = scored[:, :, :1]
         detail = {
             "model": self.model,
             "preset": self.preset,
+            "control": self.ablation,
             "parameters": runs[0]["parameters"],
             "seeds": len(runs),
             "steps": runs[0]["curve"][-1]["step"],
             "seconds_a_fit": round(float(np.mean([r["curve"][-1]["seconds"] for r in runs])), 3),
             "earliest_kept_step": min(run["kept_step"] for run in runs),
             "worst_seed": float(scored.min()),
-            "most_lost_to_more_loops": float(np.max((means := scored.mean(0))[:, :1] - means)),
+            "most_lost_to_more_loops": lost,
             **self.task.facts(),
             "accuracy_where_baseline_fails": by_loops("accuracy_where_baseline_fails"),
             "cosine": mean("cosine"),
@@ -349,7 +360,7 @@ class Study:
         baseline = float(np.mean([mean("baseline")[name] for name in headline]))
         return TaskResult(
             type(self.task).__name__.lower(),
-            float(means.min()),
+            float(scored.mean(0).min()),
             baseline,
             self.task.reference,
             "learned",
@@ -360,10 +371,12 @@ class Study:
 
     def _structure(self) -> str:
         shape, sticks = self.shape, self.shape.attention == "stick"
+        _, places = self.task.placed(self.task.draw(Random(0), 1.0), shape.positions, None)
         parts = {
             "a loop": shape.loop != "none",
             "as many loops as the task says": self.rows.rule == "tied",
-            "each token's index": shape.positions in ("learned", "digits"),
+            "each token's index": shape.positions in ("learned", "digits") and not places,
+            "positions that the task gives": places,
             "attention to neighbouring positions alone": shape.positions == "coupled",
             "attention that finds the nearest or first match": sticks,
             "attention that counts": sticks and shape.counting,

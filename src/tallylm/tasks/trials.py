@@ -26,7 +26,7 @@ from tallylm.tasks.base import Example, Split, TaskResult
 from tallylm.tasks.learners import SPECIALIST, Problem, choose_learner
 
 TRAINING_EXAMPLES = 10_000
-_CONTROLS = ("erased", "shuffled", "renamed")
+CONTROLS = ("erased", "shuffled", "renamed")
 
 Figures = dict[str, dict[str, Any]]
 """By split: `accuracy`, `baseline`, `headline`, and any more."""
@@ -47,7 +47,7 @@ class ControlledTask(ABC):
     default_seeds = 5
 
     def __init__(self, *, control: str | None = None) -> None:
-        require(control in (None, *_CONTROLS), f"--control takes {', '.join(_CONTROLS)}")
+        require(control in (None, *CONTROLS), f"--control takes {', '.join(CONTROLS)}")
         self.control = control
 
     @abstractmethod

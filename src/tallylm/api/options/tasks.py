@@ -21,7 +21,7 @@ class TaskSettings(NetworkOptions):
             many examples to train on. By default, 10,000.
         only: For chomsky and babi, which of their tasks to run, as in parity,reverse or 1,2.
         control: A control run: erased, shuffled or renamed. For looped, one-loop or unshared, with
-            as much compute.
+            at least as much compute.
         variant: For brackets: first-error (the default), balanced or three-errors.
         train: For custom, a file of records with a prompt and an answer.
         test: For custom, such a file to test on.

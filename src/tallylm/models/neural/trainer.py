@@ -34,7 +34,7 @@ IGNORED = -1  # a target on which no loss falls
 _DEEP_SHARE = 0.04  # of late steps run extra loops, which teaches the state to settle
 _BFLOAT_WIDTH = 256  # narrower networks lose more by casting than they gain
 _TICKS = 1000  # of the progress bar
-_ROWS_STEP, _LENGTH_STEP = 4, 8  # a GPU's batches are padded to multiples, so that shapes recur
+_ROWS_STEP, _LENGTH_STEP = 4, 8  # a GPU's ragged batches are padded to these, so shapes recur
 
 
 class TokenRows(NamedTuple):
@@ -57,7 +57,8 @@ class TokenRows(NamedTuple):
             if array is None:
                 return None
             rows, length = array.shape
-            more = (0, -rows % _ROWS_STEP), (0, min(-length % _LENGTH_STEP, context - length))
+            room = max(0, context - length)  # the network refuses a longer row
+            more = (0, -rows % _ROWS_STEP), (0, min(-length % _LENGTH_STEP, room))
             return np.pad(array, more, constant_values=value)
 
         inputs, wanted, positions = map(grown, (self.inputs, self.wanted, self.positions))
@@ -221,7 +222,6 @@ class _Trainer:
         all_rows = sum(len(rows.inputs) for rows in batch)
         backward = partial(self.replayer, self._backward) if self.replayer else self._backward
         for rows in batch:
-            rows = rows.padded(network.shape.context) if self.replayer else rows
             inputs, *rest = rows.tensors(team.device, slice(team.rank, None, team.size))
             if len(inputs):
                 weights = torch.tensor([1 / count, len(inputs) / all_rows], device=team.device)
