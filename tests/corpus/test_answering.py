@@ -4,6 +4,7 @@ import json
 import pickle
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -43,6 +44,14 @@ def test_lines_and_tables_get_the_same_answers(cli, reverser):
     assert model.answer(pd.DataFrame({"text": prompts})) == wanted
     assert model.answer(["two\nlines"]) == ["senil\nowt"]
     assert model.answer([]) == []
+    assert model.answer([" "]) == [None]
+
+
+def test_words_lose_a_separator_only_if_it_is_a_word():
+    lines = ["a b", "c d e", "f g h i", "j", "k l m n o"]
+    pairs = [{"text": line, "to": line} for line in lines]
+    model = tallylm.fit(pairs, answer="to", tokens="word")
+    assert model.answer(["p q=>", "p q => ", " "]) == ["p q=>", "p q", None]
 
 
 @pytest.mark.usefixtures("here")
@@ -55,6 +64,13 @@ def test_every_sort_of_record_gives_the_same_pairs():
         Path(write("a.jsonl", jsonl(records))),
     ):
         assert read_pairs(inputs, Reading("line"), "to") == [("a", "x\ny"), ("b", "7"), ("d", "")]
+
+
+def test_whole_numbers_stay_whole_in_a_column_with_gaps():
+    table = pd.DataFrame({"text": list("abc"), "to": [1, None, 30]})
+    assert read_pairs(table, Reading("line"), "to") == [("a", "1"), ("c", "30")]
+    records = [{"text": "a", "to": to} for to in (np.int64(7), np.float32(0.5), True)]
+    assert [to for _, to in read_pairs(records, Reading("line"), "to")] == ["7", "0.5", "true"]
 
 
 @pytest.mark.parametrize(
@@ -75,6 +91,11 @@ def test_every_sort_of_record_gives_the_same_pairs():
 def test_mistakes_in_fitting(cli, name, content, options, cause):
     arguments = write(name, content), "--answer", "to", *options
     assert cause in cli.refuses("fit", *arguments, "-o", "a.tally")
+
+
+def test_seconds_must_be_a_number():
+    with pytest.raises(tallylm.OptionError, match="seconds"):
+        tallylm.fit([{"text": "a", "to": "b"}], answer="to", settings={"seconds": "soon"})
 
 
 def test_only_a_program_answers(ram):

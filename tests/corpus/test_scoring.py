@@ -179,6 +179,8 @@ def test_text_never_becomes_a_formula(cli, kn_file):
     cli("score", kn_file, write("a.txt", "=1+1\n@x\n-5\n-x\n"), "-o", "out.csv")
     assert [row["text"] for row in load("out.csv")] == ["'=1+1", "'@x", "-5", "'-x"]
     assert "3 cells" in cli.err
+    cli("score", kn_file, write("b.txt", "=1\n@2\n+1.2.3\n-.\n+.5e-3\n"), "-o", "b.csv")
+    assert [row["text"] for row in load("b.csv")] == ["'=1", "'@2", "'+1.2.3", "'-.", "+.5e-3"]
 
 
 def test_a_folder_mirrors_its_inputs(cli, kn_file):

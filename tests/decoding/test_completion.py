@@ -107,6 +107,10 @@ def test_ram_makes_up_no_word(holder, prompt, words):
     assert set(texts_of(holder.complete(prompt, k=8))) == words
 
 
+def test_a_word_is_offered_with_one_apostrophe_alone(holder):
+    assert sum(word[:3] == "don" for word in texts_of(holder.complete("and don", k=8))) == 1
+
+
 def test_words_with_the_rarest_letters_are_known():
     rare = [f"qu{chr(0xAC00 + n)}z" for n in range(300)]  # more than the held text tells apart
     words = random.Random(0).choices(["the", "cat", "sat", "on", "mat"], k=5000)

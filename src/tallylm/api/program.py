@@ -33,7 +33,7 @@ def fit_program(options: FitOptions, field: str) -> Model:
     require(options.tokens in (None, "char", "word"), "with --answer, --tokens takes char or word")
     settings = dict(options.settings or {})
     seconds = settings.pop("seconds", RAMTransformer.seconds)
-    require(seconds > 0, "--seconds must be above 0")
+    require(isinstance(seconds, int | float) and seconds > 0, "--seconds must be above 0")
     learner = RAMTransformer(seed=options.seed, seconds=seconds)
     others = {name: getattr(options, name) for name in _NOT_FOR_PAIRS}
     refuse_unknown(given(others | settings | {"regulate": options.regulate or None}), "--answer")

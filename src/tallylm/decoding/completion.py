@@ -10,7 +10,7 @@ import numpy as np
 from tallylm._base.arrays import Array
 from tallylm._kernels.jit import exclusive_kernel
 from tallylm._kernels.memory import read
-from tallylm.decoding.lexicon import KnownWords
+from tallylm.decoding.lexicon import KnownWords, plain_spelling
 from tallylm.decoding.words import APOSTROPHES, NO_WORD, Place, Speller, Stage, Table
 from tallylm.evaluation.stepping import Path, Stepper, spell_tail
 from tallylm.interface import ALL_TOKENS, Groups
@@ -90,7 +90,7 @@ class WordSearch:
             if added or (begun and stage is Stage.INSIDE):
                 start = len(prompt) - len(begun) + len(rest) - len(added) - len(gap)
                 word = Completion(begun + added, math.log(min(-priority, 1)), start, rest)
-                found.setdefault(word.text, word)
+                found.setdefault(plain_spelling(word.text), word)
         return list(found.values())
 
     def _open(self, stage: Stage, tail: bytes, gap: str) -> None:

@@ -38,7 +38,7 @@ class Lexicon:
     """Words in sorted order, each also with a capital and in capitals."""
 
     def __init__(self, words: Iterable[str]) -> None:
-        plain = set(map(_plain, set(words)))
+        plain = set(map(plain_spelling, set(words)))
         forms = (form for w in plain for form in (w, w[:1].upper() + w[1:], w.upper()))
         self.following = lru_cache(_PREFIXES_KEPT)(partial(_following, sorted(set(forms))))
 
@@ -79,7 +79,7 @@ class KnownWords:
 
     def following(self, prefix: str) -> set[str]:
         """The characters that may come next, and "" if the word may end."""
-        prefix = _plain(prefix)
+        prefix = plain_spelling(prefix)
         found = set(self._trained.following(prefix.translate(self._losing)) if self._rare else ())
         for lexicon in (self._trained, *self._typed):
             found.update(lexicon.following(prefix))
@@ -90,7 +90,7 @@ class KnownWords:
 _trained: "WeakKeyDictionary[object, tuple[Lexicon, frozenset[str]] | None]" = WeakKeyDictionary()
 
 
-def _plain(word: str) -> str:
+def plain_spelling(word: str) -> str:
     return unicodedata.normalize("NFC", word).replace("’", "'")
 
 

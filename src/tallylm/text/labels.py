@@ -34,6 +34,7 @@ from tallylm.text.formats.records import (
     find_field,
     is_null,
     match_name,
+    plain_value,
 )
 from tallylm.text.formats.sources import Source, head_of, without_compression
 
@@ -56,7 +57,7 @@ def name_of(label: Label) -> str:
 
 def find_label(names: Sequence[str], label: Label) -> int:
     """The index of a label that a user names."""
-    name = name_of(_plain(label)).removeprefix(MARK)
+    name = name_of(plain_value(label)).removeprefix(MARK)
     if (found := match_name(names, name)) is None:
         listed = ", ".join(repr(each[:40]) for each in names[:12]) + ", …" * (len(names) > 12)
         raise OptionError(f"there is no label {name!r:.60}; the labels are {listed}")
@@ -66,7 +67,7 @@ def find_label(names: Sequence[str], label: Label) -> int:
 def listed_labels(labels: Any) -> list[Label]:
     """One label, or any collection of them."""
     is_one = isinstance(labels, str) or not isinstance(labels, Iterable)
-    listed = list(map(_plain, [labels] if is_one else labels))
+    listed = list(map(plain_value, [labels] if is_one else labels))
     require(listed, "give at least one label")
     return listed
 
@@ -153,11 +154,6 @@ def _zipped(batches: Iterable[Batch], values: Iterable[Any]) -> Iterator[Labelle
         raise InputError(f"there are more labels than the {count:,} texts")
 
 
-def _plain(value: Any) -> Any:
-    value = value.item() if hasattr(value, "item") else value
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
 def _labels_in(value: Any) -> tuple[Label, ...]:
     """A list is several labels, or if it is empty, none."""
     if type(value) is int:
@@ -170,7 +166,11 @@ def _labels_in(value: Any) -> tuple[Label, ...]:
     if isinstance(value, str) and value.startswith('["'):  # a list, as a CSV cell holds one
         with suppress(ValueError):
             return _labels_in(json.loads(value))
-    value = unicodedata.normalize("NFC", value.strip()) if isinstance(value, str) else _plain(value)
+    value = (
+        unicodedata.normalize("NFC", value.strip())
+        if isinstance(value, str)
+        else plain_value(value)
+    )
     if is_null(value) or value == "":
         raise RecordError("its label is missing")
     if not isinstance(value, Label):

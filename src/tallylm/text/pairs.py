@@ -5,12 +5,13 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
+from numbers import Real
 from typing import Any
 
 from tallylm._base import progress
 from tallylm._base.errors import InputError, require
 from tallylm.text.formats.readers import Inputs, column_values, is_table, read_inputs, values_of
-from tallylm.text.formats.records import Reading, RecordError, find_field, is_null
+from tallylm.text.formats.records import Reading, RecordError, find_field, is_null, plain_value
 
 LONGEST_PAIR = 1 << 14  # characters
 
@@ -27,6 +28,7 @@ def read_pairs(inputs: Inputs, reading: Reading, field: str) -> list[tuple[str, 
             if is_null(value):
                 unanswered += 1
                 continue
+            value = plain_value(value) if isinstance(value, Real) else value
             if not isinstance(value, str | int | float):
                 raise InputError(f"{where}: the answer must be text or a number")
             answer = value.replace("\r\n", "\n") if isinstance(value, str) else json.dumps(value)

@@ -147,11 +147,18 @@ class Answerer:
     def answers(self, texts: Texts) -> list[str | None]:
         """To each whole text, less any separator at its end. A blank one has none."""
         lines = normalize(texts, self.tokenizer.normalization).strings()
-        prompts = [line.removesuffix(self.separator) for line in lines]
-        symbols = [prompt.split() if self._by_words else prompt for prompt in prompts]
-        found = self.learner.answers(symbols) if symbols else []
-        pairs = zip(prompts, found, strict=True)
-        return [self._joined(each) if text and each is not None else None for text, each in pairs]
+        prompts = list(map(self._prompt_of, lines))
+        found = self.learner.answers(prompts) if prompts else []
+        return [
+            self._joined(each) if "".join(prompt).strip() and each is not None else None
+            for prompt, each in zip(prompts, found, strict=True)
+        ]
+
+    def _prompt_of(self, line: str) -> Sequence[str]:
+        if not self._by_words:
+            return line.removesuffix(self.separator)
+        words = line.split()
+        return words[:-1] if words[-1:] == [self.separator] else words
 
     def proposals(self, docs: Documents) -> Proposals:
         proposals = Proposals.none(len(docs.tokens))

@@ -145,6 +145,12 @@ def is_null(value: Any) -> bool:
     return value is None or type(value).__name__ in ("NAType", "NaTType")
 
 
+def plain_value(value: Any) -> Any:
+    """As Python has it. A whole number loses the point that pandas adds in a column with gaps."""
+    value = value.item() if hasattr(value, "item") else value
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def encode_text(text: str) -> bytes:
     """UTF-8, with U+FFFD for half of a surrogate pair, which is what cutting an emoji leaves."""
     try:

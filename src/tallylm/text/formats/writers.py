@@ -29,7 +29,8 @@ _ESCAPES = frozen(
     [int.from_bytes(text, "little") | len(text) << 56 for text in _ESCAPED], np.uint64
 )
 Columns = Mapping[str, Array]
-_FORMULA = re.compile(r"[=+\-@\t\r](?![0-9.]+(?:[eE][+-]?[0-9]+)?\Z)")
+_SIGNED_NUMBER = r"[+-](?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
+_FORMULA = re.compile(rf"(?!{_SIGNED_NUMBER}\Z)[=+\-@\t\r]")
 
 
 def join_rows(columns: Sequence[Texts | bytes], rows: int) -> Texts:
