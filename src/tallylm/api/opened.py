@@ -1,13 +1,11 @@
 """What a language model and a classifier share: the file that they were loaded from."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from tallylm._io.store import FileWatch
 from tallylm._io.urls import AnyPath
-
-_NOTHING_MAPPED = nullcontext()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -27,7 +25,7 @@ class Opened:
 
     def _unchanged(self) -> AbstractContextManager[None]:
         """Let no result out that was read from a file while it was being overwritten."""
-        return _Unchanged(self) if self.watches else _NOTHING_MAPPED
+        return _Unchanged(self)
 
 
 class _Unchanged:

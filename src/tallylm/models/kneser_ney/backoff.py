@@ -75,20 +75,10 @@ class BackoffModel(LanguageModel):
         tokens, offsets = frozen(context, np.int32), frozen([0, len(context)], np.int64)
         score_tokens(ngrams, tokens, offsets, self._lead, 0, block, np.empty(len(context)))
 
-    @cached_property
-    def _idle_blocks(self) -> list[ScoringBlock]:
-        """Each thread takes one and puts it back. To make one takes as long as a sentence."""
-        return []
-
     def log_probs(self, docs: Documents) -> Array:
         ngrams, logs = self.ngrams, np.empty(len(docs.tokens))
         if len(logs) <= _SHARD:
-            try:
-                block = self._idle_blocks.pop()
-            except IndexError:
-                block = ngrams.new_block()
-            score_tokens(ngrams, docs.tokens, docs.offsets, self._lead, 0, block, logs)
-            self._idle_blocks.append(block)
+            score_tokens(ngrams, docs.tokens, docs.offsets, self._lead, 0, ngrams.new_block(), logs)
         else:
 
             def score(span: tuple[int, int]) -> None:

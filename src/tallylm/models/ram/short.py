@@ -23,20 +23,18 @@ class ShortReader:
         network = self._network = member.network
         self._traits, self._work, self._walk = member.traits, network.workspace(), Walk.plain()
         self._features = ContextFeatures.allocate(MOST_TOKENS, 0, len(network.text_index.layout))
-        tokens, _, history, fields, coded, matches, *_ = self._features
+        tokens, _, history, _, coded, matches, *_ = self._features
         matching = network.text_index, tokens, history, 0, 0, coded, matches
         walking = network, self._features, np.zeros((0, 2), np.int64), self._work, np.ones(0)
-        self._fill_fields = specialised(fill_fields, self._traits, tokens, history, 0, 0, fields)
         self._follow_matches = specialised(follow_matches, *matching)
         self._walk_paths = specialised(walk_paths, *walking, self._walk)
 
     def probs(self, docs: Documents) -> Array:
         network, size = self._network, len(docs.tokens)
         tokens, leaves, history, fields, coded, matches, *_ = self._features
-        tokens[:size] = docs.tokens
-        history[:size] = np.arange(size) if len(docs) == 1 else docs.history()
+        tokens[:size], history[:size] = docs.tokens, docs.history()
         network.tree.leaves.take(docs.tokens, out=leaves[:size], mode="clip")
-        self._fill_fields(self._traits, tokens, history, 0, size, fields)
+        fill_fields(self._traits, tokens, history, 0, size, fields)
         self._follow_matches(network.text_index, tokens, history, 0, size, coded, matches)
         runs, probs = np.empty((len(docs), 2), np.int64), np.ones(size)
         runs[:, 0], runs[:, 1] = docs.offsets[:-1] + docs.given, docs.offsets[1:]
@@ -63,4 +61,4 @@ class ShortReaders:
         for reader in readers[1:]:
             total += reader.probs(docs)
         self._idle.append(readers)
-        return total / len(readers) if len(readers) > 1 else total
+        return total / len(readers)
