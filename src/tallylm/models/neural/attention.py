@@ -71,10 +71,11 @@ class Layout(nn.Module):
         keys = torch.arange(past + tokens.shape[1], device=tokens.device)
         turns = self._turns(keys[past:])
         counts = None
-        if self.shape.attention == "stick":
+        if self.shape.attention == "stick" and self.shape.counting:
             every = cache.extended("tokens", tokens[..., None])[..., 0] if cache else tokens
             counts = embedding(every, self.steps).float().cumsum(1).mT  # [B, H, K]
-            counts = counts * self.shape.counting
+        elif self.shape.attention == "stick":
+            counts = self.leanings.new_zeros(len(tokens), self.shape.heads, len(keys)).float()
         if cache and self.shape.positions == "coupled":
             positions = cache.extended("positions", positions[..., None])[..., 0]
 
