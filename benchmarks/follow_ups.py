@@ -71,17 +71,17 @@ def questions():
     table("`lookup`, % right", "Run", "Parameters", *shown, *deep)
     for name, settings in STUDIES.items():
         report(name, study(Depths, **settings))
+    report("The same, for as many steps as the default", study(Depths, seeds=2, **WIDE))
     joint = study(WithAddition, steps=2 * STEPS)
     report("Trained with addition", joint)
     alone = study(AdditionAlone)
-    report("Ten times the parameters, for as many steps", study(Depths, **WIDE))
     table("Addition by the recipe of `lookup`, % right at 4 loops", "Run", "5 digits", "15 digits")
     for name, result in (("Alone", alone), ("With `lookup`", joint)):
         row(name, *(f"{100 * result.table[f'{n} digits']['4 loops']:.1f}" for n in (5, 15)))
 
 
-def study(task, **settings):
-    return tallylm.task(task, seeds=SEEDS, examples=EXAMPLES, **settings)
+def study(task, seeds=SEEDS, **settings):
+    return tallylm.task(task, seeds=seeds, examples=EXAMPLES, **settings)
 
 
 def report(name, result):
