@@ -130,7 +130,7 @@ class _CompileWatch(event.Listener):  # type: ignore[misc]
     def announce(self) -> None:
         if not self.announced:
             self.announced = True
-            outlook = "Each is compiled once, and kept." if cache.writable_root() else _NOWHERE_TO_KEEP
+            outlook = "Each is compiled only once." if cache.writable_root() else _NOWHERE_TO_KEEP
             progress.notice(f"Compiling kernels for this machine. {outlook}")
 
 
