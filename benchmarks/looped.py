@@ -16,7 +16,7 @@ from tallylm._runtime.parallel import limit_threads
 from tallylm.models.neural.network import Transformer
 from tallylm.models.neural.trainer import summed_loss, train
 from tallylm.tasks.brackets import Brackets
-from tallylm.tasks.prompted_study import Coder, TaskBatches, by_length, length_of
+from tallylm.tasks.prompted_rows import Coder, TaskBatches, by_length, length_of
 
 STEPS = 3
 

@@ -14,7 +14,8 @@ from tallylm.tasks.addition import addition_example
 from tallylm.tasks.brackets import OPENERS, Brackets, balanced_string, first_error
 from tallylm.tasks.custom import Custom
 from tallylm.tasks.prompted import Example, PromptTask, Split
-from tallylm.tasks.prompted_study import Coder, measure
+from tallylm.tasks.prompted_rows import Coder
+from tallylm.tasks.prompted_study import measure
 
 from support import jsonl, write
 

@@ -139,7 +139,7 @@ def test_a_network_writes_in_batches_what_it_writes_alone(model):
     from tallylm.models.neural.design import design_of
     from tallylm.models.neural.network import Transformer
     from tallylm.tasks.network_learner import greedy_answers
-    from tallylm.tasks.prompted_study import END, Coder
+    from tallylm.tasks.prompted_rows import END, Coder
 
     coder, rng = Coder("abcd"), Random(0)
     shape = design_of(model, width=16, heads=2, init="plain").shape

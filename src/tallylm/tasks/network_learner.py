@@ -15,7 +15,8 @@ from tallylm.ramnet.parts import Answer
 from tallylm.tasks.base import Example
 from tallylm.tasks.learners import Fitted, Learner, Problem, T
 from tallylm.tasks.prompted import ListedTask
-from tallylm.tasks.prompted_study import END, Coder, by_length, length_of, map_seeds
+from tallylm.tasks.prompted_rows import END, Coder, by_length, length_of
+from tallylm.tasks.prompted_study import map_seeds
 
 _TOKENS_AT_ONCE = 4096  # of the prompts that are continued together
 

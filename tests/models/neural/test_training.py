@@ -213,7 +213,7 @@ def test_without_pytorch_the_error_has_the_install_command(command, cli, monkeyp
         "tallylm.models.neural.transformer",
         "tallylm.models.neural.pretrained",
         "tallylm.tasks.network_learner",
-        "tallylm.tasks.prompted_study",
+        "tallylm.tasks.prompted_",
     )
     for name in [name for name in sys.modules if name.startswith(neural)]:
         monkeypatch.delitem(sys.modules, name)
