@@ -61,12 +61,16 @@ SLOW = (
 # Left to `make test-long`: each checks the quality of a long fit, or starts slow processes.
 LONG = (
     "tests/corpus/test_junk.py::test_a_real_crawl_is_ranked_whatever_its_padding_and_form",
+    "tests/models/classifier/test_classifier.py::test_a_thousand_labels",
+    "tests/models/classifier/test_classifier.py::test_public_sets",
     "tests/models/neural/test_training.py::test_two_processes_under_torchrun",
     "tests/models/test_ram_efforts.py::test_more_effort_predicts_better",
     "tests/models/test_ram_quality.py::test_words_of_wikitext",
     "tests/ramnet/test_programs.py::test_a_program_holds_on_longer_prompts_and_after_saving[drop v",
     "tests/ramnet/test_programs.py::test_a_program_holds_on_longer_prompts_and_after_saving[last w",
     "tests/search/test_problems.py::test_ram_finds_a_tap_that_its_start_lacks",
+    "tests/tasks/test_weightless.py::test_code_beats_kneser_ney_and_falls_under_its_controls",
+    "tests/tasks/test_weightless.py::test_public",
     "tests/test_cluster.py::test_a_search_and_the_seeds_of_a_task_repeat",
     "tests/test_cluster.py::test_a_killed_client_or_worker_loses_and_doubles_nothing",
     "tests/test_compile.py::test_a_compiled_image",
