@@ -115,8 +115,9 @@ class _Block(nn.Module):
         """`needed` masks the positions whose output is read. Others may skip the feed-forward."""
         x = pick(x, view.wanted) + self._dropped(self.attention(self.attention_norm(x), view, loop))
         if needed is None or not _skips_work(x):
-            counted = [needed] * isinstance(self.feed, Experts)
-            return x + self._dropped(self.feed(self.feed_norm(x), *counted))
+            feed, normed = self.feed, self.feed_norm(x)
+            added = feed(normed, needed) if isinstance(feed, Experts) else feed(normed)
+            return x + self._dropped(added)
         rows, tokens = needed.flatten().nonzero()[:, 0], x.flatten(0, 1)
         if not len(rows):
             return x
